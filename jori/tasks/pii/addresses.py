@@ -1,0 +1,114 @@
+"""Street addresses, by road name or by lot number, with the building, floor and unit that follow."""
+
+from jori.tasks.pii.places import AREA, CITY, COUNTY
+from jori.tasks.pii.rule import Candidate, Rule, Span, any_of, compiled, contains
+
+NUMBER = r"\d{1,5}(?:-\d{1,4})?"
+NAME = r"[가-힣0-9][가-힣0-9.]{0,11}"
+ROAD = rf"{NAME}(?:로|길)(?: ?\d{{1,4}} ?(?:번|[가-하])?안?길)?,? ?(?:지하 ?)?{NUMBER}"
+LOT = rf"[가-힣]{{1,6}}(?:\d{{0,2}}[동리읍면]|\d가) ?(?:산 ?)?{NUMBER}(?: ?번지)?"
+AREAS = rf"(?:(?:{AREA}|{CITY}|{COUNTY}),? {{0,2}}){{0,3}}(?:[가-힣]{{1,5}}[시군구] ){{0,2}}(?:[가-힣]{{1,5}}\d?[읍면동리] ){{0,2}}"
+STREET = f"{AREAS}(?:{ROAD}|{LOT})"
+
+BLOCK = r"(?:제 ?)?(?:\d{1,4}|[A-Za-z가나다라마바]) ?동"
+UNIT = rf"(?:{BLOCK}|(?:제 ?|지하 ?|[A-Z]-?)?\d{{1,5}}(?:[-~]\d{{1,4}})? ?(?:층|호실?|단지|차|블록|F\b)|반?지하층?|옥탑방?)"
+WORD = r"[가-힣A-Za-z0-9&·-]{1,16}"
+BUILDING_TYPE = any_of("""
+    아파트 APT 빌라 빌딩 타워 오피스텔 맨션 연립 주택 하우스 센터 청사 상가 플라자 프라자 스퀘어 타운 캐슬 파크 팰리스
+    빌리지 빌 자이 래미안 푸르지오 힐스테이트 더샵 편한세상 리조트 레지던스 원룸 고시원 회관 본관 별관 밸리 시티 마을
+""")
+BUILDING = rf"[가-힣A-Za-z0-9]{{0,14}}{BUILDING_TYPE}"
+UNITS = rf"{UNIT}(?:,? ?{UNIT}){{0,4}}(?: \d{{3,4}}\b)?"
+# "(상계동, 한신아파트)"
+REFERENCE = rf" ?\((?:[가-힣]{{1,6}}\d{{0,2}}[동리가](?:[, ][^()\n]{{1,24}})?|{BUILDING})\)"
+TAIL_PART = rf",? ?{UNITS}|(?:, ?| )(?:{WORD} ){{0,2}}{WORD} ?{UNITS}|(?:, ?| ){BUILDING}|,? (?:{WORD} )?[\dA-Z]{{1,4}}-\d{{3,4}}\b|{REFERENCE}"
+TAIL_PARTS = 4
+# A word with a particle or an ending belongs to the sentence, not to a building's name.
+PROSE = r"(?:에서|에|으로|[을를은는]|하고|이고|이며|니다|있던|위치한|근처|인근|앞|옆) "
+COUNTER = r"^(?:[.,:]\d|[A-Za-z%~]| ?(?:개|명|년|월|시간|분|초|회|번째|배|위|점|건|대|곳|억|천|만|원|퍼센트|km|일|시|번|가지|호선|주|세|살|등|차)(?:[^가-힣]|$|[이가을를은는의에으로씩간째도만부까]))"
+
+# The scan finds an address by the name of its area or, failing that, by a mark that only addresses have.
+NAMED = (
+    rf"{AREA},? {{0,2}}(?:[가-힣]{{1,6}}\d? ){{0,3}}[가-힣0-9.]{{1,12}}(?:로|길|동|리|읍|면|\d가),? ?(?:산 ?|지하 ?)?\d"
+)
+MARKED = rf"로 ?\d{{1,4}}번?길 ?\d|[동리가] ?(?:산 ?)?{NUMBER} ?번지|[로길동] ?{NUMBER}(?:, ?| )(?:[가-힣]{{2,12}} )?(?:\d{{1,4}}동 ?)?\d{{1,4}}[층호]|[로길] ?{NUMBER} ?\([가-힣]{{1,5}}\d?동"
+LABELLED = (
+    r"(?:주소지?|거주지|소재지|배송지|자택)(?: ?: ?|[는은] )(?:[가-힣]{1,6} ){0,3}[가-힣0-9]{2,12}(?:로|길|동|리) ?\d"
+)
+DWELLING = r"\d{1,4}동 ?\d{3,4}호"
+ROMANISED = r"\b\d{1,4}(?:-\d{1,3})?,? [A-Z][a-z]{2,20}(?:-(?:dae)?ro|-gil| \d{1,3}-(?:ro|gil))\b"
+ROMANISED_TAIL = r"(?: \d{1,4}(?:beon)?-gil)?(?:,? [A-Z][a-z]+-(?:gu|si|gun|do|dong|eup|myeon)\b){0,4}(?:,? (?:Seoul|Busan|Incheon|Daegu|Daejeon|Gwangju|Ulsan|Sejong))?"
+HEAD_BYTES = 60
+STREET_BYTES = 240
+ADVERB = r"(?:으로|[^가-힣][가-힣]?로|(?:그|순서|마음|제|차례|반|절)대로|(?:실제|추가|최대|최소|별도|임의|새|바|따|주|서)로) ?\d"
+
+
+def with_tail(text: bytes, start: int, end: int) -> Span:
+    for _ in range(TAIL_PARTS):
+        part = compiled(TAIL_PART).match(text, end, end + STREET_BYTES)
+        if (
+            not part
+            or contains(PROSE, part.group())
+            or contains(r"^(?:-?\d|선)", text[part.end() : part.end() + 3])
+            or contains(rf"{AREA} .*[로길] ?\d", part.group())
+        ):
+            break
+        end = part.end()
+    return Span(start, end, "address")
+
+
+def street_around(candidate: Candidate, first: int) -> Span | None:
+    """The address that begins at or after `first` and overlaps the candidate."""
+    text = candidate.text
+    for street in compiled(STREET).finditer(text, first, candidate.start + STREET_BYTES):
+        start, end = street.span()
+        if start >= candidate.end:
+            break
+        if end > candidate.start:
+            is_count = contains(COUNTER, text[end : end + 16]) and not contains("번지$", street.group())
+            return None if is_count or contains(r"으로 ?[\d-]+$", street.group()) else with_tail(text, start, end)
+    return None
+
+
+def head_start(candidate: Candidate) -> int:
+    return max(candidate.start - HEAD_BYTES, candidate.previous.end if candidate.previous else 0)
+
+
+def judge_named(candidate: Candidate) -> Span | None:
+    # "연구", "친구" and "도구" end like the districts "중구" and "동구" begin.
+    is_mid_word = contains("[가-힣]$", candidate.before(3))
+    if (is_mid_word and contains("^[중동서남북]구", candidate.value)) or contains(ADVERB, candidate.value):
+        return None
+    return street_around(candidate, candidate.start)
+
+
+def judge_marked(candidate: Candidate) -> Span | None:
+    return street_around(candidate, head_start(candidate))
+
+
+def judge_labelled(candidate: Candidate) -> Span | None:
+    if contains(ADVERB, candidate.value):
+        return None
+    return street_around(candidate, candidate.start + candidate.value.replace(b":", b" ").index(b" "))
+
+
+def judge_dwelling(candidate: Candidate) -> Span | None:
+    first = head_start(candidate)
+    building = compiled(rf"{AREAS}{BUILDING} ?(?:\d{{1,2}}(?:단지|차) ?)?$").search(
+        candidate.text[first : candidate.start]
+    )
+    return with_tail(candidate.text, first + building.start() if building else candidate.start, candidate.end)
+
+
+def judge_romanised(candidate: Candidate) -> Span | None:
+    tail = compiled(ROMANISED_TAIL).match(candidate.after(STREET_BYTES))
+    return Span(candidate.start, candidate.end + tail.end(), "address")
+
+
+RULES = (
+    Rule(NAMED, judge_named),
+    Rule(LABELLED, judge_labelled),
+    Rule(MARKED, judge_marked),
+    Rule(DWELLING, judge_dwelling),
+    Rule(ROMANISED, judge_romanised),
+)

@@ -1,0 +1,42 @@
+"""Checks that every kind of number needs."""
+
+from jori.tasks.pii.rule import Candidate, contains
+
+SEPARATOR = r"(?: ?[-.] ?| {1,2})"
+NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
+
+
+def digits_of(value: bytes) -> bytes:
+    return value.translate(None, NOT_DIGITS)
+
+
+def is_fragment(candidate: Candidate) -> bool:
+    """Whether the match is only part of something longer: a decimal, a UUID, a serial number."""
+    before, after, value = candidate.before(2), candidate.after(2), candidate.value
+    if (before[-1:].isdigit() and value[:1].isdigit()) or after[:1].isdigit():
+        return True
+    if before[:1].isdigit() and before[1:] in (b".", b"-"):
+        return True
+    # "010-1234-5678.2층" goes on with a new sentence, but "010.1234.5678.9" with the same number.
+    return after[1:].isdigit() and (after[:1] == b"-" or (after[:1] == b"." and b"-" not in value))
+
+
+def is_quantity(candidate: Candidate) -> bool:
+    return contains(
+        r"^(?: ?(?:원(?:[^가-힣]|$|[을이은의에으입정씩만까])|달러|바이트|%|[mn]s\b|bytes)|년|개|명|건|만 ?원)",
+        candidate.after(12),
+    )
+
+
+def is_in_row_of_numbers(candidate: Candidate) -> bool:
+    """Whether a value written with spaces has more numbers on either side, as in a printed array."""
+    return b" " in candidate.value and (
+        contains(r"(?:^|[\s\[])\d+ +$", candidate.before(12)) or contains(r"^ +\d+(?:[\s\]]|$)", candidate.after(12))
+    )
+
+
+def is_in_code(candidate: Candidate) -> bool:
+    """Whether a bare number is an operand, an element of an array or part of a URL."""
+    return contains(r"(?:[=*/%^<#$&_+]|\w[(\[-]|[=*+%<] |= -|\d, ?|return )$", candidate.before(8)) or contains(
+        r"^(?:[;_]|, ?\d| [*+=%] |\.[a-z]{2})", candidate.after(4)
+    )

@@ -1,0 +1,117 @@
+"""Numbers issued by the state: resident, foreigner, passport and driving licence."""
+
+from jori.tasks.pii.digits import SEPARATOR, digits_of, is_fragment, is_in_code, is_quantity
+from jori.tasks.pii.labels import OTHER, label_of
+from jori.tasks.pii.places import PROVINCE_SHORT
+from jori.tasks.pii.rule import DOUBTFUL, Candidate, Rule, Span, contains
+
+BIRTH = r"\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+HIDDEN = "[*xX●○•＊#■□]"
+REGISTRATION = rf"{BIRTH} ?- ?[1-8]\d{{6}}|\b{BIRTH}(?:[./_]| {{1,2}})?[1-8]\d{{6}}\b"
+STARRED_REGISTRATION = (
+    rf"\b{BIRTH}(?: ?- ?| )?(?:[1-8]\d{{0,4}} ?(?:\\?{HIDDEN}){{2,8}}|(?:\\?\*){{7}})|\*{{6}} ?- ?[1-8]\d{{6}}\b"
+)
+# A mistyped date, or the part that shows birth and sex.
+LABELLED_REGISTRATION = rf"\b\d{{6}} ?- ?\d{{7}}\b|\b{BIRTH}-[1-8]\b|\b\d\d\.\d\d\.\d\d ?- ?\d{{7}}\b"
+
+# Korean passports are M12345678 or, since 2021, M123A4567.
+PASSPORT = r"\b[A-Z]{1,2}[ -]?\d{7,9}\b|\b[A-Za-z]\d{3}[A-Za-z]\d{4}\b|\b[msrgd]\d{8}\b"
+KOREAN_PASSPORT = r"^[MSRGD](?:\d{8}|\d{3}[A-Z]\d{4})$"
+LICENCE = rf"(?:{PROVINCE_SHORT}[ -]?(?:\d\d-)?|\b(?:1[1-9]|2[0-8]){SEPARATOR})\d\d{SEPARATOR}\d{{6}}{SEPARATOR}\d\d\b"
+LICENCE_SERIAL = r"\b\d\d-\d{6}-\d\d\b"
+
+PERSONAL = ("resident", "foreigner")
+
+
+def registration_kind(value: bytes) -> str:
+    digits = digits_of(value)
+    sex = digits[:1] if value.startswith(b"*") else digits[6:7]
+    return "foreigner" if sex in (b"5", b"6", b"7", b"8") else "resident"
+
+
+def passes_old_checksum(digits: bytes) -> bool:
+    total = sum(
+        weight * (digit - 48) for weight, digit in zip((2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 5), digits, strict=False)
+    )
+    return (11 - total % 11) % 10 == digits[12] - 48
+
+
+def judge_registration(candidate: Candidate) -> Span | None:
+    value = candidate.value
+    if candidate.before(1).isdigit() or candidate.after(1).isdigit():
+        return None
+    found = candidate.span(registration_kind(value))
+    if b"-" in value:
+        # A company's registration number has the same shape.
+        return None if contains(r"법인 ?(?:등록)? ?번호[ :)|]*$", candidate.before(30)) else found
+    if is_fragment(candidate):
+        return None
+    label = label_of(candidate)
+    if label in PERSONAL:
+        return found
+    if label in (OTHER, "account") or b"." in value or is_quantity(candidate):
+        return None
+    digits = digits_of(value)
+    is_born_after_2040 = digits[6] in b"3478" and digits[:2] > b"40"
+    # Milliseconds since 1970 have thirteen digits too.
+    if value.isdigit() and b"12" <= value[:2] <= b"19":
+        is_child = digits[6] in b"34" and passes_old_checksum(digits) and not candidate.before(8).isascii()
+        return found if is_child else None
+    return None if is_born_after_2040 or (is_in_code(candidate) and not passes_old_checksum(digits)) else found
+
+
+def judge_starred_registration(candidate: Candidate) -> Span | None:
+    value = candidate.value
+    # Without a hyphen, two stars may close bold text.
+    if b"-" not in value and value.count(b"*") in (2, 3) and label_of(candidate) not in PERSONAL:
+        return None
+    return None if is_fragment(candidate) else candidate.span(registration_kind(value))
+
+
+def judge_labelled_registration(candidate: Candidate) -> Span | None:
+    if is_fragment(candidate) or label_of(candidate) not in PERSONAL:
+        return None
+    return candidate.span(registration_kind(candidate.value))
+
+
+def judge_passport(candidate: Candidate) -> Span | None:
+    if is_fragment(candidate):
+        return None
+    label = label_of(candidate)
+    if label == "passport":
+        return candidate.span("passport")
+    is_korean = contains(KOREAN_PASSPORT, candidate.value)
+    # In a roster, the column's label is far above, but the person's other numbers are next to it.
+    previous = candidate.previous
+    is_in_roster = (
+        previous
+        and previous.kind in PERSONAL
+        and not candidate.text[previous.end : previous.end + 8].strip(b" \t|,/")[:1].isdigit()
+        and candidate.start - previous.end <= 8
+    )
+    if label is None and (is_in_roster or (is_korean and not is_in_code(candidate))):
+        return candidate.span("passport")
+    return candidate.span(DOUBTFUL)
+
+
+def judge_licence(candidate: Candidate) -> Span | None:
+    if is_fragment(candidate):
+        return None
+    label = label_of(candidate)
+    if label == "licence" or (b"-" in candidate.value and label not in (OTHER, "account")):
+        return candidate.span("licence")
+    return None
+
+
+def judge_licence_serial(candidate: Candidate) -> Span | None:
+    return candidate.span("licence") if not is_fragment(candidate) and label_of(candidate) == "licence" else None
+
+
+RULES = (
+    Rule(REGISTRATION, judge_registration),
+    Rule(STARRED_REGISTRATION, judge_starred_registration),
+    Rule(LABELLED_REGISTRATION, judge_labelled_registration),
+    Rule(LICENCE, judge_licence),
+    Rule(LICENCE_SERIAL, judge_licence_serial),
+    Rule(PASSPORT, judge_passport),
+)

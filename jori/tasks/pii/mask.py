@@ -1,0 +1,105 @@
+"""Finds and masks personal data: one DFA scan yields a few candidates, and each is judged in its context."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import re2
+
+from jori.tasks.pii import addresses, identity, internet, payments, phones
+from jori.tasks.pii.folding import NEEDS_FOLDING, fold
+from jori.tasks.pii.repeats import find_repeats
+from jori.tasks.pii.rule import DOUBTFUL, Candidate, Span, compiled, options
+
+KINDS = ("resident", "foreigner", "phone", "email", "card", "account", "passport", "licence", "ip", "address")
+
+# Of two rules that accept the same text, the earlier names its kind.
+RULES = (*identity.RULES, *phones.RULES, *payments.RULES, *internet.RULES, *addresses.RULES)
+SHAPES = (*(rule.shape for rule in RULES), NEEDS_FOLDING)
+ANY_SHAPE = "|".join(SHAPES)
+MAX_PASSES = 4
+
+
+def find_spans(text: bytes) -> list[Span]:
+    """The personal data in NFC UTF-8, as byte offsets, sorted and never overlapping."""
+    spans = scan(text, is_folded=False)
+    if spans is not None:
+        return spans
+    folded, original_offset = fold(text)
+    spans = scan(folded, is_folded=True) or []
+    return [Span(original_offset(start), original_offset(end), kind) for start, end, kind in spans]
+
+
+def mask(text: bytes, tokens: Mapping[str, str]) -> tuple[bytes, list[str]]:
+    """The text with each span replaced by the token for its kind, and the kinds of those spans."""
+    kinds: list[str] = []
+    # A token can uncover a value that was run together with its neighbour, so look again after masking.
+    for _ in range(MAX_PASSES):
+        pieces, position = [], 0
+        for start, end, kind in find_spans(text):
+            token = tokens[kind].encode()
+            if text[start:end] not in token:
+                pieces += [text[position:start], token]
+                position = end
+                kinds.append(kind)
+        if not pieces:
+            break
+        text = b"".join([*pieces, text[position:]])
+    return text, kinds
+
+
+@cache
+def shapes_at_start() -> Any:
+    shapes = re2.Set.MatchSet(options())
+    for shape in SHAPES:
+        shapes.Add(shape.encode())
+    shapes.Compile()
+    return shapes
+
+
+def scan(text: bytes, is_folded: bool) -> list[Span] | None:
+    """The spans, or None if the text must be folded first."""
+    found: list[Span] = []
+    doubtful: list[Span] = []
+    search = compiled(ANY_SHAPE).search
+    position = 0
+    while match := search(text, position):
+        start, end = match.span()
+        matching = sorted(shapes_at_start().Match(text[start:end]) or ())
+        if len(RULES) in matching:
+            if not is_folded:
+                return None
+            matching.pop()
+        span = longest_accepted(text, start, matching, found[-1] if found else None)
+        if span and span.kind == DOUBTFUL:
+            doubtful.append(span)
+        elif span:
+            found.append(span)
+        position = max(start + 1, span.end) if span and span.kind != DOUBTFUL else start + 1
+    if not found:
+        return found
+    found = merged(found)
+    return merged([*found, *find_repeats(text, found, doubtful)])
+
+
+def longest_accepted(text: bytes, start: int, matching: list[int], previous: Span | None) -> Span | None:
+    best = None
+    for index in matching:
+        shape, judge = RULES[index]
+        match = compiled(shape).match(text, start)
+        span = judge(Candidate(text, start, match.end(), previous)) if match else None
+        if span and (best is None or span.end > best.end):
+            best = span
+    return best
+
+
+def merged(spans: list[Span]) -> list[Span]:
+    """Overlapping spans become one, of the longer's kind: a phone number may be the start of an e-mail address."""
+    result: list[Span] = []
+    for span in sorted(spans):
+        if result and span.start < result[-1].end:
+            last = result.pop()
+            kind = span.kind if span.end - span.start > last.end - last.start else last.kind
+            span = Span(last.start, max(last.end, span.end), kind)
+        result.append(span)
+    return result
