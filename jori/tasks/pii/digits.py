@@ -3,6 +3,9 @@
 from jori.tasks.pii.rule import Candidate, contains
 
 SEPARATOR = r"(?: ?[-.] ?| {1,2})"
+UNIT_AFTER = r"^(?: ?(?:원(?:[^가-힣]|$|[을이은의에으입정씩만까])|달러|바이트|%|[mn]s\b|bytes)|년|개|명|건|만 ?원)"
+CODE_BEFORE = r"(?:[=*/%^<#$&_+`\[]|\w[(-]|[=*+%<] |= -|\d, |return )$"
+CODE_AFTER = r"^(?:[;_]|, \d| [*+=%] |\.[a-z]{2})"
 NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
 
 
@@ -15,17 +18,13 @@ def is_fragment(candidate: Candidate) -> bool:
     before, after, value = candidate.before(2), candidate.after(2), candidate.value
     if (before[-1:].isdigit() and value[:1].isdigit()) or after[:1].isdigit():
         return True
-    if before[:1].isdigit() and before[1:] in (b".", b"-"):
-        return True
-    # "010-1234-5678.2층" goes on with a new sentence, but "010.1234.5678.9" with the same number.
-    return after[1:].isdigit() and (after[:1] == b"-" or (after[:1] == b"." and b"-" not in value))
+    # A dot beside "02-123-4567" numbers a list or ends a sentence; beside "021234567" it makes a decimal.
+    joiners = (b"-",) if b"-" in value else (b"-", b".")
+    return (before[:1].isdigit() and before[1:] in joiners) or (after[1:].isdigit() and after[:1] in joiners)
 
 
 def is_quantity(candidate: Candidate) -> bool:
-    return contains(
-        r"^(?: ?(?:원(?:[^가-힣]|$|[을이은의에으입정씩만까])|달러|바이트|%|[mn]s\b|bytes)|년|개|명|건|만 ?원)",
-        candidate.after(12),
-    )
+    return contains(UNIT_AFTER, candidate.after(12))
 
 
 def is_in_row_of_numbers(candidate: Candidate) -> bool:
@@ -36,7 +35,5 @@ def is_in_row_of_numbers(candidate: Candidate) -> bool:
 
 
 def is_in_code(candidate: Candidate) -> bool:
-    """Whether a bare number is an operand, an element of an array or part of a URL."""
-    return contains(r"(?:[=*/%^<#$&_+]|\w[(\[-]|[=*+%<] |= -|\d, ?|return )$", candidate.before(8)) or contains(
-        r"^(?:[;_]|, ?\d| [*+=%] |\.[a-z]{2})", candidate.after(4)
-    )
+    """Whether a bare number is an operand, an element of an array, a commit or part of a URL."""
+    return contains(CODE_BEFORE, candidate.before(8)) or contains(CODE_AFTER, candidate.after(4))

@@ -21,9 +21,7 @@ ASCII_FOR = {
 FOLDABLE = f"[{''.join(ASCII_FOR)}]"
 
 # Folding costs two more passes, so it waits for a sign that it may matter.
-NEEDS_FOLDING = (
-    rf"[０-９＠]|{FOLDABLE} ?(?:\d\d\d|[*공])|[\d로길동리] ?{FOLDABLE}[\d*]|．[a-z]|(?:시|군|구)[{SPACES}][가-힣]"
-)
+NEEDS_FOLDING = rf"[０-９＠]|{FOLDABLE} ?[\d*@공]|．[a-z]|[시군구][{SPACES}][가-힣]"
 
 
 def fold(text: bytes) -> tuple[bytes, Callable[[int], int]]:

@@ -1,18 +1,20 @@
 """Numbers issued by the state: resident, foreigner, passport and driving licence."""
 
-from jori.tasks.pii.digits import SEPARATOR, digits_of, is_fragment, is_in_code, is_quantity
+from jori.tasks.pii.digits import SEPARATOR, digits_of, is_fragment, is_in_code, is_in_row_of_numbers, is_quantity
 from jori.tasks.pii.labels import OTHER, label_of
 from jori.tasks.pii.places import PROVINCE_SHORT
 from jori.tasks.pii.rule import DOUBTFUL, Candidate, Rule, Span, contains
 
 BIRTH = r"\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
-HIDDEN = "[*xX●○•＊#■□]"
+HIDDEN = "[*xX●○•#■□]"
 REGISTRATION = rf"{BIRTH} ?- ?[1-8]\d{{6}}|\b{BIRTH}(?:[./_]| {{1,2}})?[1-8]\d{{6}}\b"
 STARRED_REGISTRATION = (
     rf"\b{BIRTH}(?: ?- ?| )?(?:[1-8]\d{{0,4}} ?(?:\\?{HIDDEN}){{2,8}}|(?:\\?\*){{7}})|\*{{6}} ?- ?[1-8]\d{{6}}\b"
 )
 # A mistyped date, or the part that shows birth and sex.
-LABELLED_REGISTRATION = rf"\b\d{{6}} ?- ?\d{{7}}\b|\b{BIRTH}-[1-8]\b|\b\d\d\.\d\d\.\d\d ?- ?\d{{7}}\b"
+IRREGULAR_REGISTRATION = rf"\b\d{{6}} ?- ?\d{{7}}\b|\b{BIRTH}-[1-8]\b|\b\d\d\.\d\d\.\d\d ?- ?\d{{7}}\b"
+SPOKEN_DIGIT = "[공영일이삼사오육칠팔구]"
+SPOKEN_REGISTRATION = f"{SPOKEN_DIGIT}{{6}}(?: ?- ?| | ?다시 ?|에 )?{SPOKEN_DIGIT}{{7}}"
 
 # Korean passports are M12345678 or, since 2021, M123A4567.
 PASSPORT = r"\b[A-Z]{1,2}[ -]?\d{7,9}\b|\b[A-Za-z]\d{3}[A-Za-z]\d{4}\b|\b[msrgd]\d{8}\b"
@@ -20,6 +22,7 @@ KOREAN_PASSPORT = r"^[MSRGD](?:\d{8}|\d{3}[A-Z]\d{4})$"
 LICENCE = rf"(?:{PROVINCE_SHORT}[ -]?(?:\d\d-)?|\b(?:1[1-9]|2[0-8]){SEPARATOR})\d\d{SEPARATOR}\d{{6}}{SEPARATOR}\d\d\b"
 LICENCE_SERIAL = r"\b\d\d-\d{6}-\d\d\b"
 
+CHECKSUM_WEIGHTS = (2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 5)
 PERSONAL = ("resident", "foreigner")
 
 
@@ -30,10 +33,8 @@ def registration_kind(value: bytes) -> str:
 
 
 def passes_old_checksum(digits: bytes) -> bool:
-    total = sum(
-        weight * (digit - 48) for weight, digit in zip((2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 5), digits, strict=False)
-    )
-    return (11 - total % 11) % 10 == digits[12] - 48
+    total = sum(weight * (digit - ord("0")) for weight, digit in zip(CHECKSUM_WEIGHTS, digits[:12], strict=True))
+    return (11 - total % 11) % 10 == int(digits[12:])
 
 
 def judge_registration(candidate: Candidate) -> Span | None:
@@ -49,7 +50,7 @@ def judge_registration(candidate: Candidate) -> Span | None:
     label = label_of(candidate)
     if label in PERSONAL:
         return found
-    if label in (OTHER, "account") or b"." in value or is_quantity(candidate):
+    if label in (OTHER, "account") or b"." in value or is_in_row_of_numbers(candidate) or is_quantity(candidate):
         return None
     digits = digits_of(value)
     is_born_after_2040 = digits[6] in b"3478" and digits[:2] > b"40"
@@ -68,30 +69,38 @@ def judge_starred_registration(candidate: Candidate) -> Span | None:
     return None if is_fragment(candidate) else candidate.span(registration_kind(value))
 
 
-def judge_labelled_registration(candidate: Candidate) -> Span | None:
-    if is_fragment(candidate) or label_of(candidate) not in PERSONAL:
+def judge_irregular_registration(candidate: Candidate) -> Span | None:
+    if is_fragment(candidate):
         return None
-    return candidate.span(registration_kind(candidate.value))
+    label = label_of(candidate)
+    is_whole = contains(r"^\d{6}-[1-8]\d{6}$", candidate.value) and not is_in_code(candidate)
+    return (
+        candidate.span(registration_kind(candidate.value))
+        if label in PERSONAL or (is_whole and label not in (OTHER, "account"))
+        else None
+    )
+
+
+def judge_spoken_registration(candidate: Candidate) -> Span | None:
+    label = label_of(candidate)
+    return candidate.span(label) if label in PERSONAL else None
 
 
 def judge_passport(candidate: Candidate) -> Span | None:
     if is_fragment(candidate):
         return None
     label = label_of(candidate)
-    if label == "passport":
-        return candidate.span("passport")
-    is_korean = contains(KOREAN_PASSPORT, candidate.value)
-    # In a roster, the column's label is far above, but the person's other numbers are next to it.
-    previous = candidate.previous
-    is_in_roster = (
-        previous
-        and previous.kind in PERSONAL
-        and not candidate.text[previous.end : previous.end + 8].strip(b" \t|,/")[:1].isdigit()
-        and candidate.start - previous.end <= 8
-    )
-    if label is None and (is_in_roster or (is_korean and not is_in_code(candidate))):
-        return candidate.span("passport")
-    return candidate.span(DOUBTFUL)
+    is_korean = contains(KOREAN_PASSPORT, candidate.value) and not is_in_code(candidate)
+    is_passport = label == "passport" or (label != OTHER and (is_korean or follows_registration(candidate)))
+    return candidate.span("passport" if is_passport else DOUBTFUL)
+
+
+def follows_registration(candidate: Candidate) -> bool:
+    """In a roster the column's label is far above, but the person's registration number is in the next cell."""
+    text, start, _, previous = candidate
+    if previous is None or previous.kind not in PERSONAL or start - previous.end > 8:
+        return False
+    return not text[previous.end : start].strip(b" \t|,/")
 
 
 def judge_licence(candidate: Candidate) -> Span | None:
@@ -110,7 +119,8 @@ def judge_licence_serial(candidate: Candidate) -> Span | None:
 RULES = (
     Rule(REGISTRATION, judge_registration),
     Rule(STARRED_REGISTRATION, judge_starred_registration),
-    Rule(LABELLED_REGISTRATION, judge_labelled_registration),
+    Rule(IRREGULAR_REGISTRATION, judge_irregular_registration),
+    Rule(SPOKEN_REGISTRATION, judge_spoken_registration),
     Rule(LICENCE, judge_licence),
     Rule(LICENCE_SERIAL, judge_licence_serial),
     Rule(PASSPORT, judge_passport),

@@ -6,7 +6,7 @@ from typing import Any
 
 import re2
 
-from jori.tasks.pii import addresses, identity, internet, payments, phones
+from jori.tasks.pii import addresses, emails, identity, ips, payments, phones
 from jori.tasks.pii.folding import NEEDS_FOLDING, fold
 from jori.tasks.pii.repeats import find_repeats
 from jori.tasks.pii.rule import DOUBTFUL, Candidate, Span, compiled, options
@@ -14,7 +14,7 @@ from jori.tasks.pii.rule import DOUBTFUL, Candidate, Span, compiled, options
 KINDS = ("resident", "foreigner", "phone", "email", "card", "account", "passport", "licence", "ip", "address")
 
 # Of two rules that accept the same text, the earlier names its kind.
-RULES = (*identity.RULES, *phones.RULES, *payments.RULES, *internet.RULES, *addresses.RULES)
+RULES = (*identity.RULES, *phones.RULES, *payments.RULES, *emails.RULES, *ips.RULES, *addresses.RULES)
 SHAPES = (*(rule.shape for rule in RULES), NEEDS_FOLDING)
 ANY_SHAPE = "|".join(SHAPES)
 MAX_PASSES = 4
@@ -65,6 +65,10 @@ def scan(text: bytes, is_folded: bool) -> list[Span] | None:
     position = 0
     while match := search(text, position):
         start, end = match.span()
+        # The digits after a decimal point are the commonest false candidate, so they get a short cut.
+        if text[start - 1 : start] == b"." and text[start - 2 : start - 1].isdigit() and text[start:end].isdigit():
+            position = end
+            continue
         matching = sorted(shapes_at_start().Match(text[start:end]) or ())
         if len(RULES) in matching:
             if not is_folded:

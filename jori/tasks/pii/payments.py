@@ -5,26 +5,30 @@ from jori.tasks.pii.labels import OTHER, label_of
 from jori.tasks.pii.rule import Candidate, Rule, Span, any_of, contains
 
 PARTLY_HIDDEN = r"[\d*xX●]{4}"
+LAST_GROUP = r"(?:\d{3,4}\b|[\d*]{3}\*|[xX●]{4})"
 CARD = (
-    rf"\d{{4}}-\d{{4}}-\d{{4}}-\d{{4}}"
-    rf"|\b\d{{4}}{SEPARATOR}{PARTLY_HIDDEN}{SEPARATOR}{PARTLY_HIDDEN}{SEPARATOR}(?:\d{{3,4}}\b|[\d*]{{3}}\*|[xX●]{{4}})"
+    r"\d{4}-\d{4}-\d{4}-\d{4}(?:-\d{1,3}\b)?"
+    rf"|\b\d{{4}}{SEPARATOR}{PARTLY_HIDDEN}{SEPARATOR}{PARTLY_HIDDEN}{SEPARATOR}{LAST_GROUP}"
     rf"|\b3\d{{3}}{SEPARATOR}[\d*]{{6}}{SEPARATOR}\d{{4,5}}\b|\b\d{{4,6}}\*{{6,8}}\d{{4}}\b"
     rf"|(?:\*{{4}}[- ]){{3}}\d{{4}}\b"
 )
-# Dates, which start with their year or have only short groups, are left out because they would slow the scan.
+# Dates, page ranges and CVE numbers are too short for these shapes, which keeps them from slowing the scan.
 HYPHENATED = (
-    r"\b(?:\d{3,6}-\d{3,8}|\d{2}-\d{4,8}|(?:\d{2,3}|\d{5,6})-\d{1,2}-\d{4,8}|\d{4}-\d{1,2}-\d{5,8})(?:-\d{1,8}){0,3}\b"
+    r"\b(?:\d{2,6}-\d{3,8}-\d{1,8}|\d{2,6}-\d{1,2}-\d{4,8}|\d{3,6}-\d\d-\d{2,3}-\d{3,6}|\d{2,8}-\d{6,12}|\d{5,12}-\d{2,5})"
+    r"(?:-\d{1,8}){0,2}\b"
 )
 STARRED = r"\b\d{3,6}-(?:\d{2,6}-)?\d{0,4}\*{2,7}\d{0,4}(?:-[\d*]{1,7}){0,2}"
 SPACED = r"\b\d{3,6}(?: \d{2,6} \d{4,7}(?: \d{1,3})?|\.\d{2,6}\.\d{4,7}(?:\.\d{1,3})?)\b"
 BARE = r"\b\d{9,16}\b"
 
 # Lengths of the groups in the layouts that Korean banks use.
-ACCOUNT_LAYOUTS = frozenset(
-    tuple(map(int, layout))
-    for layout in "336 326 436 427 426 626 365 3442 3443 4441 3261 3623 3624 3243 2723 3281 327 337 346 526 4251".split()
-)
-TOSS_PREFIX = b"1000-"
+ACCOUNT_LAYOUTS = any_of("""
+    3-2-6 3-2-7 3-3-6 3-3-7 3-4-6 3-6-5 4-2-6 4-2-7 4-3-6 5-2-6 6-2-6
+    2-7-2-3 3-2-4-3 3-2-6-1 3-2-8-1 3-4-4-2 3-4-4-3 3-6-2-3 3-6-2-4 4-2-5-1 4-4-4-1
+""")
+TOSS_ACCOUNT = r"^100\d-\d{4}-\d{4}$"
+YEAR_FIRST = r"^(?:19|20)\d\d-"
+TIME_OR_AMOUNT = r"^20[0-3]\d(?:0[1-9]|1[0-2])[0-3]\d(?:[0-2]\d[0-5]\d(?:[0-5]\d)?)$|000000$"
 # How many digits a number may have for its label to count.
 DIGIT_COUNTS = {
     "account": range(10, 17),
@@ -35,11 +39,11 @@ DIGIT_COUNTS = {
     "passport": range(9, 10),
     "phone": range(9, 13),
 }
-CARD_ISSUER = any_of(r"^4\d{15}$ ^5[1-5]\d{14}$ ^3[47]\d{13}$ ^3[56]\d{12,14}$ ^6[025]\d{14}$ ^9\d{15}$ ^2[2-7]\d{14}$")
+CARD_ISSUER = r"^(?:(?:4\d|5[1-5]|2[2-7]|35|6[025]|94)\d{14}|3[47]\d{13}|36\d{12})$"
 
 
 def passes_luhn(digits: bytes) -> bool:
-    values = [digit - 48 for digit in reversed(digits)]
+    values = [digit - ord("0") for digit in reversed(digits)]
     return (sum(values[::2]) + sum(sum(divmod(2 * value, 10)) for value in values[1::2])) % 10 == 0
 
 
@@ -57,11 +61,16 @@ def judge_card(candidate: Candidate) -> Span | None:
             r"^-?[0-9a-fA-F]{4}", candidate.after(5)
         )
         return None if is_in_uuid or (label == OTHER and not is_valid) else candidate.span("card")
-    if is_valid and not is_in_row_of_numbers(candidate):
-        return candidate.span("card")
-    if label == OTHER or is_in_row_of_numbers(candidate) or is_series(digits) or candidate.before(1) == b"[":
-        return None
-    return candidate.span("card")
+    if is_valid:
+        is_card = not contains(r"(?:^|\s)\d{4} +$", candidate.before(8)) or follows_a_card(candidate)
+    else:
+        is_printed_array = is_in_row_of_numbers(candidate) or candidate.before(1) == b"["
+        is_card = label != OTHER and not is_printed_array and not is_series(digits)
+    return candidate.span("card") if is_card else None
+
+
+def follows_a_card(candidate: Candidate) -> bool:
+    return candidate.previous is not None and candidate.start - candidate.previous.end <= 2
 
 
 def is_series(digits: bytes) -> bool:
@@ -72,29 +81,37 @@ def is_series(digits: bytes) -> bool:
         or not digits.strip(b"01")
         or all(1900 <= group <= 2100 for group in groups)
         or all(group % 100 == 0 or group % 256 == 0 for group in groups)
-        or (len(groups) == 4 and max(groups) - min(groups) < 100 and len(set(groups)) > 1)
+        or 0 < max(groups, default=0) - min(groups, default=0) < 100
     )
 
 
 def judge_by_label(candidate: Candidate) -> Span | None:
     value = candidate.value
     count = len(digits_of(value)) + value.count(b"*")
-    if not 9 <= count <= 16 or is_fragment(candidate):
+    closes_bold_text = value.endswith(b"**") and value.count(b"*") == 2
+    if not 9 <= count <= 16 or closes_bold_text or is_fragment(candidate):
         return None
     label = label_of(candidate)
     if label in DIGIT_COUNTS and count in DIGIT_COUNTS[label]:
-        return None if is_quantity(candidate) else candidate.span(label)
+        is_document = has_code_in_front(candidate) and contains(YEAR_FIRST, value)
+        is_other = is_document or is_quantity(candidate) or contains(TIME_OR_AMOUNT, value)
+        return None if is_other else candidate.span(label)
     if label == OTHER:
         return None
     if value.isdigit():
         is_card = count >= 14 and contains(CARD_ISSUER, value) and passes_luhn(value) and not is_in_code(candidate)
         return candidate.span("card") if is_card else None
-    layout = tuple(len(group) for group in value.split(b"-"))
-    is_account = layout in ACCOUNT_LAYOUTS or (layout == (4, 4, 4) and value.startswith(TOSS_PREFIX))
-    # Document numbers begin with a year or a department's code.
-    if is_account and not contains(r"^(?:19|20)\d\d-", value) and not contains(r"\w[-/]$", candidate.before(2)):
-        return candidate.span("account")
-    return None
+    is_document = has_code_in_front(candidate) or contains(YEAR_FIRST, value)
+    return candidate.span("account") if has_account_layout(value) and not is_document else None
+
+
+def has_code_in_front(candidate: Candidate) -> bool:
+    return contains(r"\w[-/]$", candidate.before(2))
+
+
+def has_account_layout(value: bytes) -> bool:
+    layout = "-".join(str(len(group)) for group in value.split(b"-"))
+    return contains(f"^{ACCOUNT_LAYOUTS}$", layout.encode()) or contains(TOSS_ACCOUNT, value)
 
 
 RULES = (

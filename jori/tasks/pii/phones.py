@@ -8,59 +8,70 @@ PREFIX = r"(?:1[016789]|2|3[1-3]|4[1-4]|5[1-5]|6[1-4]|[678]0|50\d?|303)"
 SUBSCRIBER = rf"\d{{3,4}}{SEPARATOR}?\d{{4}}"
 # "02-123-4567~9" gives three lines.
 MORE_LINES = r"(?:~\d{1,4}\b)?"
-MOBILE = r"010(?: ?[-./_~,] ?| {1,2})\d{4}(?: ?[-./_~,] ?| {1,2})\d{4}"
+MOBILE_GAP = r"(?: ?[-./_~] ?| {1,2})"
+# Distinctive enough to count even when letters touch it.
+MOBILE = rf"010{MOBILE_GAP}\d{{4}}{MOBILE_GAP}\d{{4}}|010[2-9]\d{{7}}"
 DOMESTIC = rf"(?:\(0{PREFIX}\)[ -]?|\b0{PREFIX}(?:\) ?|{SEPARATOR})?){SUBSCRIBER}\b{MORE_LINES}"
-KOREA = rf"(?:\(\+?82\)|\+ ?\(?82\)?|\b(?:00\d?)?82){SEPARATOR}?(?:\(0\) ?)?(?:\(0?{PREFIX}\)|0?{PREFIX}\)?){SEPARATOR}?{SUBSCRIBER}\b"
-INTERNATIONAL = r"(?:\+[1-9]\d{0,2}|\(\+[1-9]\d{0,2}\))(?:[-. ]?\(\d{1,4}\)[-. ]?\d{2,4}|[-. ]\d{1,5})(?:[-. ]\d{2,8}){1,4}\b|\+[1-9]\d{9,13}\b"
+AFTER_LETTERS = rf"0{PREFIX}-\d{{3,4}}-\d{{4}}"
+KOREA = (
+    rf"(?:\(\+?82\)|\+ ?\(?82\)?|\b(?:00\d?)?82){SEPARATOR}?(?:\(0\) ?)?"
+    rf"(?:\(0?{PREFIX}\)|0?{PREFIX}\)?){SEPARATOR}?{SUBSCRIBER}\b"
+)
+INTERNATIONAL = (
+    r"(?:\+[1-9]\d{0,2}|\(\+[1-9]\d{0,2}\))"
+    r"(?:(?:[-. ]?\(\d{1,4}\)[-. ]?\d{2,4}|[-. ]\d{1,5})(?:[-. ]\d{2,8}){1,4}|[- ]?\d{9,11})\b"
+)
 STARRED = r"\b01[016789][-. ](?:[\d*]{1,2}\*\*[-. ](?:\d{4}\b|\d\d\*\*|\*\*\d\d)|\d{3,4}[-. ](?:[\d*]{2}\*\*|\*\*\d\d))"
 SERVICE = r"\b1[568]\d\d(?: ?- ?|[. ])\d{4}\b|\b1[568](?:00|11|22|33|44|55|66|77|88|99)\d{4}\b"
-LOCAL = r"\b[2-9]\d{2,3}-\d{4}\b|(?:\(\d{3}\) ?|\b\d{3}[-.])\d{3}[-.]\d{4}\b"
+# Without an area code, or North American. Those that begin like a year are left out.
+LOCAL = r"\b(?:[2-9]\d\d|2[1-9]\d\d|[3-9]\d{3})-\d{4}\b|(?:\(\d{3}\) ?|\b\d{3}[-.])\d{3}[-.]\d{4}\b"
 
-SPOKEN_DIGIT = "[0-9공영빵일이삼사오육륙칠팔구]"
+SPOKEN_DIGIT = "(?:[0-9공영빵일이삼사오육륙칠팔구]|하나|둘)"
 SPOKEN_GAP = r"(?: ?[-.,] ?| |[에의] ?| ?다시 ?)"
 SPOKEN = (
-    rf"[0공영] ?[1일] ?[0공영](?:{SPOKEN_GAP}?{SPOKEN_DIGIT}){{8}}"
+    rf"[0공영oO] ?[1일] ?[0공영oO](?:{SPOKEN_GAP}?{SPOKEN_DIGIT}){{8}}"
     rf"|(?:[공영](?:일[일육칠팔구]|이|[삼사오육][일이삼사오]|[칠팔]공)|0{PREFIX})"
     rf"{SPOKEN_GAP}{SPOKEN_DIGIT}{{3,4}}{SPOKEN_GAP}{SPOKEN_DIGIT}{{4}}"
     rf"|공(?:일[일육칠팔구]|이|[삼사오육][일이삼사오]|[칠팔]공){SPOKEN_DIGIT}{{7,8}}"
 )
-SERVICE_PREFIXES = frozenset(
-    b"1522 1533 1544 1551 1555 1566 1577 1588 1599 1600 1644 1660 1661 1666 1668 1670 1688 1800 1811 1833 1855 1866 1877 1899".split()
-)
+SERVICE_PREFIX = "^(?:15(?:22|33|44|51|55|66|77|88|99)|16(?:00|44|6[0168]|70|88)|18(?:00|11|33|55|66|77|99))"
+US_POSTCODE = r"^\d{5}-\d{4}$"
 
 
 def judge_mobile(candidate: Candidate) -> Span | None:
     if candidate.before(1).isdigit() or candidate.after(1).isdigit():
         return None
-    # Only another long group makes it an account number; "1.010-…" is an item of a list.
-    if contains(r"\d\d-$", candidate.before(3)) and is_fragment(candidate) and not follows_a_span(candidate):
-        return None
+    if candidate.value.isdigit():
+        is_in_hash = contains(r"\d[A-Za-z]+$", candidate.before(8)) or candidate.after(1).isalpha()
+        if is_in_hash or is_fragment(candidate) or label_of(candidate) == OTHER:
+            return None
     return candidate.span("phone")
-
-
-def follows_a_span(candidate: Candidate) -> bool:
-    return candidate.previous is not None and candidate.previous.end == candidate.start - 1
 
 
 def judge_domestic(candidate: Candidate) -> Span | None:
     if is_fragment(candidate):
         return None
     value = candidate.value
-    if value.startswith(b"010") and len(digits_of(value)) == 11:
-        return candidate.span("phone")
     label = label_of(candidate)
-    if value.isdigit() and label in ("account", OTHER):
-        return None
-    is_plain = value.isdigit() or value.count(b".") == 1 or is_in_row_of_numbers(candidate)
-    if label != "phone" and is_plain and (not value.isdigit() or value.startswith(b"82") or is_in_code(candidate)):
-        return None
-    return candidate.span("phone")
+    if label == "phone":
+        return candidate.span("phone")
+    digits = digits_of(value)
+    is_mobile = digits.startswith((b"010", b"8210")) and len(digits.lstrip(b"082")) == 10
+    if value.isdigit():
+        is_bits = not value.strip(b"01")
+        is_phone = label not in ("account", OTHER) and not is_bits
+        is_phone = is_phone and (is_mobile or (value.startswith(b"0") and not is_in_code(candidate)))
+    else:
+        is_decimal = value.replace(b".", b"", 1).isdigit()
+        is_phone = is_mobile or not (is_decimal or contains(US_POSTCODE, value) or is_in_row_of_numbers(candidate))
+    return candidate.span("phone") if is_phone or value.startswith(b"+") else None
 
 
 def judge_international(candidate: Candidate) -> Span | None:
     value = candidate.value
     if not 9 <= len(digits_of(value)) <= 15 or is_fragment(candidate) or candidate.before(1).isdigit():
         return None
+    # A signed number.
     is_plain = value[1:].isdigit() or value.count(b".") == 1
     return None if is_plain and label_of(candidate) != "phone" else candidate.span("phone")
 
@@ -71,7 +82,7 @@ def judge_service(candidate: Candidate) -> Span | None:
     value = candidate.value
     first, last = value[:4], value[-4:]
     label = label_of(candidate)
-    is_known = first in SERVICE_PREFIXES
+    is_known = contains(SERVICE_PREFIX, first)
     # "1600-1700" and "1588-1679" are spans of years.
     is_range = 0 < int(last) - int(first) <= 110
     if label == "phone":
@@ -86,14 +97,14 @@ def judge_local(candidate: Candidate) -> Span | None:
 
 
 def judge_spoken(candidate: Candidate) -> Span | None:
-    if candidate.value.isascii() or is_fragment(candidate):
+    if not contains("[가-힣oO]", candidate.value) or candidate.before(1).isalpha() or is_fragment(candidate):
         return None
     return candidate.span("phone")
 
 
 RULES = (
     Rule(MOBILE, judge_mobile),
-    Rule(f"{DOMESTIC}|{KOREA}|{STARRED}", judge_domestic),
+    Rule(f"{DOMESTIC}|{AFTER_LETTERS}|{KOREA}|{STARRED}", judge_domestic),
     Rule(INTERNATIONAL, judge_international),
     Rule(SERVICE, judge_service),
     Rule(SPOKEN, judge_spoken),
