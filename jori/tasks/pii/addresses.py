@@ -25,17 +25,19 @@ BUILDING = rf"[가-힣A-Za-z0-9]{{0,14}}{BUILDING_TYPE}"
 # "(상계동, 한신아파트)"
 REFERENCE = rf" ?\((?:[가-힣]{{1,6}}\d{{0,2}}[동리가](?:[, ][^()\n]{{1,24}})?|{BUILDING})\)"
 # "102-1203" is block and unit.
-SHORT_UNIT = rf",? (?:{WORD} )?(?:[1-9]\d{{0,3}}|[A-Z])-\d{{3,4}}\b"
+SHORT_UNIT = rf",? (?:{WORD} ){{0,3}}(?:[1-9]\d{{0,3}}|[A-Z])-\d{{3,4}}\b"
 TAIL_PART = rf",? ?{UNITS}|(?:, ?| )(?:(?:{WORD} ){{0,2}}{WORD} ?{UNITS}|{BUILDING})|{SHORT_UNIT}|{REFERENCE}"
 TAIL_PARTS = 4
 # A word with a particle or an ending belongs to the sentence, and a road's name to the next address.
 NOT_A_BUILDING = (
-    r"(?:에서|에|으로|[^마]을|[를은는]|하고|이고|이며|니다|있던|위치한|근처|인근|앞|옆) |[시구] .*[로길] ?\d"
+    r"(?:에서|에|으로|[^마]을|[를은는]|하고|이고|이며|니다|있던|위치한|근처|인근|앞|옆"
+    r"|전화|번호|연락처|문의|팩스|(?i:tel|fax)) "
+    r"|[시구] .*[로길] ?\d"
 )
 # Seen three bytes either side of a part's end: the start of a longer number, or a subway line.
 RUNS_ON = r"\d\d\d-\d|호선"
 COUNTED = any_of("""
-    개 명 년 월 일 시 시간 분 초 회 번 번째 배 위 점 건 대 곳 억 천 만 원 퍼센트 가지 가 호선 주 세 살 차 차선 층
+    개 명 년 월 일 시 시간 분 초 회 번 번째 배 위 점 건 대 곳 억 천 만 원 퍼센트 가지 호선 주 세 살 차 차선 층
 """)
 COUNTER = rf"^(?:[.:]\d|,\d{{3}}\b[^동호]|[a-z%]|{COUNTED}(?:[^가-힣]|$|[이가을를은는의에으씩간째도만부까입원]))"
 
@@ -46,6 +48,7 @@ NAMED = (
 MARKED = (
     rf"로 ?\d{{1,4}}번?길 ?\d|[동리가] ?(?:산 ?)?{NUMBER} ?번지|[로길] ?{NUMBER} ?\([가-힣]{{1,5}}\d?동"
     rf"|[로길동] ?{NUMBER}(?:, ?| )(?:[가-힣]{{2,12}} )?(?:\d{{1,4}}동 ?)?\d{{1,4}}[층호]"
+    r"|동 \d{3,4}-\d{1,2}\b"
 )
 LABELLED = r"(?:주소지?|거주지|소재지|배송지|자택)(?: ?: ?|[는은] )(?:[가-힣]{1,6} ){0,3}[가-힣0-9]{2,12}[로길동리] ?\d"
 DWELLING = r"\d{1,4}동 ?\d{3,4}호"
@@ -59,7 +62,7 @@ STREET_BYTES = 240
 
 # 로 is also a particle, and many everyday words end like the name of a village.
 EVERYDAY_WORD = any_of("""
-    (?:그|순서|마음|제|차례|반|예정|계획)대로 (?:실제|추가|최대|최소|별도|임의|새|바|따|주|서|도|경|결과|대표|무료|기준)로
+    (?:그|순서|마음|제|차례|반|상|예정|계획)대로 (?:실제|추가|최대|최소|별도|임의|새|바|따|주|서|도|경|결과|대표|무료|기준)로
     (?:버스|택시|지하철|기차|열차|차|도보|자전거|비행기|숫자|주소|정도)로 (?:관|거|처|정|자|우|요|원|소|머)리
     (?:활|운|행|자|노|작)동 (?:화|측|장|전|반|하|이|라|보)면
 """)
@@ -94,6 +97,9 @@ def street_around(candidate: Candidate, first: int) -> Span | None:
 
 def is_street(words: bytes, following: bytes) -> bool:
     if contains(NOT_A_STREET, words) or (words[-1:].isdigit() and contains(COUNTER, following)):
+        return False
+    # "종로 3가" is a neighbourhood, with no house number yet.
+    if contains(r"로 ?\d$", words) and following.startswith("가".encode()):
         return False
     return not contains(WEAK_HEAD, words) or contains(PLAIN_STREET, words) or contains("[시구군]", words)
 

@@ -7,6 +7,7 @@ DOT = r"(?:\.| ?[\[(](?:dot|DOT)[\])] ?| (?:dot|점|닷|쩜) )"
 # The scan looks for the domain only: any word could begin a local part.
 DOMAIN = (
     rf"{AT}(?:[A-Za-z0-9][A-Za-z0-9-]*{DOT})+[A-Za-z]{{2,}}"
+    r"|(?: @|@ )(?:naver|gmail|daum|hanmail|kakao|nate)\.(?:com|net)"
     r"|@[가-힣]{2,12}\.(?:kr|com|한국)| (?:at|AT) [a-z]{2,20} (?:dot|DOT) (?:com|net|org)"
 )
 LOCAL_PART = r"(?:\b[OoDd]')?\w(?:[\w.%+-]|\\_)*(?:\*{2,}\w{0,2})?$"
@@ -31,7 +32,7 @@ def judge_email(candidate: Candidate) -> Span | None:
     common = compiled(COMMON_DOMAIN).match(domain)
     local = local_part(before, may_be_hangul=bool(common) and domain.startswith(b"@"))
     # A spaced @ after a short name multiplies matrices.
-    if not local or local in NOT_A_PERSON or (domain.startswith(b" @") and len(local) < 3):
+    if not local or local in NOT_A_PERSON or (domain.startswith(b" @ ") and len(local) < 3):
         return None
     start, end = candidate.start - len(local), candidate.end
     if contains(NOT_A_DOMAIN, domain) and not (common and common.end() == len(domain)):

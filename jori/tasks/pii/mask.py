@@ -65,8 +65,7 @@ def scan(text: bytes, is_folded: bool) -> list[Span] | None:
     position = 0
     while match := search(text, position):
         start, end = match.span()
-        # The digits after a decimal point are the commonest false candidate, so they get a short cut.
-        if text[start - 1 : start] == b"." and text[start - 2 : start - 1].isdigit() and text[start:end].isdigit():
+        if continues_a_decimal(text, start, end):
             position = end
             continue
         matching = sorted(shapes_at_start().Match(text[start:end]) or ())
@@ -79,11 +78,19 @@ def scan(text: bytes, is_folded: bool) -> list[Span] | None:
             doubtful.append(span)
         elif span:
             found.append(span)
+        # A real value may begin inside a candidate that was turned down.
         position = max(start + 1, span.end) if span and span.kind != DOUBTFUL else start + 1
     if not found:
         return found
     found = merged(found)
     return merged([*found, *find_repeats(text, found, doubtful)])
+
+
+def continues_a_decimal(text: bytes, start: int, end: int) -> bool:
+    """The commonest false candidate, so it is dropped before any rule sees it. "1.010.2345.6789" is a list item."""
+    if start < 2 or text[start - 1] != ord(".") or not text[start - 2 : start - 1].isdigit():
+        return False
+    return not text[start:end].strip(b"0123456789.") and not text.startswith(b"010.", start)
 
 
 def longest_accepted(text: bytes, start: int, matching: list[int], previous: Span | None) -> Span | None:

@@ -7,7 +7,7 @@ from jori.tasks.pii.rule import Candidate, Rule, Span, any_of, contains
 PARTLY_HIDDEN = r"[\d*xX●]{4}"
 LAST_GROUP = r"(?:\d{3,4}\b|[\d*]{3}\*|[xX●]{4})"
 CARD = (
-    r"\d{4}-\d{4}-\d{4}-\d{4}(?:-\d{1,3}\b)?"
+    r"\d{4}-\d{4}-\d{4}-\d{4}(?:-\d{1,3}\b)?|\b[3-69]\d{3}(?:/\d{4}){3}\b"
     rf"|\b\d{{4}}{SEPARATOR}{PARTLY_HIDDEN}{SEPARATOR}{PARTLY_HIDDEN}{SEPARATOR}{LAST_GROUP}"
     rf"|\b3\d{{3}}{SEPARATOR}[\d*]{{6}}{SEPARATOR}\d{{4,5}}\b|\b\d{{4,6}}\*{{6,8}}\d{{4}}\b"
     rf"|(?:\*{{4}}[- ]){{3}}\d{{4}}\b"
@@ -37,7 +37,7 @@ DIGIT_COUNTS = {
     "foreigner": range(13, 14),
     "licence": range(10, 13),
     "passport": range(9, 10),
-    "phone": range(9, 13),
+    "phone": range(10, 13),
 }
 CARD_ISSUER = r"^(?:(?:4\d|5[1-5]|2[2-7]|35|6[025]|94)\d{14}|3[47]\d{13}|36\d{12})$"
 
@@ -93,7 +93,7 @@ def judge_by_label(candidate: Candidate) -> Span | None:
         return None
     label = label_of(candidate)
     if label in DIGIT_COUNTS and count in DIGIT_COUNTS[label]:
-        is_document = has_code_in_front(candidate) and contains(YEAR_FIRST, value)
+        is_document = contains(YEAR_FIRST, value) and (label == "phone" or has_code_in_front(candidate))
         is_other = is_document or is_quantity(candidate) or contains(TIME_OR_AMOUNT, value)
         return None if is_other else candidate.span(label)
     if label == OTHER:

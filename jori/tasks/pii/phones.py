@@ -7,10 +7,10 @@ from jori.tasks.pii.rule import Candidate, Rule, Span, contains
 PREFIX = r"(?:1[016789]|2|3[1-3]|4[1-4]|5[1-5]|6[1-4]|[678]0|50\d?|303)"
 SUBSCRIBER = rf"\d{{3,4}}{SEPARATOR}?\d{{4}}"
 # "02-123-4567~9" gives three lines.
-MORE_LINES = r"(?:~\d{1,4}\b)?"
+MORE_LINES = r"(?:~\d{1,4}\b|-\d\b)?"
 MOBILE_GAP = r"(?: ?[-./_~] ?| {1,2})"
 # Distinctive enough to count even when letters touch it.
-MOBILE = rf"010{MOBILE_GAP}\d{{4}}{MOBILE_GAP}\d{{4}}|010[2-9]\d{{7}}"
+MOBILE = rf"010(?:{MOBILE_GAP}\d{{4}}{MOBILE_GAP}\d{{4}}|\(\d{{4}}\)\d{{4}}|[2-9]\d{{7}})"
 DOMESTIC = rf"(?:\(0{PREFIX}\)[ -]?|\b0{PREFIX}(?:\) ?|{SEPARATOR})?){SUBSCRIBER}\b{MORE_LINES}"
 AFTER_LETTERS = rf"0{PREFIX}-\d{{3,4}}-\d{{4}}"
 KOREA = (
@@ -33,6 +33,7 @@ SPOKEN = (
     rf"|(?:[공영](?:일[일육칠팔구]|이|[삼사오육][일이삼사오]|[칠팔]공)|0{PREFIX})"
     rf"{SPOKEN_GAP}{SPOKEN_DIGIT}{{3,4}}{SPOKEN_GAP}{SPOKEN_DIGIT}{{4}}"
     rf"|공(?:일[일육칠팔구]|이|[삼사오육][일이삼사오]|[칠팔]공){SPOKEN_DIGIT}{{7,8}}"
+    rf"|일(?:오팔팔|오칠칠|오사사|오구구|육사사|육팔팔|팔구구){SPOKEN_GAP}?{SPOKEN_DIGIT}{{4}}"
 )
 SERVICE_PREFIX = "^(?:15(?:22|33|44|51|55|66|77|88|99)|16(?:00|44|6[0168]|70|88)|18(?:00|11|33|55|66|77|99))"
 US_POSTCODE = r"^\d{5}-\d{4}$"

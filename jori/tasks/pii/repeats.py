@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 
+from jori.tasks.pii import addresses
 from jori.tasks.pii.digits import digits_of
 from jori.tasks.pii.rule import Span, compiled
 
 NUMBER_KINDS = frozenset({"resident", "foreigner", "phone", "card", "account", "passport", "licence"})
-MIN_DIGITS, MAX_DIGITS = 7, 16
-MAX_GROUPS = 6
+MIN_DIGITS, MAX_DIGITS = 7, 19
+MAX_GROUPS = 16
 NUMBER = rf"\d(?:[-. ]{{0,3}}\d){{{MIN_DIGITS - 1},}}"
+ROAD_OR_LOT = f"{addresses.ROAD}|{addresses.LOT}"
+STREET_ENDING = rf"[로길동리읍면가],? ?(?:산 ?|지하 ?)?{addresses.NUMBER}"
 
 
 def find_repeats(text: bytes, found: list[Span], doubtful: list[Span]) -> Iterator[Span]:
@@ -16,15 +19,31 @@ def find_repeats(text: bytes, found: list[Span], doubtful: list[Span]) -> Iterat
     for start, end, _ in doubtful:
         if kind := kind_of_value.get(text[start:end].lower()):
             yield Span(start, end, kind)
-    kind_of_digits = {
-        digits: kind
-        for value, kind in kind_of_value.items()
-        if kind in NUMBER_KINDS and len(digits := digits_of(value)) >= MIN_DIGITS and not value[:1].isalpha()
-    }
-    if kind_of_digits:
-        for first, last in gaps_between(found, len(text)):
-            for number in compiled(NUMBER).finditer(text, first, last):
-                yield from known_numbers(number.group(), number.start(), kind_of_digits)
+    yield from repeated_numbers(text, found)
+    yield from repeated_streets(text, found)
+
+
+def repeated_numbers(text: bytes, found: list[Span]) -> Iterator[Span]:
+    known = {digits_of(text[span.start : span.end]): span for span in found if span.kind in NUMBER_KINDS}
+    for first, last in gaps_between(found, len(text)) if known else ():
+        for number in compiled(NUMBER).finditer(text, first, last):
+            for start, end, digits in stretches(number.group(), number.start()):
+                if original := known.get(digits):
+                    # A passport's letters, or a licence's province.
+                    prefix = text[original.start : original.end].rstrip(b"0123456789-. ")
+                    yield Span(start - len(prefix) if text.endswith(prefix, 0, start) else start, end, original.kind)
+
+
+def repeated_streets(text: bytes, found: list[Span]) -> Iterator[Span]:
+    """An address given in full is often mentioned again by its road and number alone."""
+    matches = (compiled(ROAD_OR_LOT).search(text[start:end]) for start, end, kind in found if kind == "address")
+    known = {match.group() for match in matches if match}
+    sizes = sorted({len(words) for words in known}, reverse=True)
+    for first, last in gaps_between(found, len(text)) if known else ():
+        for ending in compiled(STREET_ENDING).finditer(text, first, last):
+            end = ending.end()
+            if size := next((size for size in sizes if size <= end and text[end - size : end] in known), None):
+                yield addresses.with_tail(text, end - size, end)
 
 
 def gaps_between(spans: list[Span], size: int) -> Iterator[tuple[int, int]]:
@@ -35,16 +54,16 @@ def gaps_between(spans: list[Span], size: int) -> Iterator[tuple[int, int]]:
         position = end
 
 
-def known_numbers(run: bytes, offset: int, kind_of_digits: dict[bytes, str]) -> Iterator[Span]:
-    """The stretches of whole groups of digits in `run` that spell a known number, however they are separated."""
+def stretches(run: bytes, offset: int) -> Iterator[tuple[int, int, bytes]]:
+    """Start, end and digits of each stretch of whole groups in `run` that is as long as a personal number."""
     groups = run.replace(b"-", b" ").replace(b".", b" ").split(b" ")
     for index, first in enumerate(groups):
         digits, end = b"", offset - 1
-        for group in groups[index : index + 2 * MAX_GROUPS] if first else ():
+        for group in groups[index : index + MAX_GROUPS] if first else ():
             digits += group
             end += len(group) + 1
             if len(digits) > MAX_DIGITS:
                 break
-            if group and digits in kind_of_digits:
-                yield Span(offset, end, kind_of_digits[digits])
+            if group and len(digits) >= MIN_DIGITS:
+                yield offset, end, digits
         offset += len(first) + 1
