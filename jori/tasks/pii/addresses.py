@@ -1,9 +1,10 @@
 """Street addresses, by road name or by lot number, with the building, floor and unit that follow."""
 
+from jori.tasks.pii.folding import DASHES
 from jori.tasks.pii.places import AREA, CITY, COUNTY, PROVINCE_SHORT
 from jori.tasks.pii.rule import Candidate, Rule, Span, any_of, compiled, contains
 
-NUMBER = r"\d{1,5}(?:-\d{1,4})?"
+NUMBER = rf"\d{{1,5}}(?:[-－{DASHES}]\d{{1,4}})?"
 NAME = r"[가-힣0-9][가-힣0-9.]{0,11}"
 ROAD = rf"{NAME}(?:로|길| 대로)(?: ?\d{{1,4}} ?(?:번|[가-하])?안?길)?,? ?(?:지하 ?)?{NUMBER}(?: ?번지)?"
 LOT = rf"[가-힣]{{1,6}}(?:\d{{0,2}}[동리읍면]| ?\d가) ?(?:산 ?)?{NUMBER}(?: ?번지(?: ?\d{{1,3}}호)?)?"
@@ -62,7 +63,8 @@ STREET_BYTES = 240
 
 # 로 is also a particle, and many everyday words end like the name of a village.
 EVERYDAY_WORD = any_of("""
-    (?:그|순서|마음|제|차례|반|상|예정|계획)대로 (?:실제|추가|최대|최소|별도|임의|새|바|따|주|서|도|경|결과|대표|무료|기준)로
+    (?:그|순서|마음|제|차례|반|상|예정|계획)대로
+    (?:실제|추가|최대|최소|별도|임의|새|바|따|주|서|도|경|결과|대표|무료|기준)로
     (?:버스|택시|지하철|기차|열차|차|도보|자전거|비행기|숫자|주소|정도)로 (?:관|거|처|정|자|우|요|원|소|머)리
     (?:활|운|행|자|노|작)동 (?:화|측|장|전|반|하|이|라|보)면
 """)

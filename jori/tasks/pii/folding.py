@@ -21,7 +21,11 @@ ASCII_FOR = {
 FOLDABLE = f"[{''.join(ASCII_FOR)}]"
 
 # Folding costs two more passes, so it waits for a sign that it may matter.
-NEEDS_FOLDING = rf"[０-９＠]|{FOLDABLE} ?[\d*@공]|．[a-z]|[시군구][{SPACES}][가-힣]"
+ODD_SEPARATOR = f"[{DASHES}{HANGUL_DASH}{SPACES}{DOTS}{INVISIBLE}－．／（）＋]"
+NEEDS_FOLDING = (
+    rf"[０-９＠]|＊＊|{ODD_SEPARATOR} ?[\d*][\d*xX●○]{{2}}|공 ?{ODD_SEPARATOR}|．[a-z\d]"
+    rf"|[{INVISIBLE}][\d@]|[시군구로길동리][{SPACES}][가-힣\d]"
+)
 
 
 def fold(text: bytes) -> tuple[bytes, Callable[[int], int]]:

@@ -18,7 +18,10 @@ NUMBERED_THINGS = any_of("""
     특허 출원 시리얼
 """)
 LABELS = {
-    "resident": r"주민 ?(?:등록|번호)|주민증|민번|생년월일|앞 ?(?:7|일곱) ?자리|실명 ?번호|\b(?i:rrn|jumin|resident ?(?:reg|num|no))",
+    "resident": any_of(r"""
+        주민\s?(?:등록|번호) 주민증 민번 생년월일 앞\s?(?:7|일곱)\s?자리 실명\s?번호
+        \b(?i:rrn|jumin|resident\s?(?:reg|num|no))
+    """),
     "foreigner": r"외국인 ?(?:등록|번호)|거소 ?(?:신고|번호)|\b(?i:alien reg)",
     "phone": any_of(r"""
         전화 연락 휴대폰 핸드폰 폰\s?번호 팩스 전송\s?: 문의 상담 콜센터 고객\s?센터 대표\s?번호 직통 \bARS\b ☎ ☏ 📞
