@@ -1,0 +1,29 @@
+"""Starts the engines around one run."""
+
+from jori.cli import describe
+from jori.cli.flows import load
+from jori.infra.cluster import cluster
+from jori.infra.errors import UserError
+from jori.infra.prefect_server import prefect_server
+from jori.infra.progress import console
+from jori.schemas.base import FlowSettings
+from jori.schemas.manifest import Manifest
+from jori.tasks.run import prepare_run
+
+
+def launch(flow: str, source: str, output: str, settings: FlowSettings) -> Manifest:
+    try:
+        run = prepare_run(flow, source, output, settings)
+        load(flow, "check_input")(run)
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot read {describe(error)}") from None
+    source, output = run.source.given, run.output
+    console.print(f"Reading {len(run.source.stamps):,} file(s) from {source}")
+    try:
+        with cluster(settings.workers), prefect_server():
+            return load(flow, "flow")(source, output, settings)
+    except KeyboardInterrupt:
+        console.print("Stopped. The same command goes on from the finished shards.")
+        raise

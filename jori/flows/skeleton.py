@@ -1,0 +1,39 @@
+"""What every curation flow is made of."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from prefect import get_run_logger, task
+from prefect.artifacts import create_table_artifact
+from prefect.cache_policies import NO_CACHE
+
+from jori.infra.cluster import cluster
+from jori.schemas.manifest import Manifest
+from jori.tasks import publish
+from jori.tasks.run import AnySettings, Run, prepare_run, working
+
+Result = TypeVar("Result")
+
+
+@contextmanager
+def curation(flow: str, source: str, output: str, settings: AnySettings) -> Iterator[Run[AnySettings]]:
+    run = prepare_run(flow, source, output, settings)
+    with cluster(settings.workers) as runner, working(run, runner):
+        yield run
+
+
+def step(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Run a function as a Prefect task. It fans out plain Ray tasks, which cost a hundredth as much each."""
+    as_task = task(name=function.__name__, cache_policy=NO_CACHE, persist_result=False)
+    # Closed over, since Prefect would walk through every shard of every argument.
+    return as_task(lambda: function(*arguments))()
+
+
+def finish(run: Run, version: Manifest) -> Manifest:
+    manifest = step(publish.commit, run, version)
+    for warning in manifest.warnings:
+        get_run_logger().warning(warning)
+    rows = [stage.model_dump(include={"name", "entered", "rejected"}) for stage in manifest.stages]
+    create_table_artifact(rows, f"{run.flow}-funnel", f"Report: {run.output}/{manifest.report}")
+    return manifest

@@ -1,0 +1,125 @@
+"""The shard runner on Ray: a private cluster on loopback, or the one in RAY_ADDRESS."""
+
+import itertools
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import psutil
+
+from jori.infra.errors import RunError, UserError
+from jori.infra.progress import progress
+
+Result = TypeVar("Result")
+RETRIES = 3
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+def _call(function: Callable[..., Result], *arguments: Any) -> Result:
+    return function(*arguments)
+
+
+class RayRunner:
+    def __init__(self, workers: int | None) -> None:
+        import ray
+
+        cpus = max(int(ray.cluster_resources().get("CPU", 0)), 1)
+        self.workers = workers or cpus
+        # A queue hides the time between tasks, but under a cap Ray would run the queue too.
+        self._in_flight = workers if workers and workers < cpus else 2 * self.workers
+        # Ray retries a task whose process died; of errors, only a lost connection is worth another try.
+        self._task = ray.remote(max_retries=RETRIES, retry_exceptions=[ConnectionError, TimeoutError])(_call)
+
+    def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
+        import ray
+
+        results: list[Any] = [None] * len(arguments[0])
+        waiting = enumerate(zip(*arguments, strict=True))
+        running: dict[Any, int] = {}
+        with progress(label, len(results)) as advance:
+            try:
+                while True:
+                    for index, call in itertools.islice(waiting, self._in_flight - len(running)):
+                        running[self._task.remote(function, *call)] = index
+                    if not running:
+                        return results
+                    for finished in ray.wait(list(running), timeout=1)[0]:
+                        results[running.pop(finished)] = ray.get(finished)
+                        advance()
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, UserError | RunError | OSError):
+                    raise error.cause from None
+                raise
+            except ray.exceptions.RayError as error:
+                raise RunError(f"Ray could not finish '{label}': {str(error).splitlines()[0]}") from None
+            finally:
+                for unfinished in running:
+                    ray.cancel(unfinished, force=True)
+
+
+@contextmanager
+def cluster(workers: int | None) -> Iterator[RayRunner]:
+    """Connect for the length of the block, unless this process is connected already."""
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    own = address in ("", "local")
+    # Ray reads these when it is imported.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    if own:
+        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token")
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
+    import ray
+
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            # Ray's socket paths must be short, so TMPDIR will not do.
+            parent = os.environ.get("RAY_TMPDIR", "/tmp")
+            folder = stack.enter_context(tempfile.TemporaryDirectory(None, "jori", parent, ignore_cleanup_errors=True))
+            stack.callback(_shut_down, set(psutil.Process().children(recursive=True)))
+            # Workers import from the driver's folder first, where a user's files could shadow any module.
+            with chdir(folder):
+                _start(workers, folder) if own else _join(address)
+        yield RayRunner(workers)
+
+
+def _start(workers: int | None, folder: str) -> None:
+    import ray
+    from ray._private.node import Node
+    from ray._private.utils import get_num_cpus
+
+    cpus = min(workers or get_num_cpus(), get_num_cpus())
+    # Ray's API server asks the cloud metadata address where it runs, even with usage reports off, and no option stops
+    # it. Tasks need neither it nor the autoscaler or the log monitor.
+    with patch.multiple(
+        Node,
+        start_api_server=lambda *_, **__: None,
+        start_monitor=lambda *_, **__: None,
+        start_log_monitor=lambda *_, **__: None,
+    ):
+        ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise RunError(f"Cannot use the Ray cluster at {address}: {str(error).splitlines()[0]}") from None
+
+
+def _shut_down(spared: set[psutil.Process]) -> None:
+    import ray
+
+    # Listed first: workers lose their parent as Ray stops, and one in compiled code would linger.
+    started = set(psutil.Process().children(recursive=True)) - spared
+    try:
+        ray.shutdown()
+    finally:
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -1,0 +1,116 @@
+"""Settings from files and --set flags, and back to YAML."""
+
+import difflib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+from ruamel.yaml import YAML, YAMLError
+
+from jori.infra.errors import UserError
+from jori.schemas.base import merged
+
+AnySettings = TypeVar("AnySettings", bound=BaseModel)
+
+
+def load_settings(
+    schema: type[AnySettings],
+    config: Path | None = None,
+    assignments: Sequence[str] = (),
+    base: Mapping[str, Any] | None = None,
+) -> AnySettings:
+    """Defaults, then `base`, then the file, then each assignment."""
+    known = dict(_fields(schema))
+    layers = [_read_config(config)] if config else []
+    layers += [_parse_assignment(assignment, known) for assignment in assignments]
+    given = dict(base or {})
+    for layer in layers:
+        given = merged(given, _nested(layer, known))
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(map(str, first["loc"]))
+        raise UserError(f"Setting {name} cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def as_yaml(settings: BaseModel, indent: str = "") -> str:
+    lines = []
+    for name, field in type(settings).model_fields.items():
+        value = getattr(settings, name)
+        if isinstance(value, BaseModel):
+            lines += ["", f"{indent}# {value.__doc__}", f"{indent}{name}:", as_yaml(value, indent + "  ")]
+        else:
+            lines.append(f"{indent}{name}: {json.dumps(value, ensure_ascii=False)}  # {field.description}")
+    return "\n".join(lines).lstrip("\n")
+
+
+def _section(field: FieldInfo) -> type[BaseModel] | None:
+    return type(field.default) if isinstance(field.default, BaseModel) else None
+
+
+def _fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in schema.model_fields.items():
+        yield prefix + name, field
+        if section := _section(field):
+            yield from _fields(section, f"{prefix}{name}.")
+
+
+def _nested(layer: Mapping[Any, Any], known: Mapping[str, FieldInfo], prefix: str = "") -> dict[str, Any]:
+    """Check every key, and turn dotted ones into sections."""
+    result: dict[str, Any] = {}
+    for key, value in layer.items():
+        name = f"{prefix}{key}"
+        if name not in known:
+            raise UserError(f"Unknown setting {name}. Did you mean {_nearest(name, known)}?")
+        if _section(known[name]):
+            if not isinstance(value, Mapping | None):
+                example = next(other for other in known if other.startswith(f"{name}."))
+                raise UserError(f"{name} is a section of settings, not a value. Set one of them, such as {example}.")
+            value = _nested(value or {}, known, f"{name}.")
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        result = merged(result, value)
+    return result
+
+
+def _nearest(name: str, known: Mapping[str, FieldInfo]) -> str:
+    same_ending = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    return difflib.get_close_matches(name, same_ending or known, n=1, cutoff=0)[0]
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        place = f" (line {mark.line + 1})" if mark else ""
+        raise UserError(f"{origin} is not valid UTF-8 YAML: {problem}{place}.") from None
+
+
+def _read_config(path: Path) -> Mapping[Any, Any]:
+    try:
+        content = _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if not isinstance(content, Mapping | None):
+        raise UserError(f"{path} must map settings to values, as `jori settings FLOW` prints them.")
+    return content or {}
+
+
+def _parse_assignment(assignment: str, known: Mapping[str, FieldInfo]) -> dict[str, Any]:
+    name, equals, text = assignment.partition("=")
+    name = name.strip()
+    if not equals:
+        raise UserError(f"--set takes NAME=VALUE, not {assignment!r}.")
+    # Text stays as typed: YAML would read the token [PHONE] as a list.
+    annotation = known[name].annotation if name in known else str
+    if annotation is str or (annotation == str | None and text != "null"):
+        return {name: text}
+    if not text.strip():
+        raise UserError(f"--set {name}= needs a value; null turns a rule off.")
+    return {name: _parse_yaml(text, f"The value of {name}")}

@@ -1,0 +1,87 @@
+"""Files on local disk or in S3, by path. Writes are atomic, and failures are OSErrors in either store."""
+
+import importlib
+import io
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from jori.infra.errors import UserError
+from jori.infra.storage import local
+from jori.infra.storage.files import File
+
+__all__ = ["File"]
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+REQUESTS_AT_ONCE = 32
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def _store(path: str) -> Any:
+    # boto3 takes longer to import than a small local run takes to work.
+    return importlib.import_module("jori.infra.storage.s3") if is_remote(path) else local
+
+
+def absolute(path: str) -> str:
+    """A path as a user gave it, in the form that means the same in every worker."""
+    if is_remote(path):
+        return path.rstrip("/")
+    if "://" in path or not path:
+        raise UserError(f"{path!r} is neither a local path nor an s3:// address.")
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (Path.resolve would follow links)
+
+
+def stat(path: str) -> File | None:
+    """None for a folder, or where there is nothing."""
+    return _store(path).stat(path)
+
+
+def list_files(folder: str, wanted: Callable[[str], bool] = bool, depth: int | None = None) -> list[File]:
+    """The files at most `depth` levels down whose path below `folder` is wanted, sorted. Hidden ones are left out."""
+    return sorted(_store(folder).list_files(folder.rstrip("/"), wanted, depth))
+
+
+def read(path: str, start: int = 0, length: int = -1) -> bytes:
+    return _store(path).read(path, start, length)
+
+
+def open_file(file: File) -> io.RawIOBase:
+    """An unbuffered, seekable stream, which fails if the file is no longer the one that was listed."""
+    return _store(file.path).open_file(file)
+
+
+def write(path: str, content: bytes | memoryview, durable: bool = True) -> None:
+    """A file that is not `durable` may be damaged by a power cut."""
+    _store(path).write(path, content, durable)
+
+
+def swap(path: str, content: bytes, expected: bytes | None) -> bool:
+    """Write only if the file holds `expected` (None: if there is no file), and say whether it did."""
+    return _store(path).swap(path, content, expected)
+
+
+def link(source: str, target: str) -> None:
+    """Give an immutable file a second name, without moving its bytes through this machine where that can be done."""
+    _store(target).link(source, target)
+
+
+def delete(paths: Sequence[str]) -> None:
+    if paths:
+        _store(paths[0]).delete(paths)
+
+
+def delete_folder(folder: str) -> None:
+    _store(folder).delete_folder(folder)
+
+
+def overlapped(where: str, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map a function that mostly waits on the store of `where`. On local disk, threads would only slow it."""
+    if not is_remote(where):
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(function, items))

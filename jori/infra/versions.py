@@ -1,0 +1,83 @@
+"""Immutable versions under OUTPUT, and the manifest that names the current one."""
+
+from typing import NamedTuple
+
+import orjson
+from pydantic import ValidationError
+
+from jori.infra import storage
+from jori.infra.errors import RunError, UserError
+from jori.schemas.lineage import Lineage
+from jori.schemas.manifest import FORMAT, Manifest
+
+ID_LENGTH = 16
+
+
+class Head(NamedTuple):
+    """OUTPUT/manifest.json as a run found it."""
+
+    manifest: Manifest
+    content: bytes
+
+
+def _read(path: str) -> Head | None:
+    if not storage.stat(path):
+        return None
+    content = storage.read(path)
+    try:
+        if orjson.loads(content)["format"] > FORMAT:
+            raise UserError(f"{path} was written by a newer jori. Upgrade to read it.")
+        return Head(Manifest.model_validate_json(content), content)
+    except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError):
+        raise UserError(f"{path} is not a jori manifest. Choose another output folder, or restore it.") from None
+
+
+def read_head(output: str) -> Head | None:
+    return _read(f"{output}/manifest.json")
+
+
+def current(output: str) -> Manifest:
+    if head := read_head(output):
+        return head.manifest
+    raise UserError(f"{output} holds no finished jori run: it has no manifest.json.")
+
+
+def finished(output: str, version: str) -> Manifest | None:
+    """The manifest of a version that has all its files."""
+    head = _read(f"{output}/versions/{version}/manifest.json")
+    if head is None:
+        return None
+    listed = {head.manifest.report, *(name for table in head.manifest.tables.values() for name in table.files)}
+    return head.manifest if listed <= files_of(output, version) else None
+
+
+def files_of(output: str, version: str) -> set[str]:
+    return {file.path.removeprefix(f"{output}/") for file in storage.list_files(f"{output}/versions/{version}")}
+
+
+def read_lineage(output: str, version: str) -> Lineage | None:
+    path = f"{output}/versions/{version}/lineage.json"
+    return Lineage.model_validate_json(storage.read(path)) if storage.stat(path) else None
+
+
+def _encode(manifest: Manifest) -> bytes:
+    return manifest.model_dump_json(indent=2).encode() + b"\n"
+
+
+def seal(output: str, manifest: Manifest, lineage: Lineage) -> None:
+    storage.write(f"{output}/versions/{manifest.version}/lineage.json", lineage.model_dump_json().encode())
+    storage.write(f"{output}/versions/{manifest.version}/manifest.json", _encode(manifest))
+
+
+def commit(output: str, manifest: Manifest, started_from: Head | None) -> None:
+    """Make a version current, unless another run has committed a different one since this run started."""
+    unchanged = started_from is not None and started_from.manifest.version == manifest.version
+    expected = started_from.content if started_from else None
+    if not unchanged and storage.swap(f"{output}/manifest.json", _encode(manifest), expected):
+        return
+    winner = current(output).version
+    if winner != manifest.version:
+        raise RunError(
+            f"Another run committed version {winner} to {output} meanwhile, and that stays current. "
+            "Start this run again to replace it; its finished work is kept."
+        )

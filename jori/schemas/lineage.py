@@ -1,0 +1,28 @@
+"""lineage.json: what a version was made from, for reruns, `jori tune` and `jori gc`."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A measured stretch of a source file."""
+
+    number: int  # its place in the run; a row's key is this << 32 | its place in the shard
+    part: str  # the cache key of its source file
+    index: int  # its place in that file
+    rows_before: int
+    rows: int
+    images: int
+    signals: str  # its cache entry
+    cut_short: bool
+    looks: str | None = None  # the cache entry of what is known about its images
+
+
+class Lineage(BaseModel):
+    code: str
+    inputs: dict[str, str]  # each source file's name and stamp
+    cut_short: list[str]
+    shards: list[Shard]
+    files: dict[str, str]  # each table file by the digest of its rows

@@ -1,0 +1,47 @@
+"""Arrow schemas of the tables in a version."""
+
+import pyarrow as pa
+
+PERMUTATIONS = 128
+SIGNATURE = pa.binary(4 * PERMUTATIONS)
+
+# Where a record came from, and what was decided. `stage` and what follows are null for a kept record.
+VERDICT = pa.schema(
+    {
+        "id": pa.string(),
+        "source_file": pa.string(),
+        "source_row": pa.int64(),
+        "stage": pa.string(),
+        "reason": pa.string(),
+        "value": pa.float64(),
+        "threshold": pa.float64(),
+        "duplicate_of": pa.string(),
+        "detail": pa.string(),
+    }
+)
+REJECTED = VERDICT.append(pa.field("excerpt", pa.string()))
+
+# One image of a record. `location` is absolute, or relative to OUTPUT; `problem` says why it cannot be used.
+IMAGE = pa.struct(
+    {
+        "reference": pa.string(),
+        "location": pa.string(),
+        "hash": pa.string(),
+        "width": pa.int64(),
+        "height": pa.int64(),
+        "problem": pa.string(),
+    }
+)
+
+IMAGE_INFO = pa.struct({"width": pa.int32(), "height": pa.int32(), "alt": pa.string(), "metadata": pa.string()})
+# `texts`, `images` and `image_info` are parallel. `metadata` is JSON, so that every file has this one schema.
+DOCUMENTS = pa.schema(
+    {
+        "id": pa.string(),
+        "texts": pa.list_(pa.string()),
+        "images": pa.list_(pa.string()),
+        "image_info": pa.list_(IMAGE_INFO),
+        "url": pa.string(),
+        "metadata": pa.string(),
+    }
+)

@@ -1,0 +1,125 @@
+"""From image references to facts about the images, never leaving the root."""
+
+import errno
+import functools
+import os
+import posixpath
+import unicodedata
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from stat import S_ISLNK, S_ISREG
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import xxhash
+
+from jori.infra import storage
+from jori.infra.storage.local import describe
+from jori.tasks.images.check import MAX_BYTES, check_image
+
+_LONGEST_PATH_BYTES = 1024
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class Look(NamedTuple):
+    """What was seen of an image. Without a `stamp` it was not found, and is looked for again in the next run."""
+
+    location: str | None = None
+    hash: str | None = None
+    width: int | None = None
+    height: int | None = None
+    problem: str | None = None
+    stamp: str | None = None
+
+
+def look_at(content: bytes, location: str | None = None, stamp: str | None = None) -> Look:
+    """An image that has no location of its own gets one under OUTPUT, by its content."""
+    if len(content) > MAX_BYTES:
+        return _too_large(stamp)
+    width, height, extension, problem = check_image(content)
+    digest = xxhash.xxh3_128_hexdigest(content)
+    location = location or (None if problem else f"images/{digest[:2]}/{digest}.{extension}")
+    return Look(location, digest, width, height, problem, stamp or digest)
+
+
+def _too_large(stamp: str | None) -> Look:
+    return Look(problem=f"over_{MAX_BYTES >> 20}_mib", stamp=stamp or "")
+
+
+def store_image(output: str, location: str, content: bytes) -> None:
+    stored = storage.stat(f"{output}/{location}")
+    if stored is None or stored.size != len(content):
+        storage.write(f"{output}/{location}", content)
+
+
+def find_files(root: str, references: Collection[str], known: Mapping[str, Look]) -> dict[str, Look]:
+    """A file that has not changed since it was `known` is not opened again."""
+    stat = storage.stat if storage.is_remote(root) else _confined_stat(root)
+
+    def find(reference: str) -> Look:
+        for spelling in _spellings(reference):
+            path = _under(root, spelling)
+            try:
+                file = stat(path) if path else None
+            except _LeavesRoot:
+                path = None
+            if not path:
+                return Look(problem="outside_root")
+            if file:
+                before = known.get(reference)
+                if before and before.stamp == file.stamp and before.location == path:
+                    return before
+                return (
+                    _too_large(file.stamp) if file.size > MAX_BYTES else look_at(storage.read(path), path, file.stamp)
+                )
+        return Look(problem="missing")
+
+    return dict(zip(references, storage.overlapped(root, find, references), strict=True))
+
+
+def _spellings(reference: str) -> Collection[str]:
+    """Exports and archives escape names, or store Hangul decomposed, where the reference does not."""
+    if "\0" in reference or "%00" in reference or len(reference.encode()) > _LONGEST_PATH_BYTES:
+        return ()
+    plain = unquote(reference).replace("\\", "/")
+    if plain == reference and plain.isascii():
+        return (reference,)
+    return dict.fromkeys([reference, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)])
+
+
+def _under(root: str, reference: str) -> str | None:
+    if reference.startswith(f"{root}/"):
+        reference = reference[len(root) + 1 :]
+    relative = posixpath.normpath(reference)
+    if relative.startswith(("/", "../")) or relative == ".." or "://" in reference:
+        return None
+    return f"{root}/{relative}"
+
+
+class _LeavesRoot(Exception):
+    pass
+
+
+def _confined_stat(root: str) -> Callable[[str], storage.File | None]:
+    real_root = os.path.realpath(root).rstrip("/") + "/"
+
+    @functools.cache
+    def stays_inside(path: str) -> bool:
+        return f"{os.path.realpath(path)}/".startswith(real_root)
+
+    def stat(path: str) -> storage.File | None:
+        if not stays_inside(path.rpartition("/")[0]):
+            raise _LeavesRoot
+        try:
+            status = os.lstat(path)
+            if S_ISLNK(status.st_mode):
+                if not stays_inside(path):
+                    raise _LeavesRoot
+                status = Path(path).stat()
+        except OSError as error:
+            if error.errno in _NO_SUCH_FILE:
+                return None
+            raise
+        return describe(path, status) if S_ISREG(status.st_mode) else None
+
+    return stat

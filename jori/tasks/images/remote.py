@@ -1,0 +1,61 @@
+"""Images given by URL: fetched once, and kept under OUTPUT."""
+
+from collections.abc import Collection, Mapping
+
+import orjson
+
+from jori.infra import storage
+from jori.infra.hashing import fingerprint
+from jori.schemas.steps import ImageSettings
+from jori.tasks.images.find import Look, look_at, store_image
+
+
+def is_url(reference: str) -> bool:
+    return reference[:8].lower().startswith(("http://", "https://", "//"))
+
+
+def find_urls(
+    output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, Look]
+) -> dict[str, Look]:
+    if not urls or not settings.download:
+        return dict.fromkeys(urls, Look(problem="not_downloaded"))
+    from jori.tasks.images.download import download
+
+    # Receipts are keyed by URL alone, so that neither a changed shard nor a new jori downloads anything twice.
+    def receipt(url: str) -> str:
+        key = fingerprint(url)
+        return f"{output}/cache/downloads/{key[:2]}/{key}"
+
+    def recall(url: str) -> Look | None:
+        look = known.get(url)
+        if look is None or look.stamp is None:
+            try:
+                look = Look(**orjson.loads(storage.read(receipt(url))))
+            except FileNotFoundError:
+                return None
+        return look if look.location is None or storage.stat(f"{output}/{look.location}") else None
+
+    def keep(address: str, content: bytes) -> None:
+        look = look_at(content)
+        if look.location:
+            store_image(output, look.location, content)
+        for url in spellings[address]:
+            if look.problem == "broken":  # most likely a transfer that stopped
+                looks[url] = Look(problem="broken")
+            else:
+                storage.write(receipt(url), orjson.dumps(look._asdict()))
+                looks[url] = look
+
+    looks = {url: look for url, look in zip(urls, storage.overlapped(output, recall, urls), strict=True) if look}
+    spellings: dict[str, list[str]] = {}
+    for url in urls:
+        if url not in looks:
+            spellings.setdefault(f"https:{url}" if url.startswith("//") else url, []).append(url)
+    failures = download(
+        list(spellings),
+        keep,
+        timeout=settings.download_timeout,
+        max_bytes=round(settings.download_max_mb * (1 << 20)),
+        allow_private=settings.allow_private_hosts,
+    )
+    return looks | {url: Look(problem=reason) for address, reason in failures.items() for url in spellings[address]}

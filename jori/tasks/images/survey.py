@@ -1,0 +1,167 @@
+"""Looks at the images of the rows that passed on text, and caches what it saw."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from jori.infra import cache, storage
+from jori.infra.hashing import fingerprint
+from jori.infra.runner import shares
+from jori.schemas.lineage import Shard
+from jori.schemas.steps import ImageSettings
+from jori.schemas.tables import IMAGE
+from jori.tasks.images.find import Look, find_files, look_at
+from jori.tasks.images.remote import find_urls, is_url
+from jori.tasks.rules import Rule, passing
+from jori.tasks.run import Run
+from jori.tasks.shards import Measured, with_columns
+
+# A row an image, in the order of their records.
+LOOKS = pa.schema([("row", pa.int64()), *IMAGE, ("stamp", pa.string())])
+MENTION = pa.struct({"reference": pa.string(), "url": pa.string(), "embedded": pa.struct(list(LOOKS)[2:])})
+_IMAGES_A_TASK = 20_000
+
+
+class Survey(NamedTuple):
+    shards: list[Shard]
+    root: str
+    digest: str  # of the images that this run needed
+    found: int
+    unfound: Counter[str]  # by cause
+    examples: dict[str, str]  # a reference for each cause
+
+
+class _Seen(NamedTuple):
+    entry: str | None
+    digest: str
+    rows_measured: int
+    found: int
+    unfound: Counter[str]
+    examples: dict[str, str]
+
+
+def survey_images(run: Run, measured: Measured, rules: Sequence[Rule], settings: ImageSettings) -> Survey:
+    root = storage.absolute(settings.root) if settings.root else run.source.root
+    entries = cache.finished(run.output, "images")
+    keys = {shard: fingerprint(shard.signals, root) for shard in measured.shards if shard.images}
+    jobs = [(shard, key, entries.get(key)) for shard, key in keys.items()]
+    tasks = shares(jobs, lambda job: job[0].images + 20, _IMAGES_A_TASK, run.runner.workers)
+    results = run.runner.map("images", partial(_survey, run.output, root, rules, settings), tasks)
+    seen = dict(zip(keys, (one for result in results for one in result), strict=True))
+
+    run.work.measured += sum(one.rows_measured for shard, one in seen.items() if shard.number not in measured.fresh)
+    return Survey(
+        [dataclasses.replace(shard, looks=seen[shard].entry) if shard in seen else shard for shard in measured.shards],
+        root,
+        fingerprint([one.digest for one in seen.values()]),
+        sum(one.found for one in seen.values()),
+        sum((one.unfound for one in seen.values()), Counter()),
+        {cause: reference for one in reversed(seen.values()) for cause, reference in one.examples.items()},
+    )
+
+
+def _survey(
+    output: str,
+    root: str,
+    rules: Sequence[Rule],
+    settings: ImageSettings,
+    jobs: list[tuple[Shard, str, cache.Entry | None]],
+) -> list[_Seen]:
+    def survey_shard(job: tuple[Shard, str, cache.Entry | None]) -> _Seen:
+        return _survey_shard(output, root, rules, settings, *job)
+
+    # Small shards wait on the store more than they work. With downloads, side by side would lift the limit a host.
+    if settings.download or max(shard.images for shard, _, _ in jobs) > 20:
+        return [survey_shard(job) for job in jobs]
+    return storage.overlapped(output, survey_shard, jobs)
+
+
+def _survey_shard(
+    output: str,
+    root: str,
+    rules: Sequence[Rule],
+    settings: ImageSettings,
+    shard: Shard,
+    key: str,
+    entry: cache.Entry | None,
+) -> _Seen:
+    signals = cache.get(output, shard.signals)
+    rows = np.flatnonzero(passing(signals, rules))
+    lists = signals["images"].take(rows).combine_chunks()
+    rows = rows[lists.value_parent_indices().to_numpy()].tolist()
+    images = lists.flatten().to_pylist()
+    earlier = cache.get(output, entry.name) if entry else LOOKS.empty_table()
+    before = list(zip(*earlier.to_pydict().values(), strict=True))
+
+    known = {image[1]: Look(*image[2:]) for image in before}
+    needed = [
+        (row, reference, *look)
+        for row, (reference, look) in zip(rows, _look_for(images, output, root, settings, known), strict=True)
+    ]
+
+    # What an earlier, looser run saw stays, so that loosening again opens nothing.
+    needed_rows = set(rows)
+    every = sorted([*needed, *(image for image in before if image[0] not in needed_rows)], key=lambda image: image[0])
+    if every != before:
+        table = pa.table(list(map(list, zip(*every, strict=True))), schema=LOOKS)
+        entry = cache.put(output, "images", key, fingerprint(every), table)
+    opened = [image for image in needed if image[1] and image[-1] is not None and image[2:] != known.get(image[1])]
+    unfound = [image for image in needed if image[-1] is None]
+    return _Seen(
+        entry.name if entry else None,
+        fingerprint([image[:-1] for image in needed]),
+        len({image[0] for image in opened}),
+        len(needed) - len(unfound),
+        Counter(image[-2] for image in unfound),
+        {image[-2]: image[1] for image in reversed(unfound)},
+    )
+
+
+def _look_for(
+    images: list[dict[str, Any]], output: str, root: str, settings: ImageSettings, known: dict[str, Look]
+) -> list[tuple[str | None, Look]]:
+    references: list[Any] = [image["reference"] for image in images]
+    looks = find_files(root, dict.fromkeys(path for path in references if path and not is_url(path)), known)
+    if settings.download:
+        references = [
+            image["url"] if image["url"] and looks.get(reference, Look()).problem == "missing" else reference
+            for reference, image in zip(references, images, strict=True)
+        ]
+    looks |= find_urls(output, dict.fromkeys(url for url in references if url and url not in looks), settings, known)
+    return [
+        (reference, looks[reference] if reference else Look(**image["embedded"]))
+        for reference, image in zip(references, images, strict=True)
+    ]
+
+
+def mention(source: str | bytes, url: str | None) -> dict[str, Any]:
+    """An image as MENTION stores it. An embedded one is looked at now, while its bytes are at hand."""
+    if isinstance(source, bytes) or not source:
+        return {"embedded": look_at(source or b"")._asdict()}
+    return {"reference": source, "url": url}
+
+
+def load_looks(output: str, shards: Sequence[Shard]) -> pa.Table:
+    """The images of these shards' rows, by the rows' rising `key`."""
+
+    def load(shard: Shard) -> pa.Table:
+        table = cache.get(output, shard.looks) if shard.looks else LOOKS.empty_table()
+        return with_columns(table, key=(table["row"].to_numpy() + (shard.number << 32)).astype(np.uint64))
+
+    surveyed = [shard for shard in shards if shard.looks] or shards[:1]
+    return pa.concat_tables(storage.overlapped(output, load, surveyed)).combine_chunks()
+
+
+def explain(cause: str, survey: Survey) -> str:
+    advice = {
+        "missing": f"are not under {survey.root}; images.root names another folder",
+        "outside_root": f"lead outside {survey.root}, by path or by link; images.root names another folder",
+        "not_downloaded": "are URLs; images.download=true fetches them",
+        "download_not_public": "are on private addresses; images.allow_private_hosts=true allows those",
+    }.get(cause, f"could not be downloaded ({cause})")
+    return f"{survey.unfound[cause]:,} image references {advice}."

@@ -1,0 +1,205 @@
+"""Recognises a row's layout from its fields, and reads it as a Document."""
+
+import base64
+import binascii
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from jori.schemas.interleaved import ColumnSettings
+from jori.tasks.interleaved.documents import MAX_CHARS, MAX_IMAGES, Document, Picture
+from jori.tasks.readers.jsonl import parse_json
+from jori.tasks.readers.records import BadRow
+
+Block = str | Picture
+
+
+def read_id(fields: dict[str, Any], columns: ColumnSettings) -> str | None:
+    value = _pop(dict(fields), columns.id)
+    if isinstance(value, float) and value.is_integer():  # pandas turns a column of integers with a gap into floats
+        value = int(value)
+    if isinstance(value, dict | list):
+        return None
+    return None if value is None or value == "" else value.hex() if isinstance(value, bytes) else str(value)
+
+
+def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
+    """The fields that no layout reads become the metadata."""
+    rest = dict(fields)
+    _pop(rest, columns.id)
+    if (texts := _pop(rest, columns.texts)) is not None:
+        blocks = _parallel_lists(texts, rest, columns)
+    elif (sentences := rest.pop("text_list", None)) is not None:
+        blocks = _mmc4(sentences, rest)
+    elif (text := _pop(rest, columns.text)) is not None:
+        blocks = _plain_text(text, rest, columns)
+    elif any(_has(fields, name) for name in (columns.texts, "text_list", columns.text)):
+        raise BadRow("no_text", "The row's text is null.")
+    else:
+        raise BadRow("unknown_layout", f"The row has none of the fields {columns.texts}, text_list and {columns.text}.")
+
+    filled = [block for block in blocks if not isinstance(block, str) or (block and not block.isspace())]
+    for name in ("metadata", "general_metadata", "meta"):
+        if name in rest:
+            rest[name] = _parsed(rest[name])
+    if isinstance(rest.get("metadata"), dict) and not rest["metadata"].keys() & rest.keys():
+        rest |= rest.pop("metadata")
+    url = _url(rest, columns)
+    # Parquet gives every row every column, so a null must mean the same as no field.
+    document = Document(filled, url, {name: value for name, value in rest.items() if value is not None})
+    if sum(map(len, document.texts)) > MAX_CHARS:
+        raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
+    if len(document.pictures) > MAX_IMAGES:
+        raise BadRow("too_large", f"The document is over the limit of {MAX_IMAGES:,} images.")
+    return document
+
+
+def _pop(fields: dict[str, Any], name: str) -> Any:
+    """Take a field out, without changing the objects inside `fields`."""
+    if name in fields or "." not in name:
+        return fields.pop(name, None)
+    outer, _, inner = name.partition(".")
+    if not isinstance(nested := _parsed(fields.get(outer)), dict):
+        return None
+    fields[outer] = nested = dict(nested)
+    return _pop(nested, inner)
+
+
+def _has(fields: Any, name: str) -> bool:
+    outer, _, inner = name.partition(".")
+    return isinstance(fields, dict) and (name in fields or (bool(inner) and _has(fields.get(outer), inner)))
+
+
+def _parsed(value: Any) -> Any:
+    """OBELICS keeps its metadata as JSON inside a string."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        parsed = parse_json(value.encode())
+        return value if isinstance(parsed, BadRow) else parsed
+    return value
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    value = _parsed(value)
+    if not isinstance(value, list | None):
+        raise BadRow("wrong_type", f"{name} is not a list.")
+    return value or []
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise BadRow("wrong_type", f"{name} holds a value of type {type(value).__name__}, not text.")
+    return value
+
+
+def _url(rest: dict[str, Any], columns: ColumnSettings) -> str | None:
+    for name in (columns.url, "general_metadata.url", "meta.url"):
+        if isinstance(url := _pop(dict(rest), name), str):
+            rest.pop(name, None)
+            return url
+    return None
+
+
+def _picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
+    """An image is a reference, a data URI, the file's bytes, or an object that holds one of those."""
+    if isinstance(image, dict):
+        metadata = {name: value for name, value in image.items() if name != "bytes"} | (
+            metadata if isinstance(metadata, dict) else {}
+        )
+        image = next((image[name] for name in ("bytes", "path", "url", "src") if image.get(name)), "")
+        metadata = {name: value for name, value in metadata.items() if value is not image}
+    if isinstance(metadata, dict):
+        metadata = {name: value for name, value in metadata.items() if value is not None}
+        alt = alt or metadata.pop("alt_text", None) or metadata.pop("alt", None)
+    if not isinstance(image, bytes) and _text(image, "images")[:5].lower() == "data:":
+        image = _from_base64(image.partition(";base64,")[2])
+    return Picture(image, alt if isinstance(alt, str) and alt else None, metadata or None)
+
+
+def _from_base64(content: str | bytes) -> bytes:
+    try:
+        return content if isinstance(content, bytes) else base64.b64decode(content + "==")
+    except (binascii.Error, ValueError, TypeError):
+        return b""  # dropped later as not an image
+
+
+def _parallel_lists(texts: Any, rest: dict[str, Any], columns: ColumnSettings) -> list[Block]:
+    """OBELICS and MINT-1T, and jori's own tables."""
+    texts, images = _listed(texts, columns.texts), _listed(_pop(rest, columns.images), columns.images)
+    if images and len(images) != len(texts):
+        raise BadRow("unequal_lists", f"{columns.texts} has {len(texts)} entries, {columns.images} {len(images)}.")
+    places = [place for place, image in enumerate(images) if image]
+
+    def by_place(name: str) -> dict[int, Any]:
+        """A list about the images has an entry for every place, or only for those with an image."""
+        entries = _parsed(_pop(dict(rest), name)) if _has(rest, name) else None
+        if not isinstance(entries, list) or len(entries) not in (len(texts), len(places)):
+            return {}
+        if len(entries) == len(texts) and any(entries[place] for place in set(range(len(texts))) - set(places)):
+            return {}
+        _pop(rest, name)
+        return dict(enumerate(entries) if len(entries) == len(texts) else zip(places, entries, strict=True))
+
+    alts = by_place(columns.alts)
+    about = by_place("image_info") or by_place("image_metadata") or by_place("metadata")
+    blocks: list[Block] = []
+    for place, (text, image) in enumerate(itertools.zip_longest(texts, images)):
+        if text is not None:
+            blocks.append(_text(text, columns.texts))
+        if image:
+            blocks.append(_picture(image, about.get(place), alts.get(place)))
+    return blocks
+
+
+def _mmc4(sentences: Any, rest: dict[str, Any]) -> list[Block]:
+    """Each image stands before the sentence that it was matched with."""
+    sentences = [_text(sentence, "text_list") for sentence in _listed(sentences, "text_list")]
+    rest.pop("similarity_matrix", None)  # its rows would no longer line up with the images
+    before: dict[int, list[Picture]] = {}
+    for info in _listed(rest.pop("image_info", None), "image_info"):
+        place = info.get("matched_text_index") if isinstance(info, dict) else None
+        if not isinstance(place, int) or not 0 <= place < len(sentences):
+            raise BadRow("wrong_type", "An entry of image_info has no matched_text_index within text_list.")
+        url = info["raw_url"] if isinstance(info.get("raw_url"), str) else None
+        before.setdefault(place, []).append(_picture(info.get("image_name") or url or "", info)._replace(url=url))
+    blocks: list[Block] = []
+    for start, end in itertools.pairwise(sorted({0, *before, len(sentences)})):
+        blocks += [*before.get(start, ()), " ".join(sentences[start:end])]
+    return blocks
+
+
+def _plain_text(text: Any, rest: dict[str, Any], columns: ColumnSettings) -> list[Block]:
+    """datatrove's rows, and captions. Nothing places their images, so those come first."""
+    return [*_loose_pictures(rest, columns), _text(text, columns.text)]
+
+
+def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[Picture]:
+    images = _parsed(_pop(rest, columns.images)) or rest.pop("image", None) or []
+    yield from (_picture(image) for image in (images if isinstance(images, list) else [images]) if image)
+    others = []
+    for media in rest.pop("media") if isinstance(rest.get("media"), list) else ():
+        if isinstance(media, dict) and media.get("type") == 0:
+            media = dict(media)
+            content = media.pop("media_bytes", None)
+            yield _picture(media | {"bytes": _from_base64(content) if content else None})
+        else:
+            others.append(media)
+    if others:
+        rest["media"] = others
+
+
+def canonical(document: Document) -> bytes:
+    """Everything but the text, as bytes to hash."""
+    shapes = [len(block) if isinstance(block, str) else [*block] for block in document.blocks]
+    try:
+        return orjson.dumps([shapes, document.url, document.metadata], default=_opaque, option=_CANONICAL)
+    except TypeError:
+        raise BadRow("too_large", "The row is nested over the limit of 250 levels.") from None
+
+
+def _opaque(value: Any) -> str:
+    return str(len(value) if isinstance(value, bytes) else value)
+
+
+_CANONICAL = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS

@@ -1,0 +1,152 @@
+"""Everything that the recipe measures on a document's text. No threshold comes in here."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from jori.infra.errors import UserError
+from jori.infra.runner import batches
+from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
+from jori.schemas.tables import SIGNATURE
+from jori.tasks.images.survey import MENTION, mention
+from jori.tasks.interleaved.documents import joined
+from jori.tasks.interleaved.layouts import canonical, read_document, read_id
+from jori.tasks.readers.records import BadRow, Record
+from jori.tasks.run import Run
+from jori.tasks.shards import Measured, measure_source, peek_at_source
+
+_BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
+_OPENING_ROWS, _TOO_MANY_BAD_ROWS = 1000, 5
+_LAST_IN_ANY_TIE = 2**64 - 1
+
+
+class Measuring(NamedTuple):
+    """The settings that a signal depends on."""
+
+    columns: ColumnSettings
+    language: str
+    stop_words: tuple[str, ...]
+    short_line_chars: int
+
+
+class _Row(NamedTuple):
+    id: str | None
+    source_file: str
+    source_row: int
+    problem: str | None = None
+    detail: str | None = None
+    content_hash: int = _LAST_IN_ANY_TIE
+    images: Sequence[dict[str, Any]] = ()
+    text: str = ""
+
+
+_TYPES = (pa.string(), pa.string(), pa.int64(), pa.string(), pa.string(), pa.uint64(), pa.list_(MENTION))
+
+
+def measuring(settings: InterleavedSettings) -> Measuring:
+    return Measuring(
+        settings.columns, settings.language.code, settings.quality.stop_words, settings.lines.short_line_chars
+    )
+
+
+def check_input(run: Run[InterleavedSettings]) -> None:
+    from jori.tasks.text.fasttext_file import load_model
+
+    code = run.settings.language.code
+    if code not in ("ko", "en") and code not in load_model().languages:
+        raise UserError(f"language.code cannot be {code!r}. Choose from: {' '.join(sorted(load_model().languages))}.")
+    for records in peek_at_source(run):
+        next(_rows(records, True, run.settings.columns), None)
+
+
+def measure_documents(run: Run[InterleavedSettings]) -> Measured:
+    return measure_source(run, partial(measure_records, measuring(run.settings)), measuring(run.settings))
+
+
+def measure_records(how: Measuring, records: Iterator[Record], opens_file: bool) -> pa.Table:
+    described: list[tuple] = []
+    signals = defaultdict(list)
+    # The empty batch gives a shard without rows the same columns as any other.
+    rows = batches(_rows(records, opens_file, how.columns), lambda row: len(row.text) + 50, _BATCH_CHARS)
+    for batch in itertools.chain([next(rows, [])], rows):
+        described += [row[:-1] for row in batch]
+        for name, values in measure_texts([row.text for row in batch], how).items():
+            signals[name].append(values)
+
+    columns = {
+        name: pa.array([row[place] for row in described], kind)
+        for place, (name, kind) in enumerate(zip(_Row._fields, _TYPES, strict=False))
+    }
+    unread = columns["problem"].is_valid().to_numpy(zero_copy_only=False)
+    signatures = np.concatenate(signals.pop("signature"))
+    return pa.table(
+        columns
+        | {name: pa.array(np.concatenate(values), mask=unread) for name, values in signals.items()}
+        | {
+            "signature": pa.FixedSizeBinaryArray.from_buffers(SIGNATURE, len(unread), [None, pa.py_buffer(signatures)]),
+            "signature_hash": pa.array([xxhash.xxh3_128_digest(row) for row in signatures], pa.binary(16)),
+        }
+    )
+
+
+def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]:
+    # Numba takes a while to import, and only workers need it.
+    from jori.tasks.dedup.minhash import sign
+    from jori.tasks.text import characters, language, signals, tokens
+
+    packed = characters.pack(texts)
+    scanned = tokens.scan(packed)
+    return {
+        "language_score": language.score_language(packed, how.language),
+        **signals.measure(scanned, np.diff(packed.offsets) - 1, how.stop_words, how.short_line_chars),
+        "signature": sign(scanned),
+    }
+
+
+def _row(record: Record, columns: ColumnSettings) -> _Row:
+    if isinstance(record.fields, BadRow):
+        return _Row(None, record.file, record.row, record.fields.reason, record.fields.detail)
+    place = read_id(record.fields, columns), record.file, record.row
+    try:
+        document = read_document(record.fields, columns)
+        text = joined(document.texts)
+        content_hash = xxhash.xxh3_64_intdigest(text.encode("utf-16-le"), xxhash.xxh3_64_intdigest(canonical(document)))
+    except BadRow as bad:
+        return _Row(*place, bad.reason, bad.detail)
+    images = [mention(picture.source, picture.url) for picture in document.pictures]
+    return _Row(*place, None, None, content_hash, images, text)
+
+
+def _rows(records: Iterator[Record], opens_file: bool, columns: ColumnSettings) -> Iterator[_Row]:
+    """A file that opens with nothing but bad rows is the wrong file, or needs its columns mapped."""
+    opening: list[_Row] = []
+    unknown_fields = None
+    for record in itertools.islice(records, _OPENING_ROWS if opens_file else 0):
+        opening.append(_row(record, columns))
+        if opening[-1].problem is None:
+            break
+        if opening[-1].problem == "unknown_layout" and isinstance(record.fields, dict):
+            unknown_fields = unknown_fields or list(record.fields)[:30]
+    else:
+        if unknown_fields:
+            raise UserError(
+                f"{opening[0].source_file} is in no layout that jori knows. "
+                f"Its fields are: {', '.join(unknown_fields)}. "
+                "Name the one that holds the text with --set columns.text=FIELD, or parallel lists with columns.texts "
+                "and columns.images."
+            )
+        bad = [row for row in opening if row.problem not in ("too_large", "no_text")]
+        if len(bad) >= _TOO_MANY_BAD_ROWS and len({row.source_file for row in opening}) == 1:
+            first = bad[0]
+            raise UserError(
+                f"{first.source_file} has no readable row among its first {len(opening)}. "
+                f"Row {first.source_row}: {first.detail}"
+            )
+    yield from opening
+    yield from (_row(record, columns) for record in records)

@@ -1,0 +1,156 @@
+"""Writes a version's tables, linking the files that did not change, and makes it the current one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jori.infra import storage, versions
+from jori.infra.exchange import gather
+from jori.infra.hashing import code_version, fingerprint
+from jori.infra.runner import batches
+from jori.schemas.lineage import Lineage, Shard
+from jori.schemas.manifest import Manifest, Table
+from jori.tasks.lanes import Lane, plan_lanes
+from jori.tasks.ledger import Judged, Ledger, Reasons, funnel, settle
+from jori.tasks.readers.records import Record
+from jori.tasks.report.page import write_report
+from jori.tasks.rules import Rule
+from jori.tasks.run import Run
+from jori.tasks.shards import Measured
+
+TABLES = ("kept", "rejected", "signals")
+_TEXT_ROW_GROUP = 1024  # one record can be fetched without reading its whole file
+_LINKS_A_TASK = 1000
+
+# Takes a shard's records, its ledger and the names of the wanted tables, out of kept and rejected.
+Build = Callable[[Iterator[Record], pa.Table, Collection[str]], dict[str, pa.Table]]
+
+
+class Written(NamedTuple):
+    shards: list[Shard]
+    tables: dict[str, Table]
+    files: dict[str, str]  # by digest
+    reasons: Reasons
+
+
+def version_id(run: Run, *other_inputs: Any) -> str:
+    settings = run.settings.model_dump(mode="json", exclude=run.settings.OPERATIONAL)
+    inputs = run.source.root, run.source.stamps, other_inputs
+    return fingerprint(run.flow, code_version(), settings, inputs)[: versions.ID_LENGTH]
+
+
+def write_tables(
+    run: Run, version: str, measured: Measured, judged: list[Judged], build: Build, writing_settings: Any
+) -> Written:
+    settled = run.runner.map("verdicts", partial(settle, run.scratch, writing_settings), judged)
+    ledgers = [ledger for group, _ in settled for ledger in group]
+    done = versions.files_of(run.output, version)  # by a run that was stopped
+    reusable = {}
+    if run.head and run.previous:
+        present = versions.files_of(run.output, run.head.manifest.version)
+        reusable = {digest: name for digest, name in run.previous.files.items() if name in present}
+
+    tables, files, links = {}, {}, []
+    unbuilt: dict[Shard, dict[str, str]] = defaultdict(dict)
+    for table in TABLES:
+        # Empty files trip some readers, so only a table without any rows has one, for its schema.
+        filled = [ledger for ledger in ledgers if ledger.rows[table]] or ledgers[:1]
+        names = [f"versions/{version}/{table}/{ledger.shard.number:05}.parquet" for ledger in filled]
+        tables[table] = Table(rows=sum(ledger.rows[table] for ledger in filled), files=names)
+        for ledger, name in zip(filled, names, strict=True):
+            files[digest := ledger.digests[table]] = name
+            if name not in done and digest in reusable:
+                links.append((f"{run.output}/{reusable[digest]}", f"{run.output}/{name}"))
+            elif name not in done:
+                unbuilt[ledger.shard][table] = f"{run.output}/{name}"
+
+    run.runner.map("link", _link, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
+    _build_all(run, measured, build, [(ledgers[shard.number], paths) for shard, paths in unbuilt.items()])
+    return Written([ledger.shard for ledger in ledgers], tables, files, sum((r for _, r in settled), Counter()))
+
+
+def _link(links: list[tuple[str, str]]) -> None:
+    storage.overlapped(links[0][0], lambda link: storage.link(*link), links)
+
+
+def _build_all(run: Run, measured: Measured, build: Build, jobs: list[tuple[Ledger, dict[str, str]]]) -> None:
+    by_part: dict[str, dict[int, tuple[Ledger, dict[str, str]]]] = defaultdict(dict)
+    for ledger, paths in jobs:
+        by_part[ledger.shard.part][ledger.shard.index] = ledger, paths
+    wanted = {key: (measured.parts[key], sorted(own)) for key, own in by_part.items()}
+    tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
+    work = [[(lane, {n: by_part[lane.key][n] for n in lane.numbers}) for lane in task] for task in tasks]
+    run.runner.map("write", partial(_build, build, run.chunk_bytes), work)
+
+
+def _build(build: Build, chunk_bytes: int, lanes: list[tuple[Lane, dict[int, tuple[Ledger, dict[str, str]]]]]) -> None:
+    for lane, jobs in lanes:
+        without_text = {number for number, (_, paths) in jobs.items() if paths.keys() == {"signals"}}
+        for number in without_text:
+            _write(jobs[number][1]["signals"], gather(jobs[number][0].table), None)
+        for chunk in lane.chunks(chunk_bytes, skip=without_text) if len(without_text) < len(jobs) else ():
+            ledger, paths = jobs[chunk.number]
+            signals = gather(ledger.table)
+            for name, table in build(chunk.records, signals, paths.keys() - {"signals"}).items():
+                _write(paths[name], table, _TEXT_ROW_GROUP)
+            if "signals" in paths:
+                _write(paths["signals"], signals, None)
+
+
+def _write(path: str, table: pa.Table, row_group_size: int | None) -> None:
+    sink = pa.BufferOutputStream()
+    repeating = ["source_file", "stage", "reason"]
+    pq.write_table(
+        table,
+        sink,
+        row_group_size,
+        compression="zstd",
+        use_dictionary=repeating,
+        write_statistics=["id", "source_row", *repeating],
+    )
+    storage.write(path, memoryview(sink.getvalue()))
+
+
+def seal_version(
+    run: Run,
+    version: str,
+    measured: Measured,
+    written: Written,
+    stages: Sequence[str],
+    unit: str,
+    rules: Sequence[Rule],
+) -> Manifest:
+    manifest = Manifest(
+        flow=run.flow,
+        version=version,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        source=run.source.given,
+        settings=run.settings.model_dump(mode="json"),
+        stages=funnel(stages, unit, written.reasons),
+        tables=written.tables,
+        work=run.work,
+        report=f"versions/{version}/report.html",
+        warnings=run.warnings,
+    )
+    write_report(run.runner, run.output, manifest, rules)
+    lineage = Lineage(
+        code=code_version(),
+        inputs=run.source.stamps,
+        cut_short=measured.cut_short,
+        shards=written.shards,
+        files=written.files,
+    )
+    versions.seal(run.output, manifest, lineage)
+    return manifest
+
+
+def commit(run: Run, version: Manifest) -> Manifest:
+    """Returns this run's manifest, which for a version made earlier differs in the work done."""
+    manifest = version.model_copy(update={"work": run.work, "settings": run.settings.model_dump(mode="json")})
+    versions.commit(run.output, manifest, run.head)
+    return manifest

@@ -1,0 +1,52 @@
+"""What every reader takes and gives."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jori.infra.storage import File
+
+MAX_RECORD_BYTES = 64 << 20
+
+
+class BadRow(Exception):
+    """Costs only its own row. `detail` is stored, so it never quotes the row."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+
+class Part(NamedTuple):
+    """One source file, or a bundle of files that each hold one record."""
+
+    kind: str
+    names: tuple[str, ...]  # below the source's folder
+    files: tuple[File, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class Record(NamedTuple):
+    file: str
+    row: int  # from 1, within its chunk; blank lines count
+    fields: dict[str, Any] | BadRow
+
+
+class Chunk(NamedTuple):
+    """A stretch of a part, the same however many tasks share the part. Use its records before taking the next."""
+
+    number: int
+    span: int  # the rows of its file that it covers
+    last: bool
+    records: Iterator[Record]
+    cut_short: bool = False
+
+
+def too_large(what: str) -> BadRow:
+    return BadRow("too_large", f"The {what} is over the limit of {MAX_RECORD_BYTES >> 20} MiB.")
+
+
+def cut_short() -> BadRow:
+    return BadRow("file_cut_short", "The file ends in mid-stream; whatever followed this row is lost.")

@@ -1,0 +1,68 @@
+"""One run of a curation flow: what it reads, where it writes and who does the work."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from jori.infra import storage, versions
+from jori.infra.errors import UserError
+from jori.infra.runner import InProcess, Runner
+from jori.schemas.base import FlowSettings
+from jori.schemas.lineage import Lineage
+from jori.schemas.manifest import Work
+from jori.tasks.sources import Source, find_source
+
+AnySettings = TypeVar("AnySettings", bound=FlowSettings)
+
+
+@dataclass
+class Run(Generic[AnySettings]):
+    """Lives in the driver; tasks get only the pieces that they need."""
+
+    flow: str
+    source: Source
+    output: str
+    settings: AnySettings
+    head: versions.Head | None
+    previous: Lineage | None
+    runner: Runner
+    scratch: str
+    work: Work = field(default_factory=Work)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def chunk_bytes(self) -> int:
+        return round(self.settings.shard_mb * (1 << 20))
+
+
+def prepare_run(flow: str, source: str, output: str, settings: AnySettings) -> Run[AnySettings]:
+    """Find the input and the current version, and refuse a run that would lose data. Writes nothing."""
+    output = storage.absolute(output)
+    found = find_source(source, output)
+    if storage.stat(output):
+        raise UserError(f"The output {output} is a file. Name a folder.")
+    head = versions.read_head(output)
+    if head and head.manifest.flow != flow:
+        raise UserError(f"{output} holds the output of the {head.manifest.flow} flow. Name another folder.")
+    previous = versions.read_lineage(output, head.manifest.version) if head else None
+    if previous and not settings.allow_shrink:
+        lacking = previous.inputs.keys() - found.stamps.keys()
+        if 2 * len(lacking) > len(previous.inputs):
+            raise UserError(
+                f"The source lacks {len(lacking)} of the {len(previous.inputs)} files in the current version of "
+                f"{output}, such as {min(lacking)}. If that is meant, add --set allow_shrink=true."
+            )
+    scratch = f"{output}/cache/scratch/{uuid.uuid4().hex}"
+    return Run(flow, found, output, settings, head, previous, InProcess(), scratch)
+
+
+@contextmanager
+def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]:
+    run.runner = runner
+    try:
+        yield run
+    finally:
+        with suppress(OSError):  # `jori gc` takes what a failing store keeps
+            storage.delete_folder(run.scratch)
