@@ -33,7 +33,7 @@ class RayRunner:
         # A queue hides the time between tasks, but under a cap Ray would run the queue too.
         self._in_flight = workers if workers and workers < cpus else 2 * self.workers
         # Ray retries a task whose process died; of errors, only a lost connection is worth another try.
-        self._task = ray.remote(max_retries=RETRIES, retry_exceptions=[ConnectionError, TimeoutError])(_call)
+        self._task = ray.remote(_call).options(max_retries=RETRIES, retry_exceptions=[ConnectionError, TimeoutError])
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         import ray
@@ -91,7 +91,7 @@ def _start(workers: int | None, folder: str) -> None:
     from ray._private.node import Node
     from ray._private.utils import get_num_cpus
 
-    cpus = min(workers or get_num_cpus(), get_num_cpus())
+    cpus = max(int(min(workers or get_num_cpus(), get_num_cpus())), 1)
     # Ray's API server asks the cloud metadata address where it runs, even with usage reports off, and no option stops
     # it. Tasks need neither it nor the autoscaler or the log monitor.
     with patch.multiple(

@@ -1,9 +1,9 @@
 """MinHash signatures of 5-token shingles, bit for bit those of datasketch's default scheme."""
 
 import numpy as np
-from numba import njit
 
 from jori.schemas.tables import PERMUTATIONS
+from jori.tasks.text.compiled import kernel
 from jori.tasks.text.tokens import WORD, Scan
 
 SHINGLE_TOKENS = 5
@@ -19,7 +19,7 @@ def sign(scanned: Scan) -> np.ndarray:
     return _minima(*shingles(scanned.folded, scanned.flags, scanned.token_offsets), _SLOPES, _SHIFTS)
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def shingles(hashes: np.ndarray, flags: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     words = np.empty(len(hashes) + SHINGLE_TOKENS, np.uint64)
     out, out_offsets = np.empty(len(hashes) + len(offsets), np.uint32), np.zeros(len(offsets), np.int64)
@@ -40,7 +40,7 @@ def shingles(hashes: np.ndarray, flags: np.ndarray, offsets: np.ndarray) -> tupl
     return out[: out_offsets[-1]], out_offsets
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _minima(values: np.ndarray, offsets: np.ndarray, slopes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
     out = np.empty((len(offsets) - 1, len(slopes)), np.uint32)
     for text in range(len(out)):

@@ -117,7 +117,7 @@ def _survey_shard(
         fingerprint([image[:-1] for image in needed]),
         len({image[0] for image in opened}),
         len(needed) - len(unfound),
-        Counter(image[-2] for image in unfound),
+        Counter(str(image[-2]) for image in unfound),
         {image[-2]: image[1] for image in reversed(unfound)},
     )
 

@@ -13,6 +13,8 @@ import orjson
 from jori.tasks.pii.mask import mask
 
 EXCERPT_CHARS = 300
+_WINDOW_CHARS = 1000
+_SUSPECT = re.compile(r"[@＠]|\d(\W{0,3}\d){5}|\d\.\d+\.\d+\.\d|[동층호길로] ?\d|[공영일이삼사오육칠팔구]{3}")
 _SHORTEST_NUMBER = 10**6
 _PHONE_NAME = re.compile("phone|mobile|tel|fax|contact|전화|휴대|연락|핸드폰", re.IGNORECASE)
 _REFERENCE_NAME = re.compile("(url|uri|src|path|filename)s?$", re.IGNORECASE)
@@ -24,7 +26,10 @@ def mask_text(text: str, tokens: Mapping[str, str]) -> str:
 
 def excerpt(text: str, tokens: Mapping[str, str]) -> str:
     """Masks before it cuts, since half a number is no longer recognised."""
-    masked = mask_text(text, tokens)
+    masked = mask_text(text[:_WINDOW_CHARS], tokens)
+    # A label further on can give away a number or an address up here; short of that, the rest cannot matter.
+    if len(text) > _WINDOW_CHARS and (len(masked) < 2 * EXCERPT_CHARS or _SUSPECT.search(masked[: 2 * EXCERPT_CHARS])):
+        masked = mask_text(text, tokens)
     return masked if len(masked) <= EXCERPT_CHARS else masked[:EXCERPT_CHARS] + "…"
 
 

@@ -7,9 +7,9 @@ makes it cheap enough to score every document without sampling.
 import functools
 
 import numpy as np
-from numba import njit
 
 from jori.tasks.text.characters import Texts, pack
+from jori.tasks.text.compiled import helper, kernel
 from jori.tasks.text.fasttext_file import load_model
 
 _BUCKETS, _WIDTH = 2_000_000, 16  # of the bundled model; as constants they compile to a multiply and one vector
@@ -22,7 +22,7 @@ _OPEN, _CLOSE = ord("<"), ord(">")
 
 def score_language(texts: Texts, language: str) -> np.ndarray:
     model = load_model()
-    means = _mean_rows(texts.points, texts.offsets, *_word_table(), model.row_of_bucket, model.inputs)
+    means = _mean_rows(texts.points, texts.offsets, *_word_table(), _kept_buckets(), model.row_of_bucket, model.inputs)
     scores = np.ones(len(means))
     for direction in _path_to(language):
         # No matrix product: its rounding would depend on the other texts in the batch.
@@ -59,20 +59,26 @@ def _word_table() -> tuple[np.ndarray, np.ndarray]:
     return _index_words(*pack(load_model().words))
 
 
-@njit(inline="always")
+@functools.cache
+def _kept_buckets() -> np.ndarray:
+    """A bit a bucket. Most were pruned, and this fits the processor's cache where the table of rows does not."""
+    return np.packbits(load_model().row_of_bucket > 0, bitorder="little")
+
+
+@helper
 def _extend(key: np.uint64, point: int) -> np.uint64:
     return (key + np.uint64(point)) * _MIX
 
 
-@njit(inline="always")
-def _slot_of(keys: np.ndarray, key: np.uint64) -> int:
+@helper
+def _slot_of(keys: np.ndarray, key: np.uint64) -> np.int64:
     slot = np.int64(key >> np.uint64(64 - _WORD_BITS))
     while keys[slot] != 0 and keys[slot] != key:
         slot = (slot + 1) & (len(keys) - 1)
     return slot
 
 
-@njit(cache=True)
+@kernel
 def _index_words(points: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     keys, rows = np.zeros(1 << _WORD_BITS, np.uint64), np.zeros(1 << _WORD_BITS, np.uint16)
     for row in range(1, len(offsets) - 1):
@@ -84,13 +90,13 @@ def _index_words(points: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, n
     return keys, rows
 
 
-@njit(inline="always")
+@helper
 def _feed_byte(state: np.uint32, byte: int) -> np.uint32:
     # fastText hashes bytes as signed.
     return np.uint32((state ^ np.uint32(np.int8(byte))) * _PRIME)
 
 
-@njit(inline="always")
+@helper
 def _feed(state: np.uint32, point: int) -> np.uint32:
     """FNV-1a over the UTF-8 bytes of a code point."""
     if point < 0x80:
@@ -106,17 +112,18 @@ def _feed(state: np.uint32, point: int) -> np.uint32:
     return _feed_byte(state, 0x80 | point & 0x3F)
 
 
-@njit(inline="always")
+@helper
 def _separates(point: int) -> bool:
     return point <= 32 and _SEPARATORS >> point & 1 != 0
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _mean_rows(
     points: np.ndarray,
     offsets: np.ndarray,
     word_keys: np.ndarray,
     word_rows: np.ndarray,
+    kept_buckets: np.ndarray,
     row_of_bucket: np.ndarray,
     inputs: np.ndarray,
 ) -> np.ndarray:
@@ -146,10 +153,14 @@ def _mean_rows(
                 rows[row_count] = word_rows[_slot_of(word_keys, key)]
                 row_count += rows[row_count] != 0
         # Separate loops without branches let these scattered reads overlap.
-        for gram in grams[:gram_count]:
-            row = row_of_bucket[gram % np.uint32(_BUCKETS)]
-            rows[row_count] = row
-            row_count += row != 0
+        hits = np.uint64(0)
+        for index in range(gram_count):
+            bucket = np.uint32(grams[index] % np.uint32(_BUCKETS))
+            grams[hits] = bucket
+            hits += np.uint64(kept_buckets[bucket >> np.uint32(3)] >> (bucket & np.uint32(7)) & np.uint32(1))
+        for bucket in grams[:hits]:
+            rows[row_count] = row_of_bucket[bucket]
+            row_count += 1
         total = means[text]
         for row in rows[:row_count]:
             for column in range(_WIDTH):

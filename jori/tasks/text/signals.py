@@ -3,9 +3,9 @@
 import functools
 
 import numpy as np
-from numba import njit
 
 from jori.tasks.text.characters import pack
+from jori.tasks.text.compiled import helper, kernel
 from jori.tasks.text.tokens import ALPHABETIC, BULLET, ELLIPSIS, STOPPED, WORD, Scan, scan
 
 WORD_SIGNALS = ("words", "mean_word_length", "alphabetic_share", "stop_words")
@@ -50,17 +50,18 @@ def _stop_hashes(stop_words: tuple[str, ...]) -> np.ndarray:
     return np.unique(scanned.hashes[scanned.token_offsets[1:] - 1])
 
 
-@njit(inline="always")
+@helper
 def _clear(slots: np.ndarray, entries: int) -> int:
     """Empty just enough of a hash table for `entries`, and return the bits of its size."""
     bits = 2
     while 1 << bits < 3 * entries:
         bits += 1
-    slots[: 1 << bits] = -1
+    for slot in range(1 << bits):
+        slots[slot] = -1
     return bits
 
 
-@njit(inline="always")
+@helper
 def _first_with_key(slots: np.ndarray, bits: int, keys: np.ndarray, index: int) -> int:
     """Enter `index` in the table, and return the first index entered with the same key."""
     key = keys[index]
@@ -73,7 +74,7 @@ def _first_with_key(slots: np.ndarray, bits: int, keys: np.ndarray, index: int) 
     return index
 
 
-@njit(cache=True)
+@kernel
 def _duplicates(slots: np.ndarray, keys: np.ndarray, sizes: np.ndarray, count: int) -> tuple[int, int]:
     bits = _clear(slots, count)
     repeats = chars = 0
@@ -84,7 +85,7 @@ def _duplicates(slots: np.ndarray, keys: np.ndarray, sizes: np.ndarray, count: i
     return repeats, chars
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _word_signals(
     hashes: np.ndarray, lengths: np.ndarray, flags: np.ndarray, offsets: np.ndarray, stop_hashes: np.ndarray
 ) -> np.ndarray:
@@ -107,7 +108,7 @@ def _word_signals(
     return out
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _line_signals(
     all_lines: np.ndarray, offsets: np.ndarray, tokens: np.ndarray, chars: np.ndarray, short_line_chars: int
 ) -> np.ndarray:
@@ -158,7 +159,7 @@ def _line_signals(
     return out
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _gram_signals(
     all_hashes: np.ndarray, all_lengths: np.ndarray, offsets: np.ndarray, chars: np.ndarray
 ) -> np.ndarray:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from jori.tasks.text import korean
 from jori.tasks.text.characters import (
@@ -20,6 +19,7 @@ from jori.tasks.text.characters import (
     Texts,
     classes,
 )
+from jori.tasks.text.compiled import helper, kernel
 
 WORD, ALPHABETIC = 1, 2  # token flags
 BULLET, ELLIPSIS, STOPPED = 1, 2, 4  # line flags
@@ -59,19 +59,19 @@ def scan(texts: Texts) -> Scan:
     return Scan(*_scan(texts.points, texts.offsets, classes(), *korean.tails()))
 
 
-@njit(inline="always")
+@helper
 def _class_of(table: np.ndarray, point: int) -> int:
     return table[min(point, TABLE_SIZE - 1)]
 
 
-@njit(inline="always")
+@helper
 def _end_of_run(points: np.ndarray, table: np.ndarray, at: int, kind: int) -> int:
     while _class_of(table, points[at]) & KIND == kind:
         at += 1
     return at
 
 
-@njit(inline="always")
+@helper
 def _end_of_address(points: np.ndarray, at: int) -> int:
     while 32 < points[at] < 127:
         point = points[at]
@@ -81,7 +81,7 @@ def _end_of_address(points: np.ndarray, at: int) -> int:
     return at
 
 
-@njit(inline="always")
+@helper
 def _end_of_latin(points: np.ndarray, table: np.ndarray, at: int) -> int:
     """URLs, e-mail addresses and dotted names stay whole."""
     while True:
@@ -94,7 +94,7 @@ def _end_of_latin(points: np.ndarray, table: np.ndarray, at: int) -> int:
         at += 1
 
 
-@njit(inline="always")
+@helper
 def _end_of_number(points: np.ndarray, table: np.ndarray, at: int) -> int:
     """Decimals, versions, dates and times stay whole."""
     while True:
@@ -106,7 +106,7 @@ def _end_of_number(points: np.ndarray, table: np.ndarray, at: int) -> int:
         at += 1
 
 
-@njit(inline="always")
+@helper
 def _peel(
     points: np.ndarray,
     start: int,
@@ -159,7 +159,7 @@ def _peel(
     return count, final or plain_ending
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _scan(
     points: np.ndarray,
     offsets: np.ndarray,
