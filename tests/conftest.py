@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,8 @@ import pytest
 # Tests talk to loopback only, whatever the developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "RAY_"))]:
     del os.environ[name]
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
+os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 from prefect import flow
 
-from jori.flows.skeleton import curation, finish, step
+from jori.flows.skeleton import announce, curation, step
 from jori.infra import versions
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
@@ -9,19 +9,24 @@ from jori.tasks.interleaved.judge import judge
 from jori.tasks.interleaved.measure import measure_documents
 from jori.tasks.interleaved.rules import STAGES, all_rules
 from jori.tasks.interleaved.write import write_documents
-from jori.tasks.publish import seal_version, version_id
+from jori.tasks.publish import commit, seal_version, version_id
+from jori.tasks.run import Run
 
 
 @flow(name="interleaved", persist_result=False)
 def interleaved(source: str, output: str, settings: InterleavedSettings) -> Manifest:
     """Filter, deduplicate and mask interleaved image-text documents."""
     with curation("interleaved", source, output, settings) as run:
-        measured = step(measure_documents, run)
-        images = step(look_at_images, run, measured)
-        version = version_id(run, images.digest)
-        manifest = versions.finished(run.output, version)
-        if manifest is None:
-            judged = step(judge, run.runner, run.output, run.scratch, images.shards, settings)
-            written = step(write_documents, run, version, measured, judged)
-            manifest = step(seal_version, run, version, measured, written, STAGES, "documents", all_rules(settings))
-        return finish(run, manifest)
+        return announce(run.output, make_version(run))
+
+
+def make_version(run: Run[InterleavedSettings]) -> Manifest:
+    measured = step(measure_documents, run)
+    images = step(look_at_images, run, measured)
+    version = version_id(run, images.digest)
+    manifest = versions.finished(run.output, version)
+    if manifest is None:
+        judged = step(judge, run.runner, run.output, run.scratch, images.shards, run.settings)
+        written = step(write_documents, run, version, measured, judged)
+        manifest = step(seal_version, run, version, measured, written, STAGES, "documents", all_rules(run.settings))
+    return step(commit, run, manifest)

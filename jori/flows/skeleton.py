@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from prefect import get_run_logger, task
 from prefect.artifacts import create_table_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
 
 from jori.infra.cluster import cluster
 from jori.schemas.manifest import Manifest
-from jori.tasks import publish
 from jori.tasks.run import AnySettings, Run, prepare_run, working
 
 Result = TypeVar("Result")
@@ -24,16 +24,17 @@ def curation(flow: str, source: str, output: str, settings: AnySettings) -> Iter
 
 
 def step(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Run a function as a Prefect task. It fans out plain Ray tasks, which cost a hundredth as much each."""
+    """Inside a flow, run a function as a Prefect task. It fans out plain Ray tasks, which cost a hundredth as much each."""
+    if FlowRunContext.get() is None:
+        return function(*arguments)
     as_task = task(name=function.__name__, cache_policy=NO_CACHE, persist_result=False)
     # Closed over, since Prefect would walk through every shard of every argument.
     return as_task(lambda: function(*arguments))()
 
 
-def finish(run: Run, version: Manifest) -> Manifest:
-    manifest = step(publish.commit, run, version)
+def announce(output: str, manifest: Manifest) -> Manifest:
     for warning in manifest.warnings:
         get_run_logger().warning(warning)
     rows = [stage.model_dump(include={"name", "entered", "rejected"}) for stage in manifest.stages]
-    create_table_artifact(rows, f"{run.flow}-funnel", f"Report: {run.output}/{manifest.report}")
+    create_table_artifact(rows, f"{manifest.flow}-funnel", f"Report: {output}/{manifest.report}")
     return manifest
