@@ -1,0 +1,105 @@
+"""The dataset card. It travels with the data, so it names no place on the machine that made it."""
+
+import io
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+from ruamel.yaml import YAML
+
+from jori.tasks.export.folder import DATA
+from jori.tasks.export.formats import Layout
+from jori.tasks.export.table import Table
+
+_LOCATION = re.compile(r"^(/|~|\.\.?/)|://")
+_LOCATION_SETTING = re.compile(r"(^|_)(root|path|file|folder|dir|source|predictions)s?$")
+_MASKED = (
+    "Personal data in the text is masked with the tokens under `pii` in the settings. Masking goes by patterns and "
+    "can miss some. Names, ids, URLs and images, with their EXIF data, are not masked."
+)
+_NOT_MASKED = "The flow that made this data does not mask personal data."
+
+
+def dataset_card(
+    table: Table, format: str, layout: Layout, digest: str, rows: int, images: int, left_out: Mapping[str, int]
+) -> str:
+    manifest = table.manifest
+    funnel = ["| Stage | Unit | In | Rejected | Reasons |", "|---|---|--:|--:|---|"]
+    for stage in manifest.stages:
+        reasons = ", ".join(f"{_text(reason)} {count:,}" for reason, count in stage.reasons.items())
+        funnel.append(
+            f"| {_text(stage.name)} | {_text(stage.unit)} | {stage.entered:,} | {stage.rejected:,} | {reasons} |"
+        )
+    facts = {
+        "Version": manifest.version,
+        "Created": manifest.created,
+        "Format": format,
+        "Rows": f"{rows:,}",
+        "Images": f"{images:,}",
+        **{f"Left out, {what}": f"{count:,}" for what, count in left_out.items()},
+    }
+    # No line of JSON starts with a backtick, so no setting can close the fence around it.
+    settings = json.dumps(_without_locations(manifest.settings), indent=2, ensure_ascii=False)
+    paths = " Paths of images are relative to it." if images and layout.container.images_beside else ""
+    sections = [
+        f"---\n{_front_matter(layout, digest)}---",
+        f"# {_text(manifest.flow)}: {_text(table.name)}",
+        f"{table.kind.capitalize()} curated with jori.",
+        "\n".join(f"- {name}: {_text(value)}" for name, value in facts.items()),
+        "## How to load",
+        f"Run this in the dataset's folder.{paths}",
+        f"```\n{layout.usage}\n```",
+        "## Personal data",
+        _MASKED if "pii" in manifest.settings else _NOT_MASKED,
+        "## Funnel",
+        "\n".join(funnel),
+        "## Settings",
+        f"```json\n{settings}\n```",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _text(value: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(value.split()))
+
+
+def _without_locations(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {_without_locations(key): _without_locations(inner, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_locations(inner, name) for inner in value]
+    is_location = isinstance(value, str) and (_LOCATION.search(value) or _LOCATION_SETTING.search(name))
+    return "(location left out)" if is_location else value
+
+
+def _front_matter(layout: Layout, digest: str) -> str:
+    files = [{"split": "train", "path": f"{DATA}/*.{layout.container.extension}"}]
+    # `datasets` keys its cache on this and not on the files, so without the digest it would load an earlier export.
+    config = {"config_name": "default", "description": f"digest {digest}", "data_files": files}
+    matter: dict[str, Any] = {"tags": ["jori"], "configs": [config]}
+    if layout.container.extension == "jsonl":
+        # Otherwise `datasets` guesses from the first rows, and fails on a column that is empty in those.
+        matter["dataset_info"] = {"features": _features(layout.schema)}
+    sink = io.StringIO()
+    YAML().dump(matter, sink)
+    return sink.getvalue()
+
+
+def _features(fields: pa.Schema | pa.StructType) -> list[dict[str, Any]]:
+    return [{"name": field.name, **_feature(field.type)} for field in fields]
+
+
+def _feature(kind: pa.DataType) -> dict[str, Any]:
+    """A column's type once it is JSON, as `datasets` spells it."""
+    if pa.types.is_struct(kind):
+        return {"struct": _features(kind)}
+    if pa.types.is_dictionary(kind):
+        return _feature(kind.value_type)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        inner = _feature(kind.value_type)
+        return {"list": inner.get("dtype") or inner.get("struct") or inner}
+    if pa.types.is_floating(kind):
+        return {"dtype": "float64"}
+    return {"dtype": str(kind) if pa.types.is_integer(kind) or pa.types.is_boolean(kind) else "string"}

@@ -1,0 +1,68 @@
+"""Writes one planned shard, under a name that no loader looks for yet."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import xxhash
+
+from jori.infra import storage
+from jori.infra.runner import batches
+from jori.tasks.export.folder import STAGING, image_name
+from jori.tasks.export.formats import Layout
+from jori.tasks.export.plan import Piece
+from jori.tasks.export.samples import Sample, image_paths, make_sample, read_images
+from jori.tasks.export.table import Kind, read_rows
+from jori.tasks.export.trainers import Unfit
+
+# Cleaning can make an image many times larger than planned. Past this factor, a shard goes on in another file.
+_OVERRUN = 1.25
+
+
+@dataclass
+class Written:
+    staged: dict[str, str] = field(default_factory=dict)  # each file's digest
+    rows: int = 0
+    images: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)  # by what they were
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def leave_out(self, what: str, example: str) -> None:
+        self.left_out[what] += 1
+        self.examples.setdefault(what, example)
+
+
+def write_shard(
+    output: str, kind: Kind, layout: Layout, to: str, shard_bytes: int, number: int, pieces: list[Piece]
+) -> Written:
+    written = Written()
+    samples = (sample for piece in pieces for sample in _samples(output, kind, layout, piece, written))
+    for part, batch in enumerate(batches(samples, lambda sample: sample.weight, _OVERRUN * shard_bytes)):
+        label = f"{number:06}-{part:03}"
+        images = [image for sample in batch for image in sample.images]
+        if layout.container.images_beside:
+            files = {f"{to}/{image_name(*image)}": image.content for image in images}
+            # A flush to disk for each small file would take longer than the rest of the export.
+            storage.overlapped(to, lambda file: storage.write(*file, durable=False), files.items())
+        content = layout.container.encode(batch, layout.schema, label)
+        storage.write(f"{to}/{STAGING}/{label}", content)
+        written.staged[f"{STAGING}/{label}"] = xxhash.xxh3_128_hexdigest(content)
+        written.rows += len(batch)
+        written.images += len(images)
+    return written
+
+
+def _samples(output: str, kind: Kind, layout: Layout, piece: Piece, written: Written) -> Iterator[Sample]:
+    for rows in read_rows(piece.file, piece.start, piece.end):
+        paths = [image_paths(output, kind, row) for row, _ in rows]
+        contents = read_images(path for own in paths for path in own)
+        for (row, size), own in zip(rows, paths, strict=True):
+            sample, undecodable = make_sample(kind, row, size, own, contents)
+            for path in undecodable:
+                written.leave_out("images that cannot be decoded", path)
+            try:
+                if sample is None:
+                    raise Unfit("that need an image that cannot be decoded")
+                yield sample._replace(row=layout.reshape(kind, sample.row)) if layout.reshape else sample
+            except Unfit as reason:
+                written.leave_out(f"rows {reason}", f"id {row['id']!r}")

@@ -1,0 +1,62 @@
+"""Exports one table of the current version as a folder that needs nothing outside itself."""
+
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+
+from jori.infra.errors import UserError
+from jori.infra.hashing import fingerprint
+from jori.infra.runner import Runner
+from jori.tasks.export.card import dataset_card
+from jori.tasks.export.folder import CARD, DATA, check_folder, clear_folder, finish_folder, is_within
+from jori.tasks.export.formats import check_format, choose_layout
+from jori.tasks.export.plan import plan_shards
+from jori.tasks.export.shards import write_shard
+from jori.tasks.export.table import Table, find_table
+
+SHARD_BYTES = 128 << 20
+
+
+class Exported(NamedTuple):
+    rows: int
+    images: int  # an image counts each time that a row uses it
+    files: int  # shards
+    warnings: list[str]
+
+
+def check_export(output: str, format: str, to: str, table: str = "kept") -> int:
+    """Raises for each mistake that shows without reading rows. Returns the table's bytes, which leave out images."""
+    return sum(file.size for file in _checked_table(output, format, to, table).files)
+
+
+def _checked_table(output: str, format: str, to: str, name: str) -> Table:
+    table = find_table(output, name)
+    check_format(format, table)
+    check_folder(output, table.manifest.source, to)
+    return table
+
+
+def export(runner: Runner, output: str, format: str, to: str, table: str = "kept") -> Exported:
+    found = _checked_table(output, format, to, table)
+    shards = plan_shards(runner, output, found, to, SHARD_BYTES)
+    layout = choose_layout(format, found, sum(piece.rows_with_images for shard in shards for piece in shard))
+
+    clear_folder(runner, to)
+    write = partial(write_shard, output, found.kind, layout, to, SHARD_BYTES)
+    written = runner.map("export", write, range(len(shards)), shards)
+
+    rows, images = sum(shard.rows for shard in written), sum(shard.images for shard in written)
+    left_out = sum((shard.left_out for shard in written), Counter[str]())
+    examples = {what: example for shard in reversed(written) for what, example in shard.examples.items()}
+    warnings = [f"Left out {what}: {count:,}, such as {examples[what]}." for what, count in left_out.items()]
+    if not rows:
+        raise UserError(" ".join([f"No row of the table {table} can be exported as {format}.", *warnings]))
+    if is_within(to, found.manifest.source) and not is_within(to, output):
+        warnings.append(f"{to} is inside the source, so the next run may read this export as input.")
+
+    staged = {name: digest for shard in written for name, digest in shard.staged.items()}
+    ending = f"of-{len(staged):05}.{layout.container.extension}"
+    names = {name: f"{DATA}/train-{number:05}-{ending}" for number, name in enumerate(staged)}
+    card = dataset_card(found, format, layout, fingerprint(staged), rows, images, left_out)
+    finish_folder(runner, to, names, {**layout.extra_files, CARD: card.encode()})
+    return Exported(rows, images, len(names), warnings)
