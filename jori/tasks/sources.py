@@ -2,22 +2,33 @@
 
 import fnmatch
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import xxhash
 
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.versions import ID_LENGTH
+from jori.tasks.readers.choice import choose, is_housekeeping
 from jori.tasks.readers.formats import KNOWN_FILES, format_of
 from jori.tasks.readers.records import Part
 
 _WILDCARD = re.compile(r"[*?\[]")
 _JORI_TABLE = re.compile(rf"(^|/)versions/[0-9a-f]{{{ID_LENGTH}}}/")
+_NOT_THE_USERS = re.compile(r"(^|/)(__MACOSX|node_modules)/")
+_OTHER_DATA = re.compile(
+    r"\.(csv|tsv|txt|xlsx?|xml|arrow|avro|orc|tfrecord|warc|wet|zip|7z|lz4|gz|zst|pdf|docx?|hwpx?|rst|adoc|ipynb|mhtml?)$",
+    re.IGNORECASE,
+)
+_BUNDLE_FILES, _MOST_BUNDLE_FILES, _MOST_BUNDLE_BYTES = 128, 1024, 32 << 20
 
 
 class Source(NamedTuple):
     given: str
     root: str  # the folder that names, and image paths, are relative to
     parts: list[Part]
+    warnings: tuple[str, ...] = ()
 
     @property
     def stamps(self) -> dict[str, str]:
@@ -35,19 +46,51 @@ def find_source(source: str, output: str) -> Source:
         if not files and (wildcard := _WILDCARD.search(source)):
             root = source[: wildcard.start()].rpartition("/")[0]
             files = _list(root, source[len(root) + 1 :].split("/"), output)
-    if not files:
+    chosen, passed_over = choose([file for file in files if format_of(file.path)])
+    unknown = [file for file in files if not format_of(file.path) and not is_housekeeping(file.path)]
+    if not chosen:
+        if unknown:
+            raise UserError(f"The source {source} has {_some(unknown, root)}, but none that jori reads: {KNOWN_FILES}.")
         raise UserError(f"The source {source} does not exist, or has no files that jori reads: {KNOWN_FILES}.")
     if root == output:
         raise UserError(f"The output cannot be the source's own folder, {root}. Name another, which may be inside it.")
 
-    formats = [found for file in files if (found := format_of(file.path))]
-    first_tier = min(formats)[0]
-    parts = [
-        Part(kind, (_printable(file.path)[len(root) + 1 :],), (file,))
-        for file, (tier, kind) in zip(files, formats, strict=True)
-        if tier == first_tier
-    ]
-    return Source(source, root, parts)
+    warnings = []
+    if passed_over:
+        warnings.append(
+            f"Read {_some(chosen, root)} as the data, and left out {_some(passed_over, root)}. "
+            "To read those instead, name them with a glob."
+        )
+    if unknown:
+        warnings.append(f"Left out {_some(unknown, root)}: jori reads {KNOWN_FILES}.")
+    named = {_printable(file.path)[len(root) + 1 :]: file for file in chosen}
+    if format_of(chosen[0].path) == "posts":
+        parts = [Part("posts", names, tuple(map(named.__getitem__, names))) for names in _bundles(named)]
+    else:
+        parts = [Part(str(format_of(name)), (name,), (file,)) for name, file in named.items()]
+    return Source(source, root, parts, tuple(warnings))
+
+
+def _some(files: list[storage.File], root: str) -> str:
+    names = ", ".join(file.path[len(root) + 1 :].encode(errors="replace").decode() for file in files[:3])
+    return f"{len(files):,} file{'s' * (len(files) > 1)} ({names}{', …' * (len(files) > 3)})"
+
+
+def _bundles(posts: dict[str, storage.File]) -> Iterator[tuple[str, ...]]:
+    """A name's hash says whether a bundle ends with it, so a new post leaves the other bundles cached."""
+    names: list[str] = []
+    size = 0
+    for name, file in posts.items():
+        if names and (size + file.size > _MOST_BUNDLE_BYTES or len(names) == _MOST_BUNDLE_FILES):
+            yield tuple(names)
+            names, size = [], 0
+        names.append(name)
+        size += file.size
+        if xxhash.xxh32_intdigest(name.encode()) % _BUNDLE_FILES == 0:
+            yield tuple(names)
+            names, size = [], 0
+    if names:
+        yield tuple(names)
 
 
 def _printable(path: str) -> str:
@@ -57,8 +100,10 @@ def _printable(path: str) -> str:
 
 
 def _list(root: str, pattern: list[str], output: str) -> list[storage.File]:
+    """The files that jori reads, and those that look like data of another kind."""
+
     def wanted(name: str) -> bool:
-        if not format_of(name) or _JORI_TABLE.search(name) or name.startswith("__MACOSX/"):
+        if not (format_of(name) or _OTHER_DATA.search(name)) or _JORI_TABLE.search(name) or _NOT_THE_USERS.search(name):
             return False
         inside_output = f"{root}/{name}".startswith(f"{output}/") and not f"{root}/".startswith(f"{output}/")
         return not inside_output and _matches(name.split("/"), pattern)

@@ -1,8 +1,8 @@
 """Recognises a row's layout from its fields, and reads it as a Document."""
 
 import base64
-import binascii
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,8 +18,8 @@ Block = str | Picture
 
 def read_id(fields: dict[str, Any], columns: ColumnSettings) -> str | None:
     value = _pop(dict(fields), columns.id)
-    if isinstance(value, float) and value.is_integer():  # pandas turns a column of integers with a gap into floats
-        value = int(value)
+    if isinstance(value, float):  # pandas turns a column of integers with a gap into floats and NaN
+        value = int(value) if value.is_integer() else None if math.isnan(value) else value
     if isinstance(value, dict | list):
         return None
     return None if value is None or value == "" else value.hex() if isinstance(value, bytes) else str(value)
@@ -41,14 +41,14 @@ def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
         raise BadRow("unknown_layout", f"The row has none of the fields {columns.texts}, text_list and {columns.text}.")
 
     filled = [block for block in blocks if not isinstance(block, str) or (block and not block.isspace())]
+    # Parquet gives every row every column, so a null must mean the same as no field.
+    rest = {name: value for name, value in rest.items() if value is not None}
     for name in ("metadata", "general_metadata", "meta"):
         if name in rest:
             rest[name] = _parsed(rest[name])
     if isinstance(rest.get("metadata"), dict) and not rest["metadata"].keys() & rest.keys():
-        rest |= rest.pop("metadata")
-    url = _url(rest, columns)
-    # Parquet gives every row every column, so a null must mean the same as no field.
-    document = Document(filled, url, {name: value for name, value in rest.items() if value is not None})
+        rest |= {name: value for name, value in rest.pop("metadata").items() if value is not None}
+    document = Document(filled, _url(rest, columns), rest)
     if sum(map(len, document.texts)) > MAX_CHARS:
         raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
     if len(document.pictures) > MAX_IMAGES:
@@ -103,24 +103,31 @@ def _url(rest: dict[str, Any], columns: ColumnSettings) -> str | None:
 
 def _picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
     """An image is a reference, a data URI, the file's bytes, or an object that holds one of those."""
+    url = None
     if isinstance(image, dict):
+        content, url = image.get("bytes"), image.get("url")
         metadata = {name: value for name, value in image.items() if name != "bytes"} | (
             metadata if isinstance(metadata, dict) else {}
         )
-        image = next((image[name] for name in ("bytes", "path", "url", "src") if image.get(name)), "")
+        if content and isinstance(content, str | bytes):
+            image = _from_base64(content)  # JSON has no other way to hold bytes
+        else:
+            image = next((image[name] for name in ("path", "url", "src") if image.get(name)), "")
         metadata = {name: value for name, value in metadata.items() if value is not image}
     if isinstance(metadata, dict):
         metadata = {name: value for name, value in metadata.items() if value is not None}
         alt = alt or metadata.pop("alt_text", None) or metadata.pop("alt", None)
     if not isinstance(image, bytes) and _text(image, "images")[:5].lower() == "data:":
         image = _from_base64(image.partition(";base64,")[2])
-    return Picture(image, alt if isinstance(alt, str) and alt else None, metadata or None)
+    return Picture(
+        image, alt if isinstance(alt, str) and alt else None, metadata or None, url if isinstance(url, str) else None
+    )
 
 
 def _from_base64(content: str | bytes) -> bytes:
     try:
         return content if isinstance(content, bytes) else base64.b64decode(content + "==")
-    except (binascii.Error, ValueError, TypeError):
+    except ValueError:
         return b""  # dropped later as not an image
 
 
@@ -181,8 +188,10 @@ def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[P
     for media in rest.pop("media") if isinstance(rest.get("media"), list) else ():
         if isinstance(media, dict) and media.get("type") == 0:
             media = dict(media)
-            content = media.pop("media_bytes", None)
-            yield _picture(media | {"bytes": _from_base64(content) if content else None})
+            media["bytes"] = media.pop("media_bytes", None)
+            if media.get("offset") is not None:  # then its path names a pack of many images
+                media["pack"] = media.pop("path", None)
+            yield _picture(media)
         else:
             others.append(media)
     if others:

@@ -61,10 +61,15 @@ def _check_start(path: str, lines: list[bytes | BadRow], cut: bool) -> None:
     if cut and not lines:
         raise UserError(f"{path} is cut short before its first whole line.")
     if 2 * sum(not is_utf8(line) for line in sample) > len(sample):
-        raise UserError(f"{path} {other_encoding(b''.join(sample)[:_SAMPLE_BYTES])}")
-    opening = b"".join(b"".join(sample[:2]).removeprefix(codecs.BOM_UTF8)[:100].split())
-    if opening.startswith(b"[{") and not (len(sample) > 1 and isinstance(parse_json(sample[1]), dict)):
+        raise UserError(f"{path} {other_encoding(b''.join(sample))}")
+    if sample and sample[0].startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
+    first = b"".join(sample[0].removeprefix(codecs.BOM_UTF8)[:100].split()) if sample else b""
+    objects_follow = len(sample) > 1 and isinstance(parse_json(sample[1]), dict)
+    if first == b"[" or (first.startswith(b"[{") and not objects_follow):
         raise UserError(f"{path} is one JSON array. Save it as JSON Lines, one object a line: jq -c '.[]' does that.")
+    if first == b"{" and len(sample) > 2 and not objects_follow:
+        raise UserError(f"{path} spreads one JSON value over many lines. Save one object a line: jq -c . does that.")
 
 
 def _records(name: str, lines: list[bytes | BadRow]) -> Iterator[Record]:

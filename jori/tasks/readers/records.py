@@ -11,9 +11,9 @@ MAX_RECORD_BYTES = 64 << 20
 class BadRow(Exception):
     """Costs only its own row. `detail` is stored, so it never quotes the row."""
 
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: str, detail: str, id: str | None = None) -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        self.reason, self.detail, self.id = reason, detail, id
 
 
 class Part(NamedTuple):

@@ -16,6 +16,7 @@ from jori.infra.errors import UserError
 _LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     ".gz": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
+    ".tgz": lambda: DECOMPRESSORS[".gz"](),
     ".zst": lambda: zstd.ZstdDecompressor(options=_LONG_WINDOWS),
     ".zstd": lambda: DECOMPRESSORS[".zst"](),
     ".bz2": bz2.BZ2Decompressor,
@@ -67,9 +68,11 @@ class _Inflated(io.RawIOBase):
     def _inflate(self, size: int) -> bytes:
         while True:
             packed, starved = b"", False
-            if self.member.eof:  # files that were joined hold several members
-                packed = self.member.unused_data + self.packed.read(_BUFFER_BYTES)
-                if not packed.strip(b"\0"):
+            if self.member.eof:  # files that were joined hold several members, perhaps with padding
+                packed = self.member.unused_data.lstrip(b"\0")
+                while not packed and self.packed.peek(1):
+                    packed = self.packed.read(_BUFFER_BYTES).lstrip(b"\0")
+                if not packed:
                     return b""
                 self.member = DECOMPRESSORS[self.suffix]()
             elif self.member.needs_input:

@@ -1,0 +1,161 @@
+"""WebDataset: tar files in which adjacent members with one key form a sample, and a sample is a record."""
+
+import codecs
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from jori.infra.errors import UserError
+from jori.infra.storage import File
+from jori.tasks.readers.encoding import decoded
+from jori.tasks.readers.jsonl import parse_object
+from jori.tasks.readers.records import MAX_RECORD_BYTES, BadRow, Chunk, Part, Record, cut_short, too_large
+from jori.tasks.readers.streams import open_stream
+from jori.tasks.readers.tar import CutShort, Member, members
+
+_IMAGE_ENDINGS = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "svg", "heic"}
+_TEXT_FIELDS = ("json", "txt")
+_PEEKED_MEMBERS = 200
+_MOST_FRAME_BYTES = 4 * MAX_RECORD_BYTES
+
+
+@dataclass
+class _Sample:
+    key: str
+    contents: dict[str, bytes] = field(default_factory=dict)  # by field: what follows the key, in lower case
+    size: int = 0
+    problem: BadRow | None = None
+
+    def add(self, name: str, member: Member) -> None:
+        self.size += member.size
+        if self.problem:
+            return
+        if name in self.contents:
+            self.problem, self.contents = BadRow("repeated_field", "The sample has two members of one name."), {}
+        elif self.size > MAX_RECORD_BYTES:
+            self.problem, self.contents = too_large("sample"), {}
+        else:
+            self.contents[name] = member.read()
+
+
+def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
+    """A chunk takes samples until it spans `chunk_bytes`, so headers alone say where each one starts."""
+    (name,), (file,) = part.names, part.files
+    numbers = iter(numbers)
+    if (wanted := next(numbers, None)) is None:
+        return
+    samples: list[_Sample] = []
+    number, start, cut = 0, 0, False
+    with open_stream(file) as stream:
+        try:
+            for member in members(stream, file.path) if file.size else ():
+                key, field_name = _split(member.name)
+                if not field_name:
+                    continue
+                if not samples or key != samples[-1].key:
+                    if samples and member.offset - start >= chunk_bytes:
+                        if number == wanted:
+                            yield Chunk(number, len(samples), False, _records(name, samples))
+                            if (wanted := next(numbers, None)) is None:
+                                return
+                        number, start, samples = number + 1, member.offset, []
+                    samples.append(_Sample(key))
+                if number == wanted:
+                    samples[-1].add(field_name, member)
+        except CutShort:
+            if number == 0 and len(samples) < 2:
+                raise UserError(f"{file.path} is cut short before its first whole sample, or is no tar file.") from None
+            # Nothing tells whether the last sample had more members.
+            samples[-1].problem, cut = cut_short(), True
+    if number == wanted:
+        yield Chunk(number, len(samples), True, _records(name, samples), cut)
+
+
+def holds_samples(file: File) -> bool:
+    """Tells a shard from an archive of something else, such as the images of the files beside it."""
+    with open_stream(file) as stream, suppress(CutShort):
+        first = itertools.islice(members(stream, file.path), _PEEKED_MEMBERS)
+        return any(_split(member.name)[1] in _TEXT_FIELDS for member in first)
+    return False
+
+
+def _split(name: str) -> tuple[str, str]:
+    """The key ends at the first dot of the file's own name."""
+    folder, slash, own = name.rpartition("/")
+    key, _, field_name = own.partition(".")
+    return folder + slash + key, field_name.lower()
+
+
+def _records(name: str, samples: list[_Sample]) -> Iterator[Record]:
+    for row, sample in enumerate(samples, 1):
+        fields: dict[str, Any] | BadRow
+        try:
+            fields = sample.problem or _fields(sample)
+        except BadRow as bad:
+            fields = bad
+        yield Record(name, row, fields)
+
+
+def _fields(sample: _Sample) -> dict[str, Any]:
+    contents = sample.contents
+    if not any(name in contents for name in _TEXT_FIELDS):
+        advice = "A sample's members must be adjacent, as tar --sort=name puts them."
+        raise BadRow("no_text_member", f"The sample has no .json or .txt member. {advice}")
+    fields = parse_object(contents.get("json", b"{}").removeprefix(codecs.BOM_UTF8))
+    if isinstance(fields, BadRow):
+        raise fields
+    if fields.get("id") in (None, ""):
+        fields["id"] = sample.key
+    if "txt" in contents:
+        fields["text"] = decoded(contents["txt"], "text").rstrip()
+    _embed_images(fields, sample)
+    return fields
+
+
+def _embed_images(fields: dict[str, Any], sample: _Sample) -> None:
+    """Put members' bytes where the JSON names them. Entries that name none stay references."""
+    images = {name: content for name, content in sample.contents.items() if name.split(".")[-1] in _IMAGE_ENDINGS}
+    if not images:
+        return
+    # Column settings may give the list of images any name.
+    lists = ["images"] if "images" in fields else [name for name in fields if name not in ("texts", "text_list")]
+    for name in lists:
+        if not isinstance(entries := fields[name], list):
+            continue
+        named = {place: _member_named(entry, sample.key, images) for place, entry in enumerate(entries) if entry}
+        tiff = next((ending for ending in ("tiff", "tif") if ending in images), None)
+        if tiff and name == "images" and set(named.values()) <= {tiff, None}:
+            found = dict(zip(named, _frames(images[tiff], len(named)), strict=True))
+        else:
+            found = {place: images[member] for place, member in named.items() if member}
+        for place, content in found.items():
+            entry = entries[place]
+            entries[place] = (entry if isinstance(entry, dict) else {"path": entry}) | {"bytes": content}
+        if found:
+            return
+    if "texts" not in fields:
+        fields["images"] = list(images.values())
+
+
+def _member_named(entry: Any, key: str, images: dict[str, bytes]) -> str | None:
+    """An entry may be a member's field, with or without its ending, or its whole name."""
+    path = entry.get("path") if isinstance(entry, dict) else entry
+    if not isinstance(path, str):
+        return None
+    name = path.lower().removeprefix("./")
+    name = name.removeprefix(f"{key.lower()}.") if name not in images else name
+    name = name.removeprefix(f"{key.lower().rpartition('/')[2]}.") if name not in images else name
+    return next((full for full in (name, *(f"{name}.{end}" for end in sorted(_IMAGE_ENDINGS))) if full in images), None)
+
+
+def _frames(tiff: bytes, count: int) -> Iterator[bytes]:
+    from jori.tasks.readers.tiff import frames
+
+    size = 0
+    for frame in frames(tiff, count):
+        size += len(frame)
+        if size > _MOST_FRAME_BYTES:
+            raise BadRow("too_large", f"The TIFF's frames are over the limit of {_MOST_FRAME_BYTES >> 20} MiB.")
+        yield frame
