@@ -1,0 +1,149 @@
+import json
+
+import pytest
+
+from jori.tasks.readers.formats import read_chunks
+from jori.tasks.sources import find_source
+from tests.helpers import article, curate, photo
+
+FIRST, SECOND, THIRD = article(1, 3).split("\n\n")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="blog/post.md"):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        (part,) = find_source(str(tmp_path), "/elsewhere").parts
+        (record,) = (record for chunk in read_chunks(part, range(3), 100) for record in chunk.records)
+        return record.fields
+
+    return read
+
+
+def blocks(fields):
+    pairs = zip(fields["texts"], fields["images"], strict=True)
+    return [text or (image["path"], image["alt"]) for text, image in pairs]
+
+
+MARKDOWN = """---
+title: 제목
+date: 2024-01-15
+---
+# 머리
+
+**굵은** 글과 [링크](https://example.com), List<String>과 <script> 태그.
+이어서<br>다음 줄 ![고양이](<../그림/a b.png?v=1#x>) 뒤 <!-- 메모 -->
+
+```python
+def f():
+
+    return "<b>"  # ![x](y.png)
+```
+
+| 가 | 나 |
+|---|---|
+| 1 | `2` |
+
+3. 셋
+   - 안쪽
+4. 넷
+
+<p align="center"><img src="/assets/b.png" alt="개"></p>
+
+![]({{ site.baseurl }}/c.png) ![][d] ![](//example.com/e.png)
+
+[d]: https://example.com/d.png?w=1
+"""
+
+
+@pytest.mark.parametrize("saved", [MARKDOWN, "\ufeff" + MARKDOWN.replace("\n", "\r\n")], ids=["clean", "windows"])
+def test_markdown(read, saved):
+    fields = read(saved)
+    assert (fields["id"], fields["metadata"]) == ("blog/post.md", {"title": "제목", "date": "2024-01-15"})
+    assert blocks(fields) == [
+        "머리\n\n굵은 글과 링크, List<String>과 <script> 태그. 이어서\n다음 줄",
+        ("그림/a b.png", "고양이"),
+        '뒤\n\ndef f():\n\n    return "<b>"  # ![x](y.png)\n\n가 | 나\n1 | 2\n\n3. 셋\n  - 안쪽\n4. 넷',
+        ("assets/b.png", "개"),
+        ("c.png", None),
+        ("https://example.com/d.png?w=1", None),
+        ("https://example.com/e.png", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("opening", "metadata", "text"),
+    [
+        ('+++\ntitle = "a"\n+++', {"title": "a"}, "글"),
+        ("---\n---", {}, "글"),
+        ("---\ntitle: a: b\n---", {"front_matter": "title: a: b"}, "글"),
+        ("---\ndate: 2024-13-45\n---", {"front_matter": "date: 2024-13-45"}, "글"),
+        ("---\na: &x [*x]\n---", {"front_matter": "a: &x [*x]"}, "글"),
+        ("---\n\n앞 글\n\n---", {}, "앞 글\n\n글"),
+    ],
+)
+def test_front_matter(read, opening, metadata, text):
+    fields = read(f"{opening}\n글")
+    assert (fields["metadata"], fields["texts"]) == (metadata, [text])
+
+
+def test_mdx_keeps_what_its_components_hold(read):
+    text = 'import Note from "./note"\n\n<Note>\n\n    안의 **글**\n\n</Note>\n\n<Image src="a.png" alt="그림" />'
+    assert blocks(read(text, "a.mdx")) == ["안의 글", ("a.png", "그림")]
+
+
+@pytest.mark.parametrize("wrapper", ["article", "div"])
+def test_html_keeps_the_post_and_its_images(read, wrapper):
+    page = f"""<html><head><title>제목</title><link rel="canonical" href="https://example.com/p"></head><body>
+    <nav><a href="/">홈</a><img src="logo.png"></nav><div><a href="/a">다른 글</a><img src="other.png"></div>
+    <{wrapper}><figure><img src="blank.gif" data-src="a" alt="가"><noscript><img src="a"></noscript>
+    <figcaption>설명</figcaption></figure><p>{FIRST}</p><script>track()</script>
+    <p><a href="big"><img src="https://example.com/b?w=1"></a></p><p>{SECOND}</p>
+    <pre><code>if a:<br>    <span>b</span></code></pre><p>{THIRD}</p><div class="share">공유</div></{wrapper}>
+    <footer>저작권</footer></body></html>"""
+    fields = read(page, "blog/post.HTML")
+    assert fields["metadata"] == {"title": "제목", "url": "https://example.com/p"}
+    assert blocks(fields) == [
+        ("blog/a", "가"),
+        f"설명\n\n{FIRST}",
+        ("https://example.com/b?w=1", None),
+        f"{SECOND}\n\nif a:\n    b\n\n{THIRD}",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["cp949", "utf-8"])
+def test_html_that_declares_its_charset(read, encoding):
+    assert read(f'<meta charset="euc-kr"><p>똠 {FIRST}'.encode(encoding), "a.html")["texts"] == [f"똠 {FIRST}"]
+
+
+@pytest.mark.parametrize("name", ["a.md", "a.html"])
+def test_an_empty_post_is_a_record(read, name):
+    assert read("", name)["texts"] == []
+
+
+def test_html_too_deep_to_read_is_not_cut_silently(read):
+    assert read("<div>" * 5000 + FIRST, "a.html").reason == "invalid_html"
+
+
+def test_a_folder_of_posts(tmp_path, monkeypatch):
+    monkeypatch.setattr("jori.tasks.readers.posts.MAX_POST_BYTES", 1 << 20)
+    files = {
+        "posts/a.md": f"---\nid: 5\n---\n{article(1)}\n\n![사진](../img/%EA%B0%80.jpg)".encode(),
+        "posts/b.md": article(2).encode("cp949"),
+        "posts/c.md": article(3).encode("utf-16"),
+        "posts/d.md": b"a" * (2 << 20),
+        "img/가.jpg": photo(),
+        "package.json": b"{}",
+    }
+    for name, content in files.items():
+        (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    result = curate(tmp_path / "in", tmp_path / "out")
+    (row,) = result.kept
+    assert (row["id"], row["images"]) == ("posts/a.md", [None, str(tmp_path / "in/img/가.jpg")])
+    assert (row["image_info"][1]["alt"], json.loads(row["metadata"])) == ("사진", {"id": 5})
+    details = {row["source_file"]: row["detail"] for row in result.rejected}
+    assert "CP949" in details["posts/b.md"]
+    assert "UTF-16" in details["posts/c.md"]
+    assert "limit of 1 MiB" in details["posts/d.md"]
