@@ -112,6 +112,17 @@ def test_html_keeps_the_post_and_its_images(read, wrapper):
     ]
 
 
+def test_pictures_beside_the_text_belong_to_the_post(read):
+    page = f"""<div><a href="/"><img src="logo.png"></a></div><div class="wrap sidebar"><div><img src="a.png"></div>
+    <div><p>{FIRST}</p><p>{SECOND}</p></div><div><a href="b.png"><img src="b.png"></a></div></div>"""
+    assert blocks(read(page, "a.html")) == [("a.png", None), f"{FIRST}\n\n{SECOND}", ("b.png", None)]
+
+
+def test_table_cells_keep_their_column(read):
+    table = "<table><tr><td><p>a</p><td><p>b</p><tr><td><td>c</table>"
+    assert read(f"{table}</body></html>\n\n뒤")["texts"] == ["a | b\n| c\n\n뒤"]
+
+
 @pytest.mark.parametrize("encoding", ["cp949", "utf-8"])
 def test_html_that_declares_its_charset(read, encoding):
     assert read(f'<meta charset="euc-kr"><p>똠 {FIRST}'.encode(encoding), "a.html")["texts"] == [f"똠 {FIRST}"]

@@ -13,6 +13,7 @@ _PARAGRAPHS = {"p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "ta
 _LINES = {"div", "li", "tr", "dt", "dd", "caption", "figcaption", "section", "article", "header", "summary", "center"}
 # Where a page loads images lazily, src holds a placeholder.
 _SOURCES = ("data-src", "data-lazy-src", "data-original", "data-lazy", "src")
+_PAGE_END = re.compile(r"</(body|html)\s*>", re.IGNORECASE)
 _SPACES = re.compile(r"[ \t\r\n\f\xa0]+")
 
 
@@ -23,7 +24,8 @@ class Image(NamedTuple):
 
 def parse_html(text: str) -> HtmlElement:
     parser = HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
-    page = etree.fromstring(text.encode(), parser)
+    # A browser shows what follows the end of the page, and lxml would drop it.
+    page = etree.fromstring(_PAGE_END.sub("", text).encode(), parser)
     if any(error.level == etree.ErrorLevels.FATAL for error in parser.error_log) and page is not None:
         raise BadRow("invalid_html", "The HTML is nested too deeply to be read to its end.")
     return parser.makeelement("html") if page is None else page
@@ -55,15 +57,14 @@ class _Writer:
             self.gap = " " if text.endswith(" ") else ""
 
     def end_block(self) -> None:
-        if self.pieces:
-            self.blocks.append("".join(self.pieces))
+        if (text := "".join(self.pieces)).strip("| \n"):  # a table of pictures leaves only its rules
+            self.blocks.append(text)
         self.pieces = []
 
 
 def blocks_of(root: HtmlElement) -> list[str | Image]:
     writer = _Writer()
     counts: list[int | None] = []  # for each open list: its last number, or None if it has bullets
-    cells = 0  # open table cells, which stay on their row's line
     walk = etree.iterwalk(root, events=("start", "end"))
     for event, element in walk:
         tag, opens = element.tag, event == "start"
@@ -72,10 +73,8 @@ def blocks_of(root: HtmlElement) -> list[str | Image]:
                 walk.skip_subtree()
                 continue
         elif tag in ("td", "th"):
-            cells += 1 if opens else -1
-            if opens and element.getprevious() is not None:
-                writer.gap = " | "
-            writer.breaks = writer.breaks if not writer.gap.strip() else 0
+            if opens and element is not root and element.getprevious() is not None:
+                writer.write_prose(" | ")
         elif tag == "br":
             writer.breaks = min(writer.breaks + opens, 2)
         elif tag in ("img", "image"):
@@ -85,9 +84,8 @@ def blocks_of(root: HtmlElement) -> list[str | Image]:
         elif tag in _PARAGRAPHS or tag in _LINES:
             if tag in ("ul", "ol") and not opens:
                 counts.pop()
-            if tag == "tr":
-                writer.gap = ""
-            writer.end_line(1 if counts or cells or tag in _LINES else 2)
+            if not _fills_cell(element):
+                writer.end_line(1 if counts or tag in _LINES else 2)
             if tag in ("ul", "ol") and opens:
                 start = element.get("start", "1")
                 counts.append(None if tag == "ul" else int(start[:9]) - 1 if start.isdecimal() else 0)
@@ -101,6 +99,12 @@ def blocks_of(root: HtmlElement) -> list[str | Image]:
             writer.write_prose(text)
     writer.end_block()
     return writer.blocks
+
+
+def _fills_cell(element: HtmlElement) -> bool:
+    """A cell's only paragraph stays on the line of its row."""
+    parent = element.getparent()
+    return element.tag in ("p", "div") and parent.tag in ("td", "th") and len(parent) == 1
 
 
 def _next_marker(counts: list[int | None]) -> str:

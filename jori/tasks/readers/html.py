@@ -41,7 +41,8 @@ def read_html(content: bytes) -> tuple[list[str | Image], dict[str, Any]]:
         "url": page.xpath("string(//link[@rel='canonical']/@href)")
         or page.xpath("string(//meta[@property='og:url']/@content)"),
     }
-    for element in [element for element in page.iterfind("body//*") if _is_furniture(element)]:
+    all_text = page.xpath("string-length(normalize-space(body))")
+    for element in [element for element in page.iterfind("body//*") if _is_furniture(element, all_text)]:
         element.drop_tree()
     return blocks_of(_main_element(page)), {name: str(value) for name, value in metadata.items() if value}
 
@@ -56,7 +57,7 @@ def _text_of(content: bytes) -> str:
     return decoded(content, "post")
 
 
-def _is_furniture(element: HtmlElement) -> bool:
+def _is_furniture(element: HtmlElement, all_text: float) -> bool:
     if element.tag == "noscript":  # beside a lazy image, it repeats that image
         before = element.getprevious()
         return (before is not None and before.tag == "img") or element.find(".//img") is None
@@ -68,7 +69,10 @@ def _is_furniture(element: HtmlElement) -> bool:
         or _FURNITURE_NAMES.search(f"{element.get('class', '')} {element.get('id', '')}".lower())
     )
     is_text = element.tag in ("span", "h1", "h2", "h3", "h4", "h5", "h6")
-    return bool(marked) and not is_text and not element.xpath(".//main | self::main | self::article | .//h1")
+    if not marked or is_text or element.xpath(".//main | self::main | self::article | .//h1"):
+        return False
+    # A theme may name the wrapper of the whole page after its sidebar.
+    return element.tag in _FURNITURE_TAGS or element.xpath("string-length(normalize-space())") < _MAIN_SHARE * all_text
 
 
 def _phrases(text: str | None) -> Iterator[tuple[str, ...]]:
@@ -91,8 +95,15 @@ def _main_element(page: HtmlElement) -> HtmlElement:
         heaviest = max((child for child in main if child.tag in _CONTAINERS), key=weights.__getitem__, default=None)
         if heaviest is None or weights[heaviest] < _MAIN_SHARE * weights[page]:
             break
-        # Editors wrap each paragraph and each picture in a container of its own.
-        if len(heaviest.xpath(".//p | .//br")) < 2 and heaviest.tag not in ("body", "main", "article"):
+        if heaviest.tag not in ("body", "main", "article") and any(_is_picture(c) for c in main if c is not heaviest):
             break
         main = heaviest
     return main
+
+
+def _is_picture(element: HtmlElement) -> bool:
+    """Editors put a post's pictures beside the container of its text. Logos and teasers are links."""
+    images = element.xpath("descendant-or-self::img")
+    if not images or any(link.text_content().strip() for link in element.iter("a")):
+        return False
+    return element.getparent().tag != "body" or any(next(image.iterancestors("a"), None) is None for image in images)
