@@ -48,10 +48,10 @@ _PLAIN = {
         " 더라도 던 다는 라는 려는 든지 다가 구나 잖아 고자 을수록 수록 을까 을지 라서 라도 는가"
     ),
     NOMINAL: "기",
-    TENSE: "었 았 겠",
+    TENSE: "었 았 였 겠",
     AUXILIARY: "주 준 줄 줍 줬 줘 보 본 볼 봅 봤 봐 진 질 집 졌 져 두 놓",
     LINK: "어 아 여",
-    VERB: "이 입 였",
+    VERB: "이 입",
     VERB | LONG_STEM: "하 되 시키 스럽 합 한 할 함 해 했 됩 된 될 됨 돼 됐 인",
     SUFFIX: "들 님 째 씩",
     SUFFIX | LONG_STEM: "적 성 화",
@@ -97,7 +97,7 @@ def _forms() -> Iterator[tuple[str, int]]:
     fused_final += [s + rest for s in _closed_by(_BIEUP) if s != "습" for rest in ("니다", "니까", "시다")]
     fused_final += [s + "다" for s in _closed_by(_NIEUN) if s != "는"]
     yield from ((form, ENDING | FUSED | ENDS_SENTENCE) for form in fused_final)
-    yield from ((s, TENSE | FUSED) for s in _closed_by(_SSANGSIOT) if s not in "있었았겠")
+    yield from ((s, TENSE | FUSED) for s in _closed_by(_SSANGSIOT) if s not in "있었았였겠")
 
 
 @functools.cache

@@ -154,8 +154,9 @@ def _peel(
     if end > start:
         pieces[count, 0], pieces[count, 1] = start, end
         count += 1
-    # A plain 다 closes a sentence only as an ending: 했다 and 있다, not 보다 or 마다.
+    # A plain 다 closes a sentence after another tail or a final consonant: 중요하다 and 있다, not 바다 or 날마다.
     plain_ending = count > 1 and pieces[0, 0] == word_end - 1 and points[word_end - 1] == _DA
+    plain_ending = plain_ending and (count > 2 or (points[word_end - 2] - korean.FIRST_SYLLABLE) % 28 != 0)
     return count, final or plain_ending
 
 
