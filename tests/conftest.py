@@ -1,8 +1,13 @@
+import logging
 import os
+import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
+
+from tests.seaweed import KEY, seaweedfs
 
 # Tests talk to loopback only, whatever the developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "RAY_"))]:
@@ -18,3 +23,51 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("../shared is absent")
     return folder
+
+
+def use_s3(monkeypatch, endpoint):
+    """Point this process and its children at a server, and make an empty bucket there."""
+    from jori.infra.storage import s3
+
+    settings = {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": KEY}
+    for name, value in (settings | {"DEFAULT_REGION": "us-east-1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3._new_client.cache_clear()
+    name = f"b{uuid.uuid4().hex}"
+    s3._new_client().create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def moto_endpoint():
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(moto_endpoint, monkeypatch):
+    return use_s3(monkeypatch, moto_endpoint)
+
+
+@pytest.fixture(params=["local", "s3"])
+def folder(request, tmp_path):
+    """An empty folder in each kind of store."""
+    return str(tmp_path / "store") if request.param == "local" else request.getfixturevalue("bucket") + "/store"
+
+
+@pytest.fixture(scope="session")
+def seaweed_endpoint(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    with seaweedfs(tmp_path_factory.mktemp("seaweed")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def real_bucket(seaweed_endpoint, monkeypatch):
+    return use_s3(monkeypatch, seaweed_endpoint)

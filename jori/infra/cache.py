@@ -18,7 +18,8 @@ class Entry(NamedTuple):
 def finished(output: str, step: str) -> dict[str, Entry]:
     """The newest entry of each key."""
     entries = {}
-    for file in sorted(storage.list_files(f"{output}/cache/{step}"), key=lambda file: file.modified):
+    files = storage.list_files(f"{output}/cache/{step}", lambda name: name.endswith(".arrow"))
+    for file in sorted(files, key=lambda file: file.modified):
         key, _, note = file.path.rpartition("/")[2].removesuffix(".arrow").partition("_")
         entries[key] = Entry(file.path.removeprefix(f"{output}/"), note)
     return entries

@@ -4,19 +4,19 @@ import itertools
 import logging
 import os
 import secrets
-import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-import psutil
-
 from jori.infra.errors import RunError, UserError
+from jori.infra.janitor import private_folder
 from jori.infra.progress import progress
 
 Result = TypeVar("Result")
 RETRIES = 3
+_SECONDS_TO_STOP = 3
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -34,6 +34,11 @@ class RayRunner:
         self._in_flight = workers if workers and workers < cpus else 2 * self.workers
         # Ray retries a task whose process died; of errors, only a lost connection is worth another try.
         self._task = ray.remote(_call).options(max_retries=RETRIES, retry_exceptions=[ConnectionError, TimeoutError])
+
+    def warm_up(self, function: Callable[[], object]) -> None:
+        """Have idle workers call a function that loads what they will need, without waiting for them."""
+        for _ in range(self.workers):
+            self._task.remote(function)
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         import ray
@@ -77,12 +82,12 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
     with ExitStack() as stack:
         if not ray.is_initialized():
             # Ray's socket paths must be short, so TMPDIR will not do.
-            parent = os.environ.get("RAY_TMPDIR", "/tmp")
-            folder = stack.enter_context(tempfile.TemporaryDirectory(None, "jori", parent, ignore_cleanup_errors=True))
-            stack.callback(_shut_down, set(psutil.Process().children(recursive=True)))
-            # Workers import from the driver's folder first, where a user's files could shadow any module.
-            with chdir(folder):
-                _start(workers, folder) if own else _join(address)
+            folder = stack.enter_context(private_folder(os.environ.get("RAY_TMPDIR", "/tmp")))
+            stack.callback(_shut_down)
+            # Ray's processes start in the driver's folder and import from it, where a user's files could shadow any
+            # module. Ray also takes SIGTERM for itself, which it has no need of.
+            with chdir(folder), patch("ray._private.utils.set_sigterm_handler"):
+                _start(workers, str(folder)) if own else _join(address)
         yield RayRunner(workers)
 
 
@@ -112,14 +117,10 @@ def _join(address: str) -> None:
         raise RunError(f"Cannot use the Ray cluster at {address}: {str(error).splitlines()[0]}") from None
 
 
-def _shut_down(spared: set[psutil.Process]) -> None:
+def _shut_down() -> None:
     import ray
 
-    # Listed first: workers lose their parent as Ray stops, and one in compiled code would linger.
-    started = set(psutil.Process().children(recursive=True)) - spared
-    try:
-        ray.shutdown()
-    finally:
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+    # Ray's own shutdown now and then waits forever on its last threads; the janitor stops what it leaves.
+    stopping = threading.Thread(target=ray.shutdown, daemon=True)
+    stopping.start()
+    stopping.join(_SECONDS_TO_STOP)

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class RunError(Exception):
     """The run failed for a known cause outside its input, and can be started again."""
+
+
+def describe(error: Exception) -> str:
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

@@ -21,4 +21,5 @@ def fingerprint(*values: Any) -> str:
 def code_version() -> str:
     """Changes with any source file, so that no cached result outlives the code that made it."""
     package = Path(__file__).parents[1]
-    return fingerprint([xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in sorted(package.rglob("*.py"))])
+    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".jinja", ".ftz"))
+    return fingerprint([xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in files])

@@ -1,18 +1,19 @@
 """Prefect set-up: the server in PREFECT_API_URL, or a private one on loopback for the length of a run."""
 
+import gc
 import os
 import secrets
 import shutil
 import socket
 import sqlite3
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
 from jori.infra.errors import RunError
+from jori.infra.janitor import private_folder
 
 # Prefect reads its settings when it is imported.
 _ALWAYS = {
@@ -34,11 +35,15 @@ _PRIVATE = {
 def prefect_server() -> Iterator[None]:
     """Must come before anything imports Prefect."""
     os.environ.update(_ALWAYS | {name: os.environ[name] for name in _ALWAYS if name in os.environ})
-    if address := os.environ.get("PREFECT_API_URL"):
-        _check_reachable(address)
-        yield
-        return
-    with tempfile.TemporaryDirectory(prefix="jori", ignore_cleanup_errors=True) as home, _private_server(Path(home)):
+    with ExitStack() as stack:
+        gc.disable()  # importing Prefect makes a million objects and no garbage
+        if address := os.environ.get("PREFECT_API_URL"):
+            _check_reachable(address)
+        else:
+            stack.enter_context(_private_server(stack.enter_context(private_folder())))
+        gc.freeze()
+        gc.enable()
+        stack.callback(_drain_clients)
         yield
 
 
@@ -89,7 +94,6 @@ def _private_server(home: Path) -> Iterator[None]:
             _save_template(database, template)
         yield
     finally:
-        _drain_clients()
         server.should_exit = True
         thread.join(5)
 

@@ -81,10 +81,10 @@ def open_file(file: File) -> io.FileIO:
 
 @contextmanager
 def _appearing_at(path: str) -> Iterator[str]:
-    """Yields a hidden name to fill, which then takes the place of `path`."""
+    """Yields a name to fill, which then takes the place of `path`. Parquet readers skip names that start with _."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    hidden = f"{folder}/.{uuid.uuid4().hex}.partial"
+    hidden = f"{folder}/_{uuid.uuid4().hex}.partial"
     try:
         yield hidden
         os.replace(hidden, path)

@@ -1,0 +1,64 @@
+import os
+import time
+from functools import partial
+
+import pytest
+
+from jori.infra import cluster as module
+from jori.infra.errors import RunError, UserError
+
+
+@pytest.fixture(scope="module")
+def runner():
+    before = dict(os.environ)
+    with module.cluster(2) as connected:
+        yield connected
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def test_results_keep_the_order_of_their_calls(runner):
+    assert runner.map("add", lambda a, b: time.sleep(a % 3 / 50) or a + b, range(20), range(20)) == list(
+        range(0, 40, 2)
+    )
+    assert runner.map("nothing", abs, []) == []
+
+
+def test_a_cap_holds_on_a_larger_cluster(runner):
+    def span(_):
+        start = time.time()
+        time.sleep(0.05)
+        return start, time.time()
+
+    spans = sorted(module.RayRunner(1).map("capped", span, range(8)))
+    assert all(earlier[1] <= later[0] for earlier, later in zip(spans, spans[1:], strict=False))  # noqa: RUF007
+
+
+@pytest.mark.parametrize("failure", ["death", "lost connection"])
+def test_a_task_is_tried_again(runner, tmp_path, failure):
+    def fail_once(marker):
+        if not marker.exists():
+            marker.touch()
+            if failure == "death":
+                os._exit(1)
+            raise ConnectionError
+        return marker.name
+
+    assert runner.map("flaky", fail_once, [tmp_path / "a", tmp_path / "b"]) == ["a", "b"]
+
+
+def test_a_task_that_always_dies_fails_the_run_plainly(runner):
+    with pytest.raises(RunError, match="could not finish 'doomed'"):
+        runner.map("doomed", os._exit, [1])
+
+
+def test_bad_input_is_not_retried_and_stops_the_waiting_calls(runner, tmp_path):
+    def refuse(log, item):
+        with log.open("a") as file:
+            print(item, file=file)
+        raise UserError("a.jsonl is damaged.")
+
+    with pytest.raises(UserError, match=r"^a.jsonl is damaged.$"):
+        runner.map("refuse", partial(refuse, tmp_path / "log"), range(100))
+    calls = (tmp_path / "log").read_text().split()
+    assert len(calls) == len(set(calls)) <= 4
