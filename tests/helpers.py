@@ -27,11 +27,13 @@ _WHERE = "시장 공원 도서관 부엌 마당 바닷가 골목 학교 박물�
 _HOW = "작은 오래된 새로운 따뜻한 조용한 낯선 귀여운 소박한 커다란 예쁜 신기한 익숙한".split()
 _WHAT = "그릇을 사진을 나무를 편지를 노래를 과일을 의자를 지도를 음식을 그림을 화분을 가방을 우산을".split()
 _DID = "보았습니다 만들었다 찾았어요 골랐습니다 구경했다 준비했어요 정리했습니다 나누었다 소개합니다 살펴봤다".split()
+_NAME_SYLLABLES = "강산솔별달빛숲샘꽃풀밤봄눈물흙돌금청백송죽남북"
 
 
 def sentence(rng):
     when, who, where, how, what, did = map(rng.choice, (_WHEN, _WHO, _WHERE, _HOW, _WHAT, _DID))
-    return f"{when} {who} {where}에서 {how} {what} {did}."
+    town, shop = ("".join(rng.sample(_NAME_SYLLABLES, 2)) for _ in range(2))
+    return f"{when} {who} {town} {where}에서 {how} {shop} {what} {did}."
 
 
 def article(seed, paragraphs=5):

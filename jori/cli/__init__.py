@@ -1,29 +1,37 @@
 """The command line. Commands import what they need when they run, so that help and mistakes are answered at once."""
 
+import os
 import signal
 import sys
+import traceback
+from contextlib import suppress
 
-from jori.infra.errors import RunError, UserError
+from jori.infra.errors import RunError, UserError, describe
 
 
 def main() -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(stop, signal.default_int_handler)
+    status = exit_status(sys.argv[1:])
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
+    # Everything is closed by now, and the engines' exit hooks would only take a second more, or hang.
+    os._exit(status)
+
+
+def exit_status(arguments: list[str]) -> int:
+    """Run one command: 0 is done, 2 wrong usage, settings or input, and 1 failed."""
     from jori.cli.commands import app
 
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # nohup
-            signal.signal(stop, signal.default_int_handler)
     try:
-        app()
-    except (UserError, RunError) as error:
-        _fail(str(error), 2 if isinstance(error, UserError) else 1)
-    except OSError as error:
-        _fail(describe(error), 1)
-
-
-def describe(error: OSError) -> str:
-    return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-
-
-def _fail(message: str, status: int) -> None:
-    print(f"jori: {message}", file=sys.stderr)
-    sys.exit(status)
+        app(arguments, prog_name="jori")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except (UserError, RunError, OSError) as error:
+        print(f"jori: {describe(error)}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0

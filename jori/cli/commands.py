@@ -1,10 +1,12 @@
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jori.cli.flows import FLOWS, load
+
+if TYPE_CHECKING:
+    from jori.schemas.manifest import Manifest
 
 app = typer.Typer(
     help="Turn raw image-text data into verified training data for vision-language models.",
@@ -14,6 +16,8 @@ app = typer.Typer(
 )
 
 FlowName = Annotated[str, typer.Argument(metavar="FLOW", help=f"One of: {', '.join(FLOWS)}.", show_default=False)]
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as `jori settings` prints them.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="a.b=value", help="Override one setting; may be repeated.")
@@ -27,7 +31,7 @@ def run(
     output: Annotated[str, typer.Option(help="A folder, local or s3://.")],
     config: Config = None,
     assignments: Assignments = None,
-    json: Annotated[bool, typer.Option("--json", help="Print only this run's manifest.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only this run's manifest.")] = False,
 ) -> None:
     """Run a flow. Finished work in the output folder is not done again."""
     from jori.infra.settings import load_settings
@@ -35,14 +39,13 @@ def run(
     chosen = load_settings(load(flow, "settings"), config, assignments or ())
 
     from jori.cli.launch import launch
-    from jori.cli.terminal import print_version
+    from jori.cli.terminal import print_json, print_version, print_warnings
     from jori.infra import storage
 
     manifest = launch(flow, source, output, chosen)
-    for warning in manifest.warnings:
-        print(f"jori: warning: {warning}", file=sys.stderr)
-    if json:
-        print(manifest.model_dump_json(indent=2))
+    print_warnings(manifest.warnings)
+    if as_json:
+        print_json(manifest.model_dump())
     else:
         print_version(storage.absolute(output), manifest)
 
@@ -53,3 +56,83 @@ def settings(flow: FlowName, config: Config = None, assignments: Assignments = N
     from jori.infra.settings import as_yaml, load_settings
 
     print(as_yaml(load_settings(load(flow, "settings"), config, assignments or ())))
+
+
+@app.command()
+def show(
+    output: Output,
+    record: Annotated[str | None, typer.Argument(metavar="[ID]", help="A record's id.", show_default=False)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the funnel; or one record, its signals and why it was kept or rejected."""
+    from jori.cli.terminal import print_json, print_version
+
+    output, manifest = _open(output)
+    if record is None:
+        return print_json(manifest.model_dump()) if as_json else print_version(output, manifest)
+
+    from jori.cli.records import print_record
+    from jori.tasks.lookup import find_record
+
+    signals, row = find_record(output, manifest, record)
+    rules = load(manifest.flow, "rules")(load(manifest.flow, "settings").model_validate(manifest.settings))
+    return print_json({"signals": signals, "record": row}) if as_json else print_record(signals, row, rules)
+
+
+@app.command()
+def tune(output: Output, config: Config = None, assignments: Assignments = None, as_json: AsJson = False) -> None:
+    """Print what other thresholds would keep, from stored signals. Writes nothing."""
+    from jori.cli.terminal import kept, print_forecast, print_json
+    from jori.infra.settings import load_settings
+
+    output, manifest = _open(output)
+    chosen = load_settings(load(manifest.flow, "settings"), config, assignments or (), manifest.settings)
+    stages, unknown = load(manifest.flow, "forecast")(output, manifest, chosen)
+    if as_json:
+        counts = {"kept": kept(stages), "kept_now": kept(manifest.stages), "exact": not unknown, "unknown": unknown}
+        print_json(counts | {"stages": [stage.model_dump() for stage in stages]})
+    else:
+        print_forecast(manifest.stages, stages, unknown)
+
+
+@app.command()
+def export(
+    output: Output,
+    format: Annotated[str, typer.Option(help="jsonl, webdataset, huggingface, llama-factory or ms-swift.")],
+    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder or an earlier export, local or s3://.")],
+    table: Annotated[str, typer.Option(help="The table to export.")] = "kept",
+) -> None:
+    """Copy the current version, with its images and a dataset card, into a folder that stands alone."""
+    from jori.cli.launch import runner_for
+    from jori.cli.terminal import print_warnings
+    from jori.infra import storage
+    from jori.tasks.export import write
+
+    output, to = storage.absolute(output), storage.absolute(to)
+    with runner_for(write.check_export(output, format, to, table)) as runner:
+        exported = write.export(runner, output, format, to, table)
+    print_warnings(exported.warnings)
+    print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
+
+
+@app.command()
+def gc(
+    output: Output, delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False
+) -> None:
+    """List, or remove, old versions and unused cache."""
+    from jori.cli.terminal import print_sweep
+    from jori.infra import storage
+    from jori.tasks.garbage import find_garbage
+
+    sweep = find_garbage(storage.absolute(output))
+    if delete:
+        for item in sweep.garbage:
+            storage.delete([file.path for file in item.files])
+    print_sweep(sweep, delete)
+
+
+def _open(output: str) -> tuple[str, "Manifest"]:
+    from jori.infra import storage, versions
+
+    output = storage.absolute(output)
+    return output, versions.current(output)

@@ -11,14 +11,20 @@ class Flow(NamedTuple):
 
     settings: str
     check_input: str
+    warm_up: str
     flow: str
+    rules: str
+    forecast: str
 
 
 FLOWS = {
     "interleaved": Flow(
         "jori.schemas.interleaved:InterleavedSettings",
         "jori.tasks.interleaved.measure:check_input",
+        "jori.tasks.interleaved.measure:warm_up",
         "jori.flows.interleaved:interleaved",
+        "jori.tasks.interleaved.rules:all_rules",
+        "jori.tasks.interleaved.tune:forecast",
     ),
 }
 

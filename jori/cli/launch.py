@@ -1,14 +1,18 @@
 """Starts the engines around one run."""
 
-from jori.cli import describe
+from contextlib import AbstractContextManager, nullcontext
+
 from jori.cli.flows import load
 from jori.infra.cluster import cluster
-from jori.infra.errors import UserError
+from jori.infra.errors import UserError, describe
 from jori.infra.prefect_server import prefect_server
 from jori.infra.progress import console
+from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.run import prepare_run
+
+_WORTH_A_CLUSTER_BYTES = 4 << 20  # of Parquet; the images that it names are most of the work
 
 
 def launch(flow: str, source: str, output: str, settings: FlowSettings) -> Manifest:
@@ -22,8 +26,15 @@ def launch(flow: str, source: str, output: str, settings: FlowSettings) -> Manif
     source, output = run.source.given, run.output
     console.print(f"Reading {len(run.source.stamps):,} file(s) from {source}")
     try:
-        with cluster(settings.workers), prefect_server():
-            return load(flow, "flow")(source, output, settings)
+        with cluster(settings.workers) as runner:
+            runner.warm_up(load(flow, "warm_up"))  # while Prefect starts
+            with prefect_server():
+                return load(flow, "flow")(source, output, settings)
     except KeyboardInterrupt:
         console.print("Stopped. The same command goes on from the finished shards.")
         raise
+
+
+def runner_for(size: int) -> AbstractContextManager[Runner]:
+    """Ray for a job of `size` bytes, unless starting it would take longer than it saves."""
+    return cluster(None) if size > _WORTH_A_CLUSTER_BYTES else nullcontext(InProcess())

@@ -1,12 +1,20 @@
 """What commands print on stdout."""
 
+import json
+import sys
+from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
 
 from jori.schemas.manifest import Manifest, Stage
+
+if TYPE_CHECKING:
+    from jori.tasks.garbage import Sweep
 
 # Users' text is never read as markup.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -38,3 +46,39 @@ def print_version(output: str, manifest: Manifest) -> None:
         f"measured {manifest.work.measured:,}."
     )
     print(f"Report: {output}/{manifest.report}")
+
+
+def print_forecast(now: Sequence[Stage], then: Sequence[Stage], unknown: Sequence[str]) -> None:
+    funnel = table("stage", " in", " rejected", " now", "changes")
+    for before, after in zip(now, then, strict=True):
+        changes = Counter(after.reasons)
+        changes.subtract(before.reasons)
+        changed = ", ".join(f"{reason} {change:+,}" for reason, change in changes.items() if change)
+        funnel.add_row(after.name, f"{after.entered:,}", f"{after.rejected:,}", f"{before.rejected:,}", changed)
+    out.print(funnel)
+    about = "up to about " if unknown else ""
+    total = f"{then[0].entered:,} {then[0].unit}"
+    print(f"\nWould keep {about}{kept(then):,} of {total} ({kept(then) - kept(now):+,} on the current {kept(now):,}).")
+    for sentence in unknown:
+        print(sentence)
+
+
+def print_sweep(sweep: "Sweep", deleted: bool) -> None:
+    for item in sweep.garbage:
+        size = decimal(sum(file.size for file in item.files))
+        print(f"{'Removed' if deleted else 'Can remove'} {item.what}: {len(item.files):,} files, {size}")
+    for sentence in sweep.spared:
+        print(sentence)
+    if not sweep.garbage:
+        print("Nothing to remove.")
+    elif not deleted:
+        print("Nothing was removed; add --delete to do so.")
+
+
+def print_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        print(f"jori: warning: {warning}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, ensure_ascii=False))

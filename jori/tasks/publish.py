@@ -151,6 +151,8 @@ def seal_version(
 
 def commit(run: Run, version: Manifest) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
-    manifest = version.model_copy(update={"work": run.work, "settings": run.settings.model_dump(mode="json")})
+    manifest = version.model_copy(
+        update={"work": run.work, "warnings": run.warnings, "settings": run.settings.model_dump(mode="json")}
+    )
     versions.commit(run.output, manifest, run.head)
     return manifest

@@ -1,7 +1,7 @@
 """Thresholds as data. Signals are measured once; rules decide from them, and the report draws them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,10 @@ class Rule(NamedTuple):
     def is_minimum(self) -> bool:
         return ".min_" in self.setting
 
+    def breaks(self, value: Any) -> Any:
+        """For one value, or for each of an array."""
+        return self.threshold is not None and (value < self.threshold if self.is_minimum else value > self.threshold)
+
 
 def first_broken(signals: pa.Table, rules: Sequence[Rule]) -> tuple[np.ndarray, np.ndarray]:
     """For each row, the index of the first rule that it breaks (or -1) and its value there. A null breaks none."""
@@ -28,7 +32,7 @@ def first_broken(signals: pa.Table, rules: Sequence[Rule]) -> tuple[np.ndarray, 
     for index, rule in reversed(list(enumerate(rules))):
         if rule.threshold is not None:
             signal = signals[rule.signal].to_numpy()
-            breaks = signal < rule.threshold if rule.is_minimum else signal > rule.threshold
+            breaks = rule.breaks(signal)
             broken[breaks], values[breaks] = index, signal[breaks]
     return broken, values
 

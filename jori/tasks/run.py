@@ -1,5 +1,6 @@
 """One run of a curation flow: what it reads, where it writes and who does the work."""
 
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from jori.schemas.manifest import Work
 from jori.tasks.sources import Source, find_source
 
 AnySettings = TypeVar("AnySettings", bound=FlowSettings)
+_SECONDS_A_SIGN_OF_LIFE = 3600
 
 
 @dataclass
@@ -29,8 +31,8 @@ class Run(Generic[AnySettings]):
     previous: Lineage | None
     runner: Runner
     scratch: str
+    warnings: list[str]
     work: Work = field(default_factory=Work)
-    warnings: list[str] = field(default_factory=list)
 
     @property
     def chunk_bytes(self) -> int:
@@ -55,14 +57,25 @@ def prepare_run(flow: str, source: str, output: str, settings: AnySettings) -> R
                 f"{output}, such as {min(lacking)}. If that is meant, add --set allow_shrink=true."
             )
     scratch = f"{output}/cache/scratch/{uuid.uuid4().hex}"
-    return Run(flow, found, output, settings, head, previous, InProcess(), scratch)
+    return Run(flow, found, output, settings, head, previous, InProcess(), scratch, list(found.warnings))
 
 
 @contextmanager
 def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]:
+    """While a run works, a fresh file in its scratch folder keeps `jori gc` away."""
     run.runner = runner
+    done = threading.Event()
+
+    def keep_fresh() -> None:
+        while not done.wait(_SECONDS_A_SIGN_OF_LIFE):
+            with suppress(OSError):
+                storage.write(f"{run.scratch}/alive", b"")
+
+    storage.write(f"{run.scratch}/alive", b"")
+    threading.Thread(target=keep_fresh, daemon=True).start()
     try:
         yield run
     finally:
+        done.set()
         with suppress(OSError):  # `jori gc` takes what a failing store keeps
             storage.delete_folder(run.scratch)

@@ -14,6 +14,11 @@ def is_url(reference: str) -> bool:
     return reference[:8].lower().startswith(("http://", "https://", "//"))
 
 
+def receipt_key(url: str) -> str:
+    """By URL alone, so that neither a changed shard nor a new jori downloads anything twice."""
+    return fingerprint(url)
+
+
 def find_urls(
     output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, Look]
 ) -> dict[str, Look]:
@@ -21,9 +26,8 @@ def find_urls(
         return dict.fromkeys(urls, Look(problem="not_downloaded"))
     from jori.tasks.images.download import download
 
-    # Receipts are keyed by URL alone, so that neither a changed shard nor a new jori downloads anything twice.
     def receipt(url: str) -> str:
-        key = fingerprint(url)
+        key = receipt_key(url)
         return f"{output}/cache/downloads/{key[:2]}/{key}"
 
     def recall(url: str) -> Look | None:

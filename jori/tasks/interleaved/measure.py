@@ -65,6 +65,10 @@ def check_input(run: Run[InterleavedSettings]) -> None:
         next(_rows(records, True, run.settings.columns), None)
 
 
+def warm_up() -> None:
+    measure_records(measuring(InterleavedSettings()), iter(()), False)
+
+
 def measure_documents(run: Run[InterleavedSettings]) -> Measured:
     return measure_source(run, partial(measure_records, measuring(run.settings)), measuring(run.settings))
 
@@ -111,7 +115,7 @@ def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]
 
 def _row(record: Record, columns: ColumnSettings) -> _Row:
     if isinstance(record.fields, BadRow):
-        return _Row(None, record.file, record.row, record.fields.reason, record.fields.detail)
+        return _Row(record.fields.id, record.file, record.row, record.fields.reason, record.fields.detail)
     place = read_id(record.fields, columns), record.file, record.row
     try:
         document = read_document(record.fields, columns)

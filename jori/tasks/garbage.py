@@ -1,0 +1,107 @@
+"""Finds what an output folder no longer needs. It only ever names files that jori itself can make again."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from jori.infra import storage, versions
+from jori.infra.storage import File
+from jori.tasks.images.remote import is_url, receipt_key
+
+SPARED_SECONDS = 24 * 3600
+_IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/"
+_NAMED_BY_HASH = "[0-9a-f]{2}/[0-9a-f]{32}"
+
+
+class Garbage(NamedTuple):
+    what: str
+    files: list[File]
+
+
+class Sweep(NamedTuple):
+    garbage: list[Garbage]
+    spared: list[str]  # sentences on what stays, and why
+
+
+def find_garbage(output: str) -> Sweep:
+    current = versions.current(output).version
+    cutoff = time.time() - SPARED_SECONDS
+    scratch = storage.list_files(f"{output}/cache/scratch")
+    if any(file.modified > cutoff for file in scratch):
+        # A run may go back to any old version, cache entry or image without touching it.
+        return Sweep([], ["Everything stays: a run is under way, or was killed less than a day ago."])
+
+    pinned = {_name_below(f"{output}/pins", file) for file in storage.list_files(f"{output}/pins")}
+    by_version = defaultdict(list)
+    for file in _list(f"{output}/versions", _IN_A_VERSION):
+        by_version[_name_below(f"{output}/versions", file)].append(file)
+    garbage, spared, staying = [], [], []
+    for version, files in by_version.items():
+        young = any(file.modified > cutoff for file in files)
+        why = "current" if version == current else "pinned" if version in pinned else "under a day old" * young
+        if why:
+            staying.append(version)
+            spared.append(f"Version {version} stays: it is {why}.")
+        else:
+            # Its manifest goes first, so that a half-deleted version never passes for a whole one.
+            garbage.append(
+                Garbage(f"version {version}", sorted(files, key=lambda file: "manifest.json" not in file.path))
+            )
+
+    used = {
+        f"{output}/{name}"
+        for lineage in filter(None, (versions.read_lineage(output, version) for version in staying))
+        for shard in lineage.shards
+        for name in (shard.signals, shard.looks)
+    }
+    cached = [file for step in ("signals", "images") for file in storage.list_files(f"{output}/cache/{step}")]
+    partial = [file for version in staying for file in by_version[version] if file.path.endswith(".partial")]
+    paths = (file.path for version in staying for file in by_version[version])
+    receipts, images = _unused_images(output, [path for path in paths if re.search(r"/signals/\d+\.parquet$", path)])
+    others = {
+        "unused cache": [*(file for file in cached if file.path not in used), *receipts],
+        "unused images": images,
+        "leftovers of stopped runs": [*scratch, *partial],
+    }
+    garbage += [Garbage(what, [file for file in files if file.modified <= cutoff]) for what, files in others.items()]
+    return Sweep([item for item in garbage if item.files], spared)
+
+
+def _list(folder: str, pattern: str) -> list[File]:
+    return storage.list_files(folder, lambda name: bool(re.match(pattern, name)))
+
+
+def _name_below(folder: str, file: File) -> str:
+    return file.path.removeprefix(f"{folder}/").partition("/")[0]
+
+
+def _short_hash(path: str) -> int:
+    """Stored images and receipts are named by a hash; 64 bits of each stand for it here, to save memory."""
+    return int(path.rpartition("/")[2][:16], 16)
+
+
+def _unused_images(output: str, signal_files: Sequence[str]) -> tuple[list[File], list[File]]:
+    stores = [_list(f"{output}/{folder}", _NAMED_BY_HASH) for folder in ("cache/downloads", "images")]
+    if not any(stores):
+        return [], []
+    used = np.concatenate([np.empty(0, np.uint64), *storage.overlapped(output, _hashes_used, signal_files)])
+
+    def unused(files: list[File]) -> list[File]:
+        needed = np.isin(np.array([_short_hash(file.path) for file in files], np.uint64), used)
+        return [file for file, is_needed in zip(files, needed, strict=True) if not is_needed]
+
+    return unused(stores[0]), unused(stores[1])
+
+
+def _hashes_used(path: str) -> np.ndarray:
+    images = pc.list_flatten(pq.read_table(pa.BufferReader(storage.read(path)), columns=["images"])["images"])
+    names = pc.struct_field(images, "hash").drop_null().to_pylist()
+    names += [receipt_key(url) for url in pc.struct_field(images, "reference").drop_null().to_pylist() if is_url(url)]
+    return np.array([_short_hash(name) for name in names], np.uint64)
