@@ -106,11 +106,12 @@ def export(
     from jori.cli.launch import runner_for
     from jori.cli.terminal import print_warnings
     from jori.infra import storage
-    from jori.tasks.export import write
+    from jori.tasks.export.write import check_export
+    from jori.tasks.export.write import export as write_export
 
     output, to = storage.absolute(output), storage.absolute(to)
-    with runner_for(write.check_export(output, format, to, table)) as runner:
-        exported = write.export(runner, output, format, to, table)
+    with runner_for(check_export(output, format, to, table)) as runner:
+        exported = write_export(runner, output, format, to, table)
     print_warnings(exported.warnings)
     print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
 

@@ -24,7 +24,7 @@ def curation(flow: str, source: str, output: str, settings: AnySettings) -> Iter
 
 
 def step(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Inside a flow, run a function as a Prefect task. It fans out plain Ray tasks, which cost a hundredth as much each."""
+    """Inside a flow, run a function as a Prefect task. It fans out plain Ray tasks, which are far cheaper."""
     if FlowRunContext.get() is None:
         return function(*arguments)
     as_task = task(name=function.__name__, cache_policy=NO_CACHE, persist_result=False)

@@ -105,6 +105,10 @@ def _confined_stat(root: str) -> Callable[[str], storage.File | None]:
 
     @functools.cache
     def stays_inside(path: str) -> bool:
+        if len(path) <= len(root):
+            return True
+        if not os.path.islink(path) and stays_inside(path.rpartition("/")[0]):  # noqa: PTH114
+            return True
         return f"{os.path.realpath(path)}/".startswith(real_root)
 
     def stat(path: str) -> storage.File | None:

@@ -130,6 +130,7 @@ def _mean_rows(
     """For each text, the mean row of its known words and of the 2- to 4-character pieces of "<word>"."""
     means = np.zeros((len(offsets) - 1, _WIDTH))
     grams, rows = np.empty(3 * len(points) + 3, np.uint32), np.empty(4 * len(points) + 4, np.uint16)
+    found = np.empty_like(grams)
     opened = _feed(_BASIS, _OPEN)
     for text in range(len(means)):
         at, gram_count, row_count = offsets[text], 0, 1
@@ -153,14 +154,16 @@ def _mean_rows(
                 rows[row_count] = word_rows[_slot_of(word_keys, key)]
                 row_count += rows[row_count] != 0
         # Separate loops without branches let these scattered reads overlap.
+        for index in range(gram_count):
+            grams[index] = np.uint32(grams[index] % np.uint32(_BUCKETS))
         hits = np.uint64(0)
         for index in range(gram_count):
-            bucket = np.uint32(grams[index] % np.uint32(_BUCKETS))
-            grams[hits] = bucket
+            bucket = grams[index]
+            found[hits] = bucket
             hits += np.uint64(kept_buckets[bucket >> np.uint32(3)] >> (bucket & np.uint32(7)) & np.uint32(1))
-        for bucket in grams[:hits]:
-            rows[row_count] = row_of_bucket[bucket]
-            row_count += 1
+        for index in range(hits):
+            rows[row_count + index] = row_of_bucket[found[index]]
+        row_count += int(np.int64(hits))
         total = means[text]
         for row in rows[:row_count]:
             for column in range(_WIDTH):
