@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from jori.cli.flows import load
 from jori.infra.cluster import cluster
 from jori.infra.errors import UserError, describe
-from jori.infra.prefect_server import prefect_server
+from jori.infra.prefect_server import configured_prefect
 from jori.infra.progress import console
 from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
@@ -26,9 +26,9 @@ def launch(flow: str, source: str, output: str, settings: FlowSettings) -> Manif
     source, output = run.source.given, run.output
     console.print(f"Reading {len(run.source.stamps):,} file(s) from {source}")
     try:
-        with cluster(settings.workers) as runner:
+        with configured_prefect() as prefect, cluster(settings.workers) as runner:
             runner.warm_up(load(flow, "warm_up"))  # while Prefect starts
-            with prefect_server():
+            with prefect:
                 return load(flow, "flow")(source, output, settings)
     except KeyboardInterrupt:
         console.print("Stopped. The same command goes on from the finished shards.")

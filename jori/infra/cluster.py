@@ -4,9 +4,10 @@ import itertools
 import logging
 import os
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import chdir, contextmanager
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -70,6 +71,9 @@ class RayRunner:
 @contextmanager
 def cluster(workers: int | None) -> Iterator[RayRunner]:
     """Connect for the length of the block, unless this process is connected already."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield RayRunner(workers)
+        return
     address = os.environ.get("RAY_ADDRESS", "").strip()
     own = address in ("", "local")
     # Ray reads these when it is imported.
@@ -77,18 +81,17 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
     if own:
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
-    import ray
 
-    with ExitStack() as stack:
-        if not ray.is_initialized():
-            # Ray's socket paths must be short, so TMPDIR will not do.
-            folder = stack.enter_context(private_folder(os.environ.get("RAY_TMPDIR", "/tmp")))
-            stack.callback(_shut_down)
+    # Ray's socket paths must be short, so TMPDIR will not do.
+    with private_folder(os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
+        try:
             # Ray's processes start in the driver's folder and import from it, where a user's files could shadow any
             # module. Ray also takes SIGTERM for itself, which it has no need of.
             with chdir(folder), patch("ray._private.utils.set_sigterm_handler"):
                 _start(workers, str(folder)) if own else _join(address)
-        yield RayRunner(workers)
+            yield RayRunner(workers)
+        finally:
+            _shut_down()
 
 
 def _start(workers: int | None, folder: str) -> None:

@@ -8,7 +8,7 @@ import socket
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,27 +32,54 @@ _PRIVATE = {
 
 
 @contextmanager
-def prefect_server() -> Iterator[None]:
-    """Must come before anything imports Prefect."""
+def configured_prefect() -> Iterator[AbstractContextManager[None]]:
+    """Sets the environment, and yields the context in which Prefect is up.
+
+    Enter this before Prefect is imported and before Ray starts: changing the environment under Ray's threads can
+    crash the process.
+    """
     os.environ.update(_ALWAYS | {name: os.environ[name] for name in _ALWAYS if name in os.environ})
-    with ExitStack() as stack:
-        gc.disable()  # importing Prefect makes a million objects and no garbage
-        if address := os.environ.get("PREFECT_API_URL"):
-            _check_reachable(address)
-        else:
-            stack.enter_context(_private_server(stack.enter_context(private_folder())))
+    if address := os.environ.get("PREFECT_API_URL"):
+        yield _using(_named_server(address))
+        return
+    with private_folder() as home, socket.create_server(("127.0.0.1", 0)) as listener:
+        database, template = home / "prefect.db", _template_path()
+        with suppress(OSError):
+            shutil.copyfile(template, database)
+        password = f"jori:{secrets.token_hex(16)}"  # other users of this machine stay out
+        os.environ.update(
+            _PRIVATE,
+            PREFECT_HOME=str(home),
+            PREFECT_API_URL=f"http://127.0.0.1:{listener.getsockname()[1]}/api",
+            PREFECT_API_AUTH_STRING=password,
+            PREFECT_SERVER_API_AUTH_STRING=password,
+            PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
+            PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(not database.exists()),
+            no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),  # noqa: SIM112
+        )
+        yield _using(_private_server(listener, database, template))
+
+
+@contextmanager
+def _using(server: AbstractContextManager[None]) -> Iterator[None]:
+    gc.disable()  # importing Prefect makes a million objects and no garbage
+    with server:
         gc.freeze()
         gc.enable()
-        stack.callback(_drain_clients)
-        yield
+        try:
+            yield
+        finally:
+            _drain_clients()
 
 
-def _check_reachable(address: str) -> None:
+@contextmanager
+def _named_server(address: str) -> Iterator[None]:
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
         if problem := client.api_healthcheck():
             raise RunError(f"Cannot reach the Prefect server at {address}: {problem}")
+    yield
 
 
 def _template_path() -> Path:
@@ -61,27 +88,12 @@ def _template_path() -> Path:
 
 
 @contextmanager
-def _private_server(home: Path) -> Iterator[None]:
+def _private_server(listener: socket.socket, database: Path, template: Path) -> Iterator[None]:
     """Served from a thread, so it cannot outlive this process and shares its imports."""
-    database, template = home / "prefect.db", _template_path()
-    migrated = template.is_file()
-    if migrated:
-        shutil.copyfile(template, database)
-    listener = socket.create_server(("127.0.0.1", 0))
-    password = f"jori:{secrets.token_hex(16)}"  # other users of this machine stay out
-    os.environ.update(
-        _PRIVATE,
-        PREFECT_HOME=str(home),
-        PREFECT_API_URL=f"http://127.0.0.1:{listener.getsockname()[1]}/api",
-        PREFECT_API_AUTH_STRING=password,
-        PREFECT_SERVER_API_AUTH_STRING=password,
-        PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
-        PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(not migrated),
-        no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
-    )
     import uvicorn
     from prefect.server.api.server import create_app
 
+    migrated = database.exists()
     server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True), log_config=None, timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, args=([listener],), name="prefect-server", daemon=True)
     thread.start()
