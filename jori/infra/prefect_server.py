@@ -55,7 +55,7 @@ def configured_prefect() -> Iterator[AbstractContextManager[None]]:
             PREFECT_SERVER_API_AUTH_STRING=password,
             PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
             PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(not database.exists()),
-            no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),  # noqa: SIM112
+            no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
         )
         yield _using(_private_server(listener, database, template))
 

@@ -41,7 +41,7 @@ LINE = np.dtype(
 _PRIME = np.uint64(0x100000001B3)
 _SEED = np.uint64(0xCBF29CE484222325)
 _DOT, _HASH, _AT, _COLON, _SLASH, _COMMA, _HYPHEN, _BULLET, _DOTS, _DA = map(ord, ".#@:/,-•…다")
-_QUOTE, _APOSTROPHE, _LESS, _GREATER = map(ord, "\"'<>")
+_QUOTE, _APOSTROPHE, _LESS, _GREATER, _OPEN, _CLOSE = map(ord, "\"'<>()")
 _MOST_PIECES = 10  # a stem, and a tail of each role
 
 
@@ -107,6 +107,17 @@ def _end_of_number(points: np.ndarray, table: np.ndarray, at: int) -> int:
 
 
 @helper
+def _end_of_label(points: np.ndarray, table: np.ndarray, at: int) -> int:
+    """The labels (1) and (가) stay whole; any other opening bracket stands alone."""
+    end = at + 1
+    if points[at] == _OPEN:
+        end = end + 1 if _class_of(table, points[end]) == HANGUL else _end_of_run(points, table, end, DIGIT)
+        if at + 1 < end <= at + 3 and points[end] == _CLOSE:
+            return end + 1
+    return at + 1
+
+
+@helper
 def _peel(
     points: np.ndarray,
     start: int,
@@ -138,7 +149,7 @@ def _peel(
                 break
             roles = found & allowed
             shortest_stem = 0 if found & korean.FUSED else 1
-            if roles & -roles >= korean.VERB:
+            if roles & -roles >= korean.VERB or found & (korean.LONG_STEM | korean.FUSED) == korean.LONG_STEM:
                 shortest_stem = 2 if found & korean.LONG_STEM else 1
             if roles and (stem >= shortest_stem or attached):
                 size, trait = length, found
@@ -202,10 +213,12 @@ def _scan(
                         end = _end_of_latin(points, table, at + 1)
                         hash_marks += point == _HASH
                         flag = WORD | ALPHABETIC
-                    elif kind == DIGIT:
-                        end = _end_of_number(points, table, at)
+                    elif kind == DIGIT or (point == _HASH and _class_of(table, points[at + 1]) == DIGIT):
+                        end = _end_of_number(points, table, at + 1)
+                        hash_marks += point == _HASH
+                        end += at == first and points[end] in (_DOT, _CLOSE)  # an item's number
                     elif kind == SINGLE:
-                        end = at + 1
+                        end = _end_of_label(points, table, at)
                     elif kind == LETTER:
                         end = _end_of_run(points, table, at, LETTER)
                         flag = WORD | ALPHABETIC
