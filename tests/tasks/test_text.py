@@ -46,7 +46,8 @@ def odd_texts(seed, count=300):
         ("그리고 모든 것이다", "그리고 모든 것 이 다"),
         ("node.js 1.2.3 2024-01-15", "node.js 1.2.3 2024-01-15"),
         ('"https://example.com/a?b=1"에서', '" https://example.com/a?b=1 " 에서'),
-        ("x === f(1);", "x === f ( 1 ) ;"),
+        ("x === f(y);", "x === f ( y ) ;"),
+        ("1. (가) #12 (주식)", "1. (가) #12 ( 주식 )"),
     ],
 )
 def test_particles_and_endings_are_split_off(text, tokens):

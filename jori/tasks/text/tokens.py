@@ -42,6 +42,7 @@ _PRIME = np.uint64(0x100000001B3)
 _SEED = np.uint64(0xCBF29CE484222325)
 _DOT, _HASH, _AT, _COLON, _SLASH, _COMMA, _HYPHEN, _BULLET, _DOTS, _DA = map(ord, ".#@:/,-•…다")
 _QUOTE, _APOSTROPHE, _LESS, _GREATER, _OPEN, _CLOSE = map(ord, "\"'<>()")
+_CURLY_APOSTROPHE = ord("’")
 _MOST_PIECES = 10  # a stem, and a tail of each role
 
 
@@ -83,13 +84,13 @@ def _end_of_address(points: np.ndarray, at: int) -> int:
 
 @helper
 def _end_of_latin(points: np.ndarray, table: np.ndarray, at: int) -> int:
-    """URLs, e-mail addresses and dotted names stay whole."""
+    """URLs, e-mail addresses, dotted names and contractions stay whole."""
     while True:
         at = _end_of_run(points, table, at, LATIN)
         point = points[at]
         if point == _COLON and points[at + 1] == _SLASH and points[at + 2] == _SLASH:
             return _end_of_address(points, at)
-        if (point != _DOT and point != _AT) or _class_of(table, points[at + 1]) != LATIN:
+        if point not in (_DOT, _AT, _APOSTROPHE, _CURLY_APOSTROPHE) or _class_of(table, points[at + 1]) != LATIN:
             return at
         at += 1
 
