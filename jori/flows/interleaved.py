@@ -25,8 +25,10 @@ def make_version(run: Run[InterleavedSettings]) -> Manifest:
     images = step(look_at_images, run, measured)
     version = version_id(run, images.digest)
     manifest = versions.finished(run.output, version)
-    if manifest is None:
+    # Only writing can bring back an embedded image that has gone from OUTPUT.
+    if manifest is None or images.embedded:
         judged = step(judge, run.runner, run.output, run.scratch, images.shards, run.settings)
         written = step(write_documents, run, version, measured, judged)
-        manifest = step(seal_version, run, version, measured, written, STAGES, "documents", all_rules(run.settings))
+        rules = all_rules(run.settings)
+        manifest = manifest or step(seal_version, run, version, measured, written, STAGES, "documents", rules)
     return step(commit, run, manifest)

@@ -7,7 +7,7 @@ import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, redirect_stdout
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -83,7 +83,8 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
 
     # Ray's socket paths must be short, so TMPDIR will not do.
-    with private_folder(os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
+    # It prints its warnings on stdout, which belongs to the command's result.
+    with private_folder(os.environ.get("RAY_TMPDIR", "/tmp")) as folder, redirect_stdout(sys.stderr):
         try:
             # Ray's processes start in the driver's folder and import from it, where a user's files could shadow any
             # module. Ray also takes SIGTERM for itself, which it has no need of.

@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jori.infra import storage
 from jori.infra.exchange import Inbox, gather, route, scatter
 from jori.infra.hashing import fingerprint
+from jori.infra.runner import batches
 from jori.schemas.lineage import Shard
 from jori.schemas.manifest import Stage
 from jori.schemas.tables import VERDICT
@@ -33,6 +35,7 @@ class Ledger(NamedTuple):
     table: Inbox
     rows: dict[str, int]  # of each table in the version
     digests: dict[str, str]  # equal digests mean equal files
+    images_stored: bool  # whether OUTPUT has the embedded images of its kept rows
 
 
 def final_table(judged: Judged) -> pa.Table:
@@ -50,7 +53,7 @@ def count_reasons(table: pa.Table) -> Reasons:
     return Counter({(row["stage"], row["reason"]): row["count_all"] for row in counts.to_pylist()})
 
 
-def settle(scratch: str, writing_settings: Any, judged: Judged) -> tuple[list[Ledger], Reasons]:
+def settle(output: str, scratch: str, writing_settings: Any, judged: Judged) -> tuple[list[Ledger], Reasons]:
     table = final_table(judged)
     counts = [shard.rows for shard in judged.shards]
     inboxes = route([scatter(scratch, table, np.repeat(np.arange(len(counts)), counts), len(counts))])
@@ -63,8 +66,15 @@ def settle(scratch: str, writing_settings: Any, judged: Judged) -> tuple[list[Le
         contents = {"kept": (kept, writing_settings), "rejected": (rejected, writing_settings), "signals": (own, None)}
         sizes = {name: len(content[0]) for name, content in contents.items()}
         digests = {name: fingerprint(name, shard.signals, content) for name, content in contents.items()}
-        ledgers.append(Ledger(shard, inbox, sizes, digests))
+        images = [image for row in kept for image in row[-1] if not image["reference"] and not image["problem"]]
+        ledgers.append(Ledger(shard, inbox, sizes, digests, _all_stored(output, images)))
     return ledgers, count_reasons(table)
+
+
+def _all_stored(output: str, images: list[dict[str, Any]]) -> bool:
+    paths = {f"{output}/{image['location']}" for image in images}
+    some = batches(paths, lambda _: 1, storage.REQUESTS_AT_ONCE)
+    return all(all(storage.overlapped(output, storage.stat, batch)) for batch in some)
 
 
 def funnel(stages: Sequence[str], unit: str, reasons: Reasons) -> list[Stage]:

@@ -47,7 +47,7 @@ def version_id(run: Run, *other_inputs: Any) -> str:
 def write_tables(
     run: Run, version: str, measured: Measured, judged: list[Judged], build: Build, writing_settings: Any
 ) -> Written:
-    settled = run.runner.map("verdicts", partial(settle, run.scratch, writing_settings), judged)
+    settled = run.runner.map("verdicts", partial(settle, run.output, run.scratch, writing_settings), judged)
     ledgers = [ledger for group, _ in settled for ledger in group]
     done = versions.files_of(run.output, version)  # by a run that was stopped
     reusable = {}
@@ -64,10 +64,11 @@ def write_tables(
         tables[table] = Table(rows=sum(ledger.rows[table] for ledger in filled), files=names)
         for ledger, name in zip(filled, names, strict=True):
             files[digest := ledger.digests[table]] = name
-            if name not in done and digest in reusable:
-                links.append((f"{run.output}/{reusable[digest]}", f"{run.output}/{name}"))
-            elif name not in done:
+            at_hand = name in done or digest in reusable
+            if not at_hand or (table == "kept" and not ledger.images_stored):
                 unbuilt[ledger.shard][table] = f"{run.output}/{name}"
+            elif name not in done:
+                links.append((f"{run.output}/{reusable[digest]}", f"{run.output}/{name}"))
 
     run.runner.map("link", _link, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
     _build_all(run, measured, build, [(ledgers[shard.number], paths) for shard, paths in unbuilt.items()])

@@ -109,10 +109,25 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_rows(corpus, tm
     assert not (tmp_path / "manifest.json").exists()
 
     finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/signals/*.arrow")}
-    manifest = finish(start(source, tmp_path, *MANY_SHARDS, "--set", f"workers={workers}")[0])
+    manifest = finish(
+        start(source, tmp_path, *MANY_SHARDS, "--set", f"workers={workers}", PYTHONHASHSEED=str(stop.value))[0]
+    )
     assert read_result(tmp_path)[1:] == expected[1:]
     assert manifest["work"]["measured"] < 6000 - 10 * len(finished)
     assert all(path.stat().st_mtime_ns == stamp for path, stamp in finished.items())
+
+
+def test_a_worker_killed_while_it_writes_costs_no_row_and_doubles_none(corpus, tmp_path):
+    source, expected = corpus
+    process, family = start(source, tmp_path, *MANY_SHARDS)
+    wait_until(lambda: any(tmp_path.glob("cache/signals/*.arrow")))
+    workers = [member for member in family() if member.name().startswith(("ray::_call", "ray::IDLE"))]
+    wait_until(lambda: any(tmp_path.glob("versions/*/kept/*.parquet")))
+    assert workers and not (tmp_path / "manifest.json").exists()
+    for worker in workers:
+        worker.kill()
+    finish(process)
+    assert read_result(tmp_path)[1:] == expected[1:]
 
 
 def test_a_file_found_unreadable_in_mid_run_gets_one_message_and_changes_nothing(tmp_path):

@@ -168,6 +168,10 @@ def test_embedded_images_of_kept_documents_are_stored_by_content(source):
     assert first == second and not Path(first).is_absolute()
     assert [path.read_bytes() for path in (source.parent / "out/images").rglob("*.*")] == [photo(seed=1)]
 
+    (source.parent / "out" / first).unlink()
+    assert run(source, None).manifest.version == result.manifest.version
+    assert (source.parent / "out" / first).read_bytes() == photo(seed=1)
+
 
 @pytest.fixture
 def site():
@@ -202,6 +206,23 @@ def test_a_download_is_made_once_and_a_failed_one_is_tried_in_the_next_run(sourc
     files["/b.jpg"] = photo(seed=2)
     assert run(source, rows[::-1], *DOWNLOAD).kept_ids == ["a", "b"]
     assert sorted(requests) == ["/a.jpg", "/b.jpg", "/b.jpg"]
+
+
+def test_an_error_page_is_asked_for_again_but_an_svg_is_not(source, site):
+    address, files, requests = site
+    files |= {"/b.jpg": b"<html><svg/>Back soon</html>", "/c.jpg": b"", "/d.svg": b"<svg/>"}
+    rows = [document("post", article(0), [address + name for name in files])]
+    assert problems(run(source, rows, *DOWNLOAD)) == [None, *["not_an_image"] * 3]
+    files |= {"/b.jpg": photo(seed=2), "/c.jpg": photo(seed=3)}
+    assert problems(run(source, None, *DOWNLOAD)) == [None, None, None, "not_an_image"]
+    assert sorted(requests[4:]) == ["/b.jpg", "/c.jpg"]
+
+
+def test_a_lower_size_limit_also_holds_for_what_was_downloaded(source, site):
+    address, _, requests = site
+    run(source, [document("post", article(0), [f"{address}/a.jpg", "good.jpg"])], *DOWNLOAD)
+    assert problems(run(source, None, *DOWNLOAD, "images.download_max_mb=0.001")) == ["download_too_large", None]
+    assert problems(run(source, None, *DOWNLOAD)) == [None, None] and len(requests) == 1
 
 
 def test_private_addresses_need_their_own_setting(source, site):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 
 import pytest
@@ -58,6 +59,13 @@ def test_a_setting_that_changes_a_signal_measures_again(source):
     run(source)
     changed = run(source, "lines.short_line_chars=500")
     assert changed.manifest.work.measured == 12 and not changed.kept
+
+
+def test_shards_never_share_a_cache_entry_however_alike_their_files_look(source):
+    for name in ("x/a", "y/a"):
+        path = write_jsonl(source / f"{name}.jsonl", [document(name, article(0))])
+        os.utime(path, (0, 0))
+    assert {"x/a", "y/a"} <= {row["id"] for row in run(source).signals}
 
 
 def test_new_code_measures_again(source, monkeypatch):

@@ -124,7 +124,7 @@ def delete(paths: Sequence[str]) -> None:
     for path in paths:
         with suppress(FileNotFoundError):
             os.unlink(path)
-    for folder in {os.path.dirname(path) for path in paths}:
+    for folder in sorted({os.path.dirname(path) for path in paths}, reverse=True):  # inner ones first
         with suppress(OSError):  # it still holds files
             os.rmdir(folder)
 

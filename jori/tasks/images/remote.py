@@ -19,12 +19,21 @@ def receipt_key(url: str) -> str:
     return fingerprint(url)
 
 
+def _may_pass(look: Look, content: bytes) -> bool:
+    """A stopped transfer or an error page may be gone by the next run. An SVG will still be one."""
+    opening = content[:2000].lower()
+    is_svg = b"<svg" in opening and b"<html" not in opening
+    return look.problem == "broken" or (look.problem == "not_an_image" and not is_svg)
+
+
 def find_urls(
     output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, Look]
 ) -> dict[str, Look]:
     if not urls or not settings.download:
         return dict.fromkeys(urls, Look(problem="not_downloaded"))
     from jori.tasks.images.download import download
+
+    max_bytes = round(settings.download_max_mb * (1 << 20))
 
     def receipt(url: str) -> str:
         key = receipt_key(url)
@@ -37,15 +46,17 @@ def find_urls(
                 look = Look(**orjson.loads(storage.read(receipt(url))))
             except FileNotFoundError:
                 return None
+        if int(str(look.stamp)) > max_bytes:
+            return Look(problem="download_too_large")
         return look if look.location is None or storage.stat(f"{output}/{look.location}") else None
 
     def keep(address: str, content: bytes) -> None:
-        look = look_at(content)
+        look = look_at(content, stamp=str(len(content)))
         if look.location:
             store_image(output, look.location, content)
         for url in spellings[address]:
-            if look.problem == "broken":  # most likely a transfer that stopped
-                looks[url] = Look(problem="broken")
+            if _may_pass(look, content):
+                looks[url] = Look(problem=look.problem)
             else:
                 storage.write(receipt(url), orjson.dumps(look._asdict()))
                 looks[url] = look
@@ -59,7 +70,7 @@ def find_urls(
         list(spellings),
         keep,
         timeout=settings.download_timeout,
-        max_bytes=round(settings.download_max_mb * (1 << 20)),
+        max_bytes=max_bytes,
         allow_private=settings.allow_private_hosts,
     )
     return looks | {url: Look(problem=reason) for address, reason in failures.items() for url in spellings[address]}

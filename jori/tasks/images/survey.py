@@ -32,6 +32,7 @@ class Survey(NamedTuple):
     root: str
     digest: str  # of the images that this run needed
     found: int
+    embedded: bool
     unfound: Counter[str]  # by cause
     examples: dict[str, str]  # a reference for each cause
 
@@ -41,6 +42,7 @@ class _Seen(NamedTuple):
     digest: str
     rows_measured: int
     found: int
+    embedded: bool
     unfound: Counter[str]
     examples: dict[str, str]
 
@@ -60,6 +62,7 @@ def survey_images(run: Run, measured: Measured, rules: Sequence[Rule], settings:
         root,
         fingerprint([one.digest for one in seen.values()]),
         sum(one.found for one in seen.values()),
+        any(one.embedded for one in seen.values()),
         sum((one.unfound for one in seen.values()), Counter()),
         {cause: reference for one in reversed(seen.values()) for cause, reference in one.examples.items()},
     )
@@ -117,6 +120,7 @@ def _survey_shard(
         fingerprint([image[:-1] for image in needed]),
         len({image[0] for image in opened}),
         len(needed) - len(unfound),
+        any(image["embedded"] for image in images),
         Counter(str(image[-2]) for image in unfound),
         {image[-2]: image[1] for image in reversed(unfound)},
     )

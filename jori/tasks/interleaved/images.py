@@ -20,7 +20,10 @@ _OR_GO_WITHOUT = "To keep documents without images, add --set images.min_images=
 def look_at_images(run: Run[InterleavedSettings], measured: Measured) -> Survey:
     settings = run.settings.images
     if settings.min_images and not any(shard.images for shard in measured.shards):
-        raise UserError(f"No document in {run.source.given} names an image. {_OR_GO_WITHOUT}")
+        raise UserError(
+            f"No document in {run.source.given} names an image. If a field holds them, name it with "
+            f"--set columns.images=FIELD. {_OR_GO_WITHOUT}"
+        )
     survey = survey_images(run, measured, text_rules(run.settings), settings)
     causes = [cause for cause, _ in survey.unfound.most_common()]
     if settings.min_images and causes and not survey.found:
