@@ -129,3 +129,13 @@ def test_limits_are_named(tmp_path, monkeypatch):
         "5,000,000 characters.",
         "10,000 images.",
     ]
+
+
+@pytest.mark.parametrize("extra", [{}, {"score": float("nan")}], ids=["strict", "lenient"])
+def test_long_integers_keep_their_digits(tmp_path, extra):
+    long, below = 123456789012345678901234, -(2**63) - 1
+    (row,) = run(tmp_path, {"a.jsonl": line(1, id=long, a=[{"b": below}], c=2**64 - 1, d=1e30, **extra)}).kept
+    assert (row["id"], json.loads(row["metadata"])) == (
+        str(long),
+        {"a": [{"b": str(below)}], "c": 2**64 - 1, "d": 1e30},
+    )

@@ -4,10 +4,15 @@ import json
 
 import pytest
 
+from jori.infra.errors import UserError
+from jori.infra.runner import InProcess
 from jori.schemas.interleaved import ColumnSettings
+from jori.tasks.export.write import export
+from jori.tasks.interleaved.columns import check_mapping
 from jori.tasks.interleaved.documents import Document, Picture
 from jori.tasks.interleaved.layouts import read_document, read_id
-from jori.tasks.readers.records import BadRow
+from jori.tasks.readers.records import BadRow, Record
+from tests.helpers import article, curate, photo, write_jsonl
 
 URL = "https://example.com/a.jpg"
 ENCODED = base64.b64encode(b"pixels").decode()
@@ -93,9 +98,70 @@ def test_a_null_column_is_no_column():
         ({"text_list": ["a"], "image_info": [{"matched_text_index": 1}]}, "wrong_type"),
         ({"text": None}, "no_text"),
         ({"body": "a"}, "unknown_layout"),
+        ({"caption": "a"}, "unknown_layout"),
+        ({"caption": None, "jpg": b"pixels"}, "no_text"),
     ],
 )
 def test_bad_rows(fields, reason):
     with pytest.raises(BadRow) as caught:
         read(fields)
     assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize("other", ["texts", "text_list"])
+def test_a_mapped_text_wins(other):
+    assert read({"content": "a", other: ["b"]}, text="content") == Document(["a"], None, {other: ["b"]})
+
+
+def test_mapped_alts_and_url_beside_a_plain_text():
+    fields = {"text": "a", "image": "x", "label": "cat", "metadata": {"link": "u"}}
+    assert read(fields, alts="label", url="metadata.link")[:2] == ([Picture("x", "cat"), "a"], "u")
+
+
+@pytest.mark.parametrize("setting", ColumnSettings.model_fields)
+def test_a_mapped_field_must_be_in_some_opening_row(setting):
+    rows = [BadRow("invalid_json", ""), {"text": "a"}, {"text": "a", "meta": '{"key": null}'}, {"text": "b"}]
+    records = [Record("a.jsonl", row, fields) for row, fields in enumerate(rows)]
+    assert list(check_mapping(iter(records), ColumnSettings(**{setting: "meta.key"}), 10)) == records
+    with pytest.raises(UserError, match=rf"a.jsonl has no field kye, which columns.{setting} .* are: text, meta\."):
+        check_mapping(iter(records), ColumnSettings(**{setting: "kye"}), 10)
+
+
+@pytest.mark.parametrize(("value", "id"), [({"$oid": "65a1"}, "65a1"), ({"site": 1, "post": 2}, None), ([1], None)])
+def test_an_object_is_the_id_or_is_carried(value, id):
+    fields = {"id": value, "text": "a"}
+    assert (read_id(fields, ColumnSettings()), read(fields).metadata) == (id, {} if id else {"id": value})
+
+
+@pytest.mark.parametrize("text", [{"text": "a"}, {"caption": "a"}, {"txt": b"a"}])
+@pytest.mark.parametrize("image", [{"jpg": b"pixels"}, {"image_bytes": b"pixels"}, {"webp": {"bytes": b"pixels"}}])
+def test_a_column_of_image_files(text, image):
+    fields = text | image | {"png": None, "url": URL, "key": "0"}
+    assert read(fields) == Document([Picture(b"pixels"), "a"], URL, {"key": "0"})
+
+
+def test_mmc4_with_its_images_inside():
+    info = {"image_name": "a.jpg", "matched_text_index": 0}
+    fields = {"text_list": ["a"], "image_info": [info | {"image_base64": ENCODED}]}
+    assert read(fields).blocks == [Picture(b"pixels", None, info), "a"]
+
+
+@pytest.mark.parametrize("format", [None, "jsonl", "webdataset", "huggingface"])
+def test_what_jori_wrote_reads_back_the_same(tmp_path, format):
+    images = [None, {"path": "a.jpg", "alt": "고양이", "page": 1, "width": 5}, "b.jpg"]
+    carried = [{"license": "cc"}, {"metadata": {"url": "inner"}}, {"a": 1, "metadata": {"a": 2}}, {}]
+    rows = [
+        {"id": id, "texts": [article(id), None, None], "images": images, "url": URL, **fields}
+        for id, fields in enumerate(carried)
+    ]
+    source = write_jsonl(tmp_path / "in/a.jsonl", rows)
+    for seed, name in enumerate(["a.jpg", "b.jpg"]):
+        (source.parent / name).write_bytes(photo(seed=seed))
+    first = curate(source, tmp_path / "out")
+    if format:
+        export(InProcess(), str(tmp_path / "out"), format, str(again := tmp_path / "export"))
+    else:
+        again = (tmp_path / "out" / first.manifest.tables["kept"].files[0]).parent
+    second = curate(again, tmp_path / "second", *([] if format else [f"images.root={source.parent}"]))
+    assert len(first.kept) == len(rows)
+    assert [row | {"images": None} for row in second.kept] == [row | {"images": None} for row in first.kept]

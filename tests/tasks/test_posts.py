@@ -78,7 +78,7 @@ def test_markdown(read, saved):
         ('+++\ntitle = "a"\n+++', {"title": "a"}, "글"),
         ("---\n---", {}, "글"),
         ("---\ntitle: a: b\n---", {"front_matter": "title: a: b"}, "글"),
-        ("---\ndate: 2024-13-45\n---", {"front_matter": "date: 2024-13-45"}, "글"),
+        ("---\ndate: 2024-13-45\n---", {"date": "2024-13-45"}, "글"),
         ("---\na: &x [*x]\n---", {"front_matter": "a: &x [*x]"}, "글"),
         ("---\n\n앞 글\n\n---", {}, "앞 글\n\n글"),
     ],
@@ -86,6 +86,19 @@ def test_markdown(read, saved):
 def test_front_matter(read, opening, metadata, text):
     fields = read(f"{opening}\n글")
     assert (fields["metadata"], fields["texts"]) == (metadata, [text])
+
+
+@pytest.mark.parametrize(
+    "written",
+    ["01048217733", "01234", "1.10", "+8210", "0x1F", "1_000", "1e3", ".inf", "9" * 30, "2024-01-15T09:00:00Z"],
+)
+def test_front_matter_keeps_what_a_number_would_change(read, written):
+    fields = read(f"---\na: {written}\nb: [{written}, 7, -1.5, true]\n---\n글")
+    assert fields["metadata"] == {"a": written, "b": [written, 7, -1.5, True]}
+
+
+def test_toml_keeps_a_version(read):
+    assert read("+++\na = 1.10\nb = 1.5\n+++\n글")["metadata"] == {"a": "1.10", "b": 1.5}
 
 
 def test_mdx_keeps_what_its_components_hold(read):

@@ -121,3 +121,29 @@ def test_an_archive_of_images_beside_a_shard_is_not_data(tmp_path):
     source = find_source(str(tmp_path), "/elsewhere")
     assert list(source.stamps) == ["a.jsonl", "shard.tar"]
     assert "left out 1 file (images.tar)" in source.warnings[0]
+
+
+def test_mmc4_names_members(tmp_path):
+    info = [{"image_name": name, "matched_text_index": at} for at, name in enumerate(["k.1.jpg", "a.jpg"])]
+    fields = {"text_list": [article(1), article(2)], "image_info": info}
+    members = [("k.a.jpg", photo()), ("k.1.jpg", photo(seed=1)), ("k.json", fields)]
+    (row,) = curate(write_tar(tmp_path / "in/a.tar", members), tmp_path / "out").kept
+    assert (row["texts"], row["metadata"]) == ([None, article(1), None, article(2)], None)
+    assert stored(tmp_path, row) == [photo(seed=1), photo()]
+    assert json.loads(row["image_info"][0]["metadata"]) == info[0]
+
+
+def test_other_members_are_carried(tmp_path):
+    members = [("k.jpg", photo()), ("k.txt", article(1)), ("k.json", {"text": "원문"}), ("k.cls", "7\n")]
+    members += [("k.caption.txt", "설명"), ("k.meta.json", {"license": "cc"}), ("k.npy", b"\x93NUMPY")]
+    members += [("l.json", document(None, article(2), ["0"])), ("l.0.jpg", photo(seed=1)), ("l.mask.png", b"ab")]
+    first, second = curate(write_tar(tmp_path / "in/a.tar", members), tmp_path / "out").kept
+    assert first["texts"] == [None, article(1)]
+    assert json.loads(first["metadata"]) == {
+        "json_text": "원문",
+        "cls": "7",
+        "caption.txt": "설명",
+        "meta.json": {"license": "cc"},
+        "npy": "[6 bytes]",
+    }
+    assert json.loads(second["metadata"]) == {"mask.png": "[2 bytes]"}

@@ -9,15 +9,27 @@ from typing import Any
 import orjson
 
 from jori.schemas.interleaved import ColumnSettings
+from jori.schemas.tables import IMAGE_INFO
+from jori.tasks.interleaved.columns import has_field, parsed, pop_field
 from jori.tasks.interleaved.documents import MAX_CHARS, MAX_IMAGES, Document, Picture
-from jori.tasks.readers.jsonl import parse_json
+from jori.tasks.readers.encoding import decoded
 from jori.tasks.readers.records import BadRow
 
 Block = str | Picture
 
+_CAPTIONS = ("txt", "caption")
+_IMAGE_FILES = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "img", "image_bytes", "image_data")
+_MONGO_IDS = ("$oid", "$uuid", "$numberLong", "$numberInt")
+_OWN_IMAGE_INFO = {field.name for field in IMAGE_INFO}
+
 
 def read_id(fields: dict[str, Any], columns: ColumnSettings) -> str | None:
-    value = _pop(dict(fields), columns.id)
+    return _as_id(pop_field(dict(fields), columns.id))
+
+
+def _as_id(value: Any) -> str | None:
+    if isinstance(value, dict) and len(value) == 1:
+        value = next((value[name] for name in _MONGO_IDS if name in value), value)
     if isinstance(value, float):  # pandas turns a column of integers with a gap into floats and NaN
         value = int(value) if value.is_integer() else None if math.isnan(value) else value
     if isinstance(value, dict | list):
@@ -28,16 +40,14 @@ def read_id(fields: dict[str, Any], columns: ColumnSettings) -> str | None:
 def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
     """The fields that no layout reads become the metadata."""
     rest = dict(fields)
-    _pop(rest, columns.id)
-    if (texts := _pop(rest, columns.texts)) is not None:
-        blocks = _parallel_lists(texts, rest, columns)
-    elif (sentences := rest.pop("text_list", None)) is not None:
-        blocks = _mmc4(sentences, rest)
-    elif (text := _pop(rest, columns.text)) is not None:
-        blocks = _plain_text(text, rest, columns)
-    elif any(_has(fields, name) for name in (columns.texts, "text_list", columns.text)):
-        raise BadRow("no_text", "The row's text is null.")
-    else:
+    if isinstance(id := pop_field(rest, columns.id), dict | list) and _as_id(id) is None:
+        rest = dict(fields)  # no use as an id, so it is carried
+    blocks = _blocks(rest, columns)
+    if blocks is None:
+        if any(
+            has_field(fields, name) for name in (columns.texts, "text_list", columns.text, *_captions(fields, columns))
+        ):
+            raise BadRow("no_text", "The row's text is null.")
         raise BadRow("unknown_layout", f"The row has none of the fields {columns.texts}, text_list and {columns.text}.")
 
     filled = [block for block in blocks if not isinstance(block, str) or (block and not block.isspace())]
@@ -45,10 +55,14 @@ def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
     rest = {name: value for name, value in rest.items() if value is not None}
     for name in ("metadata", "general_metadata", "meta"):
         if name in rest:
-            rest[name] = _parsed(rest[name])
-    if isinstance(rest.get("metadata"), dict) and not rest["metadata"].keys() & rest.keys():
-        rest |= {name: value for name, value in rest.pop("metadata").items() if value is not None}
-    document = Document(filled, _url(rest, columns), rest)
+            rest[name] = parsed(rest[name])
+    url = _url(rest, columns.url)
+    if isinstance(rest.get("metadata"), dict) and rest["metadata"].keys() & rest.keys() <= {"metadata"}:
+        inner = rest.pop("metadata")
+        rest |= {name: value for name, value in inner.items() if value is not None}
+    if url is None:
+        url = _url(rest, columns.url, "general_metadata.url", "meta.url")
+    document = Document(filled, url, rest)
     if sum(map(len, document.texts)) > MAX_CHARS:
         raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
     if len(document.pictures) > MAX_IMAGES:
@@ -56,32 +70,27 @@ def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
     return document
 
 
-def _pop(fields: dict[str, Any], name: str) -> Any:
-    """Take a field out, without changing the objects inside `fields`."""
-    if name in fields or "." not in name:
-        return fields.pop(name, None)
-    outer, _, inner = name.partition(".")
-    if not isinstance(nested := _parsed(fields.get(outer)), dict):
-        return None
-    fields[outer] = nested = dict(nested)
-    return _pop(nested, inner)
+def _blocks(rest: dict[str, Any], columns: ColumnSettings) -> list[Block] | None:
+    # A field that the user named comes before one that merely has the usual name.
+    if columns.text != "text" and columns.texts == "texts" and (text := pop_field(rest, columns.text)) is not None:
+        return _plain_text(text, rest, columns)
+    if (texts := pop_field(rest, columns.texts)) is not None:
+        return _parallel_lists(texts, rest, columns)
+    if (sentences := rest.pop("text_list", None)) is not None:
+        return _mmc4(sentences, rest)
+    for name in (columns.text, *_captions(rest, columns)):
+        if (text := pop_field(rest, name)) is not None:
+            return _plain_text(text, rest, columns)
+    return None
 
 
-def _has(fields: Any, name: str) -> bool:
-    outer, _, inner = name.partition(".")
-    return isinstance(fields, dict) and (name in fields or (bool(inner) and _has(fields.get(outer), inner)))
-
-
-def _parsed(value: Any) -> Any:
-    """OBELICS keeps its metadata as JSON inside a string."""
-    if isinstance(value, str) and value.startswith(("{", "[")):
-        parsed = parse_json(value.encode())
-        return value if isinstance(parsed, BadRow) else parsed
-    return value
+def _captions(fields: dict[str, Any], columns: ColumnSettings) -> tuple[str, ...]:
+    """Only beside an image is a caption the row's text."""
+    return () if fields.keys().isdisjoint((columns.images, "image", *_IMAGE_FILES)) else _CAPTIONS
 
 
 def _listed(value: Any, name: str) -> list[Any]:
-    value = _parsed(value)
+    value = parsed(value)
     if not isinstance(value, list | None):
         raise BadRow("wrong_type", f"{name} is not a list.")
     return value or []
@@ -93,9 +102,9 @@ def _text(value: Any, name: str) -> str:
     return value
 
 
-def _url(rest: dict[str, Any], columns: ColumnSettings) -> str | None:
-    for name in (columns.url, "general_metadata.url", "meta.url"):
-        if isinstance(url := _pop(dict(rest), name), str):
+def _url(rest: dict[str, Any], *names: str) -> str | None:
+    for name in names:
+        if isinstance(url := pop_field(dict(rest), name), str):
             rest.pop(name, None)
             return url
     return None
@@ -104,6 +113,7 @@ def _url(rest: dict[str, Any], columns: ColumnSettings) -> str | None:
 def _picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
     """An image is a reference, a data URI, the file's bytes, or an object that holds one of those."""
     url = None
+    own = metadata if isinstance(metadata, dict) and metadata.keys() == _OWN_IMAGE_INFO else None
     if isinstance(image, dict):
         content, url = image.get("bytes"), image.get("url")
         metadata = {name: value for name, value in image.items() if name != "bytes"} | (
@@ -114,7 +124,9 @@ def _picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
         else:
             image = next((image[name] for name in ("path", "url", "src") if image.get(name)), "")
         metadata = {name: value for name, value in metadata.items() if value is not image}
-    if isinstance(metadata, dict):
+    if own:  # jori wrote this: the size is measured again, and a path within an export says nothing
+        alt, metadata = alt or own["alt"], parsed(own["metadata"])
+    elif isinstance(metadata, dict):
         metadata = {name: value for name, value in metadata.items() if value is not None}
         alt = alt or metadata.pop("alt_text", None) or metadata.pop("alt", None)
     if not isinstance(image, bytes) and _text(image, "images")[:5].lower() == "data:":
@@ -133,19 +145,19 @@ def _from_base64(content: str | bytes) -> bytes:
 
 def _parallel_lists(texts: Any, rest: dict[str, Any], columns: ColumnSettings) -> list[Block]:
     """OBELICS and MINT-1T, and jori's own tables."""
-    texts, images = _listed(texts, columns.texts), _listed(_pop(rest, columns.images), columns.images)
+    texts, images = _listed(texts, columns.texts), _listed(pop_field(rest, columns.images), columns.images)
     if images and len(images) != len(texts):
         raise BadRow("unequal_lists", f"{columns.texts} has {len(texts)} entries, {columns.images} {len(images)}.")
     places = [place for place, image in enumerate(images) if image]
 
     def by_place(name: str) -> dict[int, Any]:
         """A list about the images has an entry for every place, or only for those with an image."""
-        entries = _parsed(_pop(dict(rest), name)) if _has(rest, name) else None
+        entries = parsed(pop_field(dict(rest), name)) if has_field(rest, name) else None
         if not isinstance(entries, list) or len(entries) not in (len(texts), len(places)):
             return {}
         if len(entries) == len(texts) and any(entries[place] for place in set(range(len(texts))) - set(places)):
             return {}
-        _pop(rest, name)
+        pop_field(rest, name)
         return dict(enumerate(entries) if len(entries) == len(texts) else zip(places, entries, strict=True))
 
     alts = by_place(columns.alts)
@@ -169,7 +181,11 @@ def _mmc4(sentences: Any, rest: dict[str, Any]) -> list[Block]:
         if not isinstance(place, int) or not 0 <= place < len(sentences):
             raise BadRow("wrong_type", "An entry of image_info has no matched_text_index within text_list.")
         url = info["raw_url"] if isinstance(info.get("raw_url"), str) else None
-        before.setdefault(place, []).append(_picture(info.get("image_name") or url or "", info)._replace(url=url))
+        about = dict(info)
+        content = about.pop("image_base64", None)
+        content = about.pop("bytes", None) or content
+        image = {"bytes": content} if content else info.get("image_name") or url or ""
+        before.setdefault(place, []).append(_picture(image, about)._replace(url=url))
     blocks: list[Block] = []
     for start, end in itertools.pairwise(sorted({0, *before, len(sentences)})):
         blocks += [*before.get(start, ()), " ".join(sentences[start:end])]
@@ -178,12 +194,20 @@ def _mmc4(sentences: Any, rest: dict[str, Any]) -> list[Block]:
 
 def _plain_text(text: Any, rest: dict[str, Any], columns: ColumnSettings) -> list[Block]:
     """datatrove's rows, and captions. Nothing places their images, so those come first."""
+    text = decoded(text, "text") if isinstance(text, bytes) else text
     return [*_loose_pictures(rest, columns), _text(text, columns.text)]
 
 
 def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[Picture]:
-    images = _parsed(_pop(rest, columns.images)) or rest.pop("image", None) or []
-    yield from (_picture(image) for image in (images if isinstance(images, list) else [images]) if image)
+    images = parsed(pop_field(rest, columns.images)) or _image_files(rest) or rest.pop("image", None) or []
+    images = images if isinstance(images, list) else [images]
+    alts = parsed(pop_field(dict(rest), columns.alts)) if images else None
+    alts = [alts] if isinstance(alts, str) else alts
+    if isinstance(alts, list) and len(alts) == len(images):
+        pop_field(rest, columns.alts)
+    else:
+        alts = [None] * len(images)
+    yield from (_picture(image, None, alt) for image, alt in zip(images, alts, strict=True) if image)
     others = []
     for media in rest.pop("media") if isinstance(rest.get("media"), list) else ():
         if isinstance(media, dict) and media.get("type") == 0:
@@ -196,6 +220,16 @@ def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[P
             others.append(media)
     if others:
         rest["media"] = others
+
+
+def _image_files(rest: dict[str, Any]) -> list[Any]:
+    """img2dataset, and WebDataset turned into Parquet, name an image's column after its format."""
+    found = ((name, rest[name]) for name in _IMAGE_FILES if name in rest)
+    return [rest.pop(name) for name, value in found if _holds_bytes(value)]
+
+
+def _holds_bytes(value: Any) -> bool:
+    return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
 
 
 def canonical(document: Document) -> bytes:

@@ -13,6 +13,7 @@ from jori.tasks.readers.records import MAX_RECORD_BYTES, BadRow, Chunk, Part, Re
 from jori.tasks.readers.streams import Stream, ended_early, open_stream
 
 _SAMPLE_BYTES = 1 << 16
+_HUGE = 2.0**63
 
 
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
@@ -88,8 +89,9 @@ def parse_object(content: bytes) -> dict[str, Any] | BadRow:
 def parse_json(content: bytes) -> Any:
     """The value, or a BadRow."""
     try:
-        return orjson.loads(content)
-    except orjson.JSONDecodeError:
+        value = orjson.loads(content)
+        return _parse_leniently(content) if _may_be_rounded(value) else value
+    except (ValueError, RecursionError):
         try:
             return _parse_leniently(content)
         except UnicodeDecodeError:
@@ -100,8 +102,28 @@ def parse_json(content: bytes) -> Any:
             return BadRow("invalid_json", "The row is nested too deeply, or holds an endless number.")
 
 
+def _may_be_rounded(value: Any) -> bool:
+    """orjson reads an integer beyond 64 bits as a float. A row has far fewer values to look at than bytes."""
+    values = [value]
+    for inner in values:
+        if (kind := type(inner)) is str or inner is None:
+            continue
+        if kind is list:
+            values += inner
+        elif kind is dict:
+            values += inner.values()
+        elif kind is float and not -_HUGE < inner < _HUGE:
+            return True
+    return False
+
+
+def exact_integer(digits: str) -> int | str:
+    """JSON writers stop at 64 bits, so a longer integer is kept as its digits."""
+    return number if len(digits) <= 20 and -(2**63) <= (number := int(digits)) < 2**64 else digits
+
+
 def _parse_leniently(content: bytes) -> Any:
     """Python's own encoder writes NaN and unpaired surrogates, which become null and U+FFFD."""
-    value = json.loads(content.decode(), strict=False, parse_constant=lambda _: None)
+    value = json.loads(content.decode(), strict=False, parse_int=exact_integer, parse_constant=lambda _: None)
     text = json.dumps(value, ensure_ascii=False)
     return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))

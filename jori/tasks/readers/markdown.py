@@ -2,19 +2,22 @@
 
 import html
 import json
+import math
 import re
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from lxml.html.defs import tags
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from ruamel.yaml import YAML, AliasEvent, YAMLError
+from ruamel.yaml import YAML, AliasEvent, SafeConstructor, ScalarNode, YAMLError
 
 from jori.tasks.readers.blocks import Image, blocks_of, parse_html
 from jori.tasks.readers.encoding import decoded
+from jori.tasks.readers.jsonl import exact_integer
 
 _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 _FIELD = re.compile(r"\s*[\w-]+ *[:=]")
@@ -41,8 +44,8 @@ def _split_front_matter(text: str) -> tuple[dict[str, Any], str]:
     if not (found := _FRONT_MATTER.match(text)):
         return {}, text
     try:
-        fields = tomllib.loads(found[2]) if found[1] == "+++" else _load_yaml(found[2])
-        fields = json.loads(json.dumps(fields, default=str, skipkeys=True), parse_int=_number)
+        fields = tomllib.loads(found[2], parse_float=_number) if found[1] == "+++" else _load_yaml(found[2])
+        fields = json.loads(json.dumps(fields, default=str, skipkeys=True), parse_int=exact_integer)
         json.dumps(fields, ensure_ascii=False).encode()  # YAML's escapes can spell half a character
     except (YAMLError, ValueError, TypeError, RecursionError):
         fields = found[2]
@@ -54,6 +57,7 @@ def _split_front_matter(text: str) -> tuple[dict[str, Any], str]:
 
 def _load_yaml(text: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _AsWritten
     yaml.allow_duplicate_keys = True
     # A few aliases can stand for gigabytes.
     if "*" in text and any(isinstance(event, AliasEvent) for event in YAML(typ="safe", pure=True).parse(text)):
@@ -61,8 +65,22 @@ def _load_yaml(text: str) -> Any:
     return yaml.load(text)
 
 
-def _number(digits: str) -> int | str:
-    return int(digits) if len(digits) < 19 else digits  # JSON writers stop at 64 bits
+def _number(written: str) -> int | float | str:
+    """01234 and 1.10 are a postcode and a version, which would change as numbers."""
+    for kind in (int, float):
+        with suppress(ValueError, OverflowError):
+            if str(number := kind(written)) == written and math.isfinite(number):
+                return number
+    return written
+
+
+class _AsWritten(SafeConstructor):
+    def number(self, node: ScalarNode) -> int | float | str:
+        return _number(self.construct_scalar(node))
+
+
+for _tag in ("int", "float", "timestamp"):
+    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsWritten.number)
 
 
 class _Parser(MarkdownIt):

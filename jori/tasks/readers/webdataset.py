@@ -2,21 +2,22 @@
 
 import codecs
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from jori.infra.errors import UserError
 from jori.infra.storage import File
-from jori.tasks.readers.encoding import decoded
-from jori.tasks.readers.jsonl import parse_object
+from jori.tasks.readers.encoding import decoded, is_utf8
+from jori.tasks.readers.jsonl import parse_json, parse_object
 from jori.tasks.readers.records import MAX_RECORD_BYTES, BadRow, Chunk, Part, Record, cut_short, too_large
 from jori.tasks.readers.streams import open_stream
 from jori.tasks.readers.tar import CutShort, Member, members
 
 _IMAGE_ENDINGS = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "svg", "heic"}
 _TEXT_FIELDS = ("json", "txt")
+_LISTS_OF_TEXT = ("texts", "text_list")
 _PEEKED_MEMBERS = 200
 _MOST_FRAME_BYTES = 4 * MAX_RECORD_BYTES
 
@@ -106,21 +107,43 @@ def _fields(sample: _Sample) -> dict[str, Any]:
     fields = parse_object(contents.get("json", b"{}").removeprefix(codecs.BOM_UTF8))
     if isinstance(fields, BadRow):
         raise fields
+    used = _embed_images(fields, sample)
+    for name, content in contents.items():
+        if name == "txt":
+            _put(fields, "text", decoded(content, "text").rstrip())
+        elif name != "json" and name not in used:
+            _put(fields, name, _carried(name, content))
     if fields.get("id") in (None, ""):
         fields["id"] = sample.key
-    if "txt" in contents:
-        fields["text"] = decoded(contents["txt"], "text").rstrip()
-    _embed_images(fields, sample)
     return fields
 
 
-def _embed_images(fields: dict[str, Any], sample: _Sample) -> None:
-    """Put members' bytes where the JSON names them. Entries that name none stay references."""
-    images = {name: content for name, content in sample.contents.items() if name.split(".")[-1] in _IMAGE_ENDINGS}
+def _put(fields: dict[str, Any], name: str, value: Any) -> None:
+    """A member takes its name from a field of the JSON, which moves aside."""
+    if fields.get(name) not in (None, "", [], value):
+        _put(fields, f"json_{name}", fields[name])
+    fields[name] = value
+
+
+def _carried(name: str, content: bytes) -> Any:
+    if _is_image(name) or b"\0" in content or not is_utf8(content):
+        return content
+    if name.endswith(".json") and not isinstance(value := parse_json(content.removeprefix(codecs.BOM_UTF8)), BadRow):
+        return value
+    return decoded(content, "member").rstrip()
+
+
+def _is_image(name: str) -> bool:
+    return name.rpartition(".")[2] in _IMAGE_ENDINGS
+
+
+def _embed_images(fields: dict[str, Any], sample: _Sample) -> Collection[str | None]:
+    """Put members' bytes where the JSON names them, and say which. Entries that name none stay references."""
+    images = {name: content for name, content in sample.contents.items() if _is_image(name)}
     if not images:
-        return
+        return ()
     # Column settings may give the list of images any name.
-    lists = ["images"] if "images" in fields else [name for name in fields if name not in ("texts", "text_list")]
+    lists = ["images"] if fields.get("images") else [name for name in fields if name not in _LISTS_OF_TEXT]
     for name in lists:
         if not isinstance(entries := fields[name], list):
             continue
@@ -128,20 +151,23 @@ def _embed_images(fields: dict[str, Any], sample: _Sample) -> None:
         tiff = next((ending for ending in ("tiff", "tif") if ending in images), None)
         if tiff and name == "images" and set(named.values()) <= {tiff, None}:
             found = dict(zip(named, _frames(images[tiff], len(named)), strict=True))
+            named = dict.fromkeys(named, tiff)
         else:
             found = {place: images[member] for place, member in named.items() if member}
         for place, content in found.items():
             entry = entries[place]
             entries[place] = (entry if isinstance(entry, dict) else {"path": entry}) | {"bytes": content}
         if found:
-            return
-    if "texts" not in fields:
-        fields["images"] = list(images.values())
+            return set(named.values())
+    if any(name in fields for name in _LISTS_OF_TEXT):
+        return ()
+    _put(fields, "images", list(images.values()))
+    return images
 
 
 def _member_named(entry: Any, key: str, images: dict[str, bytes]) -> str | None:
     """An entry may be a member's field, with or without its ending, or its whole name."""
-    path = entry.get("path") if isinstance(entry, dict) else entry
+    path = entry.get("path") or entry.get("image_name") if isinstance(entry, dict) else entry
     if not isinstance(path, str):
         return None
     name = path.lower().removeprefix("./")

@@ -1,0 +1,59 @@
+"""Finds the fields that the column settings name."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from jori.infra.errors import UserError
+from jori.schemas.interleaved import ColumnSettings
+from jori.tasks.readers.jsonl import parse_json
+from jori.tasks.readers.records import BadRow, Record
+
+_LISTED_FIELDS = 30
+
+
+def pop_field(fields: dict[str, Any], name: str) -> Any:
+    """Take a field out, without changing the objects inside `fields`."""
+    if name in fields or "." not in name:
+        return fields.pop(name, None)
+    outer, _, inner = name.partition(".")
+    if not isinstance(nested := parsed(fields.get(outer)), dict):
+        return None
+    fields[outer] = nested = dict(nested)
+    return pop_field(nested, inner)
+
+
+def has_field(fields: Any, name: str) -> bool:
+    outer, _, inner = name.partition(".")
+    return isinstance(fields, dict) and (
+        name in fields or (bool(inner) and has_field(parsed(fields.get(outer)), inner))
+    )
+
+
+def parsed(value: Any) -> Any:
+    """OBELICS keeps its metadata as JSON inside a string."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        inner = parse_json(value.encode())
+        return value if isinstance(inner, BadRow) else inner
+    return value
+
+
+def check_mapping(records: Iterator[Record], columns: ColumnSettings, opening_rows: int) -> Iterator[Record]:
+    """The same records. Any row may lack a mapped field, but one that no opening row has is misspelt."""
+    missing = {setting: name for setting, name in columns if name != setting}
+    opening: list[Record] = []
+    seen: dict[str, None] = {}
+    for record in itertools.islice(records, opening_rows if missing else 0):
+        opening.append(record)
+        if isinstance(record.fields, dict):
+            seen |= dict.fromkeys(record.fields)
+            missing = {setting: name for setting, name in missing.items() if not has_field(record.fields, name)}
+            if not missing:
+                break
+    if missing and seen:
+        setting, name = next(iter(missing.items()))
+        raise UserError(
+            f"{opening[0].file} has no field {name}, which columns.{setting} names. "
+            f"Its fields are: {', '.join(list(seen)[:_LISTED_FIELDS])}. A dot reaches into an object, as in meta.key."
+        )
+    return itertools.chain(opening, records)
