@@ -1,10 +1,16 @@
 """How long each command keeps a user waiting: python -m benchmarks.commands"""
 
 import json
+import os
 import shutil
+import tempfile
 from pathlib import Path
 
+import boto3
+
 from benchmarks.measuring import CHECKOUT, JORI, TEXT_ONLY, Timing, copies, run_jori, timed, warm_up, work_folder
+from jori.infra import storage
+from tests.seaweed import KEY, seaweedfs
 
 
 def row(name: str, timing: Timing) -> None:
@@ -36,6 +42,20 @@ def main() -> None:
             f"`jori export --format {format}`",
             timed(JORI, "export", output, "--format", format, "--to", work / "export"),
         )
+    if shutil.which("weed"):
+        with tempfile.TemporaryDirectory() as folder, seaweedfs(Path(folder)) as endpoint:
+            on_s3(endpoint, source)
+
+
+def on_s3(endpoint: str, source: Path) -> None:
+    os.environ.update(AWS_ENDPOINT_URL=endpoint, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=KEY)
+    os.environ.update(AWS_DEFAULT_REGION="us-east-1", AWS_EC2_METADATA_DISABLED="true")
+    boto3.client("s3").create_bucket(Bucket="bench")
+    for shard in source.iterdir():
+        storage.write(f"s3://bench/in/{shard.name}", shard.read_bytes())
+    for name in ("the first run", "the same run again"):
+        row(f"{name}, from and to S3", run_jori("s3://bench/in", "s3://bench/out", *TEXT_ONLY, fresh=False))
+    row("`jori tune` on S3", timed(JORI, "tune", "s3://bench/out", "--set=quality.min_alphabetic_share=0.6"))
 
 
 def _last_id(source: Path) -> str:

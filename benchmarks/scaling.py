@@ -1,5 +1,6 @@
 """Time and memory on inputs of each shape, at one size and at ten times it: python -m benchmarks.scaling [SHAPE...]"""
 
+import html
 import itertools
 import json
 import sys
@@ -49,6 +50,20 @@ def short_documents(folder: Path, size: int) -> None:
     save(folder / "all.jsonl", itertools.starmap(text_row, zip(range(100_000 * size), lines, strict=False)))
 
 
+def captions(folder: Path, size: int) -> None:
+    save(folder / "all.jsonl", ({"text": f"고양이 사진 {n}"} for n in range(100_000 * size)))
+
+
+def posts(folder: Path, size: int, ending: str, page: Callable[[str], str]) -> None:
+    for number, row in enumerate(itertools.islice(rows(2), 500 * size)):
+        (folder / f"{number}.{ending}").write_text(page(row["texts"][0]))
+
+
+def web_page(text: str) -> str:
+    paragraphs = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in text.split("\n\n"))
+    return f"<html><body><nav><a href='/'>처음</a></nav><article>{paragraphs}</article></body></html>"
+
+
 def long_documents(folder: Path, size: int) -> None:
     texts = (row["texts"][0] for row in rows(4 * size))
     joined = iter(lambda: "\n\n".join(itertools.islice(texts, 200)), "")
@@ -84,6 +99,9 @@ SHAPES: dict[str, Callable[[Path, int], object]] = {
     ),
     "a file a document": tiny_files,
     "short documents": short_documents,
+    "captions": captions,
+    "Markdown posts": lambda folder, size: posts(folder, size, "md", str),
+    "HTML posts": lambda folder, size: posts(folder, size, "html", web_page),
     "long documents": long_documents,
     "copies of one document": same_document,
     "near-copies of one document": lambda folder, size: same_document(folder, size, " 글 번호 {0} 조회 {0}"),
@@ -93,7 +111,9 @@ SHAPES: dict[str, Callable[[Path, int], object]] = {
 
 def main(wanted: list[str]) -> None:
     warm_up(WORK)
-    print("| input | documents | seconds | at a tenth | ratio | largest process, MB |\n|---|---|---|---|---|---|")
+    print(
+        "| input | MB | documents | seconds | at a tenth | ratio | largest process, MB |\n|---|---|---|---|---|---|---|"
+    )
     for name, make in SHAPES.items():
         if wanted and not any(word in name for word in wanted):
             continue
@@ -106,8 +126,9 @@ def main(wanted: list[str]) -> None:
             timings.append(run_jori(folder, WORK / "output", *TEXT_ONLY))
         small, large = timings
         documents = json.loads(large.stdout)["stages"][0]["in"]
+        megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
         print(
-            f"| {name} | {documents:,} | {large.seconds:.1f} | {small.seconds:.1f} "
+            f"| {name} | {megabytes:,.0f} | {documents:,} | {large.seconds:.1f} | {small.seconds:.1f} "
             f"| {large.seconds / small.seconds:.1f} | {large.largest_process_mb:,.0f} |"
         )
 

@@ -22,12 +22,16 @@ def main() -> None:
 
 def exit_status(arguments: list[str]) -> int:
     """Run one command: 0 is done, 2 wrong usage, settings or input, and 1 failed."""
-    from jori.cli.commands import app
-
     try:
+        from jori.cli.commands import app
+
+        if odd := next((word for word in arguments if word.encode(errors="ignore").decode() != word), None):
+            raise UserError(f"The argument {odd!a} is not UTF-8.")
         app(arguments, prog_name="jori")
     except SystemExit as stop:
         return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return 130
     except (UserError, RunError, OSError) as error:
         print(f"jori: {describe(error)}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -3,11 +3,16 @@
 An entry's name carries a short note, so one listing tells the driver all that it needs, and it opens none of them.
 """
 
+import re
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from jori.infra import storage
+from jori.infra.errors import RunError
+
+ENTRY_NAME = r"[0-9a-f]{32}[0-9-]*_[0-9a-f-]+\.arrow"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class Entry(NamedTuple):
@@ -18,10 +23,10 @@ class Entry(NamedTuple):
 def finished(output: str, step: str) -> dict[str, Entry]:
     """The newest entry of each key."""
     entries = {}
-    files = storage.list_files(f"{output}/cache/{step}", lambda name: name.endswith(".arrow"))
+    files = storage.list_files(f"{output}/cache/{step}", lambda name: bool(re.fullmatch(ENTRY_NAME, name)))
     for file in sorted(files, key=lambda file: file.modified):
-        key, _, note = file.path.rpartition("/")[2].removesuffix(".arrow").partition("_")
-        entries[key] = Entry(file.path.removeprefix(f"{output}/"), note)
+        note = file.path.removesuffix(".arrow").rpartition("_")[2]
+        entries[key_of(file.path)] = Entry(file.path.removeprefix(f"{output}/"), note)
     return entries
 
 
@@ -35,4 +40,11 @@ def put(output: str, step: str, key: str, note: str, table: pa.Table) -> Entry:
 
 
 def get(output: str, name: str) -> pa.Table:
-    return pa.ipc.open_stream(storage.read(f"{output}/{name}")).read_all()
+    content = storage.read(f"{output}/{name}")
+    if not content.endswith(_END_OF_STREAM):
+        raise RunError(f"The cache entry {output}/{name} is damaged. Delete it, and run the flow again.")
+    return pa.ipc.open_stream(content).read_all()
+
+
+def key_of(name: str) -> str:
+    return name.rpartition("/")[2].partition("_")[0]

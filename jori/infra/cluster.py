@@ -6,8 +6,9 @@ import os
 import secrets
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout, suppress
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -22,6 +23,11 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False
 
 
 def _call(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Of errors, only a lost connection is worth another try. Ray itself retries a task whose process died."""
+    for attempt in range(RETRIES):
+        with suppress(ConnectionError, TimeoutError):
+            return function(*arguments)
+        time.sleep(2**attempt)
     return function(*arguments)
 
 
@@ -33,8 +39,7 @@ class RayRunner:
         self.workers = workers or cpus
         # A queue hides the time between tasks, but under a cap Ray would run the queue too.
         self._in_flight = workers if workers and workers < cpus else 2 * self.workers
-        # Ray retries a task whose process died; of errors, only a lost connection is worth another try.
-        self._task = ray.remote(_call).options(max_retries=RETRIES, retry_exceptions=[ConnectionError, TimeoutError])
+        self._task = ray.remote(_call).options(max_retries=RETRIES)
 
     def warm_up(self, function: Callable[[], object]) -> None:
         """Have idle workers call a function that loads what they will need, without waiting for them."""
@@ -122,8 +127,9 @@ def _join(address: str) -> None:
 
 
 def _shut_down() -> None:
-    import ray
-
+    ray = sys.modules.get("ray")
+    if ray is None:  # stopped while it was being imported
+        return
     # Ray's own shutdown now and then waits forever on its last threads; the janitor stops what it leaves.
     stopping = threading.Thread(target=ray.shutdown, daemon=True)
     stopping.start()

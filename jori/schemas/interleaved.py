@@ -9,7 +9,7 @@ from jori.schemas.steps import DedupSettings, ImageSettings, PiiSettings
 
 Share = Annotated[float | None, Field(ge=0, le=1)]
 Ratio = Annotated[float | None, Field(ge=0)]
-Count = Annotated[int | None, Field(ge=0)]
+Count = Annotated[int | None, Field(ge=0, le=10**9)]
 StopWord = Annotated[str, Field(pattern=r"^\p{L}+$")]
 
 KOREAN_STOP_WORDS = "의 다 이 는 에 을 한 년 하 은 를 했 고 에서 가 있 으로 인 월 로 되"
@@ -90,11 +90,11 @@ class LineSettings(Settings):
 class InterleavedImageSettings(ImageSettings):
     """Which images stay in a document, and how many it needs."""
 
-    min_images: int = Field(1, ge=0, description="Fewest usable images.")
-    min_side: int = Field(28, ge=0, description="Images with a side of fewer pixels are dropped.")
+    min_images: int = Field(1, ge=0, le=10**9, description="Fewest usable images.")
+    min_side: int = Field(28, ge=0, le=10**9, description="Images with a side of fewer pixels are dropped.")
     max_aspect: float | None = Field(3.0, gt=1, description="Images of this aspect ratio or more are dropped.")
     max_repeats: int | None = Field(
-        None, ge=1, description="Images found in more different documents, such as logos and banners, are dropped."
+        None, ge=1, le=10**9, description="Images in more different documents, such as logos, are dropped."
     )
 
 

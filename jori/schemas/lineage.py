@@ -11,8 +11,9 @@ class Shard:
 
     number: int  # its place in the run; a row's key is this << 32 | its place in the shard
     part: str  # the cache key of its source file
-    index: int  # its place in that file
-    rows_before: int
+    chunk: int  # its place in that file
+    piece: int  # its place in that chunk, which has several only if its rows are very short
+    rows_before: int  # the file's, before that chunk
     rows: int
     images: int
     signals: str  # its cache entry

@@ -1,5 +1,6 @@
 """Finds what an output folder no longer needs. It only ever names files that jori itself can make again."""
 
+import itertools
 import re
 import time
 from collections import defaultdict
@@ -10,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 
-from jori.infra import storage, versions
+from jori.infra import cache, storage, versions
 from jori.infra.storage import File
 from jori.tasks.images.remote import is_url, receipt_key
+from jori.tasks.images.survey import with_stored_looks
 
 SPARED_SECONDS = 24 * 3600
-_IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/"
-_NAMED_BY_HASH = "[0-9a-f]{2}/[0-9a-f]{32}"
+_IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
+_NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
+_PARTIAL = r"_[0-9a-f]{32}\.partial"
 
 
 class Garbage(NamedTuple):
@@ -33,7 +37,7 @@ class Sweep(NamedTuple):
 def find_garbage(output: str) -> Sweep:
     current = versions.current(output).version
     cutoff = time.time() - SPARED_SECONDS
-    scratch = storage.list_files(f"{output}/cache/scratch")
+    scratch = _list(f"{output}/cache/scratch", "[0-9a-f]{32}/.+")
     if any(file.modified > cutoff for file in scratch):
         # A run may go back to any old version, cache entry or image without touching it.
         return Sweep([], ["Everything stays: a run is under way, or was killed less than a day ago."])
@@ -55,13 +59,11 @@ def find_garbage(output: str) -> Sweep:
                 Garbage(f"version {version}", sorted(files, key=lambda file: "manifest.json" not in file.path))
             )
 
-    used = {
-        f"{output}/{name}"
-        for lineage in filter(None, (versions.read_lineage(output, version) for version in staying))
-        for shard in lineage.shards
-        for name in (shard.signals, shard.looks)
-    }
-    cached = [file for step in ("signals", "images") for file in storage.list_files(f"{output}/cache/{step}")]
+    lineages = filter(None, (versions.read_lineage(output, version) for version in staying))
+    shards = with_stored_looks(output, [shard for lineage in lineages for shard in lineage.shards])
+    used = {f"{output}/{name}" for shard in shards for name in (shard.signals, shard.looks)}
+    entry = f"{cache.ENTRY_NAME}|{_PARTIAL}"
+    cached = [file for step in ("signals", "images") for file in _list(f"{output}/cache/{step}", entry)]
     partial = [file for version in staying for file in by_version[version] if file.path.endswith(".partial")]
     paths = (file.path for version in staying for file in by_version[version])
     receipts, images = _unused_images(output, [path for path in paths if re.search(r"/signals/\d+\.parquet$", path)])
@@ -75,7 +77,7 @@ def find_garbage(output: str) -> Sweep:
 
 
 def _list(folder: str, pattern: str) -> list[File]:
-    return storage.list_files(folder, lambda name: bool(re.match(pattern, name)))
+    return storage.list_files(folder, lambda name: bool(re.fullmatch(pattern, name)))
 
 
 def _name_below(folder: str, file: File) -> str:
@@ -97,7 +99,13 @@ def _unused_images(output: str, signal_files: Sequence[str]) -> tuple[list[File]
         needed = np.isin(np.array([_short_hash(file.path) for file in files], np.uint64), used)
         return [file for file, is_needed in zip(files, needed, strict=True) if not is_needed]
 
-    return unused(stores[0]), unused(stores[1])
+    # OUTPUT may be a folder whose images/ was the user's first, and data sets often name files by some other hash.
+    images = unused(stores[1])
+    return unused(stores[0]), list(itertools.compress(images, storage.overlapped(output, _is_named_by_content, images)))
+
+
+def _is_named_by_content(file: File) -> bool:
+    return f"/{xxhash.xxh3_128_hexdigest(storage.read(file.path))}." in file.path
 
 
 def _hashes_used(path: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Writes a version's tables, linking the files that did not change, and makes it the current one."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
@@ -21,7 +22,7 @@ from jori.tasks.readers.records import Record
 from jori.tasks.report.page import write_report
 from jori.tasks.rules import Rule
 from jori.tasks.run import Run
-from jori.tasks.shards import Measured
+from jori.tasks.shards import ROWS_A_SHARD, Measured
 
 TABLES = ("kept", "rejected", "signals")
 _TEXT_ROW_GROUP = 1024  # one record can be fetched without reading its whole file
@@ -36,6 +37,11 @@ class Written(NamedTuple):
     tables: dict[str, Table]
     files: dict[str, str]  # by digest
     reasons: Reasons
+
+
+class _Job(NamedTuple):
+    ledger: Ledger
+    paths: dict[str, str]  # of the tables to build
 
 
 def version_id(run: Run, *other_inputs: Any) -> str:
@@ -71,7 +77,7 @@ def write_tables(
                 links.append((f"{run.output}/{reusable[digest]}", f"{run.output}/{name}"))
 
     run.runner.map("link", _link, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
-    _build_all(run, measured, build, [(ledgers[shard.number], paths) for shard, paths in unbuilt.items()])
+    _build_all(run, measured, build, [_Job(ledgers[shard.number], paths) for shard, paths in unbuilt.items()])
     return Written([ledger.shard for ledger in ledgers], tables, files, sum((r for _, r in settled), Counter()))
 
 
@@ -79,28 +85,38 @@ def _link(links: list[tuple[str, str]]) -> None:
     storage.overlapped(links[0][0], lambda link: storage.link(*link), links)
 
 
-def _build_all(run: Run, measured: Measured, build: Build, jobs: list[tuple[Ledger, dict[str, str]]]) -> None:
-    by_part: dict[str, dict[int, tuple[Ledger, dict[str, str]]]] = defaultdict(dict)
-    for ledger, paths in jobs:
-        by_part[ledger.shard.part][ledger.shard.index] = ledger, paths
-    wanted = {key: (measured.parts[key], sorted(own)) for key, own in by_part.items()}
+def _build_all(run: Run, measured: Measured, build: Build, jobs: list[_Job]) -> None:
+    by_chunk: dict[str, dict[int, list[_Job]]] = defaultdict(lambda: defaultdict(list))
+    for job in sorted(jobs, key=lambda job: job.ledger.shard.number):
+        by_chunk[job.ledger.shard.part][job.ledger.shard.chunk].append(job)
+    wanted = {key: (measured.parts[key], list(own)) for key, own in by_chunk.items()}
     tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
-    work = [[(lane, {n: by_part[lane.key][n] for n in lane.numbers}) for lane in task] for task in tasks]
+    work = [[(lane, {n: by_chunk[lane.key][n] for n in lane.numbers}) for lane in task] for task in tasks]
     run.runner.map("write", partial(_build, build, run.chunk_bytes), work)
 
 
-def _build(build: Build, chunk_bytes: int, lanes: list[tuple[Lane, dict[int, tuple[Ledger, dict[str, str]]]]]) -> None:
+def _build(build: Build, chunk_bytes: int, lanes: list[tuple[Lane, dict[int, list[_Job]]]]) -> None:
     for lane, jobs in lanes:
-        without_text = {number for number, (_, paths) in jobs.items() if paths.keys() == {"signals"}}
-        for number in without_text:
-            _write(jobs[number][1]["signals"], gather(jobs[number][0].table), None)
-        for chunk in lane.chunks(chunk_bytes, skip=without_text) if len(without_text) < len(jobs) else ():
-            ledger, paths = jobs[chunk.number]
-            signals = gather(ledger.table)
-            for name, table in build(chunk.records, signals, paths.keys() - {"signals"}).items():
+        # The signals table holds no text, so it alone is no reason to read the source.
+        unread = {number for number, own in jobs.items() if all(job.paths.keys() == {"signals"} for job in own)}
+        for number in unread:
+            _build_chunk(build, iter(()), jobs[number])
+        for chunk in lane.chunks(chunk_bytes, skip=unread) if len(unread) < len(jobs) else ():
+            _build_chunk(build, chunk.records, jobs[chunk.number])
+
+
+def _build_chunk(build: Build, records: Iterator[Record], jobs: list[_Job]) -> None:
+    passed = 0
+    for ledger, paths in jobs:
+        signals = gather(ledger.table)
+        if with_text := paths.keys() - {"signals"}:
+            skipped = ledger.shard.piece * ROWS_A_SHARD - passed
+            own = itertools.islice(records, skipped, skipped + len(signals))
+            passed += skipped + len(signals)
+            for name, table in build(own, signals, with_text).items():
                 _write(paths[name], table, _TEXT_ROW_GROUP)
-            if "signals" in paths:
-                _write(paths["signals"], signals, None)
+        if "signals" in paths:
+            _write(paths["signals"], signals, None)
 
 
 def _write(path: str, table: pa.Table, row_group_size: int | None) -> None:

@@ -20,12 +20,20 @@ from jori.tasks.readers.formats import read_chunks
 from jori.tasks.readers.records import Part, Record
 from jori.tasks.run import Run
 
-# Takes a shard's records, and whether they open their file. Gives a row for each, with at least: id (or null),
-# source_file, source_row, problem and detail (why it could not be read), content_hash and images.
-Measure = Callable[[Iterator[Record], bool], pa.Table]
-ROWS_A_TASK = 250_000
+ROWS_A_SHARD, ROWS_A_TASK = 100_000, 250_000
+_OPENING_ROWS = 1000
 _PEEKED_FILES, _PEEKED_BYTES = 16, 1 << 20
+_GARBLED = ("invalid_json", "not_an_object", "not_utf8")
 _SHARD_ROWS = 200  # what opening a shard costs, in rows
+
+
+class Recipe(NamedTuple):
+    # Gives a row for each record, with at least: id (or null), source_file, source_row, problem and detail (why it
+    # could not be read), content_hash and images.
+    measure: Callable[[Iterator[Record]], pa.Table]
+    # Takes the first records of a file, and raises if they show that it is wrong as a whole.
+    check_opening: Callable[[Iterator[Record]], None]
+    settings: Any  # all that these two depend on
 
 
 class Measured(NamedTuple):
@@ -36,41 +44,84 @@ class Measured(NamedTuple):
 
 
 class _Note(NamedTuple):
-    span: int
     rows: int
+    garbled: int
     images: int
-    last: int
+    span: int
+    ends_chunk: int
+    ends_file: int
     cut_short: int
 
 
-def _notes(entries: dict[str, cache.Entry]) -> dict[str, dict[int, tuple[str, _Note]]]:
-    by_part: dict[str, dict[int, tuple[str, _Note]]] = defaultdict(dict)
+Pieces = list[tuple[str, _Note]]  # the cache entries of one chunk
+
+
+def _whole_chunks(entries: dict[str, cache.Entry]) -> dict[str, dict[int, Pieces]]:
+    found: dict[tuple[str, int], dict[int, tuple[str, _Note]]] = defaultdict(dict)
     for key, entry in entries.items():
-        part, number = key.split("-")
-        by_part[part][int(number)] = entry.name, _Note(*map(int, entry.note.split("-")))
+        part, chunk, piece = key.split("-")
+        found[part, int(chunk)][int(piece)] = entry.name, _Note(*map(int, entry.note.split("-")))
+    by_part: dict[str, dict[int, Pieces]] = defaultdict(dict)
+    for (part, number), pieces in found.items():
+        if max(pieces) == len(pieces) - 1 and pieces[max(pieces)][1].ends_chunk:
+            by_part[part][number] = [pieces[place] for place in range(len(pieces))]
     return by_part
 
 
-def peek_at_source(run: Run) -> Iterator[Iterator[Record]]:
-    """The first records of a few new or changed files, so that a wrong input is refused before any engine starts."""
+def _opening(part: Part) -> Iterator[Record]:
+    def records() -> Iterator[Record]:
+        rows_before = 0
+        for chunk in read_chunks(part, itertools.count(), _PEEKED_BYTES):
+            yield from (record._replace(row=rows_before + record.row) for record in chunk.records)
+            rows_before += chunk.span
+
+    return itertools.islice(records(), _OPENING_ROWS)
+
+
+def peek_at_source(run: Run, recipe: Recipe) -> None:
+    """Check a few new or changed files, so that a wrong input is refused before any engine starts."""
     before = run.previous.inputs if run.previous else {}
     new = (part for part in run.source.parts if before.get(part.names[0]) != part.files[0].stamp)
     for part in itertools.islice(new, _PEEKED_FILES):
-        yield from (chunk.records for chunk in read_chunks(part, [0], min(run.chunk_bytes, _PEEKED_BYTES)))
+        recipe.check_opening(_opening(part))
 
 
-def measure_source(run: Run, measure: Measure, measuring_settings: Any) -> Measured:
-    salt = fingerprint(code_version(), run.flow, run.chunk_bytes, measuring_settings)
+def measure_source(run: Run, recipe: Recipe) -> Measured:
+    salt = fingerprint(code_version(), run.flow, run.chunk_bytes, recipe.settings)
     parts = {
         fingerprint(salt, part.names, [(file.path, file.stamp) for file in part.files]): part
         for part in run.source.parts
     }
-    entries = cache.finished(run.output, "signals")
-    known = _notes(entries)
+    entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
+    new = _measure_the_rest(run, recipe, parts, _whole_chunks(entries))
+
+    known = _whole_chunks(entries | new)
+    shards: list[Shard] = []
+    for key in parts:
+        rows_before = 0
+        for chunk, pieces in sorted(known[key].items()):
+            for piece, (name, note) in enumerate(pieces):
+                cut = bool(note.cut_short and note.ends_chunk)
+                shards.append(Shard(len(shards), key, chunk, piece, rows_before, note.rows, note.images, name, cut))
+            rows_before += note.span
+    fresh = {shard.number for shard in shards if cache.key_of(shard.signals) in new}
+    run.work.measured += sum(shards[number].rows for number in fresh)
+    notes = [note for key in parts for pieces in known[key].values() for _, note in pieces]
+    if all(note.garbled == note.rows for note in notes):
+        cause = "no row is a JSON object in UTF-8" if any(note.rows for note in notes) else "its files are empty"
+        raise UserError(f"The source {run.source.given} holds no records: {cause}.")
+    cut_short = [parts[shard.part].names[0] for shard in shards if shard.cut_short]
+    _report_cut_files(run, cut_short)
+    return Measured(shards, parts, fresh, cut_short)
+
+
+def _measure_the_rest(
+    run: Run, recipe: Recipe, parts: dict[str, Part], known: dict[str, dict[int, Pieces]]
+) -> dict[str, cache.Entry]:
     wanted = {}
     for key, part in parts.items():
         # The last chunk tells how many there are; until it is measured, the reader has to find out.
-        count = next((number + 1 for number, (_, note) in known[key].items() if note.last), None)
+        count = next((number + 1 for number, pieces in known[key].items() if pieces[0][1].ends_file), None)
         numbers: Sequence[int] = all_chunks(part, run.chunk_bytes)[:count]
         if numbers != ENDLESS:
             numbers = [number for number in numbers if number not in known[key]]
@@ -78,38 +129,29 @@ def measure_source(run: Run, measure: Measure, measuring_settings: Any) -> Measu
             wanted[key] = part, numbers
     tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
     done = [{lane.key: set(known[lane.key]) if len(lane.numbers) > 1 else set() for lane in task} for task in tasks]
-    new: dict[str, cache.Entry] = {}
-    for result in run.runner.map("measure", partial(_measure, measure, run.output, run.chunk_bytes), tasks, done):
-        new |= result
-
-    known = _notes(entries | new)
-    shards: list[Shard] = []
-    for key in parts:
-        rows_before = 0
-        for index, (name, note) in sorted(known[key].items()):
-            cut = bool(note.cut_short)
-            shards.append(Shard(len(shards), key, index, rows_before, note.rows, note.images, name, cut))
-            rows_before += note.span
-    fresh = {shard.number for shard in shards if f"{shard.part}-{shard.index}" in new}
-    run.work.measured += sum(shards[number].rows for number in fresh)
-    if not any(shard.rows for shard in shards):
-        raise UserError(f"The source {run.source.given} holds no records: its files are empty.")
-    cut_short = [parts[shard.part].names[0] for shard in shards if shard.cut_short]
-    _report_cut_files(run, cut_short)
-    return Measured(shards, parts, fresh, cut_short)
+    results = run.runner.map("measure", partial(_measure, recipe, run.output, run.chunk_bytes), tasks, done)
+    return {key: entry for entries in results for key, entry in entries.items()}
 
 
 def _measure(
-    measure: Measure, output: str, chunk_bytes: int, lanes: list[Lane], done: dict[str, set[int]]
+    recipe: Recipe, output: str, chunk_bytes: int, lanes: list[Lane], done: dict[str, set[int]]
 ) -> dict[str, cache.Entry]:
     entries = {}
     for lane in lanes:
         for chunk in lane.chunks(chunk_bytes, skip=done[lane.key]):
-            table = measure(chunk.records, chunk.number == 0)
-            images = pc.sum(pc.list_value_length(table["images"])).as_py() or 0
-            note = "-".join(map(str, _Note(chunk.span, len(table), images, int(chunk.last), int(chunk.cut_short))))
-            key = f"{lane.key}-{chunk.number}"
-            entries[key] = cache.put(output, "signals", key, note, table)
+            following: list[Record] = []
+            for piece in itertools.count():
+                table = recipe.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_A_SHARD))
+                if chunk.number == piece == 0 and not table["problem"][:_OPENING_ROWS].null_count:
+                    recipe.check_opening(_opening(lane.part))
+                following = list(itertools.islice(chunk.records, 1))
+                images = pc.sum(pc.list_value_length(table["images"])).as_py() or 0
+                garbled = len(table["problem"].filter(pc.is_in(table["problem"], pa.array(_GARBLED))))
+                note = _Note(len(table), garbled, images, chunk.span, not following, chunk.last, chunk.cut_short)
+                key = f"{lane.key}-{chunk.number}-{piece}"
+                entries[key] = cache.put(output, "signals", key, "-".join(str(int(field)) for field in note), table)
+                if not following:
+                    break
     return entries
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import xxhash
 
 from jori.infra import storage
+from jori.infra.cache import ENTRY_NAME
 from jori.infra.errors import UserError
 from jori.infra.versions import ID_LENGTH
 from jori.tasks.readers.choice import choose, is_housekeeping
@@ -15,7 +16,7 @@ from jori.tasks.readers.formats import KNOWN_FILES, format_of
 from jori.tasks.readers.records import Part
 
 _WILDCARD = re.compile(r"[*?\[]")
-_JORI_TABLE = re.compile(rf"(^|/)versions/[0-9a-f]{{{ID_LENGTH}}}/")
+_JORI_TABLE = re.compile(rf"(^|/)versions/[0-9a-f]{{{ID_LENGTH}}}/|(^|/)cache/\w+/{ENTRY_NAME}$")
 _NOT_THE_USERS = re.compile(r"(^|/)(__MACOSX|node_modules)/")
 _OTHER_DATA = re.compile(
     r"\.(csv|tsv|txt|xlsx?|xml|arrow|avro|orc|tfrecord|warc|wet|zip|7z|lz4|gz|zst|pdf|docx?|hwpx?|rst|adoc|ipynb|mhtml?)$",
@@ -43,9 +44,12 @@ def find_source(source: str, output: str) -> Source:
         root, files = source.rpartition("/")[0], [file]
     else:
         root, files = source, _list(source, ["**"], output)
-        if not files and (wildcard := _WILDCARD.search(source)):
-            root = source[: wildcard.start()].rpartition("/")[0]
-            files = _list(root, source[len(root) + 1 :].split("/"), output)
+        # A bracket may be part of a folder's name, so the longest root that gives files is the one meant.
+        first_star = len(re.split(r"[*?]", source)[0]) + 1
+        roots = {source[: mark.start()].rpartition("/")[0] for mark in _WILDCARD.finditer(source, 0, first_star)}
+        for shorter in sorted(roots, key=len, reverse=True):
+            if not files:
+                root, files = shorter, _list(shorter, source[len(shorter) + 1 :].split("/"), output)
     chosen, passed_over = choose([file for file in files if format_of(file.path)])
     unknown = [file for file in files if not format_of(file.path) and not is_housekeeping(file.path)]
     if not chosen:

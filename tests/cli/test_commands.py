@@ -11,6 +11,7 @@ import time
 import pytest
 
 from jori.cli import exit_status
+from jori.infra.storage import s3
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, photo, read_result, write_jsonl
 
 
@@ -65,6 +66,9 @@ def test_quick_answers_import_nothing_heavy(output, arguments, unwanted):
         ({"a.jsonl": '{"text": "한국어로 쓴 글입니다"}\n'.encode("utf-16")}, [], "UTF-16"),
         ({"a.jsonl": b'{"title": "a", "body": "b"}\n'}, [], "title, body"),
         ({}, flags("dedup.treshold=0.9"), "Did you mean dedup.threshold?"),
+        ({}, flags("pii.tokens.phone=\udcff"), "is not UTF-8"),
+        ({}, flags("images.min_side=99999999999999999999"), "images.min_side cannot be"),
+        ({}, ["--output", "s3://"], "names no bucket"),
         ({}, ["--config", "absent.yaml"], "Cannot read absent.yaml"),
     ],
 )
@@ -79,6 +83,18 @@ def test_wrong_input_gets_one_message_and_leaves_the_output_alone(jori, output, 
 
 def test_a_missing_bucket_is_named(jori, bucket, tmp_path):
     assert f"{bucket}-not" in jori("run", "interleaved", "--source", f"{bucket}-not/a", "--output", tmp_path, status=2)
+
+
+def test_an_endpoint_without_a_scheme_is_named(jori, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "127.0.0.1:9")
+    s3._new_client.cache_clear()
+    assert "starts with http://" in jori("show", bucket, status=2)
+
+
+def test_a_damaged_cache_entry_is_named(jori, output):
+    (entry,) = output.glob("cache/signals/*")
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert f"{entry} is damaged" in jori("tune", output, status=1)
 
 
 def test_settings_are_printed_with_overrides(jori):
@@ -142,6 +158,15 @@ def test_tune_says_what_it_cannot_know(jori, output):
     assert "no stored signals" in jori("tune", output, status=2)
 
 
+def test_tune_works_again_once_a_rerun_has_refilled_the_cache(jori, output):
+    curate(EXAMPLE, output, "quality.min_words=200")
+    shutil.rmtree(output / "cache")
+    kept = len(curate(EXAMPLE, output, "quality.min_words=200").kept)
+    age(output)
+    jori("gc", output, "--delete")
+    assert json.loads(jori("tune", output, "--json"))["kept"] == kept
+
+
 def test_export_writes_a_folder(jori, output):
     assert "Exported 8 rows" in jori("export", output, "--format", "jsonl", "--to", output.parent / "export")
     assert (output.parent / "export/README.md").is_file()
@@ -172,7 +197,8 @@ def test_gc_removes_only_what_no_staying_version_needs(jori, history):
         "images/mine.png",
         "versions/notes",
     ]
-    for name in [*others, "cache/scratch/killed/alive", f"versions/{current.manifest.version}/kept/_a.partial"]:
+    others += [f"images/10/{'10' * 16}.jpg", "cache/images/mine.txt", "cache/scratch/mine.txt"]
+    for name in [*others, f"cache/scratch/{'a' * 32}/alive", f"versions/{current.manifest.version}/kept/_a.partial"]:
         (output / name).parent.mkdir(parents=True, exist_ok=True)
         (output / name).touch()
     age(output)
@@ -182,7 +208,7 @@ def test_gc_removes_only_what_no_staying_version_needs(jori, history):
     jori("gc", output, "--delete")
     assert not (output / "versions" / old.manifest.version).exists() and not list(output.rglob("*.partial"))
     assert [(output / result.kept[0]["images"][1]).exists() for result in (old, pinned, current)] == [False, True, True]
-    assert all((output / name).exists() for name in others) and not (output / "cache/scratch/killed").exists()
+    assert all((output / name).exists() for name in others) and not list(output.glob("cache/scratch/a*"))
     assert len(list(output.glob("cache/*/*.arrow"))) == 4
     assert [read_result(output, result.manifest) for result in (pinned, current)] == [pinned, current]
     assert curate(output.parent / "in", output).manifest.work.measured == 0
@@ -194,6 +220,6 @@ def test_gc_spares_what_is_young_or_may_be_in_use(jori, history, reason):
     output, _ = history
     if reason == "a run is under way":
         age(output)
-        write_jsonl(output / "cache/scratch/run/alive", [])
+        write_jsonl(output / "cache/scratch" / ("a" * 32) / "alive", [])
     before = snapshot(output)
     assert reason in jori("gc", output, "--delete") and snapshot(output) == before

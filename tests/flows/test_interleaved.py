@@ -99,10 +99,11 @@ def test_freakish_texts_cost_only_themselves(tmp_path):
         "dots": "user@example.com " + "a." * 100_000,
         "endless": "김치" * 40_000,
         "empty": "",
+        "marks": "a" + "\u0301" * 500_000 + "\u0316" * 500_000,
         "good": article(0),
     }
     result = verdicts(tmp_path, texts)
-    assert result.kept_ids == ["good"] and len(result.rejected) == 4
+    assert result.kept_ids == ["good"] and len(result.rejected) == 5
     assert result.rejected[1]["excerpt"].startswith("[EMAIL] a.a.")
 
 
@@ -158,6 +159,27 @@ def test_copies_name_the_final_id_of_the_row_that_stays(tmp_path):
 
 def test_dedup_can_be_turned_off(tmp_path):
     assert verdicts(tmp_path, {"a": article(0), "b": article(0)}, "dedup.threshold=null").kept_ids == ["a", "b"]
+
+
+@pytest.mark.parametrize("shard_mb", [32, 0.1])
+def test_a_large_bad_first_row_costs_only_itself(tmp_path, shard_mb):
+    source = write_jsonl(tmp_path / "in/a.jsonl", [{"html": "x" * 2_000_000}, document("good", article(0))])
+    result = curate(source, tmp_path / "out", TEXT_ONLY, f"shard_mb={shard_mb}")
+    assert (result.kept_ids, result.reasons) == (["good"], {"a.jsonl:1": ("read", "unknown_layout")})
+
+
+def test_very_short_rows_are_cut_into_shards_by_their_count(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in/a.jsonl", [document(n, article(n, 3 if n == 9 else 5)) for n in range(12)])
+    looser = curate(source, tmp_path / "a", TEXT_ONLY)
+    tighter = curate(source, tmp_path / "a", TEXT_ONLY, "sentences.min_sentences=15")
+    for module in ("shards", "publish"):
+        monkeypatch.setattr(f"jori.tasks.{module}.ROWS_A_SHARD", 4)
+    assert curate(source, tmp_path / "b", TEXT_ONLY)[1:] == looser[1:]
+    cut = curate(source, tmp_path / "b", TEXT_ONLY, "sentences.min_sentences=15")  # rebuilds the last piece alone
+    assert cut[1:] == tighter[1:] and len(cut.manifest.tables["signals"].files) == 3
+
+    next((tmp_path / "b/cache/signals").glob("*-0-1_*")).unlink()
+    assert curate(source, tmp_path / "b", TEXT_ONLY, "quality.min_words=51")[1:] == looser[1:]
 
 
 def test_rows_do_not_depend_on_files_shards_or_workers(tmp_path, monkeypatch):

@@ -152,6 +152,18 @@ def test_a_source_that_lost_most_of_its_files_needs_allow_shrink(source):
     assert len(curate(source / "b.jsonl", source.parent / "out", TEXT_ONLY, "allow_shrink=true").kept) == 4
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"), [("", "files are empty"), ("Access denied\n", "no row is a JSON object")]
+)
+def test_a_source_without_any_record_never_replaces_a_version(source, content, cause):
+    first = run(source)
+    for path in source.iterdir():
+        path.write_text(content)
+    with pytest.raises(UserError, match=cause):
+        run(source)
+    assert read_result(source.parent / "out") == first
+
+
 def test_a_file_that_was_whole_and_is_now_cut_stops_the_run(source):
     packed = gzip.compress("".join(json.dumps(document(n, article(n))) + "\n" for n in range(50)).encode())
     (source / "e.jsonl.gz").write_bytes(packed)
@@ -177,7 +189,14 @@ def test_a_manifest_that_is_not_ours_is_left_alone(source, manifest, message):
 def test_an_output_inside_the_source_is_not_read_back(source):
     first = curate(source, source / "out", TEXT_ONLY)
     assert curate(source, source / "out", TEXT_ONLY).manifest.version == first.manifest.version
-    assert curate(source, source / "other", TEXT_ONLY)[1:] == first[1:]
+    other = curate(source, source / "other", TEXT_ONLY)
+    assert other[1:] == first[1:] and not other.manifest.warnings
+
+
+@pytest.mark.parametrize("pattern", ["[2024] 블로그/*.jsonl", "[2024] 블로그/[bcd].jsonl", "*4] 블로그/*.jsonl"])
+def test_a_glob_may_start_in_a_folder_with_brackets_in_its_name(source, pattern):
+    source.rename(source.parent / "[2024] 블로그")
+    assert len(curate(source.parent / pattern, source.parent / "out", TEXT_ONLY).kept) == 12
 
 
 def test_one_shard_added_to_a_thousand_on_s3_downloads_only_what_it_touches(real_bucket):

@@ -30,6 +30,8 @@ def _store(path: str) -> Any:
 def absolute(path: str) -> str:
     """A path as a user gave it, in the form that means the same in every worker."""
     if is_remote(path):
+        if not path.split("/")[2]:
+            raise UserError(f"{path} names no bucket.")
         return path.rstrip("/")
     if "://" in path or not path:
         raise UserError(f"{path!r} is neither a local path nor an s3:// address.")

@@ -14,6 +14,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, IncompleteReadError
 from botocore.exceptions import ConnectionError as NoConnection
 
+from jori.infra.errors import UserError
 from jori.infra.storage.files import File, changed_while_read
 
 _CONNECTING = threading.Lock()
@@ -34,7 +35,10 @@ def _new_client() -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    return boto3.session.Session().client("s3", config=config)
+    try:
+        return boto3.session.Session().client("s3", config=config)
+    except ValueError as error:
+        raise UserError(f"The AWS settings are wrong. {error}. An endpoint starts with http:// or https://.") from None
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from jori.schemas.tables import PERMUTATIONS
 from jori.tasks.dedup import lsh
 from jori.tasks.shards import group_of
 
+_BANDS_THAT_FIT = 20
+
 
 class Entrants(NamedTuple):
     rows: Outbox
@@ -29,6 +31,11 @@ class _Partition(NamedTuple):
     sets: Inbox  # id of the first row, and signature, in order of rank
     members: Inbox  # key of every row, its set, and whether it is the first there
     first_rank: int
+
+
+def partitions_factor(threshold: float) -> int:
+    """A lower threshold means more bands a row, and so fewer rows a partition."""
+    return -(-(PERMUTATIONS // lsh.band_width(threshold)) // _BANDS_THAT_FIT)
 
 
 def enter(scratch: str, rows: pa.Table, partitions: int) -> Entrants:

@@ -150,6 +150,18 @@ def mention(source: str | bytes, url: str | None) -> dict[str, Any]:
     return {"reference": source, "url": url}
 
 
+def with_stored_looks(output: str, shards: Sequence[Shard]) -> list[Shard]:
+    """A version's shards. Where the cache was cleared since, a rerun has put what it saw under the same key."""
+    stored = {file.path for file in storage.list_files(f"{output}/cache/images")}
+    newest = cache.finished(output, "images")
+
+    def stand_in(shard: Shard) -> Shard:
+        entry = newest.get(cache.key_of(shard.looks or ""))
+        return dataclasses.replace(shard, looks=entry.name) if entry else shard
+
+    return [shard if f"{output}/{shard.looks}" in stored else stand_in(shard) for shard in shards]
+
+
 def load_looks(output: str, shards: Sequence[Shard]) -> pa.Table:
     """The images of these shards' rows, by the rows' rising `key`."""
 

@@ -1,8 +1,9 @@
 """An interleaved document, whatever layout it was read from."""
 
-import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from jori.tasks.text.normal import nfc
 
 MAX_CHARS = 5_000_000
 MAX_IMAGES = 10_000
@@ -33,7 +34,7 @@ class Document(NamedTuple):
 def normalised(text: str) -> str:
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text)
+    return nfc(text)
 
 
 def joined(texts: Iterable[str]) -> str:

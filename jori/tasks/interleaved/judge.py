@@ -10,7 +10,7 @@ from jori.infra.exchange import Inbox, gather, stash
 from jori.infra.runner import Runner
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.lineage import Shard
-from jori.tasks.dedup.partitioned import Entrants, enter, find_duplicates
+from jori.tasks.dedup.partitioned import Entrants, enter, find_duplicates, partitions_factor
 from jori.tasks.ids import make_ids_unique
 from jori.tasks.images.repeats import find_repeated
 from jori.tasks.images.survey import load_looks
@@ -24,7 +24,9 @@ from jori.tasks.shards import first_keys, group_shards, load_signals, partition_
 def judge(
     runner: Runner, output: str, scratch: str, shards: list[Shard], settings: InterleavedSettings
 ) -> list[Judged]:
-    groups, partitions = group_shards(shards, runner.workers), partition_count(shards, runner.workers)
+    threshold = settings.dedup.threshold
+    groups = group_shards(shards, runner.workers)
+    partitions = partition_count(shards, runner.workers) * partitions_factor(threshold or 1)
     renamed = make_ids_unique(runner, output, scratch, groups, partitions)
     repeated = []
     if settings.images.max_repeats:
@@ -32,7 +34,6 @@ def judge(
     apply = partial(_apply_rules, output, scratch, settings, repeated, partitions)
     tables, entrants = zip(*runner.map("filters", apply, groups, renamed), strict=True)
 
-    threshold = settings.dedup.threshold
     duplicates = find_duplicates(runner, scratch, entrants, threshold or 1, first_keys(groups))
     return [Judged(*fields, threshold) for fields in zip(groups, tables, duplicates, strict=True)]
 

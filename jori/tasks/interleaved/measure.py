@@ -19,10 +19,10 @@ from jori.tasks.interleaved.documents import joined
 from jori.tasks.interleaved.layouts import canonical, read_document, read_id
 from jori.tasks.readers.records import BadRow, Record
 from jori.tasks.run import Run
-from jori.tasks.shards import Measured, measure_source, peek_at_source
+from jori.tasks.shards import Measured, Recipe, measure_source, peek_at_source
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
-_OPENING_ROWS, _TOO_MANY_BAD_ROWS = 1000, 5
+_TOO_MANY_BAD_ROWS = 5
 _LAST_IN_ANY_TIE = 2**64 - 1
 
 
@@ -61,23 +61,27 @@ def check_input(run: Run[InterleavedSettings]) -> None:
     code = run.settings.language.code
     if code not in ("ko", "en") and code not in load_model().languages:
         raise UserError(f"language.code cannot be {code!r}. Choose from: {' '.join(sorted(load_model().languages))}.")
-    for records in peek_at_source(run):
-        next(_rows(records, True, run.settings.columns), None)
+    peek_at_source(run, _recipe(run.settings))
+
+
+def _recipe(settings: InterleavedSettings) -> Recipe:
+    how = measuring(settings)
+    return Recipe(partial(measure_records, how), partial(_check_opening, how.columns), how)
 
 
 def warm_up() -> None:
-    measure_records(measuring(InterleavedSettings()), iter(()), False)
+    measure_records(measuring(InterleavedSettings()), iter(()))
 
 
 def measure_documents(run: Run[InterleavedSettings]) -> Measured:
-    return measure_source(run, partial(measure_records, measuring(run.settings)), measuring(run.settings))
+    return measure_source(run, _recipe(run.settings))
 
 
-def measure_records(how: Measuring, records: Iterator[Record], opens_file: bool) -> pa.Table:
+def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
     described: list[tuple] = []
     signals = defaultdict(list)
     # The empty batch gives a shard without rows the same columns as any other.
-    rows = batches(_rows(records, opens_file, how.columns), lambda row: len(row.text) + 50, _BATCH_CHARS)
+    rows = batches((_row(record, how.columns) for record in records), lambda row: len(row.text) + 50, _BATCH_CHARS)
     for batch in itertools.chain([next(rows, [])], rows):
         described += [row[:-1] for row in batch]
         for name, values in measure_texts([row.text for row in batch], how).items():
@@ -127,30 +131,25 @@ def _row(record: Record, columns: ColumnSettings) -> _Row:
     return _Row(*place, None, None, content_hash, images, text)
 
 
-def _rows(records: Iterator[Record], opens_file: bool, columns: ColumnSettings) -> Iterator[_Row]:
+def _check_opening(columns: ColumnSettings, records: Iterator[Record]) -> None:
     """A file that opens with nothing but bad rows is the wrong file, or needs its columns mapped."""
     opening: list[_Row] = []
     unknown_fields = None
-    for record in itertools.islice(records, _OPENING_ROWS if opens_file else 0):
+    for record in records:
         opening.append(_row(record, columns))
         if opening[-1].problem is None:
-            break
+            return
         if opening[-1].problem == "unknown_layout" and isinstance(record.fields, dict):
             unknown_fields = unknown_fields or list(record.fields)[:30]
-    else:
-        if unknown_fields:
-            raise UserError(
-                f"{opening[0].source_file} is in no layout that jori knows. "
-                f"Its fields are: {', '.join(unknown_fields)}. "
-                "Name the one that holds the text with --set columns.text=FIELD, or parallel lists with columns.texts "
-                "and columns.images."
-            )
-        bad = [row for row in opening if row.problem not in ("too_large", "no_text")]
-        if len(bad) >= _TOO_MANY_BAD_ROWS and len({row.source_file for row in opening}) == 1:
-            first = bad[0]
-            raise UserError(
-                f"{first.source_file} has no readable row among its first {len(opening)}. "
-                f"Row {first.source_row}: {first.detail}"
-            )
-    yield from opening
-    yield from (_row(record, columns) for record in records)
+    if unknown_fields:
+        raise UserError(
+            f"{opening[0].source_file} is in no layout that jori knows. Its fields are: {', '.join(unknown_fields)}. "
+            "Name the one that holds the text with --set columns.text=FIELD, or parallel lists with columns.texts "
+            "and columns.images."
+        )
+    bad = [row for row in opening if row.problem not in ("too_large", "no_text")]
+    if len(bad) >= _TOO_MANY_BAD_ROWS and len({row.source_file for row in opening}) == 1:
+        raise UserError(
+            f"{bad[0].source_file} has no readable row among its first {len(opening)}. "
+            f"Row {bad[0].source_row}: {bad[0].detail}"
+        )

@@ -12,6 +12,7 @@ from jori.infra.hashing import code_version
 from jori.infra.runner import InProcess
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest, Stage
+from jori.tasks.images.survey import with_stored_looks
 from jori.tasks.interleaved.judge import judge
 from jori.tasks.interleaved.measure import measuring
 from jori.tasks.interleaved.rules import STAGES
@@ -34,7 +35,7 @@ def forecast(output: str, manifest: Manifest, settings: InterleavedSettings) -> 
     unopened = kept_unopened = 0
     with tempfile.TemporaryDirectory(prefix="jori") as scratch:
         try:
-            groups = judge(InProcess(), output, scratch, lineage.shards, settings)
+            groups = judge(InProcess(), output, scratch, with_stored_looks(output, lineage.shards), settings)
         except FileNotFoundError:
             raise gone from None
         for table in map(final_table, groups):
