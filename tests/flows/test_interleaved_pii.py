@@ -50,12 +50,35 @@ def test_alt_text_and_carried_fields_are_masked_while_ids_and_references_stay(tm
     (tmp_path / "in").mkdir()
     (tmp_path / f"in/{PHONE}.jpg").write_bytes(photo())
     url = f"https://example.com/{PHONE}"
-    fields = {"url": url, "thumbnail_url": url, "title": f"문의 {PHONE}", "time": 1700000000, "size": 1048217730}
+    fields = {"url": url, "thumbnail_url": url, "title": f"문의 {PHONE}", "time": 1700000000, "size": 1048217731}
     row = document(PHONE, article(0), [f"{PHONE}.jpg"], alts=[None, f"명함 {PHONE}"], **fields)
     (kept,) = curate(write_jsonl(tmp_path / "in/a.jsonl", [row]), tmp_path / "out").kept
     assert (kept["id"], kept["url"], kept["images"][1]) == (PHONE, url, str(tmp_path / f"in/{PHONE}.jpg"))
     assert kept["image_info"][1]["alt"] == "명함 [PHONE]"
     assert json.loads(kept["metadata"]) | {"url": url} == fields | {"title": "문의 [PHONE]"}
+
+
+def test_a_value_found_in_one_part_of_a_record_goes_from_all_of_it(tmp_path):
+    def row(id, before, after, image="a.jpg", **fields):
+        return {"id": id, "texts": [before, None, after], "images": [None, image, None], **fields}
+
+    about = [None, {"caption": ACCOUNT}, None]
+    rows = [
+        row(
+            "a", f"{article(0)} 계좌 {ACCOUNT}", ACCOUNT, alts=[None, ACCOUNT, None], image_info=about, summary=ACCOUNT
+        ),
+        row("b", f"{article(1)}\n\n아래 계좌로 입금해 주세요.\n\n", f"{ACCOUNT} 김민수"),
+        row("c", article(2), ACCOUNT, alts=[None, f"계좌 {ACCOUNT}", None]),
+        row("rejected-field", ACCOUNT, "끝", account=ACCOUNT),
+        row("rejected-label", "계좌", ACCOUNT),
+    ]
+    source = write_jsonl(tmp_path / "in/a.jsonl", rows)
+    (tmp_path / "in/a.jpg").write_bytes(photo())
+    result = curate(source, tmp_path / "out")
+    assert [kept["texts"][2] for kept in result.kept] == ["[ACCOUNT]", "[ACCOUNT] 김민수", "[ACCOUNT]"]
+    assert result.kept[1]["texts"][0] == rows[1]["texts"][0]
+    assert [rejected["excerpt"] for rejected in result.rejected] == ["[ACCOUNT]\n\n끝", "계좌\n\n[ACCOUNT]"]
+    assert ACCOUNT not in "\n".join(all_text_under(tmp_path / "out"))
 
 
 def test_a_token_is_inserted_as_it_is(tmp_path):

@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import orjson
 import pyarrow as pa
 
 from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
 from jori.schemas.tables import DOCUMENTS, REJECTED, VERDICT
 from jori.tasks.images.find import store_image
-from jori.tasks.interleaved.documents import Document, Picture, joined
+from jori.tasks.interleaved.documents import BETWEEN_BLOCKS, Document, Picture, joined, normalised
 from jori.tasks.interleaved.layouts import read_document
 from jori.tasks.ledger import Judged
-from jori.tasks.pii.mask import mask
-from jori.tasks.pii.values import excerpt, mask_text, masked_json
+from jori.tasks.pii.record import excerpt, mask_record
 from jori.tasks.publish import Written, write_tables
 from jori.tasks.readers.records import BadRow, Record
 from jori.tasks.run import Run
@@ -44,7 +44,8 @@ def build_tables(
             document = read_document(record.fields, columns)
             kept.append({"id": row["id"], **_cleaned(document, row["images"], output, tokens)})
         elif row["stage"] is not None and "rejected" in wanted:
-            excerpts.append(excerpt(joined(read_document(record.fields, columns).texts), tokens))
+            blocks, fields = _parts(read_document(record.fields, columns))
+            excerpts.append(excerpt([block for block in blocks if isinstance(block, str)], fields, tokens))
 
     tables = {}
     if "kept" in wanted:
@@ -55,26 +56,45 @@ def build_tables(
     return tables
 
 
+def _parts(document: Document) -> tuple[list[str | Picture], list[Any]]:
+    """The blocks with adjacent texts joined, and all that is carried beside them."""
+    blocks: list[str | Picture] = []
+    for is_text, group in itertools.groupby(document.blocks, key=lambda block: isinstance(block, str)):
+        run = list(group)
+        blocks += [joined(map(str, run))] if is_text else run
+    about = [[picture.alt and normalised(picture.alt), picture.metadata] for picture in document.pictures]
+    return blocks, [document.metadata, about]
+
+
 def _cleaned(
     document: Document, images: list[dict[str, Any]], output: str, tokens: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Drop unusable images, merge the texts that they stood between, and mask."""
-    judged = iter(images)
-    blocks = [(block, next(judged) if isinstance(block, Picture) else None) for block in document.blocks]
-    blocks = [(block, image) for block, image in blocks if not (image and image["problem"])]
-    places: list[tuple[bytes | None, str | None, dict[str, Any] | None]] = []
-    for is_text, run in itertools.groupby(blocks, key=lambda pair: pair[1] is None):
-        if is_text:
-            text = mask(joined(str(block) for block, _ in run).encode(), tokens)[0]
-            places += [(text, None, None)] if text and not text.isspace() else []
-            continue
-        for picture, image in run:
-            assert isinstance(picture, Picture) and image
-            if isinstance(picture.source, bytes):
-                store_image(output, image["location"], picture.source)
-            alt = mask_text(picture.alt, tokens) if picture.alt else None
-            places.append(
-                (None, image["location"], image | {"alt": alt, "metadata": masked_json(picture.metadata, tokens)})
-            )
-    columns = {name: [place[index] for place in places] for index, name in enumerate(("texts", "images", "image_info"))}
-    return columns | {"url": document.url, "metadata": masked_json(document.metadata, tokens)}
+    """Mask, drop unusable images, and merge the texts that they stood between."""
+    blocks, fields = _parts(document)
+    masked, (metadata, about) = mask_record([block for block in blocks if isinstance(block, str)], fields, tokens)
+    texts, pictures = iter(masked), zip(images, about, strict=True)
+    places: list[tuple[list[bytes], dict[str, Any] | None]] = []
+    for block in blocks:
+        if isinstance(block, Picture):
+            image, (alt, carried) = next(pictures)
+            if image["problem"]:
+                continue
+            if isinstance(block.source, bytes):
+                store_image(output, image["location"], block.source)
+            places.append(([], image | {"alt": alt, "metadata": _as_json(carried)}))
+        elif (text := next(texts)) and not text.isspace():
+            if places and places[-1][1] is None:
+                places[-1][0].append(text)
+            else:
+                places.append(([text], None))
+    return {
+        "texts": [BETWEEN_BLOCKS.encode().join(run) or None for run, _ in places],
+        "images": [info and info["location"] for _, info in places],
+        "image_info": [info for _, info in places],
+        "url": document.url,
+        "metadata": _as_json(metadata),
+    }
+
+
+def _as_json(value: Any) -> bytes | None:
+    return orjson.dumps(value) if value else None

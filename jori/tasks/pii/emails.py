@@ -10,6 +10,12 @@ DOMAIN = (
     r"|(?: @|@ )(?:naver|gmail|daum|hanmail|kakao|nate)\.(?:com|net)"
     r"|@[가-힣]{2,12}\.(?:kr|com|한국)| (?:at|AT) [a-z]{2,20} (?:dot|DOT) (?:com|net|org)"
 )
+PROVIDER = any_of("naver gmail daum hanmail kakao nate hotmail 네이버 지메일 다음 한메일 카카오 네이트 핫메일 구글")
+# Mistyped, or as it is said aloud.
+LOOSE_DOMAIN = (
+    rf"{AT} ?{PROVIDER} ?(?:[.,]|닷|점|쩜) ?(?:(?:com|net)\b|컴|콤|넷)"
+    r"|@[a-z][a-z0-9-]+(?:,| \.)(?:com|co\.kr)\b"
+)
 LOCAL_PART = r"(?:\b[OoDd]')?\w(?:[\w.%+-]|\\_)*(?:\*{2,}\w{0,2})?$"
 HANGUL_LOCAL_PART = r"(?:^|[ :(<\n])[가-힣]{2,4}$"
 LOCAL_BYTES = 128
@@ -41,9 +47,14 @@ def judge_email(candidate: Candidate) -> Span | None:
         # The next sentence follows without a space, or the address names a file.
         end = candidate.start + common.end()
     elif not common and (not domain.startswith((b"@", b"\\@")) or is_call(candidate)):
-        return None
+        return Span(start, end, DOUBTFUL)
     is_remote = contains(REMOTE_BEFORE, before[: -len(local)]) or contains(REMOTE_AFTER, candidate.after(40))
     return Span(start, end, DOUBTFUL if is_remote else "email")
+
+
+def judge_loose_email(candidate: Candidate) -> Span | None:
+    local = local_part(candidate.before(LOCAL_BYTES), may_be_hangul=False)
+    return Span(candidate.start - len(local), candidate.end, "email") if local and local not in NOT_A_PERSON else None
 
 
 def local_part(before: bytes, may_be_hangul: bool) -> bytes:
@@ -57,4 +68,4 @@ def is_call(candidate: Candidate) -> bool:
     return following[:1] in (b"(", b"_") and following.isascii()
 
 
-RULES = (Rule(DOMAIN, judge_email),)
+RULES = (Rule(DOMAIN, judge_email), Rule(LOOSE_DOMAIN, judge_loose_email))

@@ -1,8 +1,9 @@
-"""Reads full-width characters, typographic dashes and odd spaces as ASCII, so that shapes need only one spelling."""
+"""Reads full-width characters, typographic dashes, odd spaces and escapes plainly, so shapes need one spelling."""
 
 from bisect import bisect_right
 from collections.abc import Callable
 
+from jori.tasks.pii.escapes import ESCAPE, HIDES_A_VALUE, unescaped
 from jori.tasks.pii.rule import compiled
 
 DASHES = "\u058a\u05be\u1806\u2010\u2011\u2012\u2013\u2014\u2015\u2043\u2212\u2500\u2501\u2e3a\u2e3b\u30fc\ufe58\ufe63"
@@ -18,13 +19,13 @@ ASCII_FOR = {
     **dict.fromkeys(DOTS, "."),
     **dict.fromkeys(INVISIBLE, ""),
 }
-FOLDABLE = f"[{''.join(ASCII_FOR)}]"
+FOLDABLE = f"[{''.join(ASCII_FOR)}]|{ESCAPE}"
 
 # Folding costs two more passes, so it waits for a sign that it may matter.
 ODD_SEPARATOR = f"[{DASHES}{HANGUL_DASH}{SPACES}{DOTS}{INVISIBLE}－．／（）＋]"
 NEEDS_FOLDING = (
     rf"[０-９＠]|＊＊|{ODD_SEPARATOR} ?[\d*][\d*xX●○]{{2}}|공 ?{ODD_SEPARATOR}|．[a-z\d]"
-    rf"|[{INVISIBLE}][\d@]|[시군구로길동리][{SPACES}][가-힣\d]"
+    rf"|[{INVISIBLE}][\d@]|[시군구로길동리][{SPACES}][가-힣\d]|{HIDES_A_VALUE}"
 )
 
 
@@ -34,8 +35,16 @@ def fold(text: bytes) -> tuple[bytes, Callable[[int], int]]:
     folded_ends, original_ends = [0], [0]
     for match in compiled(FOLDABLE).finditer(text):
         start, end = match.span()
+        written = text[start:end].decode()
+        plain = ASCII_FOR.get(written)
+        if plain is None:
+            plain = unescaped(written)
+            # Letters and digits are coded in runs or not at all: "5%750412" is a percentage and a number.
+            is_alone = start != original_ends[-1] and text[end : end + 1] != b"%"
+            if written[0] == "%" and plain.isascii() and plain.isalnum() and is_alone:
+                continue
         folded += text[original_ends[-1] : start]
-        folded += ASCII_FOR[text[start:end].decode()].encode()
+        folded += ASCII_FOR.get(plain, plain).encode()
         folded_ends.append(len(folded))
         original_ends.append(end)
     folded += text[original_ends[-1] :]

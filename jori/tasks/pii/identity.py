@@ -1,9 +1,18 @@
 """Numbers issued by the state: resident, foreigner, passport and driving licence."""
 
-from jori.tasks.pii.digits import SEPARATOR, digits_of, is_fragment, is_in_code, is_in_row_of_numbers, is_quantity
-from jori.tasks.pii.labels import OTHER, label_of
+from jori.tasks.pii.digits import (
+    CELL_GAP,
+    SEPARATOR,
+    digits_of,
+    is_fragment,
+    is_in_code,
+    is_in_row_of_numbers,
+    is_quantity,
+    touches_a_date,
+)
+from jori.tasks.pii.labels import OTHER, REACH_BYTES, label_of
 from jori.tasks.pii.places import PROVINCE_SHORT
-from jori.tasks.pii.rule import DOUBTFUL, Candidate, Rule, Span, contains
+from jori.tasks.pii.rule import DOUBTFUL, Candidate, Rule, Span, compiled, contains
 
 BIRTH = r"\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 HIDDEN = "[*xX●○•#■□]"
@@ -13,6 +22,12 @@ STARRED_REGISTRATION = (
 )
 # A mistyped date, or the part that shows birth and sex.
 IRREGULAR_REGISTRATION = rf"\b\d{{6}} ?- ?\d{{7}}\b|\b{BIRTH}-[1-8]\b|\b\d\d\.\d\d\.\d\d ?- ?\d{{7}}\b"
+# With the year in full, or with another mark between the halves.
+LOOSE_REGISTRATION = rf"\b(?:19|20){BIRTH}(?: ?- ?| )[1-8]\d{{6}}\b|\b{BIRTH}(?: ?[~,*/] ?|--|{CELL_GAP})[1-8]\d{{6}}\b"
+HALF_LEAD = r" ?(?:[67]|여섯|일곱)? ?자리(?:는|가|수)?[ :|]{0,3}"
+HALF_REGISTRATION = rf"앞{HALF_LEAD}{BIRTH}\b|[뒤뒷]{HALF_LEAD}[1-8]\d{{6}}\b"
+# Then the rules for a whole number apply.
+OTHER_HALF = rf"^(?: ?- ?[1-8*]|(?: ?[./_~,*] ?|--| {{1,2}}|{CELL_GAP})[1-8]\d{{6}}\b)"
 SPOKEN_DIGIT = "[공영일이삼사오육칠팔구]"
 SPOKEN_REGISTRATION = f"{SPOKEN_DIGIT}{{6}}(?: ?- ?| | ?다시 ?|에 )?{SPOKEN_DIGIT}{{7}}"
 
@@ -27,8 +42,7 @@ PERSONAL = ("resident", "foreigner")
 
 
 def registration_kind(value: bytes) -> str:
-    digits = digits_of(value)
-    sex = digits[:1] if value.startswith(b"*") else digits[6:7]
+    sex = value[-7:-6] if value[-7:].isdigit() else digits_of(value)[6:7]
     return "foreigner" if sex in (b"5", b"6", b"7", b"8") else "resident"
 
 
@@ -39,7 +53,8 @@ def passes_old_checksum(digits: bytes) -> bool:
 
 def judge_registration(candidate: Candidate) -> Span | None:
     value = candidate.value
-    if candidate.before(1).isdigit() or candidate.after(1).isdigit():
+    is_run_on = candidate.before(1).isdigit() or candidate.after(1).isdigit()
+    if is_run_on and not (b"-" in value and touches_a_date(candidate)):
         return None
     found = candidate.span(registration_kind(value))
     if b"-" in value:
@@ -81,9 +96,30 @@ def judge_irregular_registration(candidate: Candidate) -> Span | None:
     )
 
 
+def judge_loose_registration(candidate: Candidate) -> Span | None:
+    value = candidate.value
+    label = label_of(candidate)
+    # No range runs from a date to a number of seven digits, unless it is one of amounts.
+    is_plain = b"~" in value and label != OTHER and not is_quantity(candidate)
+    is_personal = (label in PERSONAL or is_plain) and not is_fragment(candidate)
+    return candidate.span(registration_kind(value)) if is_personal else None
+
+
+def judge_half_registration(candidate: Candidate) -> Span | None:
+    """The label is looked for past the other half, which would be a barrier to `label_of`."""
+    _, start, end, previous = candidate
+    if contains(OTHER_HALF, candidate.after(16)):
+        return None
+    digits = compiled(r"\d{6,7}$").search(candidate.value).group()
+    follows_half = previous is not None and previous.kind in PERSONAL and start - previous.end < REACH_BYTES
+    if follows_half or contains("주민|민번|외국인 ?등록", candidate.before(REACH_BYTES)):
+        return Span(end - len(digits), end, registration_kind(digits))
+    return None
+
+
 def judge_spoken_registration(candidate: Candidate) -> Span | None:
     label = label_of(candidate)
-    return candidate.span(label) if label in PERSONAL else None
+    return candidate.span(label if label in PERSONAL else DOUBTFUL)
 
 
 def judge_passport(candidate: Candidate) -> Span | None:
@@ -120,6 +156,8 @@ RULES = (
     Rule(REGISTRATION, judge_registration),
     Rule(STARRED_REGISTRATION, judge_starred_registration),
     Rule(IRREGULAR_REGISTRATION, judge_irregular_registration),
+    Rule(LOOSE_REGISTRATION, judge_loose_registration),
+    Rule(HALF_REGISTRATION, judge_half_registration),
     Rule(SPOKEN_REGISTRATION, judge_spoken_registration),
     Rule(LICENCE, judge_licence),
     Rule(LICENCE_SERIAL, judge_licence_serial),

@@ -34,8 +34,9 @@ LABELS = {
     "passport": r"여권|(?i:passport)",
     "licence": r"면허|(?i:driver'?s? ?licen[cs]e)",
     OTHER: any_of(rf"""
-        {NUMBERED_THINGS}\s?번호 (?:사업자|법인)\s?(?:등록|번호) 송장 바코드 타임스탬프 금액 잔액 일시\s?: 일자 시각
-        (?i:isbn|issn|timestamp|\bdoi\b)
+        {NUMBERED_THINGS}\s?(?:번호|코드) (?:모델|제품)명 품번 해상도
+        (?:사업자|법인)\s?(?:등록|번호) 송장 바코드 타임스탬프 금액 잔액 일시\s?: 일자 시각
+        (?i:isbn|issn|timestamp|\bdoi\b|\bsku\b)
     """),
 }
 ANY_LABEL = "|".join(LABELS.values())
@@ -47,7 +48,7 @@ LIST_SEPARATOR = r"^ ?(?:[,/]|또는|및|혹은|이나|와|과|or) ?$"
 # As in "1101234567890 (국민은행)" and "1101234567890 신한 홍길동".
 TRAILING_BANK = (
     r"^[ (/,]{1,3}(?:[가-힣A-Z]{0,6}(?:은행|뱅크)|농협|신협|수협|새마을금고|우체국|예금주"
-    rf"|(?:{SHORT_BANKS}|신한)(?:[)/]|$)|신한 )|^ ?계좌"
+    rf"|(?:{SHORT_BANKS}|신한)(?:[)/\n]|$)|신한 )|^ ?계좌"
 )
 
 

@@ -1,7 +1,9 @@
 """Finds and masks personal data: one DFA scan yields a few candidates, and each is judged in its context."""
 
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import accumulate, chain
 from typing import Any
 
 import re2
@@ -32,20 +34,41 @@ def find_spans(text: bytes) -> list[Span]:
 
 def mask(text: bytes, tokens: Mapping[str, str]) -> tuple[bytes, list[str]]:
     """The text with each span replaced by the token for its kind, and the kinds of those spans."""
+    (masked,), kinds = mask_together([(b"", text)], tokens)
+    return masked, kinds
+
+
+def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, str]) -> tuple[list[bytes], list[str]]:
+    """Masks texts as if they were one. Each comes after a lead, which is read as its context and not returned."""
+    leads, texts = [lead for lead, _ in pieces], [text for _, text in pieces]
     kinds: list[str] = []
     # A token can uncover a value that was run together with its neighbour, so look again after masking.
     for _ in range(MAX_PASSES):
-        pieces, position = [], 0
-        for start, end, kind in find_spans(text):
-            token = tokens[kind].encode()
-            if text[start:end] not in token:
-                pieces += [text[position:start], token]
-                position = end
-                kinds.append(kind)
-        if not pieces:
+        parts = list(chain.from_iterable(zip(leads, texts, strict=True)))
+        count = len(kinds)
+        for index, spans in spans_by_text(find_spans(b"".join(parts)), parts).items():
+            text, kept, position = texts[index], [], 0
+            for start, end, kind in spans:
+                token = tokens[kind].encode()
+                if text[start:end] not in token:
+                    kept += [text[position:start], token]
+                    position = end
+                    kinds.append(kind)
+            texts[index] = b"".join([*kept, text[position:]])
+        if len(kinds) == count:
             break
-        text = b"".join([*pieces, text[position:]])
-    return text, kinds
+    return texts, kinds
+
+
+def spans_by_text(spans: list[Span], parts: list[bytes]) -> dict[int, list[Span]]:
+    """Cuts spans of the joined parts, which are leads and texts in turn, into spans of each text."""
+    starts = [0, *accumulate(map(len, parts))] if spans else []
+    result: dict[int, list[Span]] = {}
+    for start, end, kind in spans:
+        for index in range((bisect_right(starts, start) - 1) | 1, bisect_left(starts, end), 2):
+            first, size = starts[index], len(parts[index])
+            result.setdefault(index // 2, []).append(Span(max(start - first, 0), min(end - first, size), kind))
+    return result
 
 
 @cache

@@ -1,7 +1,16 @@
 """Cards and bank accounts, and the bare numbers that only a label identifies."""
 
-from jori.tasks.pii.digits import SEPARATOR, digits_of, is_fragment, is_in_code, is_in_row_of_numbers, is_quantity
+from jori.tasks.pii.digits import (
+    CELL_GAP,
+    SEPARATOR,
+    digits_of,
+    is_fragment,
+    is_in_code,
+    is_in_row_of_numbers,
+    is_quantity,
+)
 from jori.tasks.pii.labels import OTHER, label_of
+from jori.tasks.pii.phones import HYPHENATED_MOBILE
 from jori.tasks.pii.rule import Candidate, Rule, Span, any_of, contains
 
 PARTLY_HIDDEN = r"[\d*xX●]{4}"
@@ -19,6 +28,7 @@ HYPHENATED = (
 )
 STARRED = r"\b\d{3,6}-(?:\d{2,6}-)?\d{0,4}\*{2,7}\d{0,4}(?:-[\d*]{1,7}){0,2}"
 SPACED = r"\b\d{3,6}(?: \d{2,6} \d{4,7}(?: \d{1,3})?|\.\d{2,6}\.\d{4,7}(?:\.\d{1,3})?)\b"
+IN_CELLS = rf"\b[3-69]\d{{3}}(?:{CELL_GAP}\d{{4}}){{3}}\b"
 BARE = r"\b\d{9,16}\b"
 
 # Lengths of the groups in the layouts that Korean banks use.
@@ -80,7 +90,8 @@ def is_series(digits: bytes) -> bool:
         digits[:1] == b"0"
         or not digits.strip(b"01")
         or all(1900 <= group <= 2100 for group in groups)
-        or all(group % 100 == 0 or group % 256 == 0 for group in groups)
+        or all(group % 10 == 0 or group % 256 == 0 for group in groups)
+        or (groups == sorted(groups) and bool(groups) and groups[-1] < 1.5 * groups[0])
         or 0 < max(groups, default=0) - min(groups, default=0) < 100
     )
 
@@ -101,6 +112,9 @@ def judge_by_label(candidate: Candidate) -> Span | None:
     if value.isdigit():
         is_card = count >= 14 and contains(CARD_ISSUER, value) and passes_luhn(value) and not is_in_code(candidate)
         return candidate.span("card") if is_card else None
+    # A phone number with the next thing's digits run on.
+    if contains(HYPHENATED_MOBILE, value) or (contains(r"^:\d\d", candidate.after(3)) and value.startswith(b"0")):
+        return None
     is_document = has_code_in_front(candidate) or contains(YEAR_FIRST, value)
     return candidate.span("account") if has_account_layout(value) and not is_document else None
 
@@ -116,5 +130,5 @@ def has_account_layout(value: bytes) -> bool:
 
 RULES = (
     Rule(CARD, judge_card),
-    Rule(f"{HYPHENATED}|{STARRED}|{SPACED}|{BARE}", judge_by_label),
+    Rule(f"{HYPHENATED}|{STARRED}|{SPACED}|{IN_CELLS}|{BARE}", judge_by_label),
 )

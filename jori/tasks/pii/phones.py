@@ -1,6 +1,15 @@
 """Telephone numbers: Korean ones in numerals or spelled out, and international ones."""
 
-from jori.tasks.pii.digits import SEPARATOR, digits_of, is_fragment, is_in_code, is_in_row_of_numbers, is_quantity
+from jori.tasks.pii.digits import (
+    CELL_GAP,
+    SEPARATOR,
+    digits_of,
+    is_fragment,
+    is_in_code,
+    is_in_row_of_numbers,
+    is_quantity,
+    touches_a_date,
+)
 from jori.tasks.pii.labels import OTHER, label_of
 from jori.tasks.pii.rule import Candidate, Rule, Span, contains
 
@@ -8,9 +17,12 @@ PREFIX = r"(?:1[016789]|2|3[1-3]|4[1-4]|5[1-5]|6[1-4]|[678]0|50\d?|303)"
 SUBSCRIBER = rf"\d{{3,4}}{SEPARATOR}?\d{{4}}"
 # "02-123-4567~9" gives three lines.
 MORE_LINES = r"(?:~\d{1,4}\b|-\d\b)?"
-MOBILE_GAP = r"(?: ?[-./_~] ?| {1,2})"
+MOBILE_GAP = rf"(?: ?[-./_~,*] ?|[-*]{{2,3}}| {{1,2}}|{CELL_GAP})"
 # Distinctive enough to count even when letters touch it.
-MOBILE = rf"010(?:{MOBILE_GAP}\d{{4}}{MOBILE_GAP}\d{{4}}|\(\d{{4}}\)\d{{4}}|[2-9]\d{{7}})"
+MOBILE = rf"010(?:{MOBILE_GAP}\d{{4}}{MOBILE_GAP}\d{{4}}|\(\d{{4}}\)\d{{4}}|[2-9]\d{{7}})|\[010\] ?\d{{4}}[-. ]\d{{4}}"
+HYPHENATED_MOBILE = r"^010-\d{4}-\d{4}"
+DIGIT_BY_DIGIT = r"\b0 1 0(?: \d){8}\b|\b0-1-0(?:-\d){8}\b"
+IN_CELLS = rf"\b0{PREFIX}{CELL_GAP}\d{{3,4}}{CELL_GAP}\d{{4}}\b"
 DOMESTIC = rf"(?:\(0{PREFIX}\)[ -]?|\b0{PREFIX}(?:\) ?|{SEPARATOR})?){SUBSCRIBER}\b{MORE_LINES}"
 AFTER_LETTERS = rf"0{PREFIX}-\d{{3,4}}-\d{{4}}"
 KOREA = (
@@ -41,6 +53,10 @@ US_POSTCODE = r"^\d{5}-\d{4}$"
 
 def judge_mobile(candidate: Candidate) -> Span | None:
     if candidate.before(1).isdigit() or candidate.after(1).isdigit():
+        is_whole = contains(HYPHENATED_MOBILE, candidate.value) and not candidate.before(1).isdigit()
+        is_phone = is_whole or (not candidate.value.isdigit() and touches_a_date(candidate))
+        return candidate.span("phone") if is_phone else None
+    if is_bits(candidate.value) and label_of(candidate) != "phone":
         return None
     if candidate.value.isdigit():
         is_in_hash = contains(r"\d[A-Za-z]+$", candidate.before(8)) or candidate.after(1).isalpha()
@@ -49,18 +65,28 @@ def judge_mobile(candidate: Candidate) -> Span | None:
     return candidate.span("phone")
 
 
+def is_bits(value: bytes) -> bool:
+    return not value.strip(b"01 \t,|")
+
+
+def judge_digit_by_digit(candidate: Candidate) -> Span | None:
+    is_array = is_bits(digits_of(candidate.value)) or is_in_row_of_numbers(candidate) or candidate.before(1) == b"["
+    return candidate.span("phone") if not is_array or label_of(candidate) == "phone" else None
+
+
 def judge_domestic(candidate: Candidate) -> Span | None:
-    if is_fragment(candidate):
-        return None
     value = candidate.value
+    if is_fragment(candidate) and not (value.count(b"-") == 2 and touches_a_date(candidate)):
+        return None
     label = label_of(candidate)
     if label == "phone":
         return candidate.span("phone")
+    if is_bits(value):
+        return None
     digits = digits_of(value)
     is_mobile = digits.startswith((b"010", b"8210")) and len(digits.lstrip(b"082")) == 10
     if value.isdigit():
-        is_bits = not value.strip(b"01")
-        is_phone = label not in ("account", OTHER) and not is_bits
+        is_phone = label not in ("account", OTHER)
         is_phone = is_phone and (is_mobile or (value.startswith(b"0") and not is_in_code(candidate)))
     else:
         is_decimal = value.replace(b".", b"", 1).isdigit()
@@ -88,7 +114,8 @@ def judge_service(candidate: Candidate) -> Span | None:
     is_range = 0 < int(last) - int(first) <= 110
     if label == "phone":
         return candidate.span("phone") if is_known or not is_range else None
-    return candidate.span("phone") if is_known and b"-" in value and not is_range and label != OTHER else None
+    is_measure = is_range or first[2:] == last[2:] == b"00"
+    return candidate.span("phone") if is_known and b"-" in value and not is_measure and label != OTHER else None
 
 
 def judge_local(candidate: Candidate) -> Span | None:
@@ -109,5 +136,6 @@ RULES = (
     Rule(INTERNATIONAL, judge_international),
     Rule(SERVICE, judge_service),
     Rule(SPOKEN, judge_spoken),
-    Rule(LOCAL, judge_local),
+    Rule(DIGIT_BY_DIGIT, judge_digit_by_digit),
+    Rule(f"{LOCAL}|{IN_CELLS}", judge_local),
 )

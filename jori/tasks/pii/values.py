@@ -1,87 +1,92 @@
-"""Masking for what surrounds a text: excerpts of it, and the fields carried beside it."""
+"""Walks carried fields, and offers every key, string and long number in them for replacement."""
 
-import functools
+import json
 import math
 import re
-import unicodedata
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
-import orjson
+from jori.tasks.pii.names import Name, name_under
+from jori.tasks.readers.jsonl import parse_json
+from jori.tasks.readers.records import BadRow
 
-from jori.tasks.pii.mask import mask
+# Takes a label and a text. Returns the masked text, or None if it stays.
+Replace = Callable[[str, str], str | None]
 
-EXCERPT_CHARS = 300
-_WINDOW_CHARS = 1000
-_SUSPECT = re.compile(r"[@＠]|\d(\W{0,3}\d){5}|\d\.\d+\.\d+\.\d|[동층호길로] ?\d|[공영일이삼사오육칠팔구]{3}")
-_SHORTEST_NUMBER = 10**6
-_PHONE_NAME = re.compile("phone|mobile|tel|fax|contact|전화|휴대|연락|핸드폰", re.IGNORECASE)
-_REFERENCE_NAME = re.compile("(url|uri|src|path|filename)s?$", re.IGNORECASE)
-
-
-def mask_text(text: str, tokens: Mapping[str, str]) -> str:
-    return mask(unicodedata.normalize("NFC", text).encode(), tokens)[0].decode()
-
-
-def excerpt(text: str, tokens: Mapping[str, str]) -> str:
-    """Masks before it cuts, since half a number is no longer recognised."""
-    masked = mask_text(text[:_WINDOW_CHARS], tokens)
-    # A label further on can give away a number or an address up here; short of that, the rest cannot matter.
-    if len(text) > _WINDOW_CHARS and (len(masked) < 2 * EXCERPT_CHARS or _SUSPECT.search(masked[: 2 * EXCERPT_CHARS])):
-        masked = mask_text(text, tokens)
-    return masked if len(masked) <= EXCERPT_CHARS else masked[:EXCERPT_CHARS] + "…"
+_SHORTEST_NUMBER = 10**5
+_MAX_JSON_IN_JSON = 8
+_JSON_START = re.compile(r'\s*[{\["]')
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|-?\d[\d.eE+-]*|[{}\[\]]', re.DOTALL)
+_RELATIVE_PATH = re.compile(r"[^\s@:]*\.[A-Za-z]\w{1,4}")
+# Stored as a number, a Korean phone has lost its leading zero.
+_PHONE_WITHOUT_ZERO = re.compile(r"(?:1[016789]|2|[3-6][1-5]|[78]0|50\d)\d{7,8}")
 
 
-def masked_json(value: Any, tokens: Mapping[str, str]) -> bytes | None:
-    return orjson.dumps(_masked(value, "", tokens)) if value else None
-
-
-def _masked(value: Any, name: str, tokens: Mapping[str, str]) -> Any:
+def replaced(value: Any, name: Name, replace: Replace, depth: int = 0) -> Any:
+    """The value in JSON's types. `replace` is called in the same order whatever it returns."""
     if isinstance(value, dict):
         result: dict[str, Any] = {}
         for key, inner in value.items():
-            shown = _masked_name(str(key), tuple(tokens.items()))
-            result[f"{shown} {len(result)}" if shown in result else shown] = _masked(inner, str(key), tokens)
+            shown = _replaced_key(str(key), replace)
+            unique = f"{shown} {len(result)}" if shown in result else shown
+            result[unique] = replaced(inner, name_under(name, str(key)), replace, depth)
         return result
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):  # an entry of a Parquet map
+        return [_replaced_key(value[0], replace), replaced(value[1], name_under(name, value[0]), replace, depth)]
     if isinstance(value, list | tuple):
-        return [_masked(inner, name, tokens) for inner in value]
+        return [replaced(inner, name, replace, depth) for inner in value]
     if isinstance(value, bytes):
         return f"[{len(value)} bytes]"  # they cannot be searched, so they cannot be kept
-    if value is None or isinstance(value, bool) or (isinstance(value, int | float) and abs(value) < _SHORTEST_NUMBER):
+    if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int | float):
-        return _masked_number(value, name, tokens)
+        if abs(value) < _SHORTEST_NUMBER or not math.isfinite(value) or value != int(value):
+            return value
+        return _replaced_digits(str(int(value)), name, replace, value)
     text = value.isoformat() if hasattr(value, "isoformat") else str(value)
-    if _is_reference(name, text):
+    if name.is_reference and (text.startswith(("http://", "https://", "s3://", "/")) or _RELATIVE_PATH.fullmatch(text)):
         return text
-    if text.startswith(("{", "[")) and "\\" in text:  # escapes in JSON inside a string would hide its values
-        with suppress(orjson.JSONDecodeError, RecursionError):
-            return orjson.dumps(_masked(orjson.loads(text), name, tokens)).decode()
-    return _mask_labelled(text, name, tokens)
+    if text.isdigit():
+        return _replaced_digits(text, name, replace, text)
+    if depth < _MAX_JSON_IN_JSON and _JSON_START.match(text) and not isinstance(parse_json(text.encode()), BadRow):
+        return _replaced_json(text, name, replace, depth + 1)
+    masked = replace(name.label(is_number=False), text)
+    return text if masked is None else masked
 
 
-@functools.lru_cache(4096)
-def _masked_name(name: str, tokens: tuple[tuple[str, str], ...]) -> str:
-    return mask_text(name, dict(tokens))
+def _replaced_key(key: str, replace: Replace) -> str:
+    masked = replace("", key)
+    return key if masked is None else masked
 
 
-def _mask_labelled(text: str, name: str, tokens: Mapping[str, str]) -> str:
-    """A field's name is its value's label: it tells an account number from any other number."""
-    label = _masked_name(name.replace("_", " "), tuple(tokens.items())) + ": "
-    masked = mask_text(label + text, tokens)
-    return masked.removeprefix(label) if masked.startswith(label) else mask_text(text, tokens)
+def _replaced_digits(digits: str, name: Name, replace: Replace, original: Any) -> Any:
+    if name.kind == "phone" and _PHONE_WITHOUT_ZERO.fullmatch(digits):
+        digits = f"0{digits}"
+    elif name.kind in ("resident", "foreigner") and len(digits) >= 10:
+        digits = digits.zfill(13)
+    masked = replace(name.label(is_number=True), digits)
+    return original if masked is None else masked
 
 
-def _masked_number(value: float, name: str, tokens: Mapping[str, str]) -> Any:
-    if not math.isfinite(value) or value != int(value):
-        return value
-    digits = str(int(value))
-    # Stored as a number, a phone has lost its leading zero. Without a label it is just as likely a time or a size.
-    spellings = (digits, f"0{digits}") if _PHONE_NAME.search(name) else (digits,)
-    masked = ((spelling, _mask_labelled(spelling, name, tokens)) for spelling in spellings)
-    return next((after for before, after in masked if after != before), value)
+def _replaced_json(text: str, name: Name, replace: Replace, depth: int) -> str:
+    """Rewrites valid JSON token by token, so that its spacing, NaN, long numbers and repeated keys survive."""
+    outer: list[Name] = []
 
+    def rewritten(token: re.Match[str]) -> str:
+        nonlocal name
+        written, colon = token[1] or token[0], token[2] or ""
+        if written in ("{", "["):
+            outer.append(name)
+            return written
+        if written in ("}", "]"):
+            name = outer.pop()
+            return written
+        value = parse_json(written.encode())
+        if isinstance(value, BadRow):
+            return token[0]
+        if colon:
+            name = name_under(outer[-1], value)
+        masked = _replaced_key(value, replace) if colon else replaced(value, name, replace, depth)
+        return token[0] if masked == value else json.dumps(masked, ensure_ascii=False) + colon
 
-def _is_reference(name: str, text: str) -> bool:
-    return bool(_REFERENCE_NAME.search(name)) and text.startswith(("http://", "https://", "s3://", "/"))
+    return _JSON_TOKEN.sub(rewritten, text)
