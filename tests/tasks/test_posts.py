@@ -113,7 +113,8 @@ def test_html_keeps_the_post_and_its_images(read, wrapper):
     <{wrapper}><figure><img src="blank.gif" data-src="a" alt="가"><noscript><img src="a"></noscript>
     <figcaption>설명</figcaption></figure><p>{FIRST}</p><script>track()</script>
     <p><a href="big"><img src="https://example.com/b?w=1"></a></p><p>{SECOND}</p>
-    <pre><code>if a:<br>    <span>b</span></code></pre><p>{THIRD}</p><div class="share">공유</div></{wrapper}>
+    <pre><code>if a:<br>    <span>b</span></code></pre><p>{THIRD}</p>
+    <div class="share"><a href="/s">공유</a></div></{wrapper}>
     <footer>저작권</footer></body></html>"""
     fields = read(page, "blog/post.HTML")
     assert fields["metadata"] == {"title": "제목", "url": "https://example.com/p"}
@@ -129,6 +130,55 @@ def test_pictures_beside_the_text_belong_to_the_post(read):
     page = f"""<div><a href="/"><img src="logo.png"></a></div><div class="wrap sidebar"><div><img src="a.png"></div>
     <div><p>{FIRST}</p><p>{SECOND}</p></div><div><a href="b.png"><img src="b.png"></a></div></div>"""
     assert blocks(read(page, "a.html")) == [("a.png", None), f"{FIRST}\n\n{SECOND}", ("b.png", None)]
+
+
+PROSE = "".join(f"<p>{paragraph}</p>" for paragraph in article(2, 8).split("\n\n"))
+PART = '<p>김치찌개 구천 원</p><a href="big.jpg"><img src="a.png"></a>'
+LINKS = '<a href="/a">지난 글 보기</a> <a href="/b"><img src="other.png">다음 글 보기</a>'
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        f'<article>{PROSE}<section id="menu">{PART}</section></article>',
+        f'<article>{PROSE}<div class="share">{PART}</div></article>',
+        f'<div>{PROSE}<div class="menu">{PART}</div></div>',
+        f'<div class="post"><header><h1>김치찌개 구천 원</h1><img src="a.png"></header>{PROSE}</div>',
+        f'<div><header><h1>김치찌개 구천 원</h1><img src="a.png"></header><div>{PROSE}</div></div>',
+        f'<article>{PROSE}<p>김치찌개 구천 원</p><button>확대<img src="a.png"></button></article>',
+        f'<div><div><p>김치찌개 구천 원</p></div><div>{PROSE}<img src="a.png"></div></div>',
+    ],
+    ids=["section", "named", "no article", "hero", "hero beside the body", "button", "lead"],
+)
+def test_html_keeps_every_part_of_the_post(read, page):
+    fields = read(f'<header><h1><a href="/">블로그</a></h1><img src="logo.png"></header>{page}', "a.html")
+    paragraphs = "\n\n".join(filter(None, fields["texts"])).split("\n\n")
+    assert sorted(paragraphs) == sorted(["김치찌개 구천 원", *article(2, 8).split("\n\n")])
+    assert [image["path"] for image in fields["images"] if image] == ["a.png"]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        f'<div class="menu">{LINKS}</div>',
+        f'<div class="another_category">{LINKS}</div>',
+        f"<aside>{LINKS}</aside>",
+        f'<ol class="commentlist"><li><p>{FIRST}</p></li></ol>',
+        "<form><label>메일로 받기</label><input></form>",
+    ],
+)
+def test_html_drops_the_furniture_within_an_article(read, extra):
+    assert blocks(read(f"<article>{PROSE}{extra}</article>", "a.html")) == [article(2, 8)]
+
+
+def test_a_header_left_open_does_not_take_the_post_with_it(read):
+    text = " ".join(article(3).split())
+    assert blocks(read(f"<header><nav>{LINKS}</nav><div><p>{text}</p></div>", "a.html")) == [text]
+
+
+def test_a_picture_beside_the_text_brings_no_other_neighbour(read):
+    page = f'<div><div><img src="a.png"></div><div>{PROSE}</div><div>{LINKS}</div></div>'
+    assert blocks(read(page, "a.html")) == [("a.png", None), article(2, 8)]
 
 
 def test_table_cells_keep_their_column(read):

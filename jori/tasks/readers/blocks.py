@@ -56,6 +56,11 @@ class _Writer:
             self.write(words)
             self.gap = " " if text.endswith(" ") else ""
 
+    def write_image(self, image: Image | None) -> None:
+        if image:
+            self.end_block()
+            self.blocks.append(image)
+
     def end_block(self) -> None:
         if (text := "".join(self.pieces)).strip("| \n"):  # a table of pictures leaves only its rules
             self.blocks.append(text)
@@ -70,6 +75,9 @@ def blocks_of(root: HtmlElement) -> list[str | Image]:
         tag, opens = element.tag, event == "start"
         if tag in _UNSEEN or element.get("hidden") is not None:
             if opens:
+                if tag == "button" and element.get("hidden") is None:  # one that zooms holds the picture
+                    for picture in element.iter("img"):
+                        writer.write_image(_image(picture))
                 walk.skip_subtree()
                 continue
         elif tag in ("td", "th"):
@@ -78,9 +86,8 @@ def blocks_of(root: HtmlElement) -> list[str | Image]:
         elif tag == "br":
             writer.breaks = min(writer.breaks + opens, 2)
         elif tag in ("img", "image"):
-            if opens and (image := _image(element)):
-                writer.end_block()
-                writer.blocks.append(image)
+            if opens:
+                writer.write_image(_image(element))
         elif tag in _PARAGRAPHS or tag in _LINES:
             if tag in ("ul", "ol") and not opens:
                 counts.pop()

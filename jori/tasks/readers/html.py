@@ -1,7 +1,7 @@
 """The main content of a web page.
 
 trafilatura says where it is. Its own output loses figures, linked images and those without a file ending, so the
-blocks are read from the page's element that holds the text it chose.
+blocks are read from the page itself, cut down to what holds the text it chose.
 """
 
 import codecs
@@ -17,6 +17,7 @@ from lxml.html import HtmlElement
 
 from jori.tasks.readers.blocks import Image, blocks_of, parse_html
 from jori.tasks.readers.encoding import decoded, is_utf8
+from jori.tasks.readers.furniture import drop_furniture, has_furniture_name, is_in_post, is_mostly_links, text_length
 
 with warnings.catch_warnings(action="ignore"):  # it warns that it could not download through a SOCKS proxy
     import trafilatura
@@ -24,14 +25,12 @@ with warnings.catch_warnings(action="ignore"):  # it warns that it could not dow
 _DECLARED = re.compile(rb"""<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 # Browsers read these labels as their Windows supersets, and pages rely on it.
 _SUPERSETS = {"euc_kr": "cp949", "iso8859-1": "cp1252", "shift_jis": "cp932", "gb2312": "gb18030"}
-_FURNITURE_TAGS = {"nav", "footer"}
-_FURNITURE_ROLES = {"navigation", "banner", "contentinfo", "complementary", "search"}
-_FURNITURE_NAMES = re.compile(
-    r"(^|\s)((post|site|entry)[-_])?"
-    r"(nav|navbar|navigation|menu|sidebar|footer|breadcrumbs?|comments|share|related|pagination|toc|ads?)(\s|$)"
-)
 _CONTAINERS = {"body", "main", "article", "section", "div", "form", "center", "table", "tbody", "tr", "td"}
-_MAIN_SHARE = 0.95
+_GRID = re.compile(r"\b(row|col|container|grid|wrap|wrapper)\b")
+_TEASER_TITLES = " | ".join(f".//a//{tag} | .//{tag}/a[not(starts-with(@href, '#'))]" for tag in ("h2", "h3", "h4"))
+_MAIN_SHARE = 0.9
+_CHOSEN, _BARELY_CHOSEN = 1 / 15, 1 / 60  # chosen phrases a character; a word has five to seven
+_BOXES = ("div", "section", "form", "ul", "td", "article")
 
 
 def read_html(content: bytes) -> tuple[list[str | Image], dict[str, Any]]:
@@ -41,10 +40,8 @@ def read_html(content: bytes) -> tuple[list[str | Image], dict[str, Any]]:
         "url": page.xpath("string(//link[@rel='canonical']/@href)")
         or page.xpath("string(//meta[@property='og:url']/@content)"),
     }
-    all_text = page.xpath("string-length(normalize-space(body))")
-    for element in [element for element in page.iterfind("body//*") if _is_furniture(element, all_text)]:
-        element.drop_tree()
-    return blocks_of(_main_element(page)), {name: str(value) for name, value in metadata.items() if value}
+    drop_furniture(page, metadata["title"])
+    return blocks_of(_main_content(page)), {name: str(value) for name, value in metadata.items() if value}
 
 
 def _text_of(content: bytes) -> str:
@@ -57,31 +54,13 @@ def _text_of(content: bytes) -> str:
     return decoded(content, "post")
 
 
-def _is_furniture(element: HtmlElement, all_text: float) -> bool:
-    if element.tag == "noscript":  # beside a lazy image, it repeats that image
-        before = element.getprevious()
-        return (before is not None and before.tag == "img") or element.find(".//img") is None
-    if element.tag in ("header", "aside"):  # within a post, they hold its title and its notes
-        return next(element.iterancestors("article", "main"), None) is None
-    marked = (
-        element.tag in _FURNITURE_TAGS
-        or element.get("role") in _FURNITURE_ROLES
-        or _FURNITURE_NAMES.search(f"{element.get('class', '')} {element.get('id', '')}".lower())
-    )
-    is_text = element.tag in ("span", "h1", "h2", "h3", "h4", "h5", "h6")
-    if not marked or is_text or element.xpath(".//main | self::main | self::article | .//h1"):
-        return False
-    # A theme may name the wrapper of the whole page after its sidebar.
-    return element.tag in _FURNITURE_TAGS or element.xpath("string-length(normalize-space())") < _MAIN_SHARE * all_text
-
-
 def _phrases(text: str | None) -> Iterator[tuple[str, ...]]:
     words = (text or "").split()
     return zip(words, words[1:], words[2:], strict=False)
 
 
-def _main_element(page: HtmlElement) -> HtmlElement:
-    """The innermost container with nearly all of the chosen text, or the article that it is in."""
+def _weights(page: HtmlElement) -> Counter[HtmlElement]:
+    """How many phrases of the chosen text each element holds."""
     text = trafilatura.extract(copy.deepcopy(page), fast=True, include_comments=False)
     chosen = set(_phrases(text))
     weights: Counter[HtmlElement] = Counter()
@@ -90,15 +69,76 @@ def _main_element(page: HtmlElement) -> HtmlElement:
         weights[element] += sum(phrase in chosen for text in texts for phrase in _phrases(text))
         if element.tag != "head":
             weights[element.getparent()] += weights[element]
-    main = page
-    while main.tag != "article" and weights[page]:
-        heaviest = max((child for child in main if child.tag in _CONTAINERS), key=weights.__getitem__, default=None)
-        if heaviest is None or weights[heaviest] < _MAIN_SHARE * weights[page]:
+    return weights
+
+
+def _main_content(page: HtmlElement) -> HtmlElement:
+    """Narrows down to the container with nearly all of the chosen text, or the article that it is in."""
+    weights = _weights(page)
+    if not weights[page]:
+        return page
+    path = [page]
+    while path[-1].tag != "article":
+        heaviest = max((child for child in path[-1] if child.tag in _CONTAINERS), key=weights.__getitem__, default=None)
+        if heaviest is None or weights[heaviest] < _MAIN_SHARE * weights[path[-1]]:
             break
-        if heaviest.tag not in ("body", "main", "article") and any(_is_picture(c) for c in main if c is not heaviest):
-            break
-        main = heaviest
-    return main
+        path.append(heaviest)
+    for inner in path[1:]:
+        _drop_siblings(inner, weights)
+    for box in [box for box in path[-1].iterdescendants(*_BOXES) if _is_stray(box, weights)]:
+        box.drop_tree()
+    return page
+
+
+def _drop_siblings(inner: HtmlElement, weights: Counter[HtmlElement]) -> None:
+    """Beside the text's container, a post has its title, its lead and its pictures."""
+    before = list(inner.itersiblings(preceding=True))  # the nearest first
+    # What stands between the title and the text is the lead.
+    reach = next((place + 1 for place, sibling in enumerate(before) if _is_title(sibling)), 0)
+    nearest = next(filter(text_length, before), None)
+    for place, sibling in enumerate([*before, *inner.itersiblings()]):
+        if sibling.tag == "head" or place == reach - 1:
+            continue
+        belongs = (
+            place < reach
+            or weights[sibling] > _CHOSEN * text_length(sibling)
+            or (place < len(before) and is_in_post(sibling))
+            or (_is_prose(sibling) and (sibling is nearest or is_in_post(sibling) or _are_alike(sibling, inner)))
+        )
+        if belongs and not is_mostly_links(sibling):
+            continue
+        if inner.tag in ("body", "main", "article") or not _is_picture(sibling):
+            sibling.drop_tree()
+
+
+def _is_title(element: HtmlElement) -> bool:
+    return element.tag == "header" or bool(element.xpath("descendant-or-self::h1[not(.//a | ancestor::a)]"))
+
+
+def _is_prose(element: HtmlElement) -> bool:
+    has_paragraph = next(element.iter("p"), None) is not None
+    return has_paragraph and element.getparent().tag != "body" and not has_furniture_name(element)
+
+
+def _are_alike(one: HtmlElement, other: HtmlElement) -> bool:
+    """Editors give every module of a post one class. The rows and columns of a grid have one too."""
+    name = one.get("class")
+    return bool(name) and name == other.get("class") and not _GRID.search(name)
+
+
+def _is_stray(box: HtmlElement, weights: Counter[HtmlElement]) -> bool:
+    """Forms and teasers, of which trafilatura chose next to nothing. A post's own list of links stays."""
+    if (
+        not (length := text_length(box))
+        or weights[box] > _BARELY_CHOSEN * length
+        or box.xpath(".//h1 | .//pre | ancestor::pre")
+    ):
+        return False
+    if box.tag == "form":
+        return True
+    if not is_in_post(box):
+        return has_furniture_name(box) or is_mostly_links(box)
+    return box.tag in ("div", "section", "article") and bool(box.xpath(_TEASER_TITLES)) and is_mostly_links(box)
 
 
 def _is_picture(element: HtmlElement) -> bool:
