@@ -122,9 +122,9 @@ def test_mapped_alts_and_url_beside_a_plain_text():
 def test_a_mapped_field_must_be_in_some_opening_row(setting):
     rows = [BadRow("invalid_json", ""), {"text": "a"}, {"text": "a", "meta": '{"key": null}'}, {"text": "b"}]
     records = [Record("a.jsonl", row, fields) for row, fields in enumerate(rows)]
-    assert list(check_mapping(iter(records), ColumnSettings(**{setting: "meta.key"}), 10)) == records
+    assert list(check_mapping(iter(records), ColumnSettings(**{setting: "meta.key"}))) == records
     with pytest.raises(UserError, match=rf"a.jsonl has no field kye, which columns.{setting} .* are: text, meta\."):
-        check_mapping(iter(records), ColumnSettings(**{setting: "kye"}), 10)
+        check_mapping(iter(records), ColumnSettings(**{setting: "kye"}))
 
 
 @pytest.mark.parametrize(("value", "id"), [({"$oid": "65a1"}, "65a1"), ({"site": 1, "post": 2}, None), ([1], None)])

@@ -38,12 +38,12 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def check_mapping(records: Iterator[Record], columns: ColumnSettings, opening_rows: int) -> Iterator[Record]:
-    """The same records. Any row may lack a mapped field, but one that no opening row has is misspelt."""
+def check_mapping(records: Iterator[Record], columns: ColumnSettings) -> Iterator[Record]:
+    """Passes on a file's opening records. Any row may lack a mapped field, but one that none has is misspelt."""
     missing = {setting: name for setting, name in columns if name != setting}
     opening: list[Record] = []
     seen: dict[str, None] = {}
-    for record in itertools.islice(records, opening_rows if missing else 0):
+    for record in records if missing else ():
         opening.append(record)
         if isinstance(record.fields, dict):
             seen |= dict.fromkeys(record.fields)
