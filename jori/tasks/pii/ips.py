@@ -47,7 +47,8 @@ def judge_ipv4(candidate: Candidate) -> Span | None:
 
 def reads_as_version(candidate: Candidate, octets: list[int]) -> bool:
     before, after = candidate.before(80), candidate.after(30)
-    if contains(NAMED_VERSION, before):
+    # A build's suffix outweighs the word in "Server VM (Zulu 8.40.0.25-CA-macosx)".
+    if contains(NAMED_VERSION, before) or (octets[0] < 32 and contains("^[-+][A-Za-z]", after)):
         return True
     if contains(NETWORK_BEFORE, before) or contains(NETWORK_AFTER, after) or candidate.value in RESOLVERS:
         return False
