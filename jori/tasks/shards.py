@@ -78,9 +78,9 @@ def _opening(part: Part) -> Iterator[Record]:
     return itertools.islice(records(), _OPENING_ROWS)
 
 
-def peek_at_source(run: Run, recipe: Recipe) -> None:
+def peek_at_source(run: Run, recipe: Recipe, even_unchanged: bool) -> None:
     """Check a few new or changed files, so that a wrong input is refused before any engine starts."""
-    before = run.previous.inputs if run.previous else {}
+    before = run.previous.inputs if run.previous and not even_unchanged else {}
     new = (part for part in run.source.parts if before.get(part.names[0]) != part.files[0].stamp)
     for part in itertools.islice(new, _PEEKED_FILES):
         recipe.check_opening(_opening(part))

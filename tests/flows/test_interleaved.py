@@ -201,3 +201,15 @@ def test_rows_do_not_depend_on_files_shards_or_workers(tmp_path, monkeypatch):
     assert len(whole.kept) == 70 and {"dedup", "repetition"} <= {row["stage"] for row in whole.rejected}
     assert len(split.manifest.tables["signals"].files) > 18
     assert all(rows[int(r["source_file"][0]) :: 9][r["source_row"] - 1]["id"] == r["id"] for r in split.signals)
+
+
+def test_tables_open_in_duckdb_and_datasets(tmp_path):
+    import datasets
+    import duckdb
+
+    result = curate(EXAMPLE, tmp_path)
+    for name, table in result.manifest.tables.items():
+        files = [str(tmp_path / file) for file in table.files]
+        loaded = datasets.Dataset.from_parquet(files, cache_dir=str(tmp_path / "hf"))
+        assert list(loaded) == getattr(result, name)
+        assert duckdb.read_parquet(files).to_arrow_table().to_pylist() == getattr(result, name)

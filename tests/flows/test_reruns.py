@@ -68,6 +68,12 @@ def test_shards_never_share_a_cache_entry_however_alike_their_files_look(source)
     assert {"x/a", "y/a"} <= {row["id"] for row in run(source).signals}
 
 
+def test_a_mistyped_column_is_refused_also_on_files_that_were_read_before(source):
+    run(source)
+    with pytest.raises(UserError, match=r"has no field kye, which columns.id names"):
+        run(source, "columns.id=kye")
+
+
 def test_new_code_measures_again(source, monkeypatch):
     first = run(source)
     for module in ("shards", "publish"):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import orjson
+import xxhash
 
 from jori.schemas.interleaved import ColumnSettings
 from jori.schemas.tables import IMAGE_INFO
@@ -238,11 +239,13 @@ def canonical(document: Document) -> bytes:
     try:
         return orjson.dumps([shapes, document.url, document.metadata], default=_opaque, option=_CANONICAL)
     except TypeError:
-        raise BadRow("too_large", "The row is nested over the limit of 250 levels.") from None
+        raise BadRow(
+            "too_large", "The row is nested over the limit of 250 levels, or has a map with binary keys."
+        ) from None
 
 
 def _opaque(value: Any) -> str:
-    return str(len(value) if isinstance(value, bytes) else value)
+    return xxhash.xxh3_64_hexdigest(value) if isinstance(value, bytes) else str(value)
 
 
 _CANONICAL = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS

@@ -15,6 +15,7 @@ from jori.infra.runner import batches
 from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
 from jori.schemas.tables import SIGNATURE
 from jori.tasks.images.survey import MENTION, mention
+from jori.tasks.interleaved.columns import check_mapping
 from jori.tasks.interleaved.documents import joined
 from jori.tasks.interleaved.layouts import canonical, read_document, read_id
 from jori.tasks.readers.records import BadRow, Record
@@ -61,7 +62,8 @@ def check_input(run: Run[InterleavedSettings]) -> None:
     code = run.settings.language.code
     if code not in ("ko", "en") and code not in load_model().languages:
         raise UserError(f"language.code cannot be {code!r}. Choose from: {' '.join(sorted(load_model().languages))}.")
-    peek_at_source(run, _recipe(run.settings))
+    remapped = run.head is not None and run.head.manifest.settings["columns"] != run.settings.columns.model_dump()
+    peek_at_source(run, _recipe(run.settings), even_unchanged=remapped)
 
 
 def _recipe(settings: InterleavedSettings) -> Recipe:
@@ -135,7 +137,7 @@ def _check_opening(columns: ColumnSettings, records: Iterator[Record]) -> None:
     """A file that opens with nothing but bad rows is the wrong file, or needs its columns mapped."""
     opening: list[_Row] = []
     unknown_fields = None
-    for record in records:
+    for record in check_mapping(records, columns):
         opening.append(_row(record, columns))
         if opening[-1].problem is None:
             return

@@ -1,12 +1,12 @@
 """What the keys above a carried value say about it."""
 
 import re
-import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
 from jori.tasks.pii.labels import OTHER
 from jori.tasks.pii.rule import any_of
+from jori.tasks.text.normal import nfc
 
 _WORD = re.compile(r"(?i:ipv[46])|[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|[가-힣]+")
 _REFERENCE = re.compile("(url|uri|src|path|filename)s?$", re.IGNORECASE)
@@ -76,7 +76,7 @@ def name_under(outer: Name, key: str) -> Name:
 
 @lru_cache(4096)
 def _name_under(outer_kind: str | None, outer_is_loose: bool, key: str) -> Name:
-    words = [word.lower() for word in _WORD.findall(unicodedata.normalize("NFC", key))]
+    words = [word.lower() for word in _WORD.findall(nfc(key))]
     name = Name(" ".join(words), is_reference=bool(_REFERENCE.search(key)))
     telling = [word for word in words if not _FILLER.fullmatch(word) and word not in _STATES_A_VALUE]
     if not telling:

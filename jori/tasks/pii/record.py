@@ -1,13 +1,13 @@
 """Masks a record as a whole, in one scan: a value found in its text or in any field goes from all of them."""
 
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jori.tasks.pii.mask import mask, mask_together
 from jori.tasks.pii.names import Name
 from jori.tasks.pii.values import replaced
+from jori.tasks.text.normal import nfc
 
 EXCERPT_CHARS = 300
 _WINDOW_CHARS = 1000
@@ -25,7 +25,7 @@ def mask_record(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) ->
     pieces = [(b"\n", core.encode()) for core in cores]
 
     def collect(label: str, text: str) -> None:
-        pieces.append((f"\n\n{label}".encode(), unicodedata.normalize("NFC", text).encode()))
+        pieces.append((f"\n\n{label}".encode(), nfc(text).encode()))
 
     plain = replaced(fields, Name(), collect)
     masked, kinds = mask_together(pieces, tokens)

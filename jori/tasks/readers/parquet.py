@@ -94,7 +94,9 @@ def _records(name: str, path: str, cursor: _Cursor, start: int, end: int) -> Ite
 def _as_objects(batch: pa.RecordBatch) -> list[dict[str, Any] | BadRow]:
     try:
         return batch.to_pylist(maps_as_pydicts="lossy")
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, KeyError, TypeError):
         if len(batch) == 1:
-            return [BadRow("invalid_value", "The row holds text that is not UTF-8, or a time out of range.")]
+            return [
+                BadRow("invalid_value", "The row holds text that is not UTF-8, or a time or map that cannot be read.")
+            ]
         return [fields for row in range(len(batch)) for fields in _as_objects(batch.slice(row, 1))]
