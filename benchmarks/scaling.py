@@ -35,8 +35,8 @@ def one_post() -> str:
     return "\n\n".join(filter(None, json.loads(posts[0])["texts"]))
 
 
-def shards(folder: Path, size: int) -> None:
-    for shard in sorted(copies(WORK, 40).iterdir())[: 4 * size]:
+def shards(folder: Path, size: int, count: int = 40) -> None:
+    for shard in sorted(copies(WORK, count).iterdir())[: count // 10 * size]:
         (folder / shard.name).hardlink_to(shard)
 
 
@@ -90,7 +90,8 @@ def with_images(folder: Path, size: int) -> None:
 
 
 SHAPES: dict[str, Callable[[Path, int], object]] = {
-    "26 MB shards": shards,
+    "40 shards": shards,
+    "400 shards": lambda folder, size: shards(folder, size, 400),
     "one JSONL file": lambda folder, size: save(folder / "all.jsonl", rows(4 * size)),
     "one gzip file": lambda folder, size: save(folder / "all.jsonl.gz", rows(4 * size)),
     "one zstd file": lambda folder, size: save(folder / "all.jsonl.zst", rows(4 * size)),

@@ -13,6 +13,7 @@ _PARAGRAPHS = {"p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "ta
 _LINES = {"div", "li", "tr", "dt", "dd", "caption", "figcaption", "section", "article", "header", "summary", "center"}
 # Where a page loads images lazily, src holds a placeholder.
 _SOURCES = ("data-src", "data-lazy-src", "data-original", "data-lazy", "src")
+_CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _PAGE_END = re.compile(r"</(body|html)\s*>", re.IGNORECASE)
 _SPACES = re.compile(r"[ \t\r\n\f\xa0]+")
 
@@ -28,7 +29,14 @@ def parse_html(text: str) -> HtmlElement:
     page = etree.fromstring(_PAGE_END.sub("", text).encode(), parser)
     if any(error.level == etree.ErrorLevels.FATAL for error in parser.error_log) and page is not None:
         raise BadRow("invalid_html", "The HTML is nested too deeply to be read to its end.")
-    return parser.makeelement("html") if page is None else page
+    if page is None:
+        return parser.makeelement("html")
+    # lxml parses control characters, but refuses them when an edit moves their text.
+    if _CONTROLS.search("".join(page.itertext())):
+        for element in page.iter():
+            element.text = element.text and _CONTROLS.sub(" ", element.text)
+            element.tail = element.tail and _CONTROLS.sub(" ", element.tail)
+    return page
 
 
 class _Writer:

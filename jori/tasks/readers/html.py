@@ -61,8 +61,9 @@ def _phrases(text: str | None) -> Iterator[tuple[str, ...]]:
 
 def _weights(page: HtmlElement) -> Counter[HtmlElement]:
     """How many phrases of the chosen text each element holds."""
-    text = trafilatura.extract(copy.deepcopy(page), fast=True, include_comments=False)
-    chosen = set(_phrases(text))
+    # Its plain-text output fails on pages that spell out entities, so the tree is read instead.
+    extracted: Any = trafilatura.bare_extraction(copy.deepcopy(page), fast=True, include_comments=False)
+    chosen = set(_phrases(" ".join(extracted.body.itertext()) if extracted else None))
     weights: Counter[HtmlElement] = Counter()
     for element in reversed(list(page.iter())):
         texts = (element.text, *(child.tail for child in element)) if element.tag not in ("head", "script") else ()
