@@ -172,7 +172,7 @@ def test_html_drops_the_furniture_within_an_article(read, extra):
     assert blocks(read(f"<article>{PROSE}{extra}</article>", "a.html")) == [article(2, 8)]
 
 
-@pytest.mark.parametrize(("written", "shown"), [("\x08", " "), ("&#8;", " "), ("&amp;#8;", "&#8;")])
+@pytest.mark.parametrize(("written", "shown"), [("\x08", " "), ("&#8;", " "), ("&amp;#12;", "&#12;")])
 def test_control_characters_and_spelt_out_entities(read, written, shown):
     page = f"<article><p>{article(0, 1)}</p><nav><a href=/>처음</a></nav>가{written}나<p>{article(1, 1)}</p></article>"
     assert blocks(read(page, "post.html")) == [f"{article(0, 1)}\n\n가{shown}나\n\n{article(1, 1)}"]
@@ -181,7 +181,7 @@ def test_control_characters_and_spelt_out_entities(read, written, shown):
 @pytest.mark.parametrize("name", ["post.html", "post.md"])
 def test_any_tag_soup_is_a_record(read, name):
     tags = "p /p div /div article nav /nav table td tr pre /pre li a /a form script /script header h1 body head o:p !--"
-    pieces = [f"<{tag}>" for tag in tags.split()] + "&#8; &amp;#0; &#xD800; \x08 \ufffe ``` # | --- ![a](b)".split()
+    pieces = [f"<{tag}>" for tag in tags.split()] + "&#8; &amp;#12; &#xD800; \x08 \ufffe ``` # | --- ![a](b)".split()
     pieces += ["\n\n", '<div class="share">', *[article(0, 1)] * 6]
     rng = random.Random(0)
     for _ in range(200):

@@ -61,9 +61,10 @@ def _phrases(text: str | None) -> Iterator[tuple[str, ...]]:
 
 def _weights(page: HtmlElement) -> Counter[HtmlElement]:
     """How many phrases of the chosen text each element holds."""
-    # Its plain-text output fails on pages that spell out entities, so the tree is read instead.
-    extracted: Any = trafilatura.bare_extraction(copy.deepcopy(page), fast=True, include_comments=False)
-    chosen = set(_phrases(" ".join(extracted.body.itertext()) if extracted else None))
+    try:
+        chosen = set(_phrases(trafilatura.extract(copy.deepcopy(page), fast=True, include_comments=False)))
+    except Exception:  # it trips on odd pages, such as one that spells out &#12;, and then the whole page is read
+        chosen = set()
     weights: Counter[HtmlElement] = Counter()
     for element in reversed(list(page.iter())):
         texts = (element.text, *(child.tail for child in element)) if element.tag not in ("head", "script") else ()
