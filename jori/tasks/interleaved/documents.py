@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import orjson
+import xxhash
+
+from jori.tasks.readers.records import BadRow
 from jori.tasks.text.normal import nfc
 
 MAX_CHARS = 5_000_000
 MAX_IMAGES = 10_000
 BETWEEN_BLOCKS = "\n\n"
+_CANONICAL = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS
 
 
 class Picture(NamedTuple):
@@ -39,3 +44,18 @@ def normalised(text: str) -> str:
 
 def joined(texts: Iterable[str]) -> str:
     return BETWEEN_BLOCKS.join(map(normalised, texts))
+
+
+def canonical(document: Document) -> bytes:
+    """Everything but the text, as bytes to hash."""
+    shapes = [len(block) if isinstance(block, str) else [*block] for block in document.blocks]
+    try:
+        return orjson.dumps([shapes, document.url, document.metadata], _opaque, _CANONICAL)
+    except TypeError:
+        raise BadRow(
+            "too_large", "The row is nested over the limit of 250 levels, or has a map with binary keys."
+        ) from None
+
+
+def _opaque(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(value) if isinstance(value, bytes) else str(value)

@@ -6,9 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
-import xxhash
-
 from jori.schemas.interleaved import ColumnSettings
 from jori.schemas.tables import IMAGE_INFO
 from jori.tasks.interleaved.columns import has_field, parsed, pop_field
@@ -231,21 +228,3 @@ def _image_files(rest: dict[str, Any]) -> list[Any]:
 
 def _holds_bytes(value: Any) -> bool:
     return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
-
-
-def canonical(document: Document) -> bytes:
-    """Everything but the text, as bytes to hash."""
-    shapes = [len(block) if isinstance(block, str) else [*block] for block in document.blocks]
-    try:
-        return orjson.dumps([shapes, document.url, document.metadata], default=_opaque, option=_CANONICAL)
-    except TypeError:
-        raise BadRow(
-            "too_large", "The row is nested over the limit of 250 levels, or has a map with binary keys."
-        ) from None
-
-
-def _opaque(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(value) if isinstance(value, bytes) else str(value)
-
-
-_CANONICAL = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS

@@ -16,8 +16,8 @@ from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
 from jori.schemas.tables import SIGNATURE
 from jori.tasks.images.survey import MENTION, mention
 from jori.tasks.interleaved.columns import check_mapping
-from jori.tasks.interleaved.documents import joined
-from jori.tasks.interleaved.layouts import canonical, read_document, read_id
+from jori.tasks.interleaved.documents import canonical, joined
+from jori.tasks.interleaved.layouts import read_document, read_id
 from jori.tasks.readers.records import BadRow, Record
 from jori.tasks.run import Run
 from jori.tasks.shards import Measured, Recipe, measure_source, peek_at_source
