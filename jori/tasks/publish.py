@@ -76,13 +76,9 @@ def write_tables(
             elif name not in done:
                 links.append((f"{run.output}/{reusable[digest]}", f"{run.output}/{name}"))
 
-    run.runner.map("link", _link, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
+    run.runner.map("link", storage.link_all, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
     _build_all(run, measured, build, [_Job(ledgers[shard.number], paths) for shard, paths in unbuilt.items()])
     return Written([ledger.shard for ledger in ledgers], tables, files, sum((r for _, r in settled), Counter()))
-
-
-def _link(links: list[tuple[str, str]]) -> None:
-    storage.overlapped(links[0][0], lambda link: storage.link(*link), links)
 
 
 def _build_all(run: Run, measured: Measured, build: Build, jobs: list[_Job]) -> None:

@@ -23,7 +23,9 @@ class Rule(NamedTuple):
 
     def breaks(self, value: Any) -> Any:
         """For one value, or for each of an array."""
-        return self.threshold is not None and (value < self.threshold if self.is_minimum else value > self.threshold)
+        if self.threshold is None:
+            return np.zeros_like(value, bool)
+        return value < self.threshold if self.is_minimum else value > self.threshold
 
 
 def first_broken(signals: pa.Table, rules: Sequence[Rule]) -> tuple[np.ndarray, np.ndarray]:

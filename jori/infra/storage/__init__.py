@@ -38,6 +38,11 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (Path.resolve would follow links)
 
 
+def resolve(folder: str, location: str) -> str:
+    """A stored location is absolute, or relative to `folder`."""
+    return location if location.startswith("/") or is_remote(location) else f"{folder}/{location}"
+
+
 def stat(path: str) -> File | None:
     """None for a folder, or where there is nothing."""
     return _store(path).stat(path)
@@ -70,6 +75,10 @@ def swap(path: str, content: bytes, expected: bytes | None) -> bool:
 def link(source: str, target: str) -> None:
     """Give an immutable file a second name, without moving its bytes through this machine where that can be done."""
     _store(target).link(source, target)
+
+
+def link_all(links: Sequence[tuple[str, str]]) -> None:
+    overlapped(links[0][0], lambda pair: link(*pair), links)
 
 
 def delete(paths: Sequence[str]) -> None:

@@ -86,11 +86,7 @@ def finish_folder(runner: Runner, to: str, shards: Mapping[str, str], last_files
     """Gives the staged shards their names, then writes `last_files` in order."""
     _record(to, [*shards.values(), *last_files])
     links = [(f"{to}/{staged}", f"{to}/{name}") for staged, name in shards.items()]
-    runner.map("link", _link, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
+    runner.map("link", storage.link_all, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
     storage.delete_folder(f"{to}/{STAGING}")
     for name, content in last_files.items():
         storage.write(f"{to}/{name}", content)
-
-
-def _link(links: list[tuple[str, str]]) -> None:
-    storage.overlapped(links[0][0], lambda link: storage.link(*link), links)

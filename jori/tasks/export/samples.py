@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 def image_paths(output: str, kind: Kind, row: Row) -> list[str]:
     locations = [] if kind == "rows" else filter(None, row["images"] or ())
-    return [path if path.startswith("/") or storage.is_remote(path) else f"{output}/{path}" for path in locations]
+    return [storage.resolve(output, location) for location in locations]
 
 
 def image_gone(path: str) -> UserError:

@@ -2,22 +2,20 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.conversations import CONVERSATIONS
 from jori.schemas.manifest import Manifest
 from jori.schemas.tables import DOCUMENTS
+from jori.tasks.readers.parquet import open_parquet
 
 Kind = Literal["documents", "conversations", "rows"]
 Row = dict[str, Any]
 _BATCH_ROWS = 64
-_READ_BYTES = 4 << 20
 
 
 class Table(NamedTuple):
@@ -41,7 +39,7 @@ def find_table(output: str, name: str) -> Table:
         raise UserError(f"{output}/{relative} is missing. Run the flow again to rebuild the version.")
 
     files = storage.overlapped(output, find, manifest.tables[name].files)
-    with _opened(files[0]) as parquet:
+    with open_parquet(files[0]) as parquet:
         schema = parquet.schema_arrow.remove_metadata()
     return Table(manifest, name, _kind(schema), schema, files)
 
@@ -53,20 +51,9 @@ def _kind(schema: pa.Schema) -> Kind:
     return "documents" if has(DOCUMENTS) else "conversations" if has(CONVERSATIONS) else "rows"
 
 
-@contextmanager
-def _opened(file: storage.File) -> Iterator[pq.ParquetFile]:
-    try:
-        with storage.open_file(file) as stream:
-            yield pq.ParquetFile(stream, buffer_size=_READ_BYTES, pre_buffer=False)
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):  # the store failed, not the file
-            raise
-        raise UserError(f"{file.path} is damaged: {str(error).splitlines()[0]}") from None
-
-
 def read_rows(file: storage.File, start: int = 0, end: int | None = None) -> Iterator[list[tuple[Row, float]]]:
     """Rows `start` to `end` in small batches, each row with its rough size in bytes."""
-    with _opened(file) as parquet:
+    with open_parquet(file) as parquet:
         end = parquet.metadata.num_rows if end is None else end
         sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         for group, (position, group_end) in enumerate(itertools.pairwise([0, *itertools.accumulate(sizes)])):

@@ -24,12 +24,19 @@ def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterato
     if not file.size:
         yield from (Chunk(0, 0, True, iter(())) for number in itertools.islice(numbers, 1) if number == 0)
         return
-    with storage.open_file(file) as stream, _naming_damage(file.path):
-        cursor = _Cursor(pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False))
+    with open_parquet(file) as parquet:
+        cursor = _Cursor(parquet)
         bounds = _chunk_bounds(cursor.groups, chunk_bytes)
         for number in itertools.takewhile(lambda number: number < len(bounds) - 1, numbers):
             start, end = bounds[number : number + 2]
             yield Chunk(number, end - start, number == len(bounds) - 2, _records(name, file.path, cursor, start, end))
+
+
+@contextmanager
+def open_parquet(file: storage.File) -> Iterator[pq.ParquetFile]:
+    """Streams its pages, and names the file if it proves damaged within the block."""
+    with _naming_damage(file.path), storage.open_file(file) as stream:
+        yield pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False)
 
 
 @contextmanager

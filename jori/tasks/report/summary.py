@@ -112,7 +112,7 @@ def _read(path: str) -> pa.Table:
 def _summarise(table: pa.Table, places: np.ndarray, paths: dict[int, str], rules: Sequence[Rule]) -> Summary:
     summary = Summary()
     signals = {rule.signal: table[rule.signal].to_numpy() for rule in rules}
-    broken = {rule: _breaks(signals[rule.signal], rule) for rule in rules}
+    broken = {rule: rule.breaks(signals[rule.signal]) for rule in rules}
     alone = sum(broken.values()) == 1
     for rule, breaks in broken.items():
         summary.breaking[rule.setting] = int(breaks.sum())
@@ -134,12 +134,6 @@ def _summarise(table: pa.Table, places: np.ndarray, paths: dict[int, str], rules
         row = Row.of(paths[place >> 32], rows[index], value)
         summary.shortlists.setdefault(key, []).append(Candidate((*rank, place), row.id, row))
     return summary
-
-
-def _breaks(values: np.ndarray, rule: Rule) -> np.ndarray:
-    if rule.threshold is None:
-        return np.zeros(len(values), bool)
-    return values < rule.threshold if rule.is_minimum else values > rule.threshold
 
 
 class _Choice(NamedTuple):

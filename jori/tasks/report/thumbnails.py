@@ -46,7 +46,7 @@ def _affordable(groups: Iterable[Sequence[Picture]]) -> list[str]:
 
 
 def _data_uris(output: str, locations: list[str]) -> dict[str, str | None]:
-    paths = [path if path.startswith("/") or storage.is_remote(path) else f"{output}/{path}" for path in locations]
+    paths = [storage.resolve(output, location) for location in locations]
     return dict(zip(locations, storage.overlapped(paths[0], _data_uri, paths), strict=True))
 
 

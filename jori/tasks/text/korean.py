@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 FIRST_SYLLABLE, SYLLABLES = 0xAC00, 11172
-LONGEST_TAIL = 4
-SYLLABLE_BITS = 14
+SYLLABLE_BITS = 14  # so a key holds a tail of up to four syllables
 SLOT_BITS = 13
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
