@@ -47,6 +47,7 @@ class RayRunner:
             self._task.remote(function)
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
+        """A failure leaves tasks in flight to end with the connection: cancelling one as it finishes aborts Ray."""
         import ray
 
         results: list[Any] = [None] * len(arguments[0])
@@ -68,9 +69,6 @@ class RayRunner:
                 raise
             except ray.exceptions.RayError as error:
                 raise RunError(f"Ray could not finish '{label}': {str(error).splitlines()[0]}") from None
-            finally:
-                for unfinished in running:
-                    ray.cancel(unfinished, force=True)
 
 
 @contextmanager
