@@ -27,6 +27,37 @@ class Work(BaseModel):
     model_calls: int = 0
 
 
+class Usage(BaseModel):
+    """The replies that one role gave for one purpose."""
+
+    role: str
+    model: str
+    purpose: str
+    calls: int
+    input_tokens: int
+    output_tokens: int
+
+
+class Estimate(BaseModel):
+    """What the whole source would take, from a run with `limit`."""
+
+    records: int
+    usage: list[Usage]
+
+
+class Gate(BaseModel):
+    """How the chunks of one language got their educational score. The last four describe a training, if any."""
+
+    language: str
+    scored_by: str  # writer or scorer
+    why: str
+    scorer: str | None = None
+    trained_on: int | None = None
+    held_out: int | None = None
+    agreement: float | None = None
+    commonest_agreement: float | None = None
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     flow: str
@@ -39,3 +70,6 @@ class Manifest(BaseModel):
     work: Work
     report: str
     warnings: list[str] = []
+    usage: list[Usage] = []  # behind this version, whichever run paid for it
+    estimate: Estimate | None = None
+    gates: list[Gate] = []

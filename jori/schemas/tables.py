@@ -2,6 +2,11 @@
 
 import pyarrow as pa
 
+
+def extended(schema: pa.Schema, /, **columns: pa.DataType) -> pa.Schema:
+    return pa.schema([*schema, *columns.items()])
+
+
 PERMUTATIONS = 128
 SIGNATURE = pa.binary(4 * PERMUTATIONS)
 
@@ -19,7 +24,7 @@ VERDICT = pa.schema(
         "detail": pa.string(),
     }
 )
-REJECTED = VERDICT.append(pa.field("excerpt", pa.string()))
+REJECTED = extended(VERDICT, excerpt=pa.string())
 
 # One image of a record. `location` is absolute, or relative to OUTPUT; `problem` says why it cannot be used.
 IMAGE = pa.struct(
