@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jori.cli.flows import FLOWS, load
+from jori.cli.review import review
 
 if TYPE_CHECKING:
     from jori.schemas.manifest import Manifest
@@ -130,6 +131,9 @@ def gc(
         for item in sweep.garbage:
             storage.delete([file.path for file in item.files])
     print_sweep(sweep, delete)
+
+
+app.command()(review)
 
 
 def _open(output: str) -> tuple[str, "Manifest"]:
