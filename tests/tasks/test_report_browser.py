@@ -1,16 +1,11 @@
 """The report as a person sees it, in Chromium."""
 
-import shutil
 from typing import Any, NamedTuple
 
 import pytest
 
 from tests.helpers import Result, article, curate, document, photo, write_jsonl
 
-sync_api = pytest.importorskip("playwright.sync_api")
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
-
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>{{ 7*7 }}<a href='javascript:ran=1'>글</a>"
 FILE_NAME = "<b onclick='ran=1'>{{ 7*7 }}.jsonl"
 MIN_WORDS = 250
@@ -39,18 +34,15 @@ def make_source(folder):
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
+def opened(chromium, tmp_path_factory):
     output = tmp_path_factory.mktemp("output")
     source = make_source(tmp_path_factory.mktemp("source"))
     result = curate(source, output, f"quality.min_words={MIN_WORDS}", "language.min_score=0.1")
-    with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split())
-        opened = Opened(browser.new_page(), result, [], [])
-        opened.page.on("request", lambda request: opened.requests.append(request.url))
-        opened.page.on("console", lambda message: opened.errors.append(message.text))
-        opened.page.goto((output / result.manifest.report).as_uri())
-        yield opened
-        browser.close()
+    opened = Opened(chromium.new_page(), result, [], [])
+    opened.page.on("request", lambda request: opened.requests.append(request.url))
+    opened.page.on("console", lambda message: opened.errors.append(message.text))
+    opened.page.goto((output / result.manifest.report).as_uri())
+    return opened
 
 
 def texts(opened, selector):

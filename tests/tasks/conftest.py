@@ -1,0 +1,86 @@
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from jori.infra import storage, versions
+from jori.schemas.manifest import Manifest, Table, Work
+from jori.schemas.pdf_tables import ITEMS
+from tests.helpers import photo
+
+FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
+
+
+# Not for the whole session: Playwright keeps an event loop running in this thread, where `asyncio.run` then fails.
+@pytest.fixture(scope="module")
+def chromium():
+    sync_api = pytest.importorskip("playwright.sync_api")
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    with sync_api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split())
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def write_benchmark():
+    """Writes a version with an item for each dict of changed columns, and returns their review keys.
+
+    Page N of a document is 100 + N pixels wide, and a page of document "b" is 200 high instead of 150.
+    """
+
+    def write(output, changes, pages=range(1, 7), flow="benchmark"):
+        rows = []
+        for number, changed in enumerate(changes, 1):
+            document = changed.get("document", "a")
+            images = [f"images/{document}-{page}.png" for page in pages]
+            for page, image in zip(pages, images, strict=True):
+                storage.write(f"{output}/{image}", photo(100 + page, 200 if document == "b" else 150, "PNG"))
+            row = {"id": f"item-{number}", "review_key": f"{number:032x}", "document": document, "type": "comparison"}
+            row |= {"question": f"질문 {number}", "answer": f"답 {number}", "evidence_pages": [3, 5]}
+            rows.append(row | {"images": images, "image_pages": list(pages)} | changed)
+        files = {"versions/v/items/0.parquet": rows[:2], "versions/v/items/1.parquet": rows[2:]}
+        for name, part in files.items():
+            content = pa.BufferOutputStream()
+            pq.write_table(pa.Table.from_pylist(part, ITEMS), content)
+            storage.write(f"{output}/{name}", content.getvalue().to_pybytes())
+        tables = {"items": Table(rows=len(rows), files=list(files))}
+        names = {"flow": flow, "version": "v", "created": "", "source": "", "report": "versions/v/report.html"}
+        versions.commit(str(output), Manifest(**names, settings={}, stages=[], tables=tables, work=Work()), None)
+        return [row["review_key"] for row in rows]
+
+    return write
+
+
+class ReviewServer(NamedTuple):
+    process: subprocess.Popen
+    address: str
+
+    def stop(self):
+        """Ctrl-C. Gives the exit status and what it printed last."""
+        self.process.send_signal(signal.SIGINT)
+        printed = self.process.communicate(timeout=60)[0]
+        return self.process.returncode, printed
+
+
+@pytest.fixture
+def start_review():
+    """Starts `jori review` on a free port."""
+
+    def start(output, *options):
+        command = [Path(sys.executable).with_name("jori"), "review", str(output), "--port", "0", *options]
+        process = running.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        running.callback(process.kill)
+        return ReviewServer(process, re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0])
+
+    with ExitStack() as running:
+        yield start
