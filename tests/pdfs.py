@@ -3,8 +3,9 @@
 import io
 import itertools
 import textwrap
+import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pypdf
 import pypdfium2
@@ -101,7 +102,9 @@ class _Fonts:
 def lines(text: str, x: float = 50, y: float = 70, size: float = 11, width: float = 495) -> list[Text]:
     """Text set from (x, y) downwards, and wrapped at spaces."""
     columns = int(width / size * (2 if text.isascii() else 1))
-    wrapped = [part for line in text.split("\n") for part in textwrap.wrap(line, columns) or [""]]
+    wrapped = [
+        part for line in text.split("\n") for part in textwrap.wrap(line, columns, drop_whitespace=False) or [""]
+    ]
     return [Text(line, x, y + 1.4 * size * n, size) for n, line in enumerate(wrapped) if line]
 
 
@@ -146,16 +149,15 @@ def encrypted_pdf(pages: Sequence[str], user_password: str) -> bytes:
     return file.getvalue()
 
 
-def form_pdf(value: str, appearance: bool = True) -> bytes:
+def form_pdf(value: str, appearance: Literal["drawn", "empty", "none"] = "drawn") -> bytes:
     """An empty page with one filled text field, in the upper left quarter."""
     writer = Writer()
     fonts = _Fonts(writer, value)
-    drawn = writer.stream(
-        fonts.show(Text(value, 2, 22, 18), 30), f"/Subtype/Form/BBox[0 0 200 30]/Resources<<{fonts.resources}>>"
-    )
+    content = fonts.show(Text(value, 2, 22, 18), 30) if appearance == "drawn" else "/Tx BMC EMC"
+    drawn = writer.stream(content, f"/Subtype/Form/BBox[0 0 200 30]/Resources<<{fonts.resources}>>")
     field = writer.add(
         f"<</Type/Annot/Subtype/Widget/FT/Tx/T(city)/V<feff{_utf16(value)}>/Rect[50 700 250 730]/F 4"
-        f"/DA(/Helv 18 Tf 0 g){f'/AP<</N {drawn}>>' if appearance else ''}>>"
+        f"/DA(/Helv 18 Tf 0 g){f'/AP<</N {drawn}>>' if appearance != 'none' else ''}>>"
     )
     writer.page("", entries=f"/Annots[{field}]")
     helvetica = writer.add("<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>")
@@ -172,4 +174,20 @@ def unembedded_pdf(text: str) -> bytes:
     )
     font = writer.add(f"<</Type/Font/Subtype/Type0{name}/Encoding/UniKS-UCS2-H/DescendantFonts[{glyphs}]>>")
     writer.page(f"BT/F 14 Tf 50 770 Td<{_utf16(text)}>Tj ET", f"/Font<</F {font}>>")
+    return writer.finish()
+
+
+def crashing_pdf() -> bytes:
+    """It opens, but its one page needs more memory than the renderer may have, and PDFium aborts. Takes seconds."""
+    writer = Writer()
+    spaces = writer.stream(zlib.compress(b" " * (4 << 20)), "/Filter/FlateDecode")
+    writer.page("", entries=f"/Contents[{f'{spaces} ' * 1000}]")
+    return writer.finish()
+
+
+def hanging_pdf() -> bytes:
+    """It opens, but its one page takes minutes to draw. Set a short render.timeout."""
+    writer = Writer()
+    fade = "/ShadingType 3/ColorSpace/DeviceGray/Coords[0 0 0 9 9 2000]/Function<</FunctionType 2/Domain[0 1]/N 1>>"
+    writer.page("/Fade sh " * 20_000, f"/Shading<</Fade<<{fade}>>>>")
     return writer.finish()

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -36,48 +36,81 @@ class Source(NamedTuple):
         return {name: file.stamp for part in self.parts for name, file in zip(part.names, part.files, strict=True)}
 
 
-def find_source(source: str, output: str) -> Source:
+class Listing(NamedTuple):
+    """What a file, a folder or a glob names."""
+
+    given: str
+    root: str
+    files: list[storage.File]
+    unknown: list[storage.File]  # they look like data, but of a kind that the flow does not read
+    known_files: str  # the kinds that it does read, in words
+
+    def name(self, file: storage.File) -> str:
+        if re.search("[\ud800-\udfff]", file.path):
+            spelling = file.path.encode(errors="surrogateescape")
+            raise UserError(f"The file name {spelling!r} is not UTF-8. Rename the file.")
+        return file.path[len(self.root) + 1 :]
+
+    def some(self, files: Sequence[storage.File]) -> str:
+        names = ", ".join(file.path[len(self.root) + 1 :].encode(errors="replace").decode() for file in files[:3])
+        return f"{len(files):,} file{'s' * (len(files) > 1)} ({names}{', …' * (len(files) > 3)})"
+
+    def nothing_to_read(self) -> UserError:
+        has = f"has {self.some(self.unknown)}, but none" if self.unknown else "does not exist, or has no files"
+        return UserError(f"The source {self.given} {has} that jori reads: {self.known_files}.")
+
+    def source(self, parts: list[Part], warnings: Sequence[str]) -> Source:
+        left_out = [f"Left out {self.some(self.unknown)}: jori reads {self.known_files}."] if self.unknown else []
+        return Source(self.given, self.root, parts, (*warnings, *left_out))
+
+
+def list_source(
+    source: str, output: str, readable: Callable[[str], object], other_data: re.Pattern[str], known_files: str
+) -> Listing:
+    """The `readable` files, of which there is at least one. Whatever is in `output` is left out."""
     source = storage.absolute(source)
+
+    def wanted(name: str) -> bool:
+        return bool(readable(name) or other_data.search(name))
+
     if file := storage.stat(source):
-        if not format_of(source):
-            raise UserError(f"{source} is not a kind of file that jori reads: {KNOWN_FILES}.")
+        if not readable(source):
+            raise UserError(f"{source} is not a kind of file that jori reads: {known_files}.")
         root, files = source.rpartition("/")[0], [file]
     else:
-        root, files = source, _list(source, ["**"], output)
+        root, files = source, _list(source, ["**"], output, wanted)
         # A bracket may be part of a folder's name, so the longest root that gives files is the one meant.
         first_star = len(re.split(r"[*?]", source)[0]) + 1
         roots = {source[: mark.start()].rpartition("/")[0] for mark in _WILDCARD.finditer(source, 0, first_star)}
         for shorter in sorted(roots, key=len, reverse=True):
             if not files:
-                root, files = shorter, _list(shorter, source[len(shorter) + 1 :].split("/"), output)
-    chosen, passed_over = choose([file for file in files if format_of(file.path)])
-    unknown = [file for file in files if not format_of(file.path) and not is_housekeeping(file.path)]
-    if not chosen:
-        if unknown:
-            raise UserError(f"The source {source} has {_some(unknown, root)}, but none that jori reads: {KNOWN_FILES}.")
-        raise UserError(f"The source {source} does not exist, or has no files that jori reads: {KNOWN_FILES}.")
+                root, files = shorter, _list(shorter, source[len(shorter) + 1 :].split("/"), output, wanted)
+    unknown = [file for file in files if not readable(file.path) and not is_housekeeping(file.path)]
+    listing = Listing(source, root, [file for file in files if readable(file.path)], unknown, known_files)
+    if not listing.files:
+        raise listing.nothing_to_read()
     if root == output:
         raise UserError(f"The output cannot be the source's own folder, {root}. Name another, which may be inside it.")
+    return listing
 
+
+def find_source(source: str, output: str) -> Source:
+    listing = list_source(source, output, format_of, _OTHER_DATA, KNOWN_FILES)
+    chosen, passed_over = choose(listing.files)
+    if not chosen:
+        raise listing.nothing_to_read()
     warnings = []
     if passed_over:
         warnings.append(
-            f"Read {_some(chosen, root)} as the data, and left out {_some(passed_over, root)}. "
+            f"Read {listing.some(chosen)} as the data, and left out {listing.some(passed_over)}. "
             "To read those instead, name them with a glob."
         )
-    if unknown:
-        warnings.append(f"Left out {_some(unknown, root)}: jori reads {KNOWN_FILES}.")
-    named = {_printable(file.path)[len(root) + 1 :]: file for file in chosen}
+    named = {listing.name(file): file for file in chosen}
     if format_of(chosen[0].path) == "posts":
         parts = [Part("posts", names, tuple(map(named.__getitem__, names))) for names in _bundles(named)]
     else:
         parts = [Part(str(format_of(name)), (name,), (file,)) for name, file in named.items()]
-    return Source(source, root, parts, tuple(warnings))
-
-
-def _some(files: list[storage.File], root: str) -> str:
-    names = ", ".join(file.path[len(root) + 1 :].encode(errors="replace").decode() for file in files[:3])
-    return f"{len(files):,} file{'s' * (len(files) > 1)} ({names}{', …' * (len(files) > 3)})"
+    return listing.source(parts, warnings)
 
 
 def _bundles(posts: dict[str, storage.File]) -> Iterator[tuple[str, ...]]:
@@ -97,17 +130,9 @@ def _bundles(posts: dict[str, storage.File]) -> Iterator[tuple[str, ...]]:
         yield tuple(names)
 
 
-def _printable(path: str) -> str:
-    if re.search("[\ud800-\udfff]", path):
-        raise UserError(f"The file name {path.encode(errors='surrogateescape')!r} is not UTF-8. Rename the file.")
-    return path
-
-
-def _list(root: str, pattern: list[str], output: str) -> list[storage.File]:
-    """The files that jori reads, and those that look like data of another kind."""
-
+def _list(root: str, pattern: list[str], output: str, is_data: Callable[[str], bool]) -> list[storage.File]:
     def wanted(name: str) -> bool:
-        if not (format_of(name) or _OTHER_DATA.search(name)) or _JORI_TABLE.search(name) or _NOT_THE_USERS.search(name):
+        if not is_data(name) or _JORI_TABLE.search(name) or _NOT_THE_USERS.search(name):
             return False
         inside_output = f"{root}/{name}".startswith(f"{output}/") and not f"{root}/".startswith(f"{output}/")
         return not inside_output and _matches(name.split("/"), pattern)

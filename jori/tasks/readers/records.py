@@ -17,11 +17,12 @@ class BadRow(Exception):
 
 
 class Part(NamedTuple):
-    """One source file, or a bundle of files that each hold one record."""
+    """One source file, a bundle of files that each hold one record, or the page images of one document."""
 
     kind: str
     names: tuple[str, ...]  # below the source's folder
     files: tuple[File, ...]
+    name: str = ""  # a document's id
 
     @property
     def size(self) -> int:
