@@ -1,13 +1,21 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
+PIN := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
+VLLM_VERSION := 0.36.0
 
-.PHONY: run test lint pin
+.PHONY: run test test-models lint pin vllm
 
 run: .venv/installed  ## Clean the example corpus into output/
 	$(BIN)/jori run interleaved --source examples/interleaved --output output/interleaved
 
 test: .venv/installed-dev
+	@$(MAKE) --no-print-directory test-models || echo "The tests of models that are not in the cache will skip."
 	$(BIN)/pytest
+
+test-models: .venv/installed-dev  ## Download the small models that the tests run, 0.8 GB, since tests stay offline
+	$(BIN)/python -m tests.small_models
+
+vllm: .vllm/installed  ## Install vLLM, for url=vllm, in an environment of its own: it does not resolve with Prefect
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -15,8 +23,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-pin: .venv/installed-dev  ## Rewrite constraints.txt after a change to the dependencies
-	$(BIN)/uv pip compile pyproject.toml --all-extras --python-version 3.11 --no-header --no-annotate -qo constraints.txt
+pin: .venv/installed-dev  ## Rewrite the pins after a change to the dependencies or to VLLM_VERSION
+	$(PIN) pyproject.toml --all-extras -o constraints.txt
+	echo vllm==$(VLLM_VERSION) | $(PIN) - --python-platform x86_64-manylinux_2_31 -o requirements-vllm.txt
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -26,5 +35,10 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
 	touch $@ .venv/installed
+
+.vllm/installed: requirements-vllm.txt
+	$(PYTHON) -m venv .vllm
+	.vllm/bin/pip install --requirement requirements-vllm.txt
+	touch $@

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.seaweed import KEY, seaweedfs
+from tests.small_models import LM, VLM, is_cached
 
 # Tests talk to loopback only, whatever the developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "RAY_"))]:
@@ -24,6 +25,22 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("../shared is absent")
     return folder
+
+
+def cached_model(name):
+    if not is_cached(name):
+        pytest.skip(f"{name} is not in the cache; `make test-models` downloads it")
+    return name
+
+
+@pytest.fixture(scope="session")
+def small_vlm():
+    return cached_model(VLM)
+
+
+@pytest.fixture(scope="session")
+def small_lm():
+    return cached_model(LM)
 
 
 def use_s3(monkeypatch, endpoint):
