@@ -1,0 +1,356 @@
+"""`url=embedded`: a transformers model that answers chat requests as vLLM would. It needs the extra `all`."""
+
+import base64
+import io
+import math
+import os
+import re
+from collections import OrderedDict
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+import llguidance.hf
+import orjson
+import torch
+import transformers
+import xxhash
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from jinja2 import TemplateError
+from llguidance import LLMatcher, LLTokenizer
+from PIL import Image, ImageOps
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from tokenizers import normalizers
+
+from jori.infra.errors import UserError
+from jori.infra.models.loops import is_looping
+
+# A tile takes about two seconds of one core. This is one page at 1,536 px, two at 1,024, or more at 512.
+_CPU_TILES_A_REQUEST = 10
+_MOST_TILES_ALONG = 4  # as in training
+_REMEMBERED_IMAGE_SETS = 32
+_TOKENS_A_LOOP_CHECK = 32
+_BREAK = "\ufdd0"  # a noncharacter, so no text needs it
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _ImageUrl(BaseModel):
+    url: str
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
+class _Message(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_TextPart | _ImagePart]
+
+    @property
+    def parts(self) -> list[_TextPart | _ImagePart]:
+        if self.content and isinstance(self.content, list):
+            return self.content
+        return [_TextPart(type="text", text=self.content or "")]
+
+
+class _JsonSchema(BaseModel):
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema = _JsonSchema()
+
+
+class _Request(BaseModel):
+    """The fields that are heeded. Like vLLM, it ignores those it does not know."""
+
+    messages: list[_Message] = Field(min_length=1)
+    cap: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, gt=0, le=1)
+    repetition_penalty: float = Field(1, gt=0)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    response_format: _ResponseFormat = _ResponseFormat()
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [part.image_url.url for message in self.messages for part in message.parts if part.type == "image_url"]
+
+
+class EmbeddedModel:
+    """Takes one request at a time, since the seed is the process's."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        torch.set_num_threads(_usable_cores())  # Ray sets OMP_NUM_THREADS=1
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._name = name
+        self._processor, self._model = _load(name, revision)
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self._image_processor: Any = getattr(self._processor, "image_processor", None)
+        config = self._model.config.get_text_config()
+        self._context = getattr(config, "max_position_embeddings", self._tokenizer.model_max_length)
+        ends = self._model.generation_config.eos_token_id
+        self._ends = sorted({self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None})
+        self._vocabulary = llguidance.hf.from_tokenizer(
+            self._tokenizer, max(config.vocab_size, len(self._tokenizer)), self._ends
+        )
+        self._inside_special_tokens = _allow_breaks(self._tokenizer)
+        self._encoded_images: OrderedDict[int, Any] = OrderedDict()
+
+    def complete(self, body: bytes) -> tuple[int, bytes]:
+        """The HTTP status and the JSON body that answer a chat-completions request."""
+        try:
+            request = _Request.model_validate_json(body)
+            constraints = _constraints(request.response_format, self._vocabulary)
+            inputs = self._inputs(request)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            return _failure(400, f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}")
+        except (ValueError, TypeError, TemplateError) as error:
+            return _failure(400, str(error))
+        try:
+            return 200, orjson.dumps(self._reply(request, inputs, constraints))
+        except RuntimeError as error:  # out of memory, above all
+            return _failure(500, str(error))
+
+    def _inputs(self, request: _Request) -> Any:
+        if request.image_urls and not self._image_processor:
+            raise ValueError(f"{self._name} is not a multimodal model: it reads text only, and was sent an image.")
+        prompt = self._processor.apply_chat_template(
+            [{"role": message.role, "content": self._content(message)} for message in request.messages],
+            tokenize=False,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+            **request.chat_template_kwargs,
+        )
+        pictures: dict[str, Any] = {}
+        if images := [_open_image(url) for url in request.image_urls]:
+            pictures["images"] = [images]
+            if self._tiles_on_cpu():
+                tile = self._image_processor.max_image_size["longest_edge"]
+                pictures["size"] = {"longest_edge": _longest_edge(images, tile)}
+        inputs = self._processor(text=[prompt], add_special_tokens=False, return_tensors="pt", **pictures)
+        if (length := inputs["input_ids"].shape[1]) >= self._context:
+            raise ValueError(
+                f"This model's maximum context length is {self._context} tokens. "
+                f"However, your prompt contains {length} input tokens."
+            )
+        return inputs
+
+    def _content(self, message: _Message) -> str | list[dict[str, str]]:
+        content = []
+        for is_text, parts in groupby(message.parts, lambda part: part.type == "text"):
+            if is_text:  # joined first, because two parts could spell a special token between them
+                text = "".join(part.text for part in parts if part.type == "text")
+                content.append({"type": "text", "text": self._inside_special_tokens.sub(rf"\g<0>{_BREAK}", text)})
+            else:
+                content += [{"type": "image"} for _ in parts]
+        return content if self._image_processor else content[0]["text"]
+
+    def _tiles_on_cpu(self) -> bool:
+        """Whether this is a model of SmolVLM's family, whose time on a CPU goes into the tiles of its images."""
+        return self._model.device.type == "cpu" and self._model.config.model_type in ("idefics3", "smolvlm")
+
+    def _encode_images(self, urls: list[str], inputs: Any) -> Any:
+        """Takes the pixels out of `inputs`. A retry or a verifier sends the same images again."""
+        pixels, mask = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask")
+        key = xxhash.xxh3_128_intdigest(orjson.dumps(urls))
+        if key not in self._encoded_images:
+            encoded = self._model.get_image_features(pixels, mask, return_dict=True)
+            self._encoded_images[key] = type(encoded)(pooler_output=encoded.pooler_output)  # the rest is 20 times this
+        self._encoded_images.move_to_end(key)
+        if len(self._encoded_images) > _REMEMBERED_IMAGE_SETS:
+            self._encoded_images.popitem(last=False)
+        return self._encoded_images[key]
+
+    @torch.inference_mode()
+    def _reply(self, request: _Request, inputs: Any, constraints: list["_SchemaConstraint"]) -> dict[str, Any]:
+        inputs = inputs.to(self._model.device)
+        if request.image_urls and self._tiles_on_cpu():
+            inputs["mm_encoder_outputs"] = {"image": self._encode_images(request.image_urls, inputs)}
+        prompt_tokens = inputs["input_ids"].shape[1]
+        room = self._context - prompt_tokens
+        # vLLM too rounds a tiny temperature up, lest the scores overflow. transformers' own top_k would be 50.
+        sampling = {"temperature": max(request.temperature, 0.01), "top_p": request.top_p, "top_k": 0}
+        watch = _LoopWatch(self._tokenizer, prompt_tokens)
+        if request.seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(request.seed)
+        tokens = self._model.generate(
+            **inputs,
+            **(sampling if request.temperature else {}),
+            do_sample=request.temperature > 0,
+            repetition_penalty=float(request.repetition_penalty),
+            max_new_tokens=min(request.cap or room, room),
+            eos_token_id=self._ends,
+            logits_processor=transformers.LogitsProcessorList(constraints),
+            stopping_criteria=transformers.StoppingCriteriaList([watch]),
+        )[0, prompt_tokens:].tolist()
+        ended = tokens[-1] in self._ends
+        text = self._tokenizer.decode(
+            tokens[:-1] if ended else tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        reason = "stop" if ended else "repetition" if watch.saw_loop else "length"
+        return {
+            "object": "chat.completion",
+            "model": self._name,
+            "choices": [{"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}],
+            "usage": {
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": len(tokens),
+                "total_tokens": prompt_tokens + len(tokens),
+            },
+        }
+
+
+class _SchemaConstraint:
+    """A logits processor that leaves only the tokens with which the reply can still fit the schema."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._has_begun = False
+
+    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if self._has_begun:
+            self._matcher.consume_token(int(tokens[0, -1]))
+        self._has_begun = True
+        # llguidance's own helper for torch needs a C++ compiler.
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        return scores.masked_fill(allowed[: scores.shape[1]].to(scores.device) == 0, -math.inf)
+
+
+class _LoopWatch:
+    """A stopping criterion, so that a loop does not run on to the cap."""
+
+    def __init__(self, tokenizer: Any, prompt_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._prompt_tokens = prompt_tokens
+        self.saw_loop = False
+
+    def __call__(self, tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        reply = tokens[0, self._prompt_tokens :]
+        if len(reply) % _TOKENS_A_LOOP_CHECK == 0:
+            # A token can end inside a character.
+            self.saw_loop = is_looping(self._tokenizer.decode(reply).rstrip("\ufffd"))
+        return torch.tensor([self.saw_loop], device=tokens.device)
+
+
+def _constraints(wanted: _ResponseFormat, vocabulary: LLTokenizer) -> list[_SchemaConstraint]:
+    if wanted.type == "text":
+        return []
+    # Given the choice, a weak model runs on in blanks, or in keys of its own.
+    grammar = LLMatcher.grammar_from_json_schema(_closed(wanted.json_schema.definition), {"whitespace_flexible": False})
+    matcher = LLMatcher(vocabulary, grammar, log_level=0)
+    if matcher.is_error():
+        raise ValueError(f"The JSON schema cannot be used: {matcher.get_error()}")
+    return [_SchemaConstraint(matcher)]
+
+
+def _closed(schema: Any) -> Any:
+    """The schema, with each object held to the keys that it lists unless it says otherwise."""
+    if isinstance(schema, list):
+        return [_closed(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closing = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    return closing | {key: _closed(part) for key, part in schema.items()}
+
+
+def _failure(status: int, message: str) -> tuple[int, bytes]:
+    kind = "BadRequestError" if status == 400 else "InternalServerError"
+    return status, orjson.dumps({"error": {"message": message, "type": kind, "param": None, "code": status}})
+
+
+def _allow_breaks(tokenizer: Any) -> re.Pattern[str]:
+    """Lets `_BREAK` turn a special token into plain text, and returns the pattern after which to put it.
+
+    A tokenizer finds special tokens before it normalises. So a break hides one, and is gone before the model reads.
+    """
+    backend = tokenizer.backend_tokenizer
+    own = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile(f"(?={'|'.join(map(re.escape, special))}).", re.DOTALL)
+
+
+def _open_image(url: str) -> Image.Image:
+    header, _, data = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
+        raise ValueError("The embedded model takes images as base64 data URLs only.")
+    try:
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(base64.b64decode(data)))).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"Failed to load image: {error}") from error
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def _longest_edge(images: list[Image.Image], tile: int) -> int:
+    """The largest size whose tiles fit the budget. Left alone, the processor scales even a thumbnail up to 17 tiles."""
+    needed = math.ceil(max(max(image.size) for image in images) / tile)
+    for along in range(min(needed, _MOST_TILES_ALONG), 1, -1):
+        # Each image is a grid of tiles, and one more that shows it whole.
+        tiles = sum(along * math.ceil(along * min(image.size) / max(image.size)) + 1 for image in images)
+        if tiles <= _CPU_TILES_A_REQUEST:
+            return along * tile
+    return tile
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container sees all of its host's cores, and may have a quota of fewer
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def _load(name: str, revision: str | None) -> tuple[Any, Any]:
+    try:
+        with suppress(OSError, ValueError):  # not in the cache, or not all of it
+            return _from_pretrained(name, revision, local_files_only=True)
+        return _from_pretrained(name, revision, local_files_only=False)
+    except (OSError, ValueError, ImportError) as error:
+        model = f"{name} at revision {revision}" if revision else name
+        raise UserError(f"Cannot load the model {model}: {_why_not(error)}.") from error
+
+
+def _from_pretrained(name: str, revision: str | None, local_files_only: bool) -> tuple[Any, Any]:
+    options: dict[str, Any] = {"revision": revision, "local_files_only": local_files_only, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    kinds: tuple[Any, Any] = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        kinds = transformers.AutoProcessor, transformers.AutoModelForImageTextToText
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    processor = kinds[0].from_pretrained(name, **options)
+    if not processor.chat_template:
+        raise ValueError("it has no chat template")
+    return processor, kinds[1].from_pretrained(name, dtype=dtype, **options).to(device)
+
+
+def _why_not(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, RevisionNotFoundError):
+            return "the Hugging Face Hub has no such revision of it"
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return "it is not a folder, and the Hugging Face Hub has no such model or wants HF_TOKEN for it"
+        if isinstance(cause, LocalEntryNotFoundError):
+            return "it is not a folder or in the local cache, and the Hugging Face Hub did not supply it"
+        cause = cause.__cause__
+    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
