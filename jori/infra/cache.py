@@ -4,13 +4,15 @@ An entry's name carries a short note, so one listing tells the driver all that i
 """
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
+from pydantic import BaseModel
 
 from jori.infra import storage
 from jori.infra.errors import RunError
 
+Record = TypeVar("Record", bound=BaseModel)
 ENTRY_NAME = r"[0-9a-f]{32}[0-9-]*_[0-9a-f-]+\.arrow"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -30,11 +32,15 @@ def finished(output: str, step: str) -> dict[str, Entry]:
     return entries
 
 
+def entry_name(step: str, key: str, note: str) -> str:
+    return f"cache/{step}/{key}_{note}.arrow"
+
+
 def put(output: str, step: str, key: str, note: str, table: pa.Table) -> Entry:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table.combine_chunks())
-    name = f"cache/{step}/{key}_{note}.arrow"
+    name = entry_name(step, key, note)
     storage.write(f"{output}/{name}", memoryview(sink.getvalue()))
     return Entry(name, note)
 
@@ -44,6 +50,14 @@ def get(output: str, name: str) -> pa.Table:
     if not content.endswith(_END_OF_STREAM):
         raise RunError(f"The cache entry {output}/{name} is damaged. Delete it, and run the flow again.")
     return pa.ipc.open_stream(content).read_all()
+
+
+def put_record(output: str, step: str, key: str, note: str, record: BaseModel) -> Entry:
+    return put(output, step, key, note, pa.table({"json": pa.array([record.model_dump_json()], pa.large_string())}))
+
+
+def get_record(output: str, name: str, schema: type[Record]) -> Record:
+    return schema.model_validate_json(get(output, name)["json"][0].as_py())
 
 
 def key_of(name: str) -> str:

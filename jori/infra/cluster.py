@@ -6,29 +6,52 @@ import os
 import secrets
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, redirect_stdout, suppress
+from contextlib import chdir, contextmanager, redirect_stdout
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 from jori.infra.errors import RunError, UserError
 from jori.infra.janitor import private_folder
 from jori.infra.progress import progress
+from jori.infra.runner import RETRIES, Host, Hosted, retrying
 
 Result = TypeVar("Result")
-RETRIES = 3
 _SECONDS_TO_STOP = 3
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
-def _call(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Of errors, only a lost connection is worth another try. Ray itself retries a task whose process died."""
-    for attempt in range(RETRIES):
-        with suppress(ConnectionError, TimeoutError):
-            return function(*arguments)
-        time.sleep(2**attempt)
-    return function(*arguments)
+@contextmanager
+def _plain_errors(label: str) -> Iterator[None]:
+    import ray
+
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, UserError | RunError | OSError):
+            raise error.cause from None
+        raise
+    except ray.exceptions.RayError as error:
+        raise RunError(f"Ray could not finish '{label}': {str(error).splitlines()[0]}") from None
+
+
+class _Actor:
+    def __init__(self, class_name: str, arguments: Sequence[Any]) -> None:
+        import ray
+
+        # It reserves no CPU, or a few models would leave a small machine none for tasks.
+        options = {"num_cpus": 0, "max_restarts": RETRIES, "max_task_retries": RETRIES}
+        self._name = class_name
+        self._handle: Any = ray.remote(Host).options(**options).remote(class_name, arguments)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        with _plain_errors(self._name):
+            return await self._handle.call.remote(method, *arguments)
+
+    def close(self) -> None:
+        import ray
+
+        ray.kill(self._handle)
 
 
 class RayRunner:
@@ -38,8 +61,8 @@ class RayRunner:
         cpus = max(int(ray.cluster_resources().get("CPU", 0)), 1)
         self.workers = workers or cpus
         # A queue hides the time between tasks, but under a cap Ray would run the queue too.
-        self._in_flight = workers if workers and workers < cpus else 2 * self.workers
-        self._task = ray.remote(_call).options(max_retries=RETRIES)
+        self.in_flight = workers if workers and workers < cpus else 2 * self.workers
+        self._task = ray.remote(retrying).options(max_retries=RETRIES)  # those are for a process that died
 
     def warm_up(self, function: Callable[[], object]) -> None:
         """Have idle workers call a function that loads what they will need, without waiting for them."""
@@ -53,22 +76,22 @@ class RayRunner:
         results: list[Any] = [None] * len(arguments[0])
         waiting = enumerate(zip(*arguments, strict=True))
         running: dict[Any, int] = {}
-        with progress(label, len(results)) as advance:
-            try:
-                while True:
-                    for index, call in itertools.islice(waiting, self._in_flight - len(running)):
-                        running[self._task.remote(function, *call)] = index
-                    if not running:
-                        return results
-                    for finished in ray.wait(list(running), timeout=1)[0]:
-                        results[running.pop(finished)] = ray.get(finished)
-                        advance()
-            except ray.exceptions.RayTaskError as error:
-                if isinstance(error.cause, UserError | RunError | OSError):
-                    raise error.cause from None
-                raise
-            except ray.exceptions.RayError as error:
-                raise RunError(f"Ray could not finish '{label}': {str(error).splitlines()[0]}") from None
+        with progress(label, len(results)) as advance, _plain_errors(label):
+            while True:
+                for index, call in itertools.islice(waiting, self.in_flight - len(running)):
+                    running[self._task.remote(function, *call)] = index
+                if not running:
+                    return results
+                for finished in ray.wait(list(running), timeout=1)[0]:
+                    results[running.pop(finished)] = ray.get(finished)
+                    advance()
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        with _plain_errors(function.__name__):
+            return await self._task.remote(function, *arguments)
+
+    def host(self, class_name: str, *arguments: Any) -> Hosted:
+        return _Actor(class_name, arguments)
 
 
 @contextmanager

@@ -12,19 +12,19 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each finished task."""
+def progress(label: str, total: int, unit: str = "tasks") -> Iterator[Callable[..., None]]:
+    """Yields the function to call after each finished one, or with the number finished."""
     columns = (SpinnerColumn(), *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total)
     logged = time.monotonic()
 
-    def advance() -> None:
+    def advance(steps: int = 1) -> None:
         nonlocal logged
-        bar.advance(task)
+        bar.advance(task, steps)
         if not console.is_terminal and time.monotonic() - logged > _SECONDS_A_LOG_LINE:
             logged = time.monotonic()
-            console.print(f"{label}: {bar.tasks[0].completed:.0f} of {total} tasks")
+            console.print(f"{label}: {bar.tasks[0].completed:.0f} of {total} {unit}")
 
     if console.is_terminal:
         bar.start()

@@ -1,27 +1,85 @@
 """How tasks hand out work, without knowing who does it."""
 
+import asyncio
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Any, Protocol, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+RETRIES = 3
+
+
+class Hosted(Protocol):
+    """An object that lives elsewhere, and takes one call at a time."""
+
+    async def call(self, method: str, *arguments: Any) -> Any: ...
+
+    def close(self) -> None: ...
 
 
 class Runner(Protocol):
     workers: int
+    in_flight: int  # calls that keep the workers busy
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Like the built-in map. Calls may run anywhere, at once, and more than once."""
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """One such call, from an event loop."""
+
+    def host(self, class_name: str, *arguments: Any) -> Hosted:
+        """`class_name` is module:name, so that only the host imports it."""
+
+
+class Host:
+    """Makes its object at the first call, so that a failure to make it is that call's error."""
+
+    def __init__(self, class_name: str, arguments: Sequence[Any]) -> None:
+        self._class_name, self._arguments, self._object = class_name, arguments, None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self._object = self._object or resolve_name(self._class_name)(*self._arguments)
+        return getattr(self._object, method)(*arguments)
+
+
+class _HostedInThread:
+    def __init__(self, host: Host) -> None:
+        self._host, self._thread = host, ThreadPoolExecutor(1)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(self._host.call, method, *arguments))
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
 
 
 class InProcess:
     """Does the work here and now, for commands that start no engine."""
 
     def __init__(self, workers: int = 1) -> None:
-        self.workers = workers
+        self.workers = self.in_flight = workers
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         return [function(*call) for call in zip(*arguments, strict=True)]
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.to_thread(function, *arguments)
+
+    def host(self, class_name: str, *arguments: Any) -> Hosted:
+        return _HostedInThread(Host(class_name, arguments))
+
+
+def retrying(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Of errors, only a lost connection is worth another try."""
+    for attempt in range(RETRIES):
+        with suppress(ConnectionError, TimeoutError):
+            return function(*arguments)
+        time.sleep(2**attempt)
+    return function(*arguments)
 
 
 def batches(items: Iterable[Item], weight: Callable[[Item], float], limit: float) -> Iterator[list[Item]]:

@@ -13,13 +13,13 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.infra.placeholders import as_text
 from jori.infra.runner import InProcess
 from jori.schemas.conversations import CONVERSATIONS
 from jori.schemas.manifest import Manifest, Stage, Table, Work
 from jori.schemas.tables import DOCUMENTS
 from jori.tasks.export import write
 from jori.tasks.export.formats import FORMATS
-from jori.tasks.export.trainers import as_text
 from jori.tasks.export.write import check_export
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl
 

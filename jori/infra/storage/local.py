@@ -101,6 +101,12 @@ def write(path: str, content: bytes | memoryview, durable: bool) -> None:
             os.fsync(stream.fileno())
 
 
+def append(path: str, content: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "ab") as stream:
+        stream.write(content)
+
+
 def swap(path: str, content: bytes, expected: bytes | None) -> bool:
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)

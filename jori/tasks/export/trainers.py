@@ -4,28 +4,17 @@ import itertools
 from collections.abc import Iterator
 
 import orjson
-import re2
 
+from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.export.table import Kind, Row
 from jori.tasks.interleaved.documents import joined
 
-# What a trainer, or a model's tokenizer, would take for media or for the end of a turn. Grounding tokens such as
-# <|box_start|> are not among them: a conversation may mean those.
-_PLACEHOLDER = re2.compile(
-    r"(?i)</?\|?[\w-]*(?:image|img|video|audio|vision_|_of_turn)[\w-]*\|?>"
-    r"|<\|(?:im_start|im_end|endoftext|eot_id)\|>|\{\{(?:image|video|audio)\}\}|\[IMG\]"
-)
 LLAMA_FACTORY_DATASET = "jori"
 
 
 class Unfit(Exception):
     """A row that the trainer would skip or stop at. The message completes "rows ..."."""
-
-
-def as_text(text: str) -> str:
-    """Puts a space after the first character of every placeholder."""
-    return _PLACEHOLDER.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
 
 def _message(role: str, content: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from jori.infra.errors import UserError
+from jori.infra.lenient_json import parse_leniently
 from jori.tasks.readers.encoding import is_utf8, other_encoding
 from jori.tasks.readers.records import MAX_RECORD_BYTES, BadRow, Chunk, Part, Record, cut_short, too_large
 from jori.tasks.readers.streams import Stream, ended_early, open_stream
@@ -90,10 +91,10 @@ def parse_json(content: bytes) -> Any:
     """The value, or a BadRow."""
     try:
         value = orjson.loads(content)
-        return _parse_leniently(content) if _may_be_rounded(value) else value
+        return parse_leniently(content) if _may_be_rounded(value) else value
     except (ValueError, RecursionError):
         try:
-            return _parse_leniently(content)
+            return parse_leniently(content)
         except UnicodeDecodeError:
             return BadRow("not_utf8", "The row is not UTF-8.")
         except json.JSONDecodeError as error:
@@ -115,15 +116,3 @@ def _may_be_rounded(value: Any) -> bool:
         elif kind is float and not -_HUGE < inner < _HUGE:
             return True
     return False
-
-
-def exact_integer(digits: str) -> int | str:
-    """JSON writers stop at 64 bits, so a longer integer is kept as its digits."""
-    return number if len(digits) <= 20 and -(2**63) <= (number := int(digits)) < 2**64 else digits
-
-
-def _parse_leniently(content: bytes) -> Any:
-    """Python's own encoder writes NaN and unpaired surrogates, which become null and U+FFFD."""
-    value = json.loads(content.decode(), strict=False, parse_int=exact_integer, parse_constant=lambda _: None)
-    text = json.dumps(value, ensure_ascii=False)
-    return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))

@@ -15,9 +15,9 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from ruamel.yaml import YAML, AliasEvent, SafeConstructor, ScalarNode, YAMLError
 
+from jori.infra.lenient_json import exact_integer
 from jori.tasks.readers.blocks import Image, blocks_of, parse_html
 from jori.tasks.readers.encoding import decoded
-from jori.tasks.readers.jsonl import exact_integer
 
 _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 _FIELD = re.compile(r"\s*[\w-]+ *[:=]")

@@ -1,0 +1,152 @@
+"""The one way that recipes ask models. It lives in one event loop, so its limits hold for the whole run."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import aiohttp
+from pydantic import BaseModel, ValidationError
+
+from jori.infra.gates import together
+from jori.infra.hashing import fingerprint
+from jori.infra.lenient_json import parse_leniently
+from jori.infra.models.hosting import Hosting
+from jori.infra.models.loops import is_looping
+from jori.infra.models.replicas import SECONDS_TO_CONNECT, EmbeddedReplica, HttpReplica, Replica
+from jori.infra.models.replies import Reply, ReplyLogs
+from jori.infra.models.requests import Request, chat_body, reply_key
+from jori.infra.models.roles import api_key
+from jori.infra.models.service import BadReply, Service
+from jori.infra.runner import Runner
+from jori.schemas.models import EMBEDDED, VLLM, Models, Role
+
+Result = TypeVar("Result")
+Schema = TypeVar("Schema", bound=BaseModel)
+Bill = Counter[str]  # by role/purpose/what is counted
+_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_SECONDS_TO_KEEP_ALIVE = 4  # uvicorn drops an idle connection after 5
+
+
+class Client:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        logs: ReplyLogs,
+        settings: Models,
+        roles: Mapping[str, Role],
+        runner: Runner,
+        hosting: Hosting,
+    ) -> None:
+        self.settings, self.roles, self.runner = settings, roles, runner
+        self._session, self._logs, self._hosting = session, logs, hosting
+        self._services: dict[str, Service] = {}
+        self._starting = {name: asyncio.Lock() for name in roles}
+        self._computing = asyncio.Semaphore(runner.in_flight)
+
+        # Roles on the same servers share their slots.
+        sizes: dict[str, int] = {}
+        for role in sorted(roles.values(), key=lambda role: role.concurrency or 1):
+            sizes.setdefault(_place(role), role.concurrency or 1)
+        self._slots = {place: asyncio.Semaphore(size) for place, size in sizes.items()}
+        self._whole_run = [asyncio.Semaphore(settings.concurrency)] if settings.concurrency else []
+        # Images are loaded a little ahead of a free slot, and no further.
+        self._loading = {place: asyncio.Semaphore(2 * size) for place, size in sizes.items()}
+        self.window = 2 * min(sum(sizes.values()), settings.concurrency or sum(sizes.values()))
+
+    @property
+    def calls(self) -> int:
+        return sum(service.calls for service in self._services.values())
+
+    async def compute(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Have a worker do what would hold up the event loop."""
+        async with self._computing:
+            return await self.runner.call(function, *arguments)
+
+    async def ready(self, *names: str) -> None:
+        """Start and check these roles' servers now, rather than at their first request."""
+        await together(map(self._service, names))
+
+    async def _service(self, name: str) -> Service:
+        async with self._starting[name]:
+            if name not in self._services:
+                role = self.roles[name]
+                limits = [self._slots[_place(role)], *self._whole_run]
+                service = Service(name, role, await self._replicas(name, role), limits, self.settings.patience)
+                await service.check()
+                self._services[name] = service
+        return self._services[name]
+
+    async def _replicas(self, name: str, role: Role) -> list[Replica]:
+        if role.url == EMBEDDED:
+            return [EmbeddedReplica(await self._hosting.embedded(self.runner, role))]
+        if role.url == VLLM:
+            return [HttpReplica(self._session, *await self._hosting.vllm(self.roles, name), self.settings.patience)]
+        return [HttpReplica(self._session, url, api_key(name, role), self.settings.patience) for url in role.url or ()]
+
+    async def ask(self, bill: Bill, name: str, request: Request, parse: Callable[[str], Result]) -> Result:
+        """`parse` raises BadReply for text that will not do. After the last attempt, so does this."""
+        for attempt in range(self.settings.attempts):
+            key = reply_key(self.roles[name], request, attempt)
+            topic = fingerprint([picture.hash for picture in request.pictures] or request.parts)
+            reply = await self._logs.once(topic, key, partial(self._send, name, request, attempt, key, topic))
+            counted = {"calls": 1, "input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
+            bill.update({f"{name}/{request.purpose}/{what}": count for what, count in counted.items()})
+            try:
+                return parse(_whole_text(reply))
+            except BadReply as bad:
+                last = bad.reason, bad.detail
+        raise BadReply(*last)
+
+    async def ask_for(self, bill: Bill, name: str, request: Request, schema: type[Schema]) -> Schema:
+        return await self.ask(bill, name, request._replace(schema=schema), partial(_validated, schema))
+
+    async def _send(self, name: str, request: Request, attempt: int, key: str, topic: str) -> Reply:
+        service = await self._service(name)
+        async with self._loading[_place(service.role)]:
+            return await service.send(await chat_body(service.role, request, attempt, key), topic)
+
+
+def _place(role: Role) -> str:
+    return " ".join(role.url) if isinstance(role.url, list) else f"{role.url} {role.name} {role.revision}"
+
+
+def _whole_text(reply: Reply) -> str:
+    if reply.finish == "repetition" or is_looping(reply.text):
+        raise BadReply("loop", "The reply repeats itself.")
+    if reply.finish == "content_filter":
+        raise BadReply("refused", "The server's content filter stopped the reply.")
+    if reply.finish != "stop":
+        raise BadReply("cut_off", f"The reply stopped short, after {reply.output_tokens:,} tokens.")
+    return _THINKING.sub("", reply.text).strip()
+
+
+def unfenced(text: str, *languages: str) -> str:
+    """Models like to wrap a whole reply in a code fence."""
+    opening, _, rest = text.partition("\n")
+    wrapped = opening.strip().lower() in [f"```{language}" for language in languages] and rest.endswith("```")
+    return rest.removesuffix("```").strip() if wrapped else text
+
+
+def _validated(schema: type[Schema], text: str) -> Schema:
+    try:
+        return schema.model_validate(parse_leniently(unfenced(text, "json", "").encode()))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadReply("off_schema", f"{'.'.join(map(str, first['loc'])) or 'The reply'}: {first['msg']}.") from None
+    except (ValueError, RecursionError):
+        raise BadReply("off_schema", "The reply is not JSON.") from None
+
+
+@asynccontextmanager
+async def model_client(
+    output: str, settings: Models, roles: Mapping[str, Role], runner: Runner, hosting: Hosting
+) -> AsyncIterator[Client]:
+    logs = ReplyLogs(output)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_TO_KEEP_ALIVE)
+    timeout = aiohttp.ClientTimeout(total=settings.timeout, sock_connect=SECONDS_TO_CONNECT)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session, logs.flushing():
+        yield Client(session, logs, settings, roles, runner, hosting)

@@ -1,0 +1,100 @@
+"""What a recipe asks, and the chat request that says it."""
+
+import asyncio
+import base64
+import functools
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+import orjson
+from pydantic import BaseModel
+
+from jori.infra import storage
+from jori.infra.gates import in_store
+from jori.infra.hashing import fingerprint
+from jori.infra.models.roles import identity
+from jori.infra.placeholders import as_text
+from jori.schemas.models import Role
+
+_WARMER_A_RETRY = 0.3
+_MEDIA_TYPES = {b"\xff": b"jpeg", b"\x89": b"png", b"R": b"webp"}
+
+
+class Picture:
+    """An image that is known by its hash. It is loaded and encoded once, and only if a request has to be sent."""
+
+    def __init__(self, hash: str, load: Callable[[], Awaitable[bytes]]) -> None:
+        self.hash, self._load, self._loading = hash, load, asyncio.Lock()
+        self._url: orjson.Fragment | None = None
+
+    @classmethod
+    def stored(cls, path: str) -> "Picture":
+        """For a file that is named by its hash."""
+        return cls(re.split(r"[/.]", path)[-2], lambda: in_store(path, storage.read, path))
+
+    async def data_url(self) -> orjson.Fragment:
+        async with self._loading:
+            if self._url is None:
+                content = await self._load()
+                kind = _MEDIA_TYPES[content[:1]]
+                self._url = orjson.Fragment(b'"data:image/%s;base64,%s"' % (kind, base64.b64encode(content)))
+        return self._url
+
+
+class Request(NamedTuple):
+    purpose: str  # what its tokens are counted under
+    parts: Sequence[str | Picture]  # pictures early, so that requests about the same ones share a prefix
+    max_tokens: int
+    temperature: float = 0.0
+    system: str | None = None
+    schema: type[BaseModel] | None = None
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
+
+
+def reply_key(role: Role, request: Request, attempt: int) -> str:
+    content = [[part.hash] if isinstance(part, Picture) else part for part in request.parts]
+    return fingerprint(identity(role), content, request.system, _options(request, attempt), attempt)
+
+
+async def chat_body(role: Role, request: Request, attempt: int, key: str) -> dict[str, Any]:
+    content: list[dict[str, Any]] = []
+    for part in request.parts:
+        if isinstance(part, Picture):
+            content.append({"type": "image_url", "image_url": {"url": await part.data_url()}})
+        else:
+            content.append({"type": "text", "text": as_text(part)})
+    messages = [{"role": "system", "content": request.system}] if request.system else []
+    # Templates of text-only models may not take a list of parts.
+    user = content if request.pictures else "\n".join(part["text"] for part in content)
+    seed = int(key[:8], 16) >> 1  # some APIs stop at 31 bits
+    body = {"model": role.name, "messages": [*messages, {"role": "user", "content": user}], "seed": seed}
+    return {
+        name: value for name, value in (body | _options(request, attempt) | role.extra).items() if value is not None
+    }
+
+
+def _options(request: Request, attempt: int) -> dict[str, Any]:
+    """A bad reply would come back the same at the same temperature."""
+    warmer = min(request.temperature + _WARMER_A_RETRY * attempt, max(request.temperature, 1.0))
+    return {
+        "max_completion_tokens": request.max_tokens,
+        "temperature": round(warmer, 2),
+        "response_format": request.schema and _response_format(request.schema),
+    }
+
+
+@functools.cache
+def _response_format(schema: type[BaseModel]) -> dict[str, Any]:
+    """Strict mode wants every property required, and none with a default."""
+    described = schema.model_json_schema()
+    for one in (described, *described.get("$defs", {}).values()):
+        properties = {
+            name: {word: value for word, value in field.items() if word not in ("title", "default")}
+            for name, field in one["properties"].items()
+        }
+        one.update(properties=properties, required=list(properties), additionalProperties=False)
+    return {"type": "json_schema", "json_schema": {"name": schema.__name__, "schema": described, "strict": True}}
