@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from jori.infra import storage
+from jori.infra import storage, versions
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.interleaved import InterleavedSettings
@@ -74,13 +74,14 @@ class Result(NamedTuple):
 
 
 def read_result(output, manifest=None):
-    manifest = manifest or Manifest.model_validate_json(storage.read(f"{output}/manifest.json"))
+    manifest = manifest or versions.current(str(output))
+    return Result(manifest, *(read_table(output, name, manifest) for name in ("kept", "rejected", "signals")))
 
-    def rows(table):
-        files = [pa.BufferReader(storage.read(f"{output}/{name}")) for name in manifest.tables[table].files]
-        return pa.concat_tables(map(pq.read_table, files)).to_pylist()
 
-    return Result(manifest, rows("kept"), rows("rejected"), rows("signals"))
+def read_table(output, table, manifest=None):
+    manifest = manifest or versions.current(str(output))
+    files = [pa.BufferReader(storage.read(f"{output}/{name}")) for name in manifest.tables[table].files]
+    return pa.concat_tables(map(pq.read_table, files)).to_pylist()
 
 
 def curate(source, output, *assignments, runner=None):

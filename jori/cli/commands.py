@@ -60,6 +60,16 @@ def settings(flow: FlowName, config: Config = None, assignments: Assignments = N
 
 
 @app.command()
+def prompts(
+    flow: FlowName, folder: Annotated[Path, typer.Argument(help="A local folder.", show_default=False)]
+) -> None:
+    """Copy a flow's prompts into a folder, to edit and then name with --set prompts=FOLDER."""
+    from jori.tasks.prompts import copy_prompts
+
+    print(f"Wrote {copy_prompts(load(flow, 'prompts'), folder)} prompts to {folder}")
+
+
+@app.command()
 def show(
     output: Output,
     record: Annotated[str | None, typer.Argument(metavar="[ID]", help="A record's id.", show_default=False)] = None,
@@ -119,14 +129,16 @@ def export(
 
 @app.command()
 def gc(
-    output: Output, delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False
+    output: Output,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove what is listed.")] = False,
+    replies: Annotated[bool, typer.Option("--replies", help="Also the model replies, which were paid for.")] = False,
 ) -> None:
     """List, or remove, old versions and unused cache."""
     from jori.cli.terminal import print_sweep
     from jori.infra import storage
     from jori.tasks.garbage import find_garbage
 
-    sweep = find_garbage(storage.absolute(output))
+    sweep = find_garbage(storage.absolute(output), replies)
     if delete:
         for item in sweep.garbage:
             storage.delete([file.path for file in item.files])

@@ -15,6 +15,8 @@ class Flow(NamedTuple):
     flow: str
     rules: str
     forecast: str
+    find: str = "jori.tasks.run:find_shards"
+    prompts: str | None = None
 
 
 FLOWS = {
@@ -26,10 +28,31 @@ FLOWS = {
         "jori.tasks.interleaved.rules:all_rules",
         "jori.tasks.interleaved.tune:forecast",
     ),
+    "pdf": Flow(
+        "jori.schemas.pdf:PdfSettings",
+        "jori.tasks.pdf.recipe:check_input",
+        "jori.tasks.pdf.staging:warm_up",
+        "jori.flows.pdf:pdf",
+        "jori.tasks.pdf.recipe:all_rules",
+        "jori.tasks.pdf.tune:forecast",
+        "jori.tasks.pdf.sources:find_documents",
+        "jori.tasks.pdf.setup:PROMPTS",
+    ),
+    "benchmark": Flow(
+        "jori.schemas.pdf:BenchmarkSettings",
+        "jori.tasks.pdf.version:check_input",
+        "jori.tasks.pdf.staging:warm_up",
+        "jori.flows.benchmark:benchmark",
+        "jori.tasks.pdf.version:document_rules",
+        "jori.tasks.pdf.tune:forecast",
+        "jori.tasks.pdf.sources:find_documents",
+        "jori.tasks.pdf.setup:PROMPTS",
+    ),
 }
 
 
 def load(flow: str, field: str) -> Any:
     if flow not in FLOWS:
         raise UserError(f"Unknown flow {flow}. The flows are: {', '.join(FLOWS)}.")
-    return resolve_name(getattr(FLOWS[flow], field))
+    name = getattr(FLOWS[flow], field)
+    return name and resolve_name(name)

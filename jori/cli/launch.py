@@ -17,7 +17,7 @@ _WORTH_A_CLUSTER_BYTES = 4 << 20  # of Parquet; the images that it names are mos
 
 def launch(flow: str, source: str, output: str, settings: FlowSettings) -> Manifest:
     try:
-        run = prepare_run(flow, source, output, settings)
+        run = prepare_run(flow, source, output, settings, load(flow, "find"))
         load(flow, "check_input")(run)
     except ConnectionError:
         raise

@@ -1,6 +1,7 @@
 """What commands print on stdout."""
 
 import json
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from jori.schemas.manifest import Manifest, Stage
+from jori.schemas.manifest import Manifest, Stage, Usage
 
 if TYPE_CHECKING:
     from jori.tasks.garbage import Sweep
@@ -34,17 +35,47 @@ def kept(stages: Sequence[Stage]) -> int:
     return stages[-1].entered - stages[-1].rejected
 
 
+def _total(stages: Sequence[Stage]) -> str:
+    """Of what the last stage counts."""
+    first = next(stage for stage in stages if stage.unit == stages[-1].unit)
+    return f"{first.entered:,} {first.unit}"
+
+
+def _stage_name(stage: Stage, stages: Sequence[Stage]) -> str:
+    return stage.name if len({other.unit for other in stages}) == 1 else f"{stage.name} ({stage.unit})"
+
+
+def _print_usage(heading: str, usage: Sequence[Usage]) -> None:
+    counts = table("role", "for", " calls", " input tokens", " output tokens")
+    rows = [(one.calls, one.input_tokens, one.output_tokens) for one in usage]
+    for one, numbers in zip(usage, rows, strict=True):
+        counts.add_row(one.role, one.purpose, *(f"{number:,}" for number in numbers))
+    counts.add_row("all", "", *(f"{sum(column):,}" for column in zip(*rows, strict=True)))
+    print(f"\n{heading}")
+    out.print(counts)
+
+
 def print_version(output: str, manifest: Manifest) -> None:
     funnel = table("stage", " in", " rejected", "mostly for")
     for stage in manifest.stages:
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in list(stage.reasons.items())[:_REASONS_SHOWN])
-        funnel.add_row(stage.name, f"{stage.entered:,}", f"{stage.rejected:,}", reasons)
+        funnel.add_row(_stage_name(stage, manifest.stages), f"{stage.entered:,}", f"{stage.rejected:,}", reasons)
     out.print(funnel)
-    first = manifest.stages[0]
     print(
-        f"\nKept {kept(manifest.stages):,} of {first.entered:,} {first.unit} in version {manifest.version}; "
-        f"measured {manifest.work.measured:,}."
+        f"\nKept {kept(manifest.stages):,} of {_total(manifest.stages)} in version {manifest.version}; "
+        f"measured {manifest.work.measured:,}"
+        + f"; made {manifest.work.model_calls:,} model calls" * bool(manifest.usage or manifest.work.model_calls)
+        + "."
     )
+    for gate in manifest.gates:
+        print(gate.sentence)
+    if manifest.usage:
+        _print_usage("The replies behind this version:", manifest.usage)
+    if manifest.estimate:
+        whole = f"{manifest.estimate.records:,} {manifest.stages[0].unit}"
+        _print_usage(f"The whole source, {whole}, would take about:", manifest.estimate.usage)
+    if waiting := manifest.stages[-1].reasons.get("awaiting_review"):
+        print(f"{waiting:,} items await two reviewers: jori review {shlex.quote(output)}")
     print(f"Report: {output}/{manifest.report}")
 
 
@@ -54,10 +85,12 @@ def print_forecast(now: Sequence[Stage], then: Sequence[Stage], unknown: Sequenc
         changes = Counter(after.reasons)
         changes.subtract(before.reasons)
         changed = ", ".join(f"{reason} {change:+,}" for reason, change in changes.items() if change)
-        funnel.add_row(after.name, f"{after.entered:,}", f"{after.rejected:,}", f"{before.rejected:,}", changed)
+        funnel.add_row(
+            _stage_name(after, then), f"{after.entered:,}", f"{after.rejected:,}", f"{before.rejected:,}", changed
+        )
     out.print(funnel)
     about = "up to about " if unknown else ""
-    total = f"{then[0].entered:,} {then[0].unit}"
+    total = _total(then)
     print(f"\nWould keep {about}{kept(then):,} of {total} ({kept(then) - kept(now):+,} on the current {kept(now):,}).")
     for sentence in unknown:
         print(sentence)

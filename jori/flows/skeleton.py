@@ -11,14 +11,16 @@ from prefect.context import FlowRunContext
 
 from jori.infra.cluster import cluster
 from jori.schemas.manifest import Manifest
-from jori.tasks.run import AnySettings, Run, prepare_run, working
+from jori.tasks.run import AnySettings, Find, Run, find_shards, prepare_run, working
 
 Result = TypeVar("Result")
 
 
 @contextmanager
-def curation(flow: str, source: str, output: str, settings: AnySettings) -> Iterator[Run[AnySettings]]:
-    run = prepare_run(flow, source, output, settings)
+def curation(
+    flow: str, source: str, output: str, settings: AnySettings, find: Find = find_shards
+) -> Iterator[Run[AnySettings]]:
+    run = prepare_run(flow, source, output, settings, find)
     with cluster(settings.workers) as runner, working(run, runner):
         yield run
 

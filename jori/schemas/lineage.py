@@ -24,6 +24,7 @@ class Shard:
 class Lineage(BaseModel):
     code: str
     inputs: dict[str, str]  # each source file's name and stamp
-    cut_short: list[str]
-    shards: list[Shard]
+    cut_short: list[str] = []
+    shards: list[Shard] = []
+    entries: list[str] = []  # of the step cache, besides those of the shards
     files: dict[str, str]  # each table file by the digest of its rows

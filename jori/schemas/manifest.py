@@ -57,6 +57,15 @@ class Gate(BaseModel):
     agreement: float | None = None
     commonest_agreement: float | None = None
 
+    @property
+    def sentence(self) -> str:
+        by = "a scorer" if self.scorer else "the writer's labels"
+        figures = self.held_out and (
+            f" On {self.held_out:,} held-out rows it agrees {self.agreement:.1%} of the time, "
+            f"and that guess {self.commonest_agreement:.1%}."
+        )
+        return f"Chunks in the language '{self.language}' are gated by {by}. {self.why}{figures or ''}"
+
 
 class Manifest(BaseModel):
     format: int = FORMAT
@@ -73,3 +82,7 @@ class Manifest(BaseModel):
     usage: list[Usage] = []  # behind this version, whichever run paid for it
     estimate: Estimate | None = None
     gates: list[Gate] = []
+
+    @property
+    def is_trial(self) -> bool:
+        return self.settings.get("limit") is not None

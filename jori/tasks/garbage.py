@@ -1,4 +1,4 @@
-"""Finds what an output folder no longer needs. It only ever names files that jori itself can make again."""
+"""Finds what an output folder no longer needs. It only names files that jori can make again."""
 
 import itertools
 import re
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from jori.infra import cache, storage, versions
+from jori.infra.models.replies import LOG_NAME
 from jori.infra.storage import File
 from jori.tasks.images.remote import is_url, receipt_key
 from jori.tasks.images.survey import with_stored_looks
@@ -21,6 +22,7 @@ from jori.tasks.images.survey import with_stored_looks
 SPARED_SECONDS = 24 * 3600
 _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
+_STEPS = ("signals", "images", "pages", "questions")
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
 
 
@@ -34,7 +36,7 @@ class Sweep(NamedTuple):
     spared: list[str]  # sentences on what stays, and why
 
 
-def find_garbage(output: str) -> Sweep:
+def find_garbage(output: str, replies: bool = False) -> Sweep:
     current = versions.current(output).version
     cutoff = time.time() - SPARED_SECONDS
     scratch = _list(f"{output}/cache/scratch", "[0-9a-f]{32}/.+")
@@ -59,11 +61,12 @@ def find_garbage(output: str) -> Sweep:
                 Garbage(f"version {version}", sorted(files, key=lambda file: "manifest.json" not in file.path))
             )
 
-    lineages = filter(None, (versions.read_lineage(output, version) for version in staying))
+    lineages = list(filter(None, (versions.read_lineage(output, version) for version in staying)))
     shards = with_stored_looks(output, [shard for lineage in lineages for shard in lineage.shards])
     used = {f"{output}/{name}" for shard in shards for name in (shard.signals, shard.looks)}
+    used |= {f"{output}/{name}" for lineage in lineages for name in lineage.entries}
     entry = f"{cache.ENTRY_NAME}|{_PARTIAL}"
-    cached = [file for step in ("signals", "images") for file in _list(f"{output}/cache/{step}", entry)]
+    cached = [file for step in _STEPS for file in _list(f"{output}/cache/{step}", entry)]
     partial = [file for version in staying for file in by_version[version] if file.path.endswith(".partial")]
     paths = (file.path for version in staying for file in by_version[version])
     receipts, images = _unused_images(output, [path for path in paths if re.search(r"/signals/\d+\.parquet$", path)])
@@ -71,6 +74,7 @@ def find_garbage(output: str) -> Sweep:
         "unused cache": [*(file for file in cached if file.path not in used), *receipts],
         "unused images": images,
         "leftovers of stopped runs": [*scratch, *partial],
+        "model replies": _list(f"{output}/cache/replies", LOG_NAME) if replies else [],
     }
     garbage += [Garbage(what, [file for file in files if file.modified <= cutoff]) for what, files in others.items()]
     return Sweep([item for item in garbage if item.files], spared)

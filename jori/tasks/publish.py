@@ -15,7 +15,7 @@ from jori.infra.exchange import gather
 from jori.infra.hashing import code_version, fingerprint
 from jori.infra.runner import batches
 from jori.schemas.lineage import Lineage, Shard
-from jori.schemas.manifest import Manifest, Table
+from jori.schemas.manifest import Manifest, Stage, Table
 from jori.tasks.lanes import Lane, plan_lanes
 from jori.tasks.ledger import Judged, Ledger, Reasons, funnel, settle
 from jori.tasks.readers.records import Record
@@ -25,7 +25,7 @@ from jori.tasks.run import Run
 from jori.tasks.shards import ROWS_A_SHARD, Measured
 
 TABLES = ("kept", "rejected", "signals")
-_TEXT_ROW_GROUP = 1024  # one record can be fetched without reading its whole file
+TEXT_ROW_GROUP = 1024  # one record can be fetched without reading its whole file
 _LINKS_A_TASK = 1000
 
 # Takes a shard's records, its ledger and the names of the wanted tables, out of kept and rejected.
@@ -110,12 +110,12 @@ def _build_chunk(build: Build, records: Iterator[Record], jobs: list[_Job]) -> N
             own = itertools.islice(records, skipped, skipped + len(signals))
             passed += skipped + len(signals)
             for name, table in build(own, signals, with_text).items():
-                _write(paths[name], table, _TEXT_ROW_GROUP)
+                storage.write(paths[name], parquet_bytes(table, TEXT_ROW_GROUP))
         if "signals" in paths:
-            _write(paths["signals"], signals, None)
+            storage.write(paths["signals"], parquet_bytes(signals, None))
 
 
-def _write(path: str, table: pa.Table, row_group_size: int | None) -> None:
+def parquet_bytes(table: pa.Table, row_group_size: int | None) -> memoryview:
     sink = pa.BufferOutputStream()
     repeating = ["source_file", "stage", "reason"]
     pq.write_table(
@@ -126,7 +126,7 @@ def _write(path: str, table: pa.Table, row_group_size: int | None) -> None:
         use_dictionary=repeating,
         write_statistics=["id", "source_row", *repeating],
     )
-    storage.write(path, memoryview(sink.getvalue()))
+    return memoryview(sink.getvalue())
 
 
 def seal_version(
@@ -138,27 +138,28 @@ def seal_version(
     unit: str,
     rules: Sequence[Rule],
 ) -> Manifest:
-    manifest = Manifest(
+    manifest = new_manifest(run, version, funnel(stages, unit, written.reasons), written.tables)
+    write_report(run.runner, run.output, manifest, rules)
+    return seal(run, manifest, cut_short=measured.cut_short, shards=written.shards, files=written.files)
+
+
+def new_manifest(run: Run, version: str, stages: list[Stage], tables: dict[str, Table]) -> Manifest:
+    return Manifest(
         flow=run.flow,
         version=version,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         source=run.source.given,
         settings=run.settings.model_dump(mode="json"),
-        stages=funnel(stages, unit, written.reasons),
-        tables=written.tables,
+        stages=stages,
+        tables=tables,
         work=run.work,
         report=f"versions/{version}/report.html",
         warnings=run.warnings,
     )
-    write_report(run.runner, run.output, manifest, rules)
-    lineage = Lineage(
-        code=code_version(),
-        inputs=run.source.stamps,
-        cut_short=measured.cut_short,
-        shards=written.shards,
-        files=written.files,
-    )
-    versions.seal(run.output, manifest, lineage)
+
+
+def seal(run: Run, manifest: Manifest, **made_from: Any) -> Manifest:
+    versions.seal(run.output, manifest, Lineage(code=code_version(), inputs=run.source.stamps, **made_from))
     return manifest
 
 
@@ -167,5 +168,8 @@ def commit(run: Run, version: Manifest) -> Manifest:
     manifest = version.model_copy(
         update={"work": run.work, "warnings": run.warnings, "settings": run.settings.model_dump(mode="json")}
     )
-    versions.commit(run.output, manifest, run.head)
+    if manifest.is_trial and run.head and not run.head.manifest.is_trial:
+        manifest.warnings.append(f"This was a trial with limit, so version {run.head.manifest.version} stays current.")
+    else:
+        versions.commit(run.output, manifest, run.head)
     return manifest

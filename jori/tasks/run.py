@@ -2,13 +2,14 @@
 
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
+from jori.infra.models.hosting import Hosting
 from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
 from jori.schemas.lineage import Lineage
@@ -16,6 +17,7 @@ from jori.schemas.manifest import Work
 from jori.tasks.sources import Source, find_source
 
 AnySettings = TypeVar("AnySettings", bound=FlowSettings)
+Find = Callable[[str, str, Any], Source]  # takes the source, the output and the settings
 _SECONDS_A_SIGN_OF_LIFE = 3600
 
 
@@ -33,23 +35,32 @@ class Run(Generic[AnySettings]):
     scratch: str
     warnings: list[str]
     work: Work = field(default_factory=Work)
+    hosting: Hosting = field(default_factory=Hosting)
 
     @property
     def chunk_bytes(self) -> int:
         return round(self.settings.shard_mb * (1 << 20))
 
 
-def prepare_run(flow: str, source: str, output: str, settings: AnySettings) -> Run[AnySettings]:
+def find_shards(source: str, output: str, settings: FlowSettings) -> Source:
+    return find_source(source, output)
+
+
+def prepare_run(
+    flow: str, source: str, output: str, settings: AnySettings, find: Find = find_shards
+) -> Run[AnySettings]:
     """Find the input and the current version, and refuse a run that would lose data. Writes nothing."""
     output = storage.absolute(output)
-    found = find_source(source, output)
+    found = find(source, output, settings)
     if storage.stat(output):
         raise UserError(f"The output {output} is a file. Name a folder.")
     head = versions.read_head(output)
     if head and head.manifest.flow != flow:
         raise UserError(f"{output} holds the output of the {head.manifest.flow} flow. Name another folder.")
     previous = versions.read_lineage(output, head.manifest.version) if head else None
-    if previous and not settings.allow_shrink:
+    # A trial replaces no full version, and is not worth guarding itself.
+    trial = getattr(settings, "limit", None) or (head and head.manifest.is_trial)
+    if previous and not settings.allow_shrink and not trial:
         lacking = previous.inputs.keys() - found.stamps.keys()
         if 2 * len(lacking) > len(previous.inputs):
             raise UserError(
@@ -74,7 +85,8 @@ def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]
     storage.write(f"{run.scratch}/alive", b"")
     threading.Thread(target=keep_fresh, daemon=True).start()
     try:
-        yield run
+        with run.hosting:
+            yield run
     finally:
         done.set()
         with suppress(OSError):  # `jori gc` takes what a failing store keeps

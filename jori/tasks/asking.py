@@ -1,0 +1,61 @@
+"""What the model-driven flows share: a client for a step, and the account of what it cost."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
+
+from jori.infra.gates import run_loop
+from jori.infra.models.client import Bill, Client, model_client
+from jori.infra.models.hosting import check_installed
+from jori.infra.placeholders import as_text
+from jori.schemas.manifest import Usage
+from jori.schemas.models import Role
+from jori.tasks.run import Run
+
+Result = TypeVar("Result")
+
+
+def converse(run: Run, roles: Mapping[str, Role], work: Callable[[Client], Awaitable[Result]]) -> Result:
+    async def main() -> Result:
+        async with model_client(run.output, run.settings.models, roles, run.runner, run.hosting) as client:
+            result = await work(client)
+            run.work.model_calls += client.calls
+            return result
+
+    return run_loop(main())
+
+
+def check_servers(run: Run, roles: Mapping[str, Role]) -> None:
+    """Before any engine starts. The models that the run starts itself are checked then."""
+    check_installed(roles)
+    given = {name: role for name, role in roles.items() if isinstance(role.url, list)}
+    converse(run, given, lambda client: client.ready(*given))
+
+
+def usage(bill: Bill, roles: Mapping[str, Role]) -> list[Usage]:
+    counts: dict[tuple[str, str], Counter[str]] = {}
+    for name, count in sorted(bill.items()):
+        role, purpose, what = name.split("/")
+        counts.setdefault((role, purpose), Counter())[what] = count
+    return [
+        Usage(
+            role=role,
+            model=roles[role].name or "",
+            purpose=purpose,
+            **{what: own[what] for what in ("calls", "input_tokens", "output_tokens")},
+        )
+        for (role, purpose), own in counts.items()
+    ]
+
+
+def scaled(one: Usage, factor: float) -> Usage:
+    counts = one.model_dump(include={"calls", "input_tokens", "output_tokens"})
+    return one.model_copy(update={what: round(count * factor) for what, count in counts.items()})
+
+
+def exchange(marks: Sequence[str], question: str, answer: str) -> list[dict[str, str]]:
+    """A user's turn that opens with these lines, and its answer."""
+    return [
+        {"role": "user", "content": "\n".join([*marks, as_text(question)])},
+        {"role": "assistant", "content": as_text(answer)},
+    ]

@@ -1,0 +1,120 @@
+"""Takes each group of documents through its questions and into the version's tables."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from jori.infra import cache, storage
+from jori.infra.gates import Gate, in_store
+from jori.infra.hashing import fingerprint
+from jori.infra.models.client import Client
+from jori.infra.models.roles import identities
+from jori.infra.progress import progress
+from jori.tasks.asking import converse
+from jori.tasks.pdf.judge import Group, judged_documents
+from jori.tasks.pdf.numbers import shown_numbers
+from jori.tasks.pdf.questions import Sitting
+from jori.tasks.pdf.records import Answers, Document, Outcome, Topic
+from jori.tasks.pdf.rows import Row, count_rows, document_rows
+from jori.tasks.pdf.setup import Setup
+from jori.tasks.pieces import Piece, Place, join_pieces, places, write_files
+from jori.tasks.run import Run
+
+STEP = "questions"
+
+
+class Recipe(NamedTuple):
+    """What differs between the pdf and benchmark flows."""
+
+    topics: Callable[[Document], list[Topic]]
+    settle: Callable[[Sitting, Topic], Awaitable[list[Outcome]]]
+    rows: Callable[[Document, list[tuple[Topic, Outcome]]], Iterable[Row]]
+    depends_on: Any  # what `settle` does, besides the setup's models and prompts
+    schemas: Mapping[str, pa.Schema]
+
+
+class _Job(NamedTuple):
+    document: str  # its cache entry
+    topics: list[Topic]
+    key: str
+
+    @property
+    def entry(self) -> str:
+        return cache.entry_name(STEP, self.key, "0")
+
+
+def ask_questions(run: Run, setup: Setup, version: str, groups: Sequence[Group], recipe: Recipe) -> Piece:
+    settings = setup.settings
+    how = fingerprint(
+        identities(setup.roles), settings.models.attempts, settings.questions, setup.prompts, recipe.depends_on
+    )
+    jobs = list(zip(groups, places(run, version, [group.name for group in groups]), strict=True))
+
+    async def ask_all(client: Client) -> list[Piece]:
+        documents, topics = Gate(client.window), Gate(client.window)
+
+        async def ask_document(job: _Job) -> None:
+            document = await in_store(run.output, cache.get_record, run.output, job.document, Document)
+            sitting = Sitting(client, setup, run.output, document, Counter())
+            answers = Answers(outcomes=await topics.map(partial(recipe.settle, sitting), job.topics), bill=sitting.bill)
+            await in_store(run.output, cache.put_record, run.output, STEP, job.key, "0", answers)
+            advance()
+
+        async def ask_group(job: tuple[Group, Place]) -> Piece:
+            unanswered = await client.compute(_unanswered, run.output, how, recipe, job[0])
+            advance(len(job[0].entries) - len(unanswered))
+            await documents.map(ask_document, unanswered)
+            return await client.compute(_write, setup, how, recipe, *job)
+
+        with progress("questions", sum(len(group.entries) for group in groups), "documents") as advance:
+            return await Gate(client.window).map(ask_group, jobs)
+
+    return join_pieces(run.output, version, converse(run, setup.roles, ask_all), recipe.schemas)
+
+
+def _job(how: str, entry: str, topics: list[Topic]) -> _Job | None:
+    """A scorer's scores are no part of the key, so a new scorer redoes only the documents where it decides anew."""
+    asked = [topic._replace(edu_score=None) for topic in topics if topic.verdict is None]
+    return _Job(entry, asked, fingerprint(how, entry, asked)) if asked else None
+
+
+def _unanswered(output: str, how: str, recipe: Recipe, group: Group) -> list[_Job]:
+    pairs = zip(group.entries, judged_documents(output, group), strict=True)
+    jobs = [job for entry, one in pairs if not one.verdict and (job := _job(how, entry, recipe.topics(one)))]
+    found = storage.overlapped(output, lambda job: storage.stat(f"{output}/{job.entry}"), jobs)
+    return [job for job, file in zip(jobs, found, strict=True) if file is None]
+
+
+def _write(setup: Setup, how: str, recipe: Recipe, group: Group, place: Place) -> Piece:
+    documents = judged_documents(place.output, group)
+    topics = [[] if document.verdict else recipe.topics(document) for document in documents]
+    jobs = [_job(how, *pair) for pair in zip(group.entries, topics, strict=True)]
+
+    def load(job: _Job | None) -> Answers:
+        return cache.get_record(place.output, job.entry, Answers) if job else Answers(outcomes=[], bill=Counter())
+
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in recipe.schemas}
+    bill: Counter[str] = Counter()
+    for document, own, answers in zip(documents, topics, storage.overlapped(place.output, load, jobs), strict=True):
+        bill += document.bill + answers.bill
+        asked = iter(answers.outcomes)
+        settled = [
+            (topic, outcome)
+            for topic in own
+            for outcome in ([Outcome(pages=topic.pages, verdict=topic.verdict)] if topic.verdict else next(asked))
+        ]
+        # The writer or the verifier may read a number that the reader missed.
+        said = (
+            text for _, one in settled for each in one.attempts for text in (each.question, each.answer, each.check)
+        )
+        if verdict := shown_numbers(filter(None, said), setup.settings.pii.reject):
+            document, settled = Document(id=document.id, source_file=document.source_file, verdict=verdict), []
+        for table, row in [*document_rows(setup, document), *recipe.rows(document, settled)]:
+            rows[table].append(row)
+
+    tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in recipe.schemas.items()}
+    entries = [*group.entries, *(job.entry for job in jobs if job)]
+    return Piece(*write_files(place, tables), count_rows(rows["signals"]), bill, entries)

@@ -1,0 +1,162 @@
+"""Every page to Markdown. Workers draw ahead, while this keeps the reader busy."""
+
+import asyncio
+import itertools
+import re
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+from jori.infra import cache
+from jori.infra.gates import Gate
+from jori.infra.hashing import code_version, fingerprint
+from jori.infra.models.client import Bill, Client, unfenced
+from jori.infra.models.requests import Picture, Request
+from jori.infra.models.roles import identity
+from jori.infra.models.service import BadReply
+from jori.infra.progress import progress
+from jori.infra.runner import shares
+from jori.tasks.asking import converse
+from jori.tasks.pdf import staging
+from jori.tasks.pdf.language import language_of
+from jori.tasks.pdf.records import Document, Metadata, Page, Verdict
+from jori.tasks.pdf.setup import Setup
+from jori.tasks.prompts import fill, named
+from jori.tasks.readers.records import Part
+from jori.tasks.run import Run
+from jori.tasks.text.normal import nfc
+
+_TURN = re.compile(r"\W*ROTATE (90|180|270)\W*")
+_BLANK = re.compile(r"\W*BLANK PAGE\W*")
+_PAGES_A_CHECK = 20_000
+_METADATA_TOKENS = 2048
+
+
+def sampled(parts: list[Part], count: int | None) -> list[Part]:
+    """Spread over the source, and a larger sample holds a smaller one."""
+    if count is None:
+        return parts
+    return sorted(sorted(parts, key=lambda part: fingerprint(part.name))[:count], key=lambda part: part.name)
+
+
+def _keys(run: Run, setup: Setup) -> dict[str, Part]:
+    settings = setup.settings
+    how = fingerprint(
+        code_version(),
+        [settings.render, settings.markdown.model_dump(exclude={"max_unread_share"}), settings.pii, settings.language],
+        [identity(setup.roles["reader"]), settings.models.attempts],
+        named(setup.prompts, "markdown", "sideways", "metadata"),
+    )
+    return {
+        fingerprint(how, part.name, part.names, [(file.path, file.stamp) for file in part.files]): part
+        for part in sampled(run.source.parts, settings.limit)
+    }
+
+
+def has_unread(run: Run, setup: Setup) -> bool:
+    return bool(_keys(run, setup).keys() - cache.finished(run.output, staging.STEP).keys())
+
+
+def read_documents(run: Run, setup: Setup, only_restore: bool) -> dict[str, cache.Entry]:
+    """Each document's cache entry, by its id. With `only_restore`, none is read but those whose images have gone."""
+    parts = _keys(run, setup)
+    entries = {key: entry for key, entry in cache.finished(run.output, staging.STEP).items() if key in parts}
+    groups = shares(list(entries.values()), lambda entry: int(entry.note) + 1, _PAGES_A_CHECK, run.runner.workers)
+    names = [[entry.name for entry in group] for group in groups]
+    lost = itertools.chain(*run.runner.map("images", partial(staging.lost_images, run.output), names))
+    unread = set(map(cache.key_of, lost)) | (set() if only_restore else parts.keys() - entries.keys())
+    if wanted := [(key, part) for key, part in parts.items() if key in unread]:
+        entries |= converse(run, setup.roles, lambda client: _Reading(run, setup, client).read_all(wanted))
+        run.work.measured += len(wanted)
+    return {part.name: entries[key] for key, part in parts.items() if key in entries}
+
+
+class _Reading:
+    def __init__(self, run: Run, setup: Setup, client: Client) -> None:
+        self.run, self.setup, self.settings, self.client = run, setup, setup.settings, client
+        self.drawing, self.asking = asyncio.Semaphore(run.runner.in_flight), Gate(client.window)
+        self.batches = Gate(run.runner.in_flight)
+
+    async def read_all(self, wanted: list[tuple[str, Part]]) -> dict[str, cache.Entry]:
+        await self.client.ready(*self.setup.roles)
+
+        async def read(job: tuple[str, Part]) -> tuple[str, cache.Entry]:
+            key, part = job
+            folder = f"{self.run.scratch}/{key}"
+            document = await self.read(folder, part)
+            entry = await self.client.compute(staging.finish, self.run.output, folder, self.settings, key, document)
+            advance()
+            return key, entry
+
+        with progress("markdown", len(wanted), "documents") as advance:
+            return dict(await Gate(self.client.window + self.run.runner.in_flight).map(read, wanted))
+
+    async def read(self, folder: str, part: Part) -> Document:
+        """A document is drawn whole first, so that no call is spent on one that is then refused."""
+        document = Document(id=part.name, source_file=part.names[0])
+        draw = partial(self.client.compute, staging.draw, folder, self.settings, part)
+        async with self.drawing:
+            batches = [await draw(1)]
+            later = range(1 + staging.PAGES_A_TASK, batches[0].page_count + 1, staging.PAGES_A_TASK)
+            batches += await self.batches.map(draw, later) if later else []
+        if verdict := next((batch.verdict for batch in batches if batch.verdict), None):
+            return document.model_copy(update={"verdict": verdict})
+
+        drawn = [pair for batch in batches for pair in zip(batch.pages, batch.languages, strict=True)]
+        opening = next((page.number for page, _ in drawn if page.image and page.method != "blank"), None)
+        document.bill = Counter()
+
+        async def read_page(pair: tuple[Page, str]) -> Page:
+            page, language = pair
+            if page.image and page.markdown is None:
+                page = await self.transcribe(document.bill, folder, page, self.language(language))
+            if page.number == opening:
+                document.metadata = await self.describe(document.bill, folder, page)
+            return page
+
+        document.pages = await self.asking.map(read_page, drawn)
+        return document
+
+    def language(self, guessed: str) -> str:
+        return guessed if self.settings.language == "auto" else self.settings.language
+
+    async def transcribe(self, bill: Bill, folder: str, drawn: Page, language: str) -> Page:
+        async def ask(page: Page, may_turn: bool) -> str:
+            sideways = fill(self.setup.prompts, "sideways", language) if may_turn else ""
+            prompt = fill(self.setup.prompts, "markdown", language, sideways=sideways).strip()
+            request = Request("markdown", [_picture(folder, page), prompt], self.settings.markdown.max_tokens)
+            return await self.client.ask(bill, "reader", request, _markdown)
+
+        page, tried = drawn, {0}
+        try:
+            text = await ask(page, self.settings.markdown.straighten)
+            while turn := _TURN.fullmatch(text):
+                degrees = (page.rotation + int(turn[1])) % 360
+                if degrees in tried:  # it is going round in circles
+                    page, text = drawn, await ask(drawn, False)
+                    break
+                tried.add(degrees)
+                page = await self.client.compute(staging.turn, folder, drawn, degrees)
+                text = await ask(page, True)
+            if _TURN.fullmatch(text):
+                raise BadReply("not_upright", "The reader finds the page upright in no position.")
+        except BadReply as bad:
+            return drawn.model_copy(update={"verdict": Verdict(stage="pages", reason=bad.reason, detail=bad.detail)})
+        return page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"})
+
+    async def describe(self, bill: Bill, folder: str, page: Page) -> Metadata | None:
+        prompt = fill(self.setup.prompts, "metadata", self.language(language_of(page.markdown or "")))
+        request = Request("metadata", [_picture(folder, page), prompt], _METADATA_TOKENS)
+        with suppress(BadReply):  # questions can do without it
+            return await self.client.ask_for(bill, "reader", request, Metadata)
+        return None
+
+
+def _picture(folder: str, page: Page) -> Picture:
+    return Picture.stored(staging.waiting_path(folder, page.image))
+
+
+def _markdown(reply: str) -> str:
+    if not reply:
+        raise BadReply("empty_reply", "The reader said nothing about a page that is not blank.")
+    return nfc(unfenced(reply.replace("\r\n", "\n"), "markdown", "md"))

@@ -1,0 +1,26 @@
+"""The models and prompts of the pdf and benchmark flows."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from jori.infra.models.roles import choose_roles
+from jori.schemas.models import Role
+from jori.schemas.pdf import DocumentSettings
+from jori.tasks.pdf.exclusion import benchmark_pages
+from jori.tasks.prompts import Prompts, load_prompts
+
+PROMPTS = Path(__file__).with_name("prompts")
+
+
+class Setup(NamedTuple):
+    """Read once a run, so that a prompt that is edited meanwhile changes nothing."""
+
+    settings: DocumentSettings
+    roles: dict[str, Role]
+    prompts: Prompts
+    benchmarks: tuple[str, ...]  # the files of the pages to exclude
+
+
+def set_up(settings: DocumentSettings) -> Setup:
+    roles = choose_roles(settings.models, ("reader", "writer", "verifier"))
+    return Setup(settings, roles, load_prompts(PROMPTS, settings.prompts), benchmark_pages(settings.exclude))

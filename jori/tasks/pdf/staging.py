@@ -1,0 +1,117 @@
+"""The workers' part in reading a document.
+
+Page images wait in the run's scratch folder, and move to OUTPUT/images only once the document is known to be free of
+personal data.
+"""
+
+from typing import NamedTuple
+
+import xxhash
+
+from jori.infra import cache, storage
+from jori.schemas.pdf import DocumentSettings
+from jori.tasks.pdf import render
+from jori.tasks.pdf.language import language_of
+from jori.tasks.pdf.numbers import shown_numbers
+from jori.tasks.pdf.records import Document, Page, Verdict
+from jori.tasks.readers.records import BadRow, Part
+
+STEP = "pages"
+PAGES_A_TASK = 4
+
+
+class Drawn(NamedTuple):
+    page_count: int
+    pages: list[Page]
+    languages: list[str]  # by their text layers
+    verdict: Verdict | None = None
+
+
+def warm_up() -> None:
+    render.warm_up()
+    shown_numbers(["900101-1234567"], ["resident"])
+    signature("가 a")
+
+
+def draw(folder: str, settings: DocumentSettings, part: Part, first: int) -> Drawn:
+    try:
+        rendered = render.render_pages(part, first, PAGES_A_TASK, settings.render, settings.markdown.text_layer)
+    except BadRow as bad:
+        return Drawn(0, [], [], Verdict(stage="read", reason=bad.reason, detail=bad.detail))
+    # What the text layer gives away is never sent to a model.
+    if verdict := shown_numbers((page.text for page in rendered.pages), settings.pii.reject):
+        return Drawn(0, [], [], verdict)
+    pages = storage.overlapped(folder, lambda page: _waiting(folder, page), rendered.pages)
+    return Drawn(rendered.page_count, pages, [language_of(page.text) for page in rendered.pages])
+
+
+def _waiting(folder: str, drawn: render.RenderedPage) -> Page:
+    if drawn.problem:
+        verdict = Verdict(stage="pages", reason=drawn.problem, detail="The page could not be drawn.")
+        return Page(number=drawn.number, verdict=verdict)
+    page = Page(number=drawn.number, image=_put(folder, drawn.jpeg), width=drawn.width, height=drawn.height)
+    if drawn.markdown:
+        page.markdown, page.method = drawn.markdown, "text_layer"
+    if drawn.blank:
+        page.markdown, page.method = "", "blank"
+    return page
+
+
+def _put(folder: str, jpeg: bytes) -> str:
+    digest = xxhash.xxh3_128_hexdigest(jpeg)
+    storage.write(waiting_path(folder, location := f"images/{digest[:2]}/{digest}.jpg"), jpeg)
+    return location
+
+
+def waiting_path(folder: str, location: str | None) -> str:
+    return f"{folder}/{(location or '').rpartition('/')[2]}"
+
+
+def turn(folder: str, page: Page, degrees: int) -> Page:
+    image = _put(folder, render.turned(storage.read(waiting_path(folder, page.image)), degrees))
+    width, height = (page.width, page.height) if degrees == 180 else (page.height, page.width)
+    return page.model_copy(update={"image": image, "width": width, "height": height, "rotation": degrees})
+
+
+def count_pages(settings: DocumentSettings, part: Part) -> int:
+    try:
+        return render.render_pages(part, 1, 0, settings.render, False).page_count
+    except BadRow:
+        return 0
+
+
+def finish(output: str, folder: str, settings: DocumentSettings, key: str, document: Document) -> cache.Entry:
+    text = document.text
+    described = document.metadata.model_dump().values() if document.metadata else ()
+    if verdict := document.verdict or shown_numbers([text, *described], settings.pii.reject):
+        document = Document(id=document.id, source_file=document.source_file, verdict=verdict, bill=document.bill)
+    else:
+        document.language = language_of(text) if settings.language == "auto" else settings.language
+        document.signature = signature(text)
+
+    def keep(location: str) -> None:
+        if not storage.stat(f"{output}/{location}"):
+            storage.link(waiting_path(folder, location), f"{output}/{location}")
+
+    storage.overlapped(output, keep, {page.image for page in document.pages if page.image})
+    entry = cache.put_record(output, STEP, key, str(len(document.pages)), document)
+    storage.delete_folder(folder)
+    return entry
+
+
+def signature(text: str) -> str | None:
+    # Numba takes a while to import, and only workers need it.
+    from jori.tasks.dedup.minhash import sign
+    from jori.tasks.text import characters, tokens
+
+    return sign(tokens.scan(characters.pack([text])))[0].tobytes().hex() if any(map(str.isalnum, text)) else None
+
+
+def lost_images(output: str, names: list[str]) -> list[str]:
+    """The entries whose images are no longer all there."""
+    documents = storage.overlapped(output, lambda name: cache.get_record(output, name, Document), names)
+    wanted = [
+        (name, page.image) for name, own in zip(names, documents, strict=True) for page in own.pages if page.image
+    ]
+    found = storage.overlapped(output, lambda pair: storage.stat(f"{output}/{pair[1]}"), wanted)
+    return [name for (name, _), file in zip(wanted, found, strict=True) if file is None]

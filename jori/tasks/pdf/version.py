@@ -1,0 +1,81 @@
+"""From a run's input to its version's id, and from its tables to its manifest."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from jori.infra.models.roles import identities
+from jori.schemas.manifest import Estimate, Manifest, Usage
+from jori.schemas.pdf import DocumentSettings
+from jori.tasks.asking import check_servers, scaled, usage
+from jori.tasks.pdf.reading import has_unread, sampled
+from jori.tasks.pdf.report import write_report
+from jori.tasks.pdf.setup import Setup, set_up
+from jori.tasks.pdf.staging import count_pages
+from jori.tasks.pieces import Piece, mixed_funnel
+from jori.tasks.publish import new_manifest, seal, version_id
+from jori.tasks.rules import Rule
+from jori.tasks.run import Run
+
+DOCUMENT_STAGES = {
+    "read": "documents",
+    "pii": "documents",
+    "pages": "pages",
+    "markdown": "documents",
+    "exclude": "documents",
+    "dedup": "documents",
+}
+_DOCUMENTS_TO_COUNT = 500
+
+
+def document_rules(settings: DocumentSettings) -> list[Rule]:
+    return [
+        Rule("markdown.max_unread_share", "unread_share", "unread_pages", settings.markdown.max_unread_share),
+        Rule("questions.min_confidence", "confidence", "low_confidence", settings.questions.min_confidence),
+    ]
+
+
+def documents_version(run: Run, setup: Setup, *other_inputs: Any) -> str:
+    models = identities(setup.roles), setup.settings.models.attempts
+    return version_id(run, models, setup.prompts, setup.benchmarks, *other_inputs)
+
+
+def check_input(run: Run) -> None:
+    """A run that has nothing to read may need no server at all, and checks each when it first does."""
+    setup = set_up(run.settings)
+    if has_unread(run, setup):
+        check_servers(run, setup.roles)
+
+
+def seal_documents(
+    run: Run, setup: Setup, version: str, written: Piece, stages: Mapping[str, str], rules: list[Rule], **fields: Any
+) -> Manifest:
+    manifest = new_manifest(run, version, mixed_funnel(DOCUMENT_STAGES | dict(stages), written.reasons), written.tables)
+    manifest = manifest.model_copy(update=fields | {"usage": usage(written.bill, setup.roles)})
+    if run.settings.limit:
+        manifest.estimate = _estimate(run, manifest.usage)
+    write_report(run.runner, run.output, manifest, rules)
+    return seal(run, manifest, files=written.files, entries=written.entries)
+
+
+def _estimate(run: Run, used: list[Usage]) -> Estimate:
+    """Most of the work goes by pages, which are counted in a larger sample than was tried."""
+    parts, limit = run.source.parts, run.settings.limit
+    counted = sampled(parts, max(_DOCUMENTS_TO_COUNT, limit))
+    counts = run.runner.map("count pages", partial(count_pages, run.settings), counted)
+    pages = {part.name: count for part, count in zip(counted, counts, strict=True)}
+    tried = [pages[part.name] for part in sampled(parts, limit)]
+    to_whole = len(parts) / len(counted)
+    by_documents = to_whole * sum(map(bool, counts)) / max(sum(map(bool, tried)), 1)
+    by_pages = to_whole * sum(counts) / max(sum(tried), 1)
+
+    def factor(one: Usage) -> float:
+        if one.purpose == "label":  # a scorer takes over
+            return min(by_pages, max(run.settings.edu.samples / one.calls, 1))
+        return (
+            by_documents
+            if one.purpose == "metadata" or (run.flow == "benchmark" and one.role != "reader")
+            else by_pages
+        )
+
+    return Estimate(records=len(parts), usage=[scaled(one, factor(one)) for one in used])
