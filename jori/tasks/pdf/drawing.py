@@ -10,7 +10,9 @@ from typing import Any
 import pypdfium2
 from pypdfium2 import raw
 
+from jori.tasks.pdf.layout import Layout
 from jori.tasks.pdf.pixels import RenderedPage, failed_page, finished_page
+from jori.tasks.pdf.text_layer import page_markdown
 
 # PDFium brings its own Latin fonts. For other scripts, a font that the file lacks has to be on the machine.
 _OTHER_SCRIPTS = re.compile(r"[^\W\d\x00-\u058f\u1d00-\u2e7f\ufb00-\ufb06]+")
@@ -56,6 +58,8 @@ def _draw(page: pypdfium2.PdfPage, number: int, longest_side: int, text_layer: b
     drawn = finished_page(number, image, text)
     if drawn.blank and not all(map(_decodes, page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))):
         return failed_page(number, "broken_page", text)
+    if text_layer and not drawn.blank and not any(typed):
+        return drawn._replace(markdown=page_markdown(Layout(page, layer), image))
     return drawn
 
 

@@ -20,7 +20,7 @@ _copies: dict[storage.File, IO[bytes]] = {}
 def opened(file: storage.File) -> Iterator[IO[bytes]]:
     """Not thread-safe. A local file that changed meanwhile raises that, in place of whatever came of reading it."""
     if storage.is_remote(file.path):
-        _copies[file] = _copies.pop(file, None) or _download(file)
+        _copies[file] = _copies.pop(file) if file in _copies else _download(file)
         yield _copies[file]
         return
     with storage.open_file(file) as stream:
