@@ -11,6 +11,11 @@ import pypdf
 import pypdfium2
 from PIL import Image
 
+from jori.infra import storage
+from jori.schemas.pdf import DocumentSettings
+from jori.tasks.pdf.sources import find_documents
+from jori.tasks.readers.records import Part
+
 A4 = (595, 842)
 
 
@@ -100,11 +105,10 @@ class _Fonts:
 
 
 def lines(text: str, x: float = 50, y: float = 70, size: float = 11, width: float = 495) -> list[Text]:
-    """Text set from (x, y) downwards, and wrapped at spaces."""
+    """Text set from (x, y) downwards, and wrapped after spaces."""
     columns = int(width / size * (2 if text.isascii() else 1))
-    wrapped = [
-        part for line in text.split("\n") for part in textwrap.wrap(line, columns, drop_whitespace=False) or [""]
-    ]
+    paragraphs = (" \n".join(textwrap.wrap(line, columns, break_on_hyphens=False)) for line in text.split("\n"))
+    wrapped = "\n".join(paragraphs).split("\n")
     return [Text(line, x, y + 1.4 * size * n, size) for n, line in enumerate(wrapped) if line]
 
 
@@ -135,9 +139,7 @@ def make_pdf(
 def page_image(text: str, format: str = "PNG", longest_side: int = 842) -> bytes:
     """The first page of `make_pdf([text])` as an image file."""
     with pypdfium2.PdfDocument(make_pdf([text])) as document:
-        file = io.BytesIO()
-        document[0].render(scale=longest_side / A4[1]).to_pil().save(file, format)
-    return file.getvalue()
+        return encoded(document[0].render(scale=longest_side / A4[1]).to_pil(), format)
 
 
 def encrypted_pdf(pages: Sequence[str], user_password: str) -> bytes:
@@ -191,3 +193,15 @@ def hanging_pdf() -> bytes:
     fade = "/ShadingType 3/ColorSpace/DeviceGray/Coords[0 0 0 9 9 2000]/Function<</FunctionType 2/Domain[0 1]/N 1>>"
     writer.page("/Fade sh " * 20_000, f"/Shading<</Fade<<{fade}>>>>")
     return writer.finish()
+
+
+def encoded(image: Image.Image, format: str = "JPEG", **options: object) -> bytes:
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def stored(folder: object, content: bytes, name: str = "a.pdf") -> Part:
+    """The document that a file with this content makes."""
+    storage.write(f"{folder}/{name}", content)
+    return find_documents(f"{folder}/{name}", f"{folder}/out", DocumentSettings()).parts[0]
