@@ -102,6 +102,10 @@ def test_frames_logos_drawn_bullets_and_running_titles_do_no_harm(markdown):
     assert found == f"{ENGLISH}\n\n- an item"
 
 
+def test_a_rule_may_run_far_off_the_page(markdown):
+    assert markdown(PROSE, drawing=f"50 100 m {10**30}.0 100 l S") == ENGLISH
+
+
 NEEDS_THE_READER = {
     "a scan with hidden text": ([line._replace(state="3 Tr") for line in PROSE], {"drawing": "50 740 99 40 re f"}),
     "text over a scan": (PROSE, {"picture": PICTURE}),

@@ -160,9 +160,12 @@ def _check_pixels(image: Image.Image, layout: Layout, lines: Sequence[Line], sha
     """The text must be all that a person sees, and no more: not what is white on white or under a black bar."""
     scale = image.width / layout.width
 
+    def within_reach(pixel: float) -> float:
+        return min(max(image.size), max(0, pixel))
+
     def pixels(box: Box, padding: float = 0) -> tuple[int, int, int, int]:
-        left, top = (math.floor(scale * side - padding) for side in box[:2])
-        right, bottom = (math.ceil(scale * side + padding) for side in box[2:])
+        left, top = (math.floor(within_reach(scale * side - padding)) for side in box[:2])
+        right, bottom = (math.ceil(within_reach(scale * side + padding)) for side in box[2:])
         return left, top, max(left, right), max(top, bottom)
 
     grey = image.convert("L")
