@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,47 +16,10 @@ import pytest
 
 from jori.infra import storage
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, write_jsonl
+from tests.processes import finish, start, wait_until
 from tests.seaweed import free_ports
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-JORI = [Path(sys.executable).with_name("jori")]
-
-
-def start(source, output, *flags, command=JORI, cwd=None, **environment):
-    """The process, and a function that lists all that it started, wherever their parents have gone."""
-    mark = uuid.uuid4().hex
-    process = subprocess.Popen(
-        [*command, "run", "interleaved", "--source", source, "--output", output, "--json", *flags],
-        env=os.environ | environment | {"JORI_TEST_RUN": mark, "SPT_NOENV": "1"},
-        cwd=cwd,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-
-    def family():
-        found = []
-        for other in psutil.process_iter():
-            with suppress(psutil.Error, ProcessLookupError):
-                if other.environ().get("JORI_TEST_RUN") == mark or os.getsid(other.pid) == process.pid:
-                    found += [other] * (other.status() != psutil.STATUS_ZOMBIE)
-        return found
-
-    return process, family
-
-
-def finish(process):
-    stdout, stderr = process.communicate(timeout=180)
-    assert process.returncode == 0, stderr
-    return json.loads(stdout)
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,57 @@
+"""`jori run pdf` as users start it, with real engines."""
+
+import os
+import shutil
+import signal
+from collections import Counter
+
+import pytest
+
+from jori.cli import exit_status
+from tests.helpers import read_result, read_table
+from tests.model_server import ModelServer
+from tests.pdf_runs import run_pdf, script, servers, write_pdfs
+from tests.processes import finish, set_flags, start, wait_until
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_sends_only_unanswered_requests_again(tmp_path, stop, status):
+    source, output = write_pdfs(tmp_path / "in", a=30, b=9, c=5), tmp_path / "out"
+    with ModelServer(script(), seconds=0.1) as server:
+        flags = set_flags(*servers(server), "render.longest_side=400", "models.concurrency=4")
+        process, family = start(source, output, *flags, flow="pdf")
+        wait_until(lambda: len(server.calls) >= 20)
+        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        stderr = process.communicate(timeout=60)[1]
+        assert process.returncode == status and "Traceback" not in stderr
+        wait_until(lambda: not family(), 5)
+        before = len(server.calls)
+
+        server.seconds = 0
+        manifest = finish(start(source, output, *flags, flow="pdf")[0])
+        assert manifest["work"]["model_calls"] == len(server.calls) - before and server.most_in_flight == 4
+        assert len(server.calls) - len(Counter(call.digest for call in server.calls)) <= 4
+        assert read_result(output)[1:] == run_pdf(source, tmp_path / "plain", server)[1:]
+
+
+def test_a_wrong_model_is_named_before_anything_starts(tmp_path, capsys):
+    source = write_pdfs(tmp_path / "in", a=1)
+    command = ["run", "pdf", "--source", str(source), "--output", str(tmp_path / "out")]
+    assert exit_status(command) == 2 and "models.default.url=embedded" in capsys.readouterr().err
+    with ModelServer(script()) as server:
+        assert exit_status([*command, *set_flags(*servers(server), "models.verifier.name=huge")]) == 2
+    assert "verifier's server" in (said := capsys.readouterr().err) and "no model with the name 'huge'" in said
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_real_pdfs_go_through_on_the_embedded_model(shared, small_vlm, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("en_scan_book.pdf", "ko_press_1page.pdf"):
+        shutil.copy(shared / "data/pdf" / name, tmp_path / "in")
+    models = "models.default.url=embedded", "models.verifier.url=embedded", "models.attempts=2"
+    small = "render.longest_side=512", "markdown.max_tokens=300", "questions.max_tokens=200", "edu.min_score=0"
+    manifest = finish(start(tmp_path / "in", tmp_path / "out", *set_flags(*models, *small), flow="pdf")[0])
+    result, pages = read_result(tmp_path / "out"), read_table(tmp_path / "out", "pages")
+    assert pages and len(pages) + sum(row["stage"] == "pages" for row in result.rejected) == 2
+    assert all(page["reader"] == small_vlm and page["markdown"] for page in pages)
+    assert {one["purpose"] for one in manifest["usage"] if one["output_tokens"]} >= {"markdown", "label", "question"}
