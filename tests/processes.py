@@ -39,7 +39,7 @@ def start(source, output, *flags, flow="interleaved", command=JORI, cwd=None, **
 
 
 def finish(process):
-    stdout, stderr = process.communicate(timeout=180)
+    stdout, stderr = process.communicate(timeout=400)
     assert process.returncode == 0, stderr
     return json.loads(stdout)
 

@@ -11,6 +11,7 @@ from jori.cli import exit_status
 from tests.helpers import read_result, read_table
 from tests.model_server import ModelServer
 from tests.pdf_runs import run_pdf, script, servers, write_pdfs
+from tests.pdfs import crashing_pdf
 from tests.processes import finish, set_flags, start, wait_until
 
 
@@ -34,6 +35,15 @@ def test_a_stopped_run_sends_only_unanswered_requests_again(tmp_path, stop, stat
         assert read_result(output)[1:] == run_pdf(source, tmp_path / "plain", server)[1:]
 
 
+def test_a_pdf_that_kills_the_renderer_costs_only_itself(tmp_path):
+    source = write_pdfs(tmp_path / "in", **{f"d{number:02}": 1 for number in range(20)})
+    (source / "d07.pdf").write_bytes(crashing_pdf())
+    with ModelServer(script()) as server:
+        finish(start(source, tmp_path / "out", *set_flags(*servers(server)), flow="pdf")[0])
+    result = read_result(tmp_path / "out")
+    assert len(result.kept) == 19 and result.reasons == {"d07.pdf": ("read", "renderer_crashed")}
+
+
 def test_a_wrong_model_is_named_before_anything_starts(tmp_path, capsys):
     source = write_pdfs(tmp_path / "in", a=1)
     command = ["run", "pdf", "--source", str(source), "--output", str(tmp_path / "out")]
@@ -49,7 +59,7 @@ def test_two_real_pdfs_go_through_on_the_embedded_model(shared, small_vlm, tmp_p
     for name in ("en_scan_book.pdf", "ko_press_1page.pdf"):
         shutil.copy(shared / "data/pdf" / name, tmp_path / "in")
     models = "models.default.url=embedded", "models.verifier.url=embedded", "models.attempts=2"
-    small = "render.longest_side=512", "markdown.max_tokens=300", "questions.max_tokens=200", "edu.min_score=0"
+    small = "render.longest_side=512", "markdown.max_tokens=150", "questions.max_tokens=150", "edu.min_score=0"
     manifest = finish(start(tmp_path / "in", tmp_path / "out", *set_flags(*models, *small), flow="pdf")[0])
     result, pages = read_result(tmp_path / "out"), read_table(tmp_path / "out", "pages")
     assert pages and len(pages) + sum(row["stage"] == "pages" for row in result.rejected) == 2

@@ -15,7 +15,7 @@ from jori.tasks.pdf.chunks import even_chunks
 from tests.helpers import article, photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import mark, pages_shown, run_flow, run_pdf, script, servers, verification, write_pdfs
-from tests.pdfs import make_pdf
+from tests.pdfs import encrypted_pdf, make_pdf
 
 
 def funnel(result):
@@ -200,6 +200,14 @@ def test_bad_files_are_rejected_by_name_without_a_call(tmp_path):
         ("empty.pdf", "none.pdf", "page.pdf"), "read"
     )
     assert result.kept_ids == ["good.pdf#pages=1-1"] and len(server.of(None)) == 1
+
+
+def test_only_a_user_password_keeps_a_pdf_out(tmp_path):
+    source = write_pdfs(tmp_path / "in", plain=1)
+    (source / "locked.pdf").write_bytes(encrypted_pdf(["잠긴 글"], "secret"))
+    (source / "owned.pdf").write_bytes(encrypted_pdf(["열린 글"], ""))
+    result, _ = run(tmp_path)
+    assert result.reasons == {"locked.pdf": ("read", "encrypted")} and len(result.kept) == 2
 
 
 def test_a_source_of_nothing_but_bad_files_gives_empty_tables(tmp_path):

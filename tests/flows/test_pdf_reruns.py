@@ -11,6 +11,8 @@ from jori.cli import exit_status
 from jori.infra import storage, versions
 from jori.infra.errors import RunError
 from jori.tasks.garbage import find_garbage
+from jori.tasks.pdf import render, version
+from jori.tasks.pdf.render import render_pages
 from tests.helpers import read_table
 from tests.model_server import ModelServer, error
 from tests.pdf_runs import run_flow, run_pdf, script, servers, write_pdfs
@@ -136,3 +138,20 @@ def test_gc_spares_what_is_in_use_and_replies_unless_asked(source, tmp_path, ser
     asked(server)
     assert run_pdf(source, output, server, "dedup.threshold=0.9").kept == result.kept and not asked(server)
     assert all((output / page["images"][0]).exists() for page in read_table(output, "pages"))
+
+
+def test_a_page_that_lacked_a_font_is_drawn_again_once_there_is_one(source, tmp_path, server, monkeypatch):
+    def without_font(*arguments):
+        rendered = render_pages(*arguments)
+        return rendered._replace(
+            pages=[p._replace(problem="missing_font") if p.number == 7 else p for p in rendered.pages]
+        )
+
+    monkeypatch.setattr(version, "_FONT_FOLDERS", [tmp_path / "fonts"])
+    with monkeypatch.context() as patched:
+        patched.setattr(render, "render_pages", without_font)
+        first = run_pdf(source, tmp_path / "out", server)
+    assert first.reasons == {"a.pdf#page=7": ("pages", "missing_font")} and "Install one" in first.manifest.warnings[0]
+    (tmp_path / "fonts/noto").mkdir(parents=True)
+    second = run_pdf(source, tmp_path / "out", server)
+    assert not second.rejected and second.manifest.work.measured == 1

@@ -77,7 +77,7 @@ def choose_gates(run: Run[PdfSettings], setup: Setup, version: str, groups: Sequ
     )
     for language in sorted(counts):
         gate = Gate(
-            language=language, scored_by="writer", why=f"{counts[language]:,} chunks are too few to train a scorer."
+            language=language, scored_by="writer", why=f"There are too few to train a scorer: {counts[language]:,}."
         )
         if language in given:
             gate.scored_by, gate.scorer, gate.why = "scorer", given[language], f"edu.scorer.{language} names it."

@@ -63,7 +63,9 @@ def read_documents(run: Run, setup: Setup, only_restore: bool) -> dict[str, cach
     entries = {key: entry for key, entry in cache.finished(run.output, staging.STEP).items() if key in parts}
     groups = shares(list(entries.values()), lambda entry: int(entry.note) + 1, _PAGES_A_CHECK, run.runner.workers)
     names = [[entry.name for entry in group] for group in groups]
-    lost = itertools.chain(*run.runner.map("images", partial(staging.lost_images, run.output), names))
+    lost = itertools.chain(
+        *run.runner.map("images", partial(staging.to_read_again, run.output, not only_restore), names)
+    )
     unread = set(map(cache.key_of, lost)) | (set() if only_restore else parts.keys() - entries.keys())
     if wanted := [(key, part) for key, part in parts.items() if key in unread]:
         entries |= converse(run, setup.roles, lambda client: _Reading(run, setup, client).read_all(wanted))

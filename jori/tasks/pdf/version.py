@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from jori.infra.models.roles import identities
@@ -26,6 +27,7 @@ DOCUMENT_STAGES = {
     "dedup": "documents",
 }
 _DOCUMENTS_TO_COUNT = 500
+_FONT_FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")  # where PDFium looks for those that a PDF lacks
 
 
 def document_rules(settings: DocumentSettings) -> list[Rule]:
@@ -37,7 +39,8 @@ def document_rules(settings: DocumentSettings) -> list[Rule]:
 
 def documents_version(run: Run, setup: Setup, *other_inputs: Any) -> str:
     models = identities(setup.roles), setup.settings.models.attempts
-    return version_id(run, models, setup.prompts, setup.benchmarks, *other_inputs)
+    fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
+    return version_id(run, models, setup.prompts, setup.benchmarks, fonts, *other_inputs)
 
 
 def check_input(run: Run) -> None:
@@ -50,6 +53,11 @@ def check_input(run: Run) -> None:
 def seal_documents(
     run: Run, setup: Setup, version: str, written: Piece, stages: Mapping[str, str], rules: list[Rule], **fields: Any
 ) -> Manifest:
+    if lacking := written.reasons["pages"]["pages", "missing_font"]:
+        run.warnings.append(
+            f"{lacking:,} page(s) use a font that neither their PDF nor this machine has. "
+            "Install one that covers their script, such as fonts-noto-cjk, and run again."
+        )
     manifest = new_manifest(run, version, mixed_funnel(DOCUMENT_STAGES | dict(stages), written.reasons), written.tables)
     manifest = manifest.model_copy(update=fields | {"usage": usage(written.bill, setup.roles)})
     if run.settings.limit:
