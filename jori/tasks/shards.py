@@ -28,8 +28,8 @@ _SHARD_ROWS = 200  # what opening a shard costs, in rows
 
 
 class Recipe(NamedTuple):
-    # Gives a row for each record, with at least: id (or null), source_file, source_row, problem and detail (why it
-    # could not be read), content_hash and images.
+    # Gives a row for each record, or several that differ in `id_suffix`, with at least: id (or null), source_file,
+    # source_row, problem and detail (why it could not be read), content_hash and images.
     measure: Callable[[Iterator[Record]], pa.Table]
     # Takes the first records of a file, and raises if they show that it is wrong as a whole.
     check_opening: Callable[[Iterator[Record]], None]
@@ -195,7 +195,10 @@ def load_signals(output: str, shards: Sequence[Shard]) -> pa.Table:
     keys = (np.arange(len(table)) + np.repeat(shifts, counts)).astype(np.uint64)
     rows = pc.add(table["source_row"], np.repeat([shard.rows_before for shard in shards], counts))
     made_ids = pc.binary_join_element_wise(table["source_file"], pc.cast(rows, pa.string()), ":")
-    return with_columns(table, key=keys, source_row=rows, id=pc.coalesce(table["id"], made_ids))
+    ids = pc.coalesce(table["id"], made_ids)
+    if "id_suffix" in table.column_names:  # for a record that gives several rows
+        ids = pc.binary_join_element_wise(ids, table["id_suffix"].fill_null(""), "")
+    return with_columns(table, key=keys, source_row=rows, id=ids)
 
 
 def with_columns(table: pa.Table, **columns: Any) -> pa.Table:

@@ -52,7 +52,7 @@ def _filled(models: Models, name: str) -> Role:
         if own.name and own.name != models.default.name:
             inherited.pop("revision", None)
         fields = inherited | fields
-    role = Role(**fields)
+    role = type(own)(**fields)
     if not role.url:
         raise UserError(_choices(name, "default" if name not in models.CHECKING else name))
     if role.url != EMBEDDED and not role.name:

@@ -52,11 +52,11 @@ def store_image(output: str, location: str, content: bytes) -> None:
         storage.write(f"{output}/{location}", content)
 
 
-def find_files(root: str, references: Collection[str], known: Mapping[str, Look]) -> dict[str, Look]:
-    """A file that has not changed since it was `known` is not opened again."""
+def locate_files(root: str, references: Collection[str]) -> dict[str, storage.File | str]:
+    """Each file, or the problem with finding it."""
     stat = storage.stat if storage.is_remote(root) else _confined_stat(root)
 
-    def find(reference: str) -> Look:
+    def locate(reference: str) -> storage.File | str:
         for spelling in _spellings(reference):
             path = _under(root, spelling)
             try:
@@ -64,17 +64,29 @@ def find_files(root: str, references: Collection[str], known: Mapping[str, Look]
             except _LeavesRoot:
                 path = None
             if not path:
-                return Look(problem="outside_root")
+                return "outside_root"
             if file:
-                before = known.get(reference)
-                if before and before.stamp == file.stamp and before.location == path:
-                    return before
-                return (
-                    _too_large(file.stamp) if file.size > MAX_BYTES else look_at(storage.read(path), path, file.stamp)
-                )
-        return Look(problem="missing")
+                return file
+        return "missing"
 
-    return dict(zip(references, storage.overlapped(root, find, references), strict=True))
+    return dict(zip(references, storage.overlapped(root, locate, references), strict=True))
+
+
+def find_files(root: str, references: Collection[str], known: Mapping[str, Look]) -> dict[str, Look]:
+    """A file that has not changed since it was `known` is not opened again."""
+
+    def look(reference: str) -> Look:
+        if isinstance(file := located[reference], str):
+            return Look(problem=file)
+        before = known.get(reference)
+        if before and before.stamp == file.stamp and before.location == file.path:
+            return before
+        if file.size > MAX_BYTES:
+            return _too_large(file.stamp)
+        return look_at(storage.read(file.path), file.path, file.stamp)
+
+    located = locate_files(root, references)
+    return dict(zip(references, storage.overlapped(root, look, references), strict=True))
 
 
 def _spellings(reference: str) -> Collection[str]:

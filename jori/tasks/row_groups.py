@@ -1,0 +1,60 @@
+"""Measured shards in groups that each become one file of a version, with final ids and `limit` applied."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from jori.infra.exchange import Inbox, gather
+from jori.infra.hashing import fingerprint
+from jori.infra.runner import batches
+from jori.schemas.lineage import Shard
+from jori.tasks.ids import make_ids_unique
+from jori.tasks.run import Run
+from jori.tasks.shards import Measured, load_signals, partition_count, values_at, with_columns
+
+_SHARD_ROWS = 100  # what opening a shard costs, in rows
+
+
+class RowGroup(NamedTuple):
+    shards: list[Shard]
+    renamed: Inbox
+    seed: int
+    highest_draw: int = 2**64 - 1
+
+    @property
+    def name(self) -> str:
+        return fingerprint(self.shards[0].signals)
+
+
+def group_rows(run: Run, measured: Measured, most_rows: int) -> list[RowGroup]:
+    """The groups do not depend on the workers. `run.settings` has a `seed` and a `limit`."""
+    grouped = list(batches(measured.shards, lambda shard: shard.rows + _SHARD_ROWS, most_rows))
+    partitions = partition_count(measured.shards, run.runner.workers)
+    renamed = make_ids_unique(run.runner, run.output, run.scratch, grouped, partitions)
+    groups = [RowGroup(*pair, run.settings.seed) for pair in zip(grouped, renamed, strict=True)]
+    if limit := run.settings.limit:
+        lowest = np.sort(np.concatenate(run.runner.map("sample", partial(_lowest, run.output, limit), groups)))
+        groups = [group._replace(highest_draw=int(lowest[:limit][-1])) for group in groups]
+    return groups
+
+
+def _lowest(output: str, count: int, group: RowGroup) -> np.ndarray:
+    return np.sort(load_rows(output, group)["draw"].to_numpy())[:count]
+
+
+def draws(ids: pa.ChunkedArray, seed: int) -> np.ndarray:
+    """Numbers that look random, yet depend on nothing but the id and the seed."""
+    encoded = ids.cast(pa.binary()).to_pylist()
+    return np.fromiter((xxhash.xxh3_64_intdigest(id, seed) for id in encoded), np.uint64, len(encoded))
+
+
+def load_rows(output: str, group: RowGroup) -> pa.Table:
+    """With their rising `key`, their unique `id` and their `draw`."""
+    table = load_signals(output, group.shards)
+    ids = pc.coalesce(values_at(table["key"].to_numpy(), gather(group.renamed), "id"), table["id"])
+    drawn = draws(ids, group.seed)
+    return with_columns(table, id=ids, draw=drawn).filter(drawn <= np.uint64(group.highest_draw))
