@@ -21,6 +21,10 @@ def chunks_of(document: Document, most: int) -> list[list[int]]:
     return even_chunks([page.number for page in document.written_pages], most)
 
 
+def page_id(document: str, number: int) -> str:
+    return f"{document}#page={number}"
+
+
 def chunk_id(document: Document, pages: Sequence[int]) -> str:
     return f"{document.id}#pages={pages[0]}-{pages[-1]}"
 

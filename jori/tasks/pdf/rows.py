@@ -9,7 +9,7 @@ from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.steps import PiiTokens
 from jori.tasks.asking import exchange
 from jori.tasks.ledger import Reasons
-from jori.tasks.pdf.chunks import chunk_id, page_label
+from jori.tasks.pdf.chunks import chunk_id, page_id, page_label
 from jori.tasks.pdf.records import Document, Outcome, Page, Topic, Verdict
 from jori.tasks.pdf.setup import Setup
 from jori.tasks.pii.record import excerpt
@@ -52,7 +52,7 @@ def document_rows(setup: Setup, document: Document) -> Iterator[Row]:
     share = document.unread_share
     yield from verdict_rows(document.id, "documents", document, document.pages, document.verdict, unread_share=share)
     for page in document.pages:
-        id = f"{document.id}#page={page.number}"
+        id = page_id(document.id, page.number)
         if page.verdict:
             yield from verdict_rows(id, "pages", document, [page], page.verdict)
         elif not document.verdict:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,14 +15,13 @@ import pyarrow.parquet as pq
 from jori.infra import storage
 from jori.infra.runner import Runner, batches
 from jori.schemas.manifest import Table
-from jori.tasks.report import histogram, images
+from jori.tasks.report import histogram
 from jori.tasks.report.images import Picture
-from jori.tasks.report.shortlists import Candidate, best, lowest
+from jori.tasks.report.shortlists import Candidate, best, lowest, lowest_in_turns, shuffled
 from jori.tasks.rules import Rule
 
 SIMILARITY = "similarity"  # of duplicates, which no rule judges
-_SHOWN = {"breaks": 3, "passes": 3, "duplicates": 5, "unread": 10, "sample": 6}
-_SHOWN |= dict.fromkeys(("dropped", "spared"), images.SHOWN)
+_NEAREST, _DUPLICATES, _UNREAD = 3, 5, 10
 _PICTURES_A_ROW = 3
 _ROWS_AT_ONCE = 100_000
 _ROWS_AS_DEAR_AS_A_FILE = 500
@@ -57,24 +56,77 @@ _VERDICT = ("id", "source_file", "source_row", "stage", "reason", "duplicate_of"
 
 @dataclass
 class Summary:
-    breaking: Counter[str] = field(default_factory=Counter)  # rows, by setting
-    breaking_alone: Counter[str] = field(default_factory=Counter)  # those that break no other rule
-    image_problems: Counter[str | None] = field(default_factory=Counter)
+    tallies: dict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     histograms: dict[str, histogram.Counts] = field(default_factory=lambda: defaultdict(Counter))
-    # By kind, then by setting, reason or problem.
-    shortlists: dict[tuple[str, str], list[Candidate]] = field(default_factory=dict)
+    # By kind, then by setting, reason or problem: how many are wanted, and the best so far.
+    shortlists: dict[tuple[str, str], tuple[int, list[Candidate]]] = field(default_factory=dict)
 
     def add(self, other: "Summary") -> None:
-        self.breaking += other.breaking
-        self.breaking_alone += other.breaking_alone
-        self.image_problems += other.image_problems
+        for name, tally in other.tallies.items():
+            self.tallies[name].update(tally)
         for signal, counts in other.histograms.items():
             self.histograms[signal].update(counts)
-        for key, candidates in other.shortlists.items():
-            self.shortlists[key] = best([*self.shortlists.get(key, ()), *candidates], _SHOWN[key[0]])
+        for key, (size, candidates) in other.shortlists.items():
+            self.shortlists[key] = size, best([*self._candidates(key), *candidates], size)
+
+    def _candidates(self, key: tuple[str, str]) -> list[Candidate]:
+        return self.shortlists.get(key, (0, []))[1]
 
     def shown(self, kind: str, name: str = "") -> list[Any]:
-        return [candidate.item for candidate in self.shortlists.get((kind, name), ())]
+        return [candidate.item for candidate in self._candidates((kind, name))]
+
+
+class Survey(NamedTuple):
+    """What a flow wants to know of its signals, besides the thresholds, duplicates and unreadable rows."""
+
+    look: Callable[["Stretch"], None]
+    columns: Sequence[str] = ()  # that `look` reads, besides the verdict's and the rules' signals
+    spread_over: str | None = None  # a column whose values, each within one file, take turns among equal rows
+
+
+class Stretch:
+    """Some whole files of the signals table, and what has been found in them."""
+
+    def __init__(self, tables: Sequence[pa.Table], paths: dict[int, str], spread_over: str | None) -> None:
+        self.table, self.summary, self._paths = pa.concat_tables(tables).combine_chunks(), Summary(), paths
+        numbered = zip(paths, tables, strict=True)
+        self.places = np.concatenate([(number << 32) + np.arange(len(table)) for number, table in numbered])
+        self.luck = shuffled(self.places)
+        self._groups = None
+        if spread_over:
+            self._groups = self.table[spread_over].combine_chunks().dictionary_encode().indices.to_numpy()
+
+    def where(self, column: str, value: str | None) -> np.ndarray:
+        own = self.table[column]
+        return (own.is_null() if value is None else pc.equal(own, value).fill_null(False)).to_numpy()
+
+    def choose(
+        self,
+        key: tuple[str, str],
+        size: int,
+        *tiers: np.ndarray,
+        scores: np.ndarray | None = None,
+        values: np.ndarray | None = None,
+    ) -> None:
+        """Shortlists the rows of lowest score. A later tier only fills what the earlier ones leave empty."""
+        scores = np.zeros(len(self.table)) if scores is None else scores
+        chosen: list[Candidate] = []
+        for tier, among in enumerate(tiers):
+            for index, rank in self._lowest(scores, among, size - len(chosen)) if len(chosen) < size else ():
+                place, value = int(self.places[index]), None if values is None else float(values[index])
+                row = Row.of(self._paths[place >> 32], self.table.slice(index, 1).to_pylist()[0], value)
+                chosen.append(Candidate((tier, *rank, place), row.id, row))
+        self.summary.shortlists[key] = size, chosen
+
+    def choose_by_reason(self, kind: str, size: int, stage: str) -> None:
+        rejected = self.where("stage", stage)
+        for reason in pc.unique(self.table["reason"].filter(rejected)).to_pylist():
+            self.choose((kind, reason), size, rejected & self.where("reason", reason))
+
+    def _lowest(self, scores: np.ndarray, among: np.ndarray, size: int) -> list[tuple[int, tuple[float, ...]]]:
+        if self._groups is None:
+            return [(index, (float(scores[index]),)) for index in lowest(scores, among, size)]
+        return lowest_in_turns(scores, among, size, self._groups, self.luck)
 
 
 def file_groups(output: str, table: Table) -> list[list[tuple[int, str]]]:
@@ -87,98 +139,56 @@ def _files_at_once(table: Table) -> int:
     return math.ceil(_ROWS_AT_ONCE / (table.rows / max(len(table.files), 1) + _ROWS_AS_DEAR_AS_A_FILE))
 
 
-def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule]) -> Summary:
+def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule], survey: Survey) -> Summary:
     summary = Summary()
-    work = partial(_summarise_files, rules, _files_at_once(signals))
+    work = partial(_summarise_files, rules, survey, _files_at_once(signals))
     for part in runner.map("report", work, file_groups(output, signals)):
         summary.add(part)
     return summary
 
 
-def _summarise_files(rules: Sequence[Rule], at_once: int, files: list[tuple[int, str]]) -> Summary:
+def _summarise_files(rules: Sequence[Rule], survey: Survey, at_once: int, files: list[tuple[int, str]]) -> Summary:
     summary = Summary()
+    wanted = [*_VERDICT, "value", *(rule.signal for rule in rules), *survey.columns, survey.spread_over]
+    read = partial(_read, list(dict.fromkeys(filter(None, wanted))))
     for batch in batches(files, lambda _: 1, at_once):
         paths = dict(batch)
-        tables = storage.overlapped(batch[0][1], _read, paths.values())
-        places = [(number << 32) + np.arange(len(table)) for number, table in zip(paths, tables, strict=True)]
-        summary.add(_summarise(pa.concat_tables(tables).combine_chunks(), np.concatenate(places), paths, rules))
+        stretch = Stretch(storage.overlapped(batch[0][1], read, paths.values()), paths, survey.spread_over)
+        _look_at_rules(stretch, rules)
+        _look_at_duplicates(stretch)
+        stretch.choose_by_reason("unread", _UNREAD, "read")
+        survey.look(stretch)
+        summary.add(stretch.summary)
     return summary
 
 
-def _read(path: str) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(storage.read(path))).read(use_threads=False)
+def _read(columns: list[str], path: str) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(storage.read(path))).read(columns, use_threads=False)
 
 
-def _summarise(table: pa.Table, places: np.ndarray, paths: dict[int, str], rules: Sequence[Rule]) -> Summary:
-    summary = Summary()
-    signals = {rule.signal: table[rule.signal].to_numpy() for rule in rules}
+def _look_at_rules(stretch: Stretch, rules: Sequence[Rule]) -> None:
+    summary, kept = stretch.summary, stretch.where("stage", None)
+    signals = {rule.signal: stretch.table[rule.signal].to_numpy() for rule in rules}
     broken = {rule: rule.breaks(signals[rule.signal]) for rule in rules}
     alone = sum(broken.values()) == 1
-    for rule, breaks in broken.items():
-        summary.breaking[rule.setting] = int(breaks.sum())
-        summary.breaking_alone[rule.setting] = int((breaks & alone).sum())
     for signal, values in signals.items():
         breaks = np.any([breaks for rule, breaks in broken.items() if rule.signal == signal], axis=0)
         summary.histograms[signal] = histogram.count(values, breaks)
-    similarities = table["value"].filter(table["duplicate_of"].is_valid()).to_numpy()
-    summary.histograms[SIMILARITY] = histogram.count(similarities, np.ones(len(similarities), bool))
-
-    if "images" in table.column_names:
-        summary.image_problems, summary.shortlists = images.summarise_images(table["images"].combine_chunks(), places)
-    choices = list(_choose(table, places, signals, broken))
-    indices = sorted({choice.row for choice in choices})
-    shown = table.select([name for name in (*_VERDICT, "images") if name in table.column_names])
-    rows = dict(zip(indices, shown.take(pa.array(indices, pa.int64())).to_pylist(), strict=True))
-    for key, index, rank, value in choices:
-        place = int(places[index])
-        row = Row.of(paths[place >> 32], rows[index], value)
-        summary.shortlists.setdefault(key, []).append(Candidate((*rank, place), row.id, row))
-    return summary
-
-
-class _Choice(NamedTuple):
-    key: tuple[str, str]
-    row: int
-    rank: tuple[float, ...]
-    value: float
-
-
-def _choose(
-    table: pa.Table, places: np.ndarray, signals: dict[str, np.ndarray], broken: dict[Rule, np.ndarray]
-) -> Iterator[_Choice]:
-    def choose(key: tuple[str, str], scores: np.ndarray, values: np.ndarray, *tiers: np.ndarray) -> Iterator[_Choice]:
-        """A later tier only fills what the earlier ones leave empty."""
-        room = _SHOWN[key[0]]
-        for tier, among in enumerate(tiers):
-            for row in lowest(scores, among, room) if room else ():
-                room -= 1
-                yield _Choice(key, row, (tier, float(scores[row])), float(values[row]))
-
-    def where(column: str, value: str) -> np.ndarray:
-        return pc.equal(table[column], value).fill_null(False).to_numpy()
-
-    kept = table["stage"].is_null().to_numpy()
-    earlier = np.zeros(len(table), bool)
     for rule, breaks in broken.items():
+        summary.tallies["breaking"][rule.setting] = int(breaks.sum())
+        summary.tallies["breaking_alone"][rule.setting] = int((breaks & alone).sum())
         if rule.threshold is not None:
             values = signals[rule.signal]
             distances = np.abs(values.astype(float) - rule.threshold)
             passes = ~breaks & ~np.isnan(distances)
             # First the rows whose verdict this threshold decides.
-            yield from choose(("breaks", rule.setting), distances, values, breaks & ~earlier, breaks & earlier)
-            yield from choose(("passes", rule.setting), distances, values, passes & kept, passes & ~kept)
-            earlier |= breaks
-
-    values, zeros = table["value"].to_numpy(), np.zeros(len(table))
-    yield from choose(("duplicates", ""), values, values, table["duplicate_of"].is_valid().to_numpy())
-    unread = where("stage", "read")
-    for reason in pc.unique(table["reason"].filter(unread)).to_pylist():
-        yield from choose(("unread", reason), zeros, zeros, unread & where("reason", reason))
-    yield from choose(("sample", ""), _shuffled(places), zeros, kept)
+            decided = stretch.where("stage", rule.stage) & stretch.where("reason", rule.reason)
+            for side, among, first in (("breaks", breaks, decided), ("passes", passes, kept)):
+                tiers = among & first, among & ~first
+                stretch.choose((side, rule.setting), _NEAREST, *tiers, scores=distances, values=values)
 
 
-def _shuffled(places: np.ndarray) -> np.ndarray:
-    """Scores that look random, yet depend on nothing but the place."""
-    mixed = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-    return mixed >> np.uint64(12)  # what a float holds exactly
+def _look_at_duplicates(stretch: Stretch) -> None:
+    values, duplicates = stretch.table["value"].to_numpy(), ~stretch.where("duplicate_of", None)
+    stretch.summary.histograms[SIMILARITY] = histogram.count(values[duplicates], np.ones(duplicates.sum(), bool))
+    stretch.choose(("duplicates", ""), _DUPLICATES, duplicates, scores=values, values=values)
