@@ -97,14 +97,8 @@ class Sitting(NamedTuple):
         request = Request("verify", [*shown, prompt], settings.questions.max_tokens)
         verdict = await self.client.ask_for(self.bill, "verifier", request, Verification)
         verdict.evidence_pages = sorted(set(verdict.evidence_pages))
-        problems = {
-            "incorrect": not verdict.correct,
-            "no_evidence": not verdict.evidence_pages,
-            "evidence_outside": not set(verdict.evidence_pages) <= set(pages),
-            "low_confidence": verdict.confidence < (settings.questions.min_confidence or 0),
-        }
-        problem = next((name for name, holds in problems.items() if holds), None)
-        return attempt.model_copy(update=verdict.model_dump() | {"problem": problem})
+        attempt = attempt.model_copy(update=verdict.model_dump())
+        return attempt.model_copy(update={"problem": first_problem(attempt, pages, settings.questions.min_confidence)})
 
     def failure(self, attempt: Attempt, detail: str | None = None) -> Verdict:
         verdict = Verdict(
@@ -113,6 +107,16 @@ class Sitting(NamedTuple):
         if attempt.problem == "low_confidence":
             verdict.value, verdict.threshold = attempt.confidence, self.setup.settings.questions.min_confidence
         return verdict
+
+
+def first_problem(verified: Attempt, pages: list[int], min_confidence: float | None) -> str | None:
+    problems = {
+        "incorrect": not verified.correct,
+        "no_evidence": not verified.evidence_pages,
+        "evidence_outside": not set(verified.evidence_pages or ()) <= set(pages),
+        "low_confidence": (verified.confidence or 0) < (min_confidence or 0),
+    }
+    return next((name for name, holds in problems.items() if holds), None)
 
 
 def too_low(score: float, least: float | None) -> Verdict | None:

@@ -21,6 +21,11 @@ class Setup(NamedTuple):
     benchmarks: tuple[str, ...]  # the files of the pages to exclude
 
 
+def roles_of(settings: DocumentSettings) -> dict[str, Role]:
+    return choose_roles(settings.models, ("reader", "writer", "verifier"))
+
+
 def set_up(settings: DocumentSettings) -> Setup:
-    roles = choose_roles(settings.models, ("reader", "writer", "verifier"))
-    return Setup(settings, roles, load_prompts(PROMPTS, settings.prompts), benchmark_pages(settings.exclude))
+    return Setup(
+        settings, roles_of(settings), load_prompts(PROMPTS, settings.prompts), benchmark_pages(settings.exclude)
+    )

@@ -1,4 +1,4 @@
-"""A few rows of a table file, without reading the rest."""
+"""Some rows or columns of a table file, without reading the rest."""
 
 import errno
 import os
@@ -15,18 +15,25 @@ from jori.infra import storage
 _BATCHES_A_GROUP = 16
 
 
-def rows_with_ids(path: str, ids: Collection[str], columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
+def rows_with_ids(
+    path: str, ids: Collection[str], columns: Sequence[str] | None = None, key: str = "id"
+) -> list[dict[str, Any]]:
     """In the file's order. Ids and columns that the file lacks are passed over."""
     wanted = pa.array(list(ids), pa.string())
     rows: list[dict[str, Any]] = []
     with _parquet(path) as file:
         for group in range(file.num_row_groups):
-            if not _may_hold(file.metadata.row_group(group), ids):
+            if not _may_hold(file.metadata.row_group(group), key, ids):
                 continue
-            present = file.read_row_group(group, ["id"], use_threads=False)["id"].combine_chunks()
+            present = file.read_row_group(group, [key], use_threads=False)[key].combine_chunks()
             places = pc.indices_nonzero(pc.is_in(present, wanted)).to_pylist()
             rows += _rows_at(file, group, places, columns) if places else []
     return rows
+
+
+def read_rows(path: str, columns: Sequence[str]) -> list[dict[str, Any]]:
+    with _parquet(path) as file:
+        return file.read(columns, use_threads=False).to_pylist()
 
 
 @contextmanager
@@ -38,9 +45,9 @@ def _parquet(path: str) -> Iterator[pq.ParquetFile]:
         yield pq.ParquetFile(stream, pre_buffer=False)
 
 
-def _may_hold(group: pq.RowGroupMetaData, ids: Collection[str]) -> bool:
+def _may_hold(group: pq.RowGroupMetaData, key: str, ids: Collection[str]) -> bool:
     chunks = map(group.column, range(group.num_columns))
-    statistics = next(chunk for chunk in chunks if chunk.path_in_schema == "id").statistics
+    statistics = next(chunk for chunk in chunks if chunk.path_in_schema == key).statistics
     if statistics is None or not statistics.has_min_max:
         return group.num_rows > 0
     lowest, highest = statistics.min, statistics.max
