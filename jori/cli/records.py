@@ -1,33 +1,56 @@
-"""`jori show OUTPUT ID`: one record, its signals, and why it was kept or rejected."""
+"""`jori show OUTPUT ID`: one record, its signals, and why it was kept or rejected.
 
+What is printed goes by a record's columns and not by its flow, so a new flow needs nothing here.
+"""
+
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jori.cli.terminal import out, table
+from jori.schemas.tables import VERDICT
 from jori.tasks.rules import Rule
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Columns that have a place of their own.
+_LAID_OUT = {*VERDICT.names, "unit", "images", "image_info", "texts", "markdown", "messages", "excerpt", "parts"}
+
+
+def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[Rule]) -> None:
+    # In a flow of several units, such as documents and chunks, a row's number is a page and most rules judge others.
+    mixed = "unit" in signals
+    place = "" if mixed else f", row {signals['source_row']}"
+    print(_plain(f"{signals['id']}\nfrom {signals['source_file']}{place}\n{_verdict(signals)}"))
+    if signals["stage"] in ("read", "pii"):
+        return
+    if judging := [rule for rule in rules if not mixed or signals.get(rule.signal) is not None]:
+        print()
+        _print_rules(signals, judging)
+    hidden = _LAID_OUT | {rule.signal for rule in rules} | ({"document", "pages"} if "parts" in row else set())
+    columns = {name: value for name, value in (signals | row).items() if name not in hidden}
+    for lines in (_fields(columns), _parts(row) if "parts" in row else _images(signals, row), *_content(row)):
+        if text := "\n".join(lines):
+            print(_plain(f"\n{text}"))
 
 
 def _plain(text: object) -> str:
-    """A document must not be able to send escape codes to the terminal."""
+    """A document or a model must not be able to send escape codes to the terminal."""
     return _CONTROLS.sub("\ufffd", str(text))
 
 
 def _verdict(signals: dict[str, Any]) -> str:
     if not signals["stage"]:
         return "kept"
-    why = signals["detail"] or f"{signals['value']:g} against the threshold {signals['threshold']:g}"
+    why = signals["detail"]
     if signals["duplicate_of"]:
         why = f"{signals['value']:.2f} similar to {signals['duplicate_of']}, which stays"
-    return f"rejected at {signals['stage']} as {signals['reason']}: {why}"
+    elif not why and None not in (signals["value"], signals["threshold"]):
+        why = f"{signals['value']:g} against the threshold {signals['threshold']:g}"
+    return f"rejected at {signals['stage']} as {signals['reason']}" + (f": {why}" if why else "")
 
 
-def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[Rule]) -> None:
-    print(_plain(f"{signals['id']}\nfrom {signals['source_file']}, row {signals['source_row']}\n{_verdict(signals)}\n"))
-    if signals["stage"] == "read":
-        return
+def _print_rules(signals: dict[str, Any], rules: Sequence[Rule]) -> None:
     measured = table("setting", " threshold", " value", "")
     for rule in rules:
         value = signals[rule.signal]
@@ -37,11 +60,51 @@ def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[R
             rule.setting, threshold, shown, "breaks it" if value is not None and rule.breaks(value) else ""
         )
     out.print(measured)
-    print()
-    for image in signals["images"] or ():
+
+
+def _fields(columns: Mapping[str, Any]) -> Iterator[str]:
+    """A list of structs, such as `attempts`, gives a paragraph each. Columns that only repeat one are left out."""
+    lists = {name: own for name, own in columns.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
+    for name, value in columns.items():
+        repeated = any((name, value) in own[-1].items() for own in lists.values())
+        if value not in (None, []) and name not in lists and not repeated:
+            yield f"{name}: {_shown(value)}"
+    for name, own in lists.items():
+        for number, struct in enumerate(own, 1):
+            yield f"\n{name}, {number} of {len(own)}"
+            yield from (f"  {field}: {_shown(value)}" for field, value in struct.items() if value is not None)
+
+
+def _shown(value: Any) -> str:
+    return (
+        value.replace("\n", "\n    ") if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
+
+
+def _parts(row: dict[str, Any]) -> Iterator[str]:
+    for part in row["parts"]:
+        state = f"rejected at {part['stage']} as {part['reason']}" if part["stage"] else part.get("method", "kept")
+        yield f"{part['id']}: {state}"
+
+
+def _images(signals: dict[str, Any], row: dict[str, Any]) -> Iterator[str]:
+    if "images" not in signals:
+        yield from (f"image {location}" for location in row.get("images") or ())
+    for image in signals.get("images") or ():
         size = f" ({image['width']} x {image['height']})" if image["width"] else ""
         state = f"dropped as {image['problem']}" if image["problem"] else "usable"
-        print(_plain(f"image {image['reference'] or 'embedded'}{size}: {state}"))
-    places = zip(row["texts"], row["images"], strict=True) if "texts" in row else [(row["excerpt"], None)]
-    for text, image in places:
-        print(_plain(f"\n[image: {image}]" if image else f"\n{text}"))
+        name = image["reference"] or image["location"] or "without a file"
+        yield f"image {name}{size}: {state}"
+
+
+def _content(row: dict[str, Any]) -> list[list[str]]:
+    """Its paragraphs."""
+    if "texts" in row:
+        return [
+            [f"[image: {image}]" if image else text] for text, image in zip(row["texts"], row["images"], strict=True)
+        ]
+    if "markdown" in row:
+        return [[row["markdown"]]]
+    if "messages" in row and "question" not in row:  # which the fields have given
+        return [[f"{message['role']}:", message["content"]] for message in row["messages"]]
+    return [[row.get("excerpt") or ""]]
