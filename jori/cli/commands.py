@@ -112,6 +112,12 @@ def export(
     format: Annotated[str, typer.Option(help="jsonl, webdataset, huggingface, llama-factory or ms-swift.")],
     to: Annotated[str, typer.Option(metavar="DIR", help="A new folder or an earlier export, local or s3://.")],
     table: Annotated[str, typer.Option(help="The table to export.")] = "kept",
+    coordinates: Annotated[
+        str | None, typer.Option(help="How to write the gui flow's places: qwen3-vl, qwen2.5-vl or 0-1.")
+    ] = None,
+    max_pixels: Annotated[
+        int | None, typer.Option(help="For qwen2.5-vl: the largest area of an image, 2116800 unless given.")
+    ] = None,
 ) -> None:
     """Copy the current version, with its images and a dataset card, into a folder that stands alone."""
     from jori.cli.launch import runner_for
@@ -121,8 +127,8 @@ def export(
     from jori.tasks.export.write import export as write_export
 
     output, to = storage.absolute(output), storage.absolute(to)
-    with runner_for(check_export(output, format, to, table)) as runner:
-        exported = write_export(runner, output, format, to, table)
+    with runner_for(check_export(output, format, to, table, coordinates, max_pixels)) as runner:
+        exported = write_export(runner, output, format, to, table, coordinates, max_pixels)
     print_warnings(exported.warnings)
     print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
 

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from jori.tasks.export.folder import DATA
 from jori.tasks.export.formats import Layout
 from jori.tasks.export.table import Table
+from jori.tasks.gui.conventions import CONVENTIONS, Convention
 
 _LOCATION = re.compile(r"^(/|~|\.\.?/)|://")
 _LOCATION_SETTING = re.compile(r"(^|_)(root|path|file|folder|dir|source|predictions)s?$")
@@ -23,7 +24,14 @@ _NOT_MASKED = "The flow that made this data does not mask personal data."
 
 
 def dataset_card(
-    table: Table, format: str, layout: Layout, digest: str, rows: int, images: int, left_out: Mapping[str, int]
+    table: Table,
+    format: str,
+    layout: Layout,
+    convention: Convention | None,
+    digest: str,
+    rows: int,
+    images: int,
+    left_out: Mapping[str, int],
 ) -> str:
     manifest = table.manifest
     funnel = ["| Stage | Unit | In | Rejected | Reasons |", "|---|---|--:|--:|---|"]
@@ -36,6 +44,7 @@ def dataset_card(
         "Version": manifest.version,
         "Created": manifest.created,
         "Format": format,
+        **({"Coordinates": _described(convention)} if convention else {}),
         "Rows": f"{rows:,}",
         "Images": f"{images:,}",
         **{f"Left out, {what}": f"{count:,}" for what, count in left_out.items()},
@@ -59,6 +68,16 @@ def dataset_card(
         f"```json\n{settings}\n```",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _described(convention: Convention) -> str:
+    sentence = f"{convention.name}. Messages give places as {CONVENTIONS[convention.name]}, x first, from the top left."
+    if convention.counts_pixels:
+        sentence += (
+            f" The images are resized already, to at most {convention.max_pixels} pixels. "
+            "A trainer with a lower max_pixels would shift the places."
+        )
+    return sentence
 
 
 def _text(value: str) -> str:

@@ -11,6 +11,7 @@ from jori.tasks.export import trainers
 from jori.tasks.export.containers import JSONL, PARQUET, PARQUET_WITH_IMAGES, TAR, Container
 from jori.tasks.export.folder import DATA, INDEX
 from jori.tasks.export.table import Kind, Row, Table
+from jori.tasks.gui.conventions import Convention
 
 FORMATS = ("jsonl", "webdataset", "huggingface", "llama-factory", "ms-swift")
 _FOR_ANY_TABLE = ("jsonl", "huggingface")
@@ -48,17 +49,21 @@ def check_format(format: str, table: Table) -> None:
         )
 
 
-def choose_layout(format: str, table: Table, rows_with_images: int) -> Layout:
+def choose_layout(format: str, table: Table, rows_with_images: int, convention: Convention | None) -> Layout:
     if format == "jsonl":
         return Layout(JSONL, table.schema, _LOAD_DATASET)
     if format == "webdataset":
         return Layout(TAR, table.schema, _LOAD_WEBDATASET)
     if format == "huggingface":
         return Layout(PARQUET if table.kind == "rows" else PARQUET_WITH_IMAGES, table.schema, _LOAD_DATASET)
+    # Under a lower limit, a trainer would shrink the images away from their places.
+    max_pixels = convention.max_pixels if convention and convention.counts_pixels else None
     if format == "ms-swift":
         schema, command = (CONVERSATIONS, "pt") if table.kind == "documents" else (table.schema, "sft")
-        return Layout(JSONL, schema, _TRAIN_MS_SWIFT.format(command), trainers.ms_swift_row)
+        limit = f"MAX_PIXELS={max_pixels} " if max_pixels else ""
+        return Layout(JSONL, schema, limit + _TRAIN_MS_SWIFT.format(command), trainers.ms_swift_row)
     # LLaMA-Factory guesses the types of JSON from the first rows it reads, and fails if only later ones have images.
     container = JSONL if rows_with_images in (0, table.manifest.tables[table.name].rows) else PARQUET
     index = {INDEX: trainers.llama_factory_index(DATA)}
-    return Layout(container, CONVERSATIONS, _TRAIN_LLAMA_FACTORY, trainers.llama_factory_row, index)
+    limit = f" --image_max_pixels {max_pixels}" if max_pixels else ""
+    return Layout(container, CONVERSATIONS, _TRAIN_LLAMA_FACTORY + limit, trainers.llama_factory_row, index)

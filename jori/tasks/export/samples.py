@@ -1,13 +1,15 @@
 """Joins a row with its images, cleaned for loaders that know nothing of orientation or transparency."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.tasks.export.table import Kind, Row
-from jori.tasks.images.load import clean_image
+from jori.tasks.images.check import check_image
+from jori.tasks.images.load import clean_image, load_image
+from jori.tasks.images.resize import resized_jpeg
 from jori.tasks.interleaved.documents import joined
 
 
@@ -43,10 +45,9 @@ def read_images(paths: Iterable[str]) -> dict[str, bytes]:
 
 
 def make_sample(
-    kind: Kind, row: Row, size: float, paths: list[str], contents: Mapping[str, bytes]
+    kind: Kind, row: Row, size: float, paths: list[str], cleaned: list[Image | None]
 ) -> tuple[Sample | None, list[str]]:
     """The sample, unless nothing usable is left of it, and the paths of its undecodable images."""
-    cleaned = [_cleaned(contents[path]) for path in paths]
     undecodable = [path for path, image in zip(paths, cleaned, strict=True) if image is None]
     if undecodable:
         if kind == "conversations":  # its answer may depend on the image
@@ -58,8 +59,10 @@ def make_sample(
     return Sample(row, images, size + sum(len(image.content) for image in images)), undecodable
 
 
-def _cleaned(content: bytes) -> Image | None:
+def clean(content: bytes, size: tuple[int, int] | None) -> Image | None:
     try:
+        if size and check_image(content)[:2] != size:
+            return Image(resized_jpeg(load_image(content), size), "jpg")
         return Image(*clean_image(content))
     except MemoryError:
         raise

@@ -1,5 +1,6 @@
 """Writes one planned shard, under a name that no loader looks for yet."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,10 +11,12 @@ from jori.infra import storage
 from jori.infra.runner import batches
 from jori.tasks.export.folder import STAGING, image_name
 from jori.tasks.export.formats import Layout
+from jori.tasks.export.places import placed
 from jori.tasks.export.plan import Piece
-from jori.tasks.export.samples import Sample, image_paths, make_sample, read_images
+from jori.tasks.export.samples import Sample, clean, image_paths, make_sample, read_images
 from jori.tasks.export.table import Kind, read_rows
 from jori.tasks.export.trainers import Unfit
+from jori.tasks.gui.conventions import Convention
 
 # Cleaning can make an image many times larger than planned. Past this factor, a shard goes on in another file.
 _OVERRUN = 1.25
@@ -33,10 +36,17 @@ class Written:
 
 
 def write_shard(
-    output: str, kind: Kind, layout: Layout, to: str, shard_bytes: int, number: int, pieces: list[Piece]
+    output: str,
+    kind: Kind,
+    layout: Layout,
+    convention: Convention | None,
+    to: str,
+    shard_bytes: int,
+    number: int,
+    pieces: list[Piece],
 ) -> Written:
     written = Written()
-    samples = (sample for piece in pieces for sample in _samples(output, kind, layout, piece, written))
+    samples = (sample for piece in pieces for sample in _samples(output, kind, layout, convention, piece, written))
     for part, batch in enumerate(batches(samples, lambda sample: sample.weight, _OVERRUN * shard_bytes)):
         label = f"{number:06}-{part:03}"
         images = [image for sample in batch for image in sample.images]
@@ -52,15 +62,20 @@ def write_shard(
     return written
 
 
-def _samples(output: str, kind: Kind, layout: Layout, piece: Piece, written: Written) -> Iterator[Sample]:
+def _samples(
+    output: str, kind: Kind, layout: Layout, convention: Convention | None, piece: Piece, written: Written
+) -> Iterator[Sample]:
     for rows in read_rows(piece.file, piece.start, piece.end):
         paths = [image_paths(output, kind, row) for row, _ in rows]
         contents = read_images(path for own in paths for path in own)
+        clean_once = functools.cache(clean)  # neighbouring rows often ask about one image
         for (row, size), own in zip(rows, paths, strict=True):
-            sample, undecodable = make_sample(kind, row, size, own, contents)
-            for path in undecodable:
-                written.leave_out("images that cannot be decoded", path)
             try:
+                row, frame = placed(row, convention)
+                cleaned = [clean_once(contents[path], frame) for path in own]
+                sample, undecodable = make_sample(kind, row, size, own, cleaned)
+                for path in undecodable:
+                    written.leave_out("images that cannot be decoded", path)
                 if sample is None:
                     raise Unfit("that need an image that cannot be decoded")
                 yield sample._replace(row=layout.reshape(kind, sample.row)) if layout.reshape else sample

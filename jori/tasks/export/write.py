@@ -10,9 +10,11 @@ from jori.infra.runner import Runner
 from jori.tasks.export.card import dataset_card
 from jori.tasks.export.folder import CARD, DATA, check_folder, clear_folder, finish_folder, is_within
 from jori.tasks.export.formats import check_format, choose_layout
+from jori.tasks.export.places import convention_for
 from jori.tasks.export.plan import plan_shards
 from jori.tasks.export.shards import write_shard
 from jori.tasks.export.table import Table, find_table
+from jori.tasks.gui.conventions import Convention
 
 SHARD_BYTES = 128 << 20
 
@@ -24,25 +26,44 @@ class Exported(NamedTuple):
     warnings: list[str]
 
 
-def check_export(output: str, format: str, to: str, table: str = "kept") -> int:
+def check_export(
+    output: str,
+    format: str,
+    to: str,
+    table: str = "kept",
+    coordinates: str | None = None,
+    max_pixels: int | None = None,
+) -> int:
     """Raises for each mistake that shows without reading rows. Returns the table's bytes, which leave out images."""
-    return sum(file.size for file in _checked_table(output, format, to, table).files)
+    found, _ = _checked(output, format, to, table, coordinates, max_pixels)
+    return sum(file.size for file in found.files)
 
 
-def _checked_table(output: str, format: str, to: str, name: str) -> Table:
+def _checked(
+    output: str, format: str, to: str, name: str, coordinates: str | None, max_pixels: int | None
+) -> tuple[Table, Convention | None]:
     table = find_table(output, name)
     check_format(format, table)
     check_folder(output, table.manifest.source, to)
-    return table
+    return table, convention_for(table, format, coordinates, max_pixels)
 
 
-def export(runner: Runner, output: str, format: str, to: str, table: str = "kept") -> Exported:
-    found = _checked_table(output, format, to, table)
+def export(
+    runner: Runner,
+    output: str,
+    format: str,
+    to: str,
+    table: str = "kept",
+    coordinates: str | None = None,
+    max_pixels: int | None = None,
+) -> Exported:
+    found, convention = _checked(output, format, to, table, coordinates, max_pixels)
     shards = plan_shards(runner, output, found, to, SHARD_BYTES)
-    layout = choose_layout(format, found, sum(piece.rows_with_images for shard in shards for piece in shard))
+    rows_with_images = sum(piece.rows_with_images for shard in shards for piece in shard)
+    layout = choose_layout(format, found, rows_with_images, convention)
 
     clear_folder(runner, to)
-    write = partial(write_shard, output, found.kind, layout, to, SHARD_BYTES)
+    write = partial(write_shard, output, found.kind, layout, convention, to, SHARD_BYTES)
     written = runner.map("export", write, range(len(shards)), shards)
 
     rows, images = sum(shard.rows for shard in written), sum(shard.images for shard in written)
@@ -57,6 +78,6 @@ def export(runner: Runner, output: str, format: str, to: str, table: str = "kept
     staged = {name: digest for shard in written for name, digest in shard.staged.items()}
     ending = f"of-{len(staged):05}.{layout.container.extension}"
     names = {name: f"{DATA}/train-{number:05}-{ending}" for number, name in enumerate(staged)}
-    card = dataset_card(found, format, layout, fingerprint(staged), rows, images, left_out)
+    card = dataset_card(found, format, layout, convention, fingerprint(staged), rows, images, left_out)
     finish_folder(runner, to, names, {**layout.extra_files, CARD: card.encode()})
     return Exported(rows, images, len(names), warnings)

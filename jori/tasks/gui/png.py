@@ -21,8 +21,8 @@ class Unusual(Exception):
 
 def packed_rows(content: bytes) -> bytes | None:
     """The pixel data, if the file is whole and only dates follow: other metadata there could turn the image."""
-    view, pieces, position = memoryview(content), [], 8
-    closed = False
+    view, position, closed = memoryview(content), 8, False
+    pieces: list[memoryview] = []
     while position + 12 <= len(content):
         length, kind = _CHUNK.unpack_from(content, position)
         body = view[position + 8 : position + 8 + length]
@@ -63,7 +63,7 @@ def rgb_bands(content: bytes, packed: bytes) -> Iterator[np.ndarray]:
         # The checksum comes after the last row.
         if not stream.eof and (stream.decompress(b"", 1) or not stream.eof):
             raise Unusual
-    except (igzip_lib.IsalError, EOFError):
+    except (igzip_lib.IsalError, EOFError):  # type: ignore[misc]  # its stub calls the class an instance
         raise Unusual from None
 
 

@@ -31,7 +31,7 @@ class Seen(NamedTuple):
 class _Decoded(NamedTuple):
     size: tuple[int, int]
     greys: np.ndarray  # a count for each
-    rgb: bytes  # empty unless asked for
+    pixels: Image.Image | None
 
 
 class _Unusable(Exception):
@@ -43,16 +43,16 @@ def examine(
 ) -> tuple[Seen, dict[tuple[int, int], bytes]]:
     """The frames are by size. There are none if the standard deviation or the entropy is under its `least`."""
     try:
-        (size, greys, rgb), is_plain = _decode(content, keep_pixels=bool(profiles))
+        (size, greys, pixels), is_plain = _decode(content, keep_pixels=bool(profiles))
     except _Unusable as reason:
         look = look_at(content)
         return Seen(look.hash, look.width or None, look.height or None, None, None, look.problem or str(reason)), {}
     std, entropy = _spread(greys)
     seen = Seen(xxhash.xxh3_128_hexdigest(content), *size, std, entropy, None)
-    if std < least[0] or entropy < least[1]:
+    if pixels is None or std < least[0] or entropy < least[1]:
         return seen, {}
     frames = dict.fromkeys(frame_size(profile, *size) for profile in profiles)
-    return seen, {frame: content if is_plain and frame == size else resized_jpeg(rgb, size, frame) for frame in frames}
+    return seen, {frame: content if is_plain and frame == size else resized_jpeg(pixels, frame) for frame in frames}
 
 
 def warm_up() -> None:
@@ -95,7 +95,7 @@ def _decode(content: bytes, keep_pixels: bool) -> tuple[_Decoded, bool]:
     with _pillow():
         image = load_image(content)
     greys = np.array(image.convert("L").histogram())
-    return _Decoded(image.size, greys, image.tobytes() if keep_pixels else b""), is_plain
+    return _Decoded(image.size, greys, image), is_plain
 
 
 def _is_simple(header: Image.Image) -> bool:
@@ -111,9 +111,11 @@ def _is_simple(header: Image.Image) -> bool:
 
 
 def _gathered(size: tuple[int, int], bands: Iterator[np.ndarray], keep_pixels: bool) -> _Decoded:
-    greys, rgb = np.zeros(256, np.int64), io.BytesIO()
+    greys, top = np.zeros(256, np.int64), 0
+    pixels = Image.new("RGB", size, None) if keep_pixels else None
     for band in bands:
         png.count_greys(band, greys)
-        if keep_pixels:
-            rgb.write(band.data)
-    return _Decoded(size, greys, rgb.getvalue())
+        if pixels:
+            pixels.paste(Image.frombytes("RGB", (size[0], len(band)), band.data), (0, top))
+        top += len(band)
+    return _Decoded(size, greys, pixels)

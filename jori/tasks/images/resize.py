@@ -3,7 +3,7 @@
 import io
 import math
 
-from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
 _MAX_ASPECT = 200
@@ -29,11 +29,9 @@ def smart_resize(width: int, height: int, factor: int, min_pixels: int, max_pixe
     return across * factor, down * factor
 
 
-def resized_jpeg(rgb: bytes, size: tuple[int, int], new_size: tuple[int, int]) -> bytes:
+def resized_jpeg(rgb: Image.Image, size: tuple[int, int]) -> bytes:
     """Bicubic, like Qwen's processors, at several times Pillow's speed. Colour is not subsampled, for small text."""
-    # The resizer also takes Pillow's images, but by reading structures that change between Pillow's releases.
-    resized, file = ImageData(*new_size, PixelType.U8x3), io.BytesIO()
-    bicubic = ResizeOptions(ResizeAlg.convolution(FilterType.catmull_rom))
-    Resizer().resize(ImageData(*size, PixelType.U8x3, rgb), resized, bicubic)
-    Image.frombytes("RGB", new_size, resized.get_buffer()).save(file, "JPEG", quality=90, subsampling=0)
+    resized, file = Image.new("RGB", size, None), io.BytesIO()
+    Resizer().resize_pil(rgb, resized, ResizeOptions(ResizeAlg.convolution(FilterType.catmull_rom)))
+    resized.save(file, "JPEG", quality=90, subsampling=0)
     return file.getvalue()

@@ -1,0 +1,64 @@
+"""Writes a kept row's places as the model being trained counts and spells them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jori.infra.errors import UserError
+from jori.tasks.gui import marks
+from jori.tasks.images.resize import smart_resize
+
+CONVENTIONS = {
+    "qwen3-vl": "thousandths of each axis, in Qwen's JSON",
+    "qwen2.5-vl": "pixels of the resized image, in Qwen's JSON",
+    "0-1": "fractions of each axis, in point and box tags",
+}
+CHOICES = "; ".join(f"{name} ({meaning})" for name, meaning in CONVENTIONS.items())
+_FACTOR, _MIN_PIXELS, _MAX_PIXELS = 28, 3_136, 12_845_056  # of Qwen2.5-VL's processor
+
+
+class Convention(NamedTuple):
+    name: str
+    max_pixels: int = 2_116_800  # for qwen2.5-vl; this holds a 1080p screen
+
+    @property
+    def counts_pixels(self) -> bool:
+        return self.name == "qwen2.5-vl"
+
+    def frame(self, width: int, height: int) -> tuple[int, int]:
+        """The size that the image must have for its places to hold."""
+        if not self.counts_pixels:
+            return width, height
+        return smart_resize(width, height, _FACTOR, _MIN_PIXELS, self.max_pixels)
+
+
+def choose_convention(name: str, max_pixels: int | None = None) -> Convention:
+    if name not in CONVENTIONS:
+        raise UserError(f"There are no coordinates {name!r}. Choose one of: {CHOICES}.")
+    if max_pixels is None:
+        return Convention(name)
+    if not Convention(name).counts_pixels:
+        raise UserError(f"The coordinates {name} hold at any size, so the most pixels apply only to qwen2.5-vl.")
+    if not _MIN_PIXELS <= max_pixels <= _MAX_PIXELS:
+        raise UserError(f"Qwen2.5-VL takes {_MIN_PIXELS:,} to {_MAX_PIXELS:,} pixels an image, not {max_pixels:,}.")
+    return Convention(name, max_pixels)
+
+
+def in_convention(row: Mapping[str, Any], convention: Convention) -> dict[str, Any]:
+    """`width` and `height` become the convention's frame, and `target` stays from 0 to 1."""
+    if convention.name == "0-1":
+        return dict(row)
+    width, height = convention.frame(row["width"], row["height"])
+    corner = (width, height) if convention.counts_pixels else (1000, 1000)
+
+    def as_json(place: list[float]) -> str:
+        numbers = [round(value * corner[index % 2]) for index, value in enumerate(place)]
+        return json.dumps({"point_2d" if len(place) == 2 else "bbox_2d": numbers})
+
+    def rewritten(text: str) -> str:
+        # Qwen answers with a list of what it found.
+        is_one_place = len(marks.places(text)) == 1 and not marks.rewrite(text, lambda _: "")
+        return f"[{marks.rewrite(text, as_json)}]" if is_one_place else marks.rewrite(text, as_json)
+
+    messages = [message | {"content": rewritten(message["content"])} for message in row["messages"]]
+    return {**row, "messages": messages, "width": width, "height": height}
