@@ -46,6 +46,11 @@ class Call:
         return [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in self.urls]
 
     @property
+    def size(self):
+        """Of its first image, from the header alone."""
+        return Image.open(io.BytesIO(base64.b64decode(self.urls[0][:9000].partition(",")[2][:8192]))).size
+
+    @property
     def schema(self):
         return self.body.get("response_format", {}).get("json_schema", {}).get("name")
 

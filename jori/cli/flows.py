@@ -48,6 +48,16 @@ FLOWS = {
         "jori.tasks.pdf.sources:find_documents",
         "jori.tasks.pdf.setup:PROMPTS",
     ),
+    "gui": Flow(
+        "jori.schemas.gui:GuiSettings",
+        "jori.tasks.gui.version:check_input",
+        "jori.tasks.gui.screenshot:warm_up",
+        "jori.flows.gui:gui",
+        "jori.tasks.gui.verdicts:all_rules",
+        "jori.tasks.gui.tune:forecast",
+        "jori.tasks.gui.sources:find_datasets",
+        "jori.tasks.gui.setup:PROMPTS",
+    ),
 }
 
 

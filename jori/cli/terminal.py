@@ -1,6 +1,7 @@
 """What commands print on stdout."""
 
 import json
+import re
 import shlex
 import sys
 from collections import Counter
@@ -114,4 +115,5 @@ def print_warnings(warnings: Sequence[str]) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, ensure_ascii=False))
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    print(re.sub("[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text))  # a terminal would obey these

@@ -1,5 +1,6 @@
 """Prompts are text files, NAME.LANGUAGE.txt, with blanks such as {{ question }}. A user may replace any."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -66,5 +67,19 @@ def named(prompts: Prompts, *names: str) -> Prompts:
 
 def fill(prompts: Prompts, name: str, language: str, /, **values: str) -> str:
     """In one pass, so a value stays text whatever it holds. Languages without prompts get the English ones."""
-    template = prompts.get(f"{name}.{language}.txt") or prompts[f"{name}.en.txt"]
-    return _BLANK.sub(lambda blank: values[blank[1]], template)
+    return _BLANK.sub(lambda blank: values[blank[1]], _template(prompts, name, language))
+
+
+def fill_one_of(prompts: Prompts, name: str, language: str, draw: int, /, **values: str) -> str:
+    """For a file that has a wording a line, so that training does not see one alone."""
+    wordings = _lines(_template(prompts, name, language))
+    return _BLANK.sub(lambda blank: values[blank[1]], wordings[draw % len(wordings)])
+
+
+def _template(prompts: Prompts, name: str, language: str) -> str:
+    return prompts.get(f"{name}.{language}.txt") or prompts[f"{name}.en.txt"]
+
+
+@functools.lru_cache
+def _lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip()]

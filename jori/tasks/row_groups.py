@@ -52,6 +52,11 @@ def draws(ids: pa.ChunkedArray, seed: int) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(id, seed) for id in encoded), np.uint64, len(encoded))
 
 
+def redraw(draw: int, purpose: int) -> int:
+    """For a choice that must not go together with those made by the draw itself."""
+    return xxhash.xxh3_64_intdigest(draw.to_bytes(8), purpose)
+
+
 def load_rows(output: str, group: RowGroup) -> pa.Table:
     """With their rising `key`, their unique `id` and their `draw`."""
     table = load_signals(output, group.shards)

@@ -55,7 +55,8 @@ class Client:
         self._whole_run = [asyncio.Semaphore(settings.concurrency)] if settings.concurrency else []
         # Images are loaded a little ahead of a free slot, and no further.
         self._loading = {place: asyncio.Semaphore(2 * size) for place, size in sizes.items()}
-        self.window = 2 * min(sum(sizes.values()), settings.concurrency or sum(sizes.values()))
+        # How many records a step should have under way.
+        self.window = 2 * max(min(sum(sizes.values()), settings.concurrency or sum(sizes.values())), 1)
 
     @property
     def calls(self) -> int:

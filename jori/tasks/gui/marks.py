@@ -18,4 +18,12 @@ def unmarked(text: str) -> str:
 
 
 def rewrite(text: str, write: Callable[[list[float]], str]) -> str:
-    return _MARK.sub(lambda found: write([float(value) for value in found[2].split(",")]), text)
+    return _MARK.sub(lambda found: write(_numbers(found)), text)
+
+
+def places(text: str) -> list[list[float]]:
+    return [_numbers(found) for found in _MARK.finditer(text)]
+
+
+def _numbers(found: re.Match[str]) -> list[float]:
+    return [float(value) for value in found[2].split(",")]

@@ -13,7 +13,7 @@ from jori.tasks.pdf.chunks import chunk_id, page_id, page_label
 from jori.tasks.pdf.records import Document, Outcome, Page, Topic, Verdict
 from jori.tasks.pdf.setup import Setup
 from jori.tasks.pii.record import excerpt
-from jori.tasks.prompts import fill
+from jori.tasks.prompts import fill_one_of
 
 Row = tuple[str, dict[str, Any]]  # its table, and its columns
 _TOKENS = PiiTokens().model_dump()
@@ -56,9 +56,9 @@ def document_rows(setup: Setup, document: Document) -> Iterator[Row]:
         if page.verdict:
             yield from verdict_rows(id, "pages", document, [page], page.verdict)
         elif not document.verdict:
-            wordings = fill(setup.prompts, "instructions", document.language).splitlines()
-            wordings = [line for line in wordings if line.strip()]
-            instruction = wordings[int(fingerprint(page.image), 16) % len(wordings)]
+            instruction = fill_one_of(
+                setup.prompts, "instructions", document.language, int(fingerprint(page.image), 16)
+            )
             yield (
                 "pages",
                 page.model_dump(include={"markdown", "method", "rotation"})
