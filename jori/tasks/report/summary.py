@@ -150,7 +150,7 @@ def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule]
 def _summarise_files(rules: Sequence[Rule], survey: Survey, at_once: int, files: list[tuple[int, str]]) -> Summary:
     summary = Summary()
     wanted = [*_VERDICT, "value", *(rule.signal for rule in rules), *survey.columns, survey.spread_over]
-    read = partial(_read, list(dict.fromkeys(filter(None, wanted))))
+    read = partial(read_columns, list(dict.fromkeys(filter(None, wanted))))
     for batch in batches(files, lambda _: 1, at_once):
         paths = dict(batch)
         stretch = Stretch(storage.overlapped(batch[0][1], read, paths.values()), paths, survey.spread_over)
@@ -162,7 +162,7 @@ def _summarise_files(rules: Sequence[Rule], survey: Survey, at_once: int, files:
     return summary
 
 
-def _read(columns: list[str], path: str) -> pa.Table:
+def read_columns(columns: list[str], path: str) -> pa.Table:
     return pq.ParquetFile(pa.BufferReader(storage.read(path))).read(columns, use_threads=False)
 
 
