@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
     # Takes the first records of a file, and raises if they show that it is wrong as a whole.
     check_opening: Callable[[Iterator[Record]], None]
     settings: Any  # all that these two depend on
+    # If so, `settings` maps each part's first name to its own, and a change leaves the other parts cached.
+    settings_by_part: bool = False
 
 
 class Measured(NamedTuple):
@@ -68,7 +70,7 @@ def _whole_chunks(entries: dict[str, cache.Entry]) -> dict[str, dict[int, Pieces
     return by_part
 
 
-def _opening(part: Part) -> Iterator[Record]:
+def opening_records(part: Part) -> Iterator[Record]:
     def records() -> Iterator[Record]:
         rows_before = 0
         for chunk in read_chunks(part, itertools.count(), _PEEKED_BYTES):
@@ -83,15 +85,15 @@ def peek_at_source(run: Run, recipe: Recipe, even_unchanged: bool) -> None:
     before = run.previous.inputs if run.previous and not even_unchanged else {}
     new = (part for part in run.source.parts if before.get(part.names[0]) != part.files[0].stamp)
     for part in itertools.islice(new, _PEEKED_FILES):
-        recipe.check_opening(_opening(part))
+        recipe.check_opening(opening_records(part))
 
 
 def measure_source(run: Run, recipe: Recipe) -> Measured:
-    salt = fingerprint(code_version(), run.flow, run.chunk_bytes, recipe.settings)
-    parts = {
-        fingerprint(salt, part.names, [(file.path, file.stamp) for file in part.files]): part
-        for part in run.source.parts
-    }
+    parts = {}
+    for part in run.source.parts:
+        settings = recipe.settings[part.names[0]] if recipe.settings_by_part else recipe.settings
+        files = [(file.path, file.stamp) for file in part.files]
+        parts[fingerprint(code_version(), run.flow, run.chunk_bytes, settings, part.names, files)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
     new = _measure_the_rest(run, recipe, parts, _whole_chunks(entries))
 
@@ -143,7 +145,7 @@ def _measure(
             for piece in itertools.count():
                 table = recipe.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_A_SHARD))
                 if chunk.number == piece == 0 and not table["problem"][:_OPENING_ROWS].null_count:
-                    recipe.check_opening(_opening(lane.part))
+                    recipe.check_opening(opening_records(lane.part))
                 following = list(itertools.islice(chunk.records, 1))
                 images = pc.sum(pc.list_value_length(table["images"])).as_py() or 0
                 garbled = len(table["problem"].filter(pc.is_in(table["problem"], pa.array(_GARBLED))))

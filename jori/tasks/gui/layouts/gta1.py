@@ -1,0 +1,19 @@
+"""GTA1: the label is `bbox`, in thousandths, and the reply is filler."""
+
+from jori.tasks.gui.layouts.questions import Fields, Layout, Question, read_place
+from jori.tasks.gui.layouts.turns import read_exchanges, turns_of
+from jori.tasks.readers.records import BadRow
+
+
+def _recognises(fields: Fields) -> bool:
+    return fields.get("bbox") is not None and bool(turns_of(fields))
+
+
+def _questions(fields: Fields) -> list[Question]:
+    exchange, *others = read_exchanges(fields)
+    if others:
+        raise BadRow("no_label", "The row has several questions, but one box.")
+    return [Question(exchange.image, "grounding", exchange.prompt, "0-1000", read_place(fields.get("bbox"), 4))]
+
+
+GTA1 = Layout(_recognises, _questions)

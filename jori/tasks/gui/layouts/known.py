@@ -1,0 +1,30 @@
+"""Which layout a file is in."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from jori.tasks.gui.layouts.aguvis import AGUVIS
+from jori.tasks.gui.layouts.groundcua import GROUNDCUA
+from jori.tasks.gui.layouts.gta1 import GTA1
+from jori.tasks.gui.layouts.jedi import JEDI
+from jori.tasks.gui.layouts.own import JORI
+from jori.tasks.gui.layouts.prose import PROSE
+from jori.tasks.gui.layouts.questions import Fields
+from jori.tasks.gui.layouts.scalecua import SCALECUA
+
+# A row is in the first that recognises it.
+LAYOUTS = {
+    "jori": JORI,
+    "gta1": GTA1,
+    "jedi": JEDI,
+    "scalecua": SCALECUA,
+    "aguvis": AGUVIS,
+    "groundcua": GROUNDCUA,
+    "plain conversation": PROSE,
+}
+
+
+def recognise(rows: Iterable[Fields]) -> str | None:
+    """The layout of most rows. Plain conversations count only where there is no other."""
+    votes = Counter(next((name for name, layout in LAYOUTS.items() if layout.recognises(row)), None) for row in rows)
+    return max(filter(None, votes), key=lambda name: (LAYOUTS[name] is not PROSE, votes[name]), default=None)

@@ -1,0 +1,75 @@
+"""Refuses a file whose first rows show that it is being read the wrong way."""
+
+from collections.abc import Iterable, Sequence
+
+from jori.infra.errors import UserError
+from jori.tasks.gui.layouts.known import recognise
+from jori.tasks.gui.layouts.questions import Fields, Question
+from jori.tasks.gui.layouts.samples import read_questions
+from jori.tasks.readers.records import BadRow, Record
+
+_OBJECTS, _TOO_MANY_BAD_ROWS = 100, 5
+_LEAVE_OUT = "To leave it out, narrow the source with a glob, or list the files under `datasets`."
+
+
+def first_records(records: Iterable[Record]) -> list[Record]:
+    """Enough to judge a file by: every file is looked at before a run starts."""
+    first: list[Record] = []
+    objects = 0
+    for record in records:
+        first.append(record)
+        objects += isinstance(record.fields, dict)
+        if objects == _OBJECTS:
+            break
+    return first
+
+
+def _objects(records: Sequence[Record]) -> list[Fields]:
+    return [record.fields for record in records if isinstance(record.fields, dict)]
+
+
+def layout_of(records: Sequence[Record]) -> str:
+    rows = _objects(records)
+    if not rows:
+        return "jori"  # any would do
+    if layout := recognise(rows):
+        return layout
+    raise UserError(
+        f"{records[0].file} is in no GUI layout that jori knows, or has no points, boxes or actions. Its fields are: "
+        f"{', '.join(list(rows[0])[:30])}. jori's own are image, instruction, and point or box. {_LEAVE_OUT}"
+    )
+
+
+def checked_questions(layout: str, space: str | None, records: Sequence[Record]) -> list[Question]:
+    read = [(record, found) for record in records for found in read_questions(layout, record.fields)]
+    good = [(record, found) for record, found in read if isinstance(found, Question)]
+    bad = [(record, found) for record, found in read if isinstance(found, BadRow)]
+    if not good and len(records) >= _TOO_MANY_BAD_ROWS:
+        record, problem = bad[0]
+        raise UserError(
+            f"{record.file} has no readable row among its first {len(records)}, in the layout {layout}. "
+            f"Row {record.row}: {problem.detail} If it is in another layout, set dataset.layout. {_LEAVE_OUT}"
+        )
+    if not space:
+        for declared in dict.fromkeys(question.space for _, question in good):
+            _check_space(layout, declared, [pair for pair in good if pair[1].space == declared and pair[1].places])
+    return [question for _, question in good]
+
+
+def _check_space(layout: str, space: str | None, labelled: Sequence[tuple[Record, Question]]) -> None:
+    """A few labels off the screen are only bad labels."""
+    largest = [max(map(max, question.places)) for _, question in labelled]
+    odd = [space is None or (value > 2 if space == "0-1" else 0 < value <= 1) for value in largest]
+    contradicted = 2 * sum(odd) > len(odd)
+    if space == "0-1000" and not contradicted:
+        # Even in pixels, most places lie within the first thousand.
+        odd = [value > 1000 for value in largest]
+        contradicted = sum(odd) > max(len(odd) / 5, 1)
+    if contradicted:
+        record, question = labelled[odd.index(True)]
+        claim = f"the layout {layout} counts in {space}" if space else "nothing says what that counts"
+        raise UserError(
+            f"The coordinate space of {record.file} is unclear: row {record.row} has the place "
+            f"{list(max(question.places, key=max))}, but {claim}. Set dataset.space to 0-1, 0-1000, pixels or resized, "
+            "and dataset.box if a box is not two corners."
+        )

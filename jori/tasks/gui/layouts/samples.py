@@ -1,0 +1,121 @@
+"""From records of any layout to the rows of GUI_SAMPLES."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from jori.schemas.interleaved import ColumnSettings
+from jori.tasks.gui.layouts.actions import action_text, aimed_at, as_plain_text
+from jori.tasks.gui.layouts.domains import domain_named
+from jori.tasks.gui.layouts.known import LAYOUTS
+from jori.tasks.gui.layouts.prose import NUMBERS, place_of
+from jori.tasks.gui.layouts.questions import Fields, Place, Question
+from jori.tasks.gui.layouts.turns import without_images
+from jori.tasks.interleaved.layouts import read_id
+from jori.tasks.readers.records import BadRow, Record
+
+_MAY_HOLD_A_PLACE = re.compile(r",(?<=[0-9],)")
+_SPELLED_PLACE = re.compile(
+    r"(?: at)?(?: the)?(?: (?:coordinates?|position|location|point):?)? ?(?:<(?:point|box)>)?[\[({]{0,2}"
+    rf"(?<![0-9.]){NUMBERS}[\])}}]{{0,2}}(?:</(?:point|box)>)?"
+)
+_LAST_IN_ANY_TIE = 2**64 - 1
+_COLUMNS = ColumnSettings()
+
+
+class Reading(NamedTuple):
+    """How one file is read."""
+
+    dataset: str
+    layout: str
+    image_root: str
+    space: str | None  # None is the layout's own
+    box: str
+    max_pixels: int
+    domain: str | None  # from the settings
+    likely_domain: str | None  # from its name
+
+    def convert(self, place: Place, space: str | None) -> Place:
+        if len(place) == 4:
+            left, top, right, bottom = place
+            if self.box == "xywh":
+                right, bottom = left + right, top + bottom
+            place = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
+        return tuple([value / 1000 for value in place]) if space == "0-1000" else place
+
+
+def read_questions(layout: str, fields: Fields | BadRow) -> Sequence[Question | BadRow]:
+    """At least one."""
+    if isinstance(fields, BadRow):
+        return [fields]
+    try:
+        return LAYOUTS[layout].questions(fields) or [BadRow("no_label", "The record has no question.")]
+    except BadRow as bad:
+        return [bad.with_traceback(None)]
+
+
+def sample_rows(reading: Reading, record: Record) -> Iterator[tuple[Any, ...]]:
+    """In the order of the schema."""
+    fields = record.fields if isinstance(record.fields, dict) else {}
+    # GroundCUA's id is that of the screenshot, which many rows share.
+    id = None if reading.layout == "groundcua" else read_id(fields, _COLUMNS)
+    stated = fields.get("domain") or (reading.layout != "groundcua" and fields.get("platform"))
+    domain = reading.domain or (domain_named(stated) if isinstance(stated, str) else None)
+    questions = read_questions(reading.layout, record.fields)
+    for number, question in enumerate(questions, 1):
+        origin = id, f"#{number}" if len(questions) > 1 else None, record.file, record.row
+        if isinstance(question, Question):
+            question = _with_clean_instruction(question)
+        yield origin + (
+            _unread(reading, question, domain) if isinstance(question, BadRow) else _read(reading, question, domain)
+        )
+
+
+def _unread(reading: Reading, bad: BadRow, domain: str | None) -> tuple[Any, ...]:
+    described = reading.dataset, reading.image_root, (), None, domain or reading.likely_domain
+    return bad.reason, bad.detail, _LAST_IN_ANY_TIE, *described, None, (), None, "0-1", reading.max_pixels, None
+
+
+def _read(reading: Reading, question: Question, domain: str | None) -> tuple[Any, ...]:
+    image, task, instruction, space, place, calls, unchecked, layouts_domain = question
+    space, action, aimless = reading.space or space, None, None
+    if calls:
+        action = action_text(calls, lambda place: reading.convert(place, space))
+        domain = domain or next((call.domain for call in calls if call.domain), None)
+        aim, aimless = aimed_at(calls)
+        if place and aimless != "several_points":
+            aimless = None
+        else:
+            place = aim
+    target = reading.convert(place, space)
+    content_hash = xxhash.xxh3_64_intdigest(f"{image}\0{task}\0{instruction}\0{target}\0{action}".encode())
+    described = reading.dataset, reading.image_root, (image,), task, domain or layouts_domain or reading.likely_domain
+    frame = "0-1" if space == "0-1000" else space, reading.max_pixels
+    unchecked = "referring" if task == "referring" else unchecked or aimless
+    return None, None, content_hash, *described, instruction, target, action, *frame, unchecked
+
+
+def _with_clean_instruction(question: Question) -> Question | BadRow:
+    text = question.instruction
+    if _MAY_HOLD_A_PLACE.search(text):
+        places = question.places
+        text = _SPELLED_PLACE.sub(lambda found: "" if _is_among(place_of(found), places) else found[0], text)
+    text = as_plain_text(without_images(text))
+    if not text:
+        return BadRow("no_instruction", "The instruction is empty.")
+    return question if text == question.instruction else question._replace(instruction=text)
+
+
+def _is_among(spelled: Place, places: Sequence[Place]) -> bool:
+    """Allows for rounding, for a box's centre, and for thousandths in place of fractions."""
+    centres = [((place[0] + place[2]) / 2, (place[1] + place[3]) / 2) for place in places if len(place) == 4]
+    for place in (*places, *centres):
+        ways = ((1, 0.0051), (1000, 1)) if max(place) <= 1 else ((1, 1),)
+        if len(place) == len(spelled) and any(
+            all(abs(value * scale - other) <= slack for value, other in zip(place, spelled, strict=True))
+            for scale, slack in ways
+        ):
+            return True
+    return False
