@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -34,6 +34,8 @@ def load_settings(
     except ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"]))
+        if first["type"] == "value_error":  # the value may be a secret
+            raise UserError(f"Setting {name} is wrong: {first['ctx']['error']}.") from None
         raise UserError(f"Setting {name} cannot be {first['input']!r}. {first['msg']}.") from None
 
 
@@ -64,9 +66,9 @@ def _nested(layer: Mapping[Any, Any], known: Mapping[str, FieldInfo], prefix: st
     result: dict[str, Any] = {}
     for key, value in layer.items():
         name = f"{prefix}{key}"
-        if name not in known:
+        if name not in known and not _is_in_a_mapping(name, known):
             raise UserError(f"Unknown setting {name}. Did you mean {_nearest(name, known)}?")
-        if _section(known[name]):
+        if name in known and _section(known[name]):
             if not isinstance(value, Mapping | None):
                 example = next(other for other in known if other.startswith(f"{name}."))
                 raise UserError(f"{name} is a section of settings, not a value. Set one of them, such as {example}.")
@@ -75,6 +77,11 @@ def _nested(layer: Mapping[Any, Any], known: Mapping[str, FieldInfo], prefix: st
             value = {part: value}
         result = merged(result, value)
     return result
+
+
+def _is_in_a_mapping(name: str, known: Mapping[str, FieldInfo]) -> bool:
+    """Such a setting takes any keys."""
+    return any(name.startswith(f"{other}.") and get_origin(field.annotation) is dict for other, field in known.items())
 
 
 def _nearest(name: str, known: Mapping[str, FieldInfo]) -> str:
@@ -108,9 +115,15 @@ def _parse_assignment(assignment: str, known: Mapping[str, FieldInfo]) -> dict[s
     if not equals:
         raise UserError(f"--set takes NAME=VALUE, not {assignment!r}.")
     # Text stays as typed: YAML would read the token [PHONE] as a list.
-    annotation = known[name].annotation if name in known else str
+    annotation = known[name].annotation if name in known else Any if _is_in_a_mapping(name, known) else str
     if annotation is str or (annotation == str | None and text != "null"):
         return {name: text}
     if not text.strip():
         raise UserError(f"--set {name}= needs a value; null turns a rule off.")
+    kinds = {
+        get_origin(one) or one
+        for one in (annotation, *(get_args(annotation) if get_origin(annotation) is not list else ()))
+    }
+    if list in kinds and str not in kinds and text != "null" and not text.lstrip().startswith("["):
+        text = f"[{text}]"
     return {name: _parse_yaml(text, f"The value of {name}")}

@@ -45,7 +45,7 @@ class Estimate(BaseModel):
     usage: list[Usage]
 
 
-class Gate(BaseModel):
+class Scoring(BaseModel):
     """How the chunks of one language got their educational score. The last four describe a training, if any."""
 
     language: str
@@ -81,7 +81,7 @@ class Manifest(BaseModel):
     warnings: list[str] = []
     usage: list[Usage] = []  # behind this version, whichever run paid for it
     estimate: Estimate | None = None
-    gates: list[Gate] = []
+    gates: list[Scoring] = []
 
     @property
     def is_trial(self) -> bool:

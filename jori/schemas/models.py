@@ -1,8 +1,9 @@
 """Settings of the flows that call models."""
 
-from typing import Any, ClassVar
+import re
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, field_validator
 
 from jori.schemas.base import FlowSettings, Settings
 
@@ -28,7 +29,24 @@ class Role(Settings):
     )
     extra: dict[str, JsonValue] = Field({}, description="Further fields for every request; null removes a field.")
     gpus: list[int] | None = Field(None, min_length=1, description="For url=vllm: the GPUs to use; null is GPU 0.")
-    vllm_args: list[str] = Field([], description="For url=vllm: further arguments of `vllm serve`.")
+    vllm_args: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
+        [], description="For url=vllm: further arguments of `vllm serve`."
+    )
+
+    # Settings are stored with the run, so a key must never get in.
+    @field_validator("url")
+    @classmethod
+    def _holds_no_key(cls, url: str | list[str] | None) -> str | list[str] | None:
+        if re.search("[@?]", str(url)):
+            raise ValueError("it is stored with the run, so it cannot hold a key or a query. Use api_key_env")
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_no_key(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch("[A-Z_][A-Z0-9_]{0,63}", name):
+            raise ValueError("it takes the name of a variable, in capitals, such as OPENAI_API_KEY; never the key")
+        return name
 
 
 class Models(Settings):
@@ -43,6 +61,9 @@ class Models(Settings):
     patience: float = Field(60, gt=0, le=86_400, description="Seconds that a server may be down before the run fails.")
     timeout: float = Field(900, gt=0, le=86_400, description="Seconds that one reply may take.")
     attempts: int = Field(3, ge=1, le=10, description="Tries at a request whose reply is cut, looping or off schema.")
+    give_up_after: int | None = Field(
+        20, ge=1, description="A first run stops if a role fails on this many records before it succeeds on any."
+    )
     default: Role = Role()
 
 

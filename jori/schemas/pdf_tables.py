@@ -7,7 +7,7 @@ from jori.schemas.tables import IMAGE, VERDICT, extended
 
 _NUMBERS = pa.list_(pa.int32())
 
-# `images` has one entry a page, null where a page could not be drawn.
+# `images` has one entry a page, null where a page was not read, and so not searched for personal data.
 PDF_DOCUMENTS = pa.schema(
     {
         "id": pa.string(),

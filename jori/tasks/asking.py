@@ -16,8 +16,12 @@ Result = TypeVar("Result")
 
 
 def converse(run: Run, roles: Mapping[str, Role], work: Callable[[Client], Awaitable[Result]]) -> Result:
+    models = run.settings.models
+    if run.head and not run.head.manifest.is_trial:  # all that is left to ask may be what failed before
+        models = models.model_copy(update={"give_up_after": None})
+
     async def main() -> Result:
-        async with model_client(run.output, run.settings.models, roles, run.runner, run.hosting) as client:
+        async with model_client(run.output, models, roles, run.runner, run.hosting) as client:
             result = await work(client)
             run.work.model_calls += client.calls
             return result
@@ -30,6 +34,12 @@ def check_servers(run: Run, roles: Mapping[str, Role]) -> None:
     check_installed(roles)
     given = {name: role for name, role in roles.items() if isinstance(role.url, list)}
     converse(run, given, lambda client: client.ready(*given))
+
+
+def check_servers_for_new_input(run: Run, roles: Mapping[str, Role]) -> None:
+    """With the same input, stored replies may do; each server is then checked when it is first needed."""
+    if run.previous is None or run.previous.inputs != run.source.stamps:
+        check_servers(run, roles)
 
 
 def usage(bill: Bill, roles: Mapping[str, Role]) -> list[Usage]:

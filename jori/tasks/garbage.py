@@ -22,7 +22,7 @@ from jori.tasks.images.survey import with_stored_looks
 SPARED_SECONDS = 24 * 3600
 _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
-_STEPS = ("signals", "images", "pages", "questions", "screenshots")
+_STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies")
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
 
 

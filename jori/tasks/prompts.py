@@ -12,6 +12,7 @@ from jori.tasks.text.normal import nfc
 
 Prompts = dict[str, str]  # by file name
 _BLANK = re.compile(r"\{\{ *([a-z_]+) *\}\}")
+_ESSENTIAL = {"question", "answer", "text", "wanted", "instruction", "place", "problem", "object", "steps", "trace"}
 _MOST_BYTES = 1 << 20
 
 
@@ -58,6 +59,8 @@ def _checked(file: storage.File, blanks: set[str]) -> str:
         raise UserError(
             f"{file.path} has the blank {{{{ {min(unknown)} }}}}, which jori cannot fill. It fills: {known}."
         )
+    if lacking := (blanks & _ESSENTIAL) - set(_BLANK.findall(text)):
+        raise UserError(f"{file.path} must have the blank {{{{ {min(lacking)} }}}}, or the model would never see it.")
     return text
 
 

@@ -149,6 +149,7 @@ def test_a_blank_page_costs_no_call_and_is_in_no_chunk(tmp_path):
         (lambda: "| 항목 | 값 |\n|---|---|\n" + "| 합계 | 1,234 |\n" * 500, "loop"),
         (lambda: reply(article(1), "length"), "cut_off"),
         (lambda: reply(None), "empty_reply"),
+        (lambda: "I'm sorry, I can't assist with that.", "refused"),
     ],
 )
 def test_a_page_with_bad_replies_is_retried_then_rejected(tmp_path, bad, reason):
@@ -256,6 +257,13 @@ def test_a_document_that_shows_an_id_number_appears_nowhere(tmp_path, shown, kin
     assert "홍길동" not in everything_published(tmp_path / "out") and not (tmp_path / "out/images").exists()
 
 
+def test_a_number_in_a_reply_that_loops_counts_too(tmp_path):
+    write_scans(tmp_path / "in/form", 3)
+    looping = "주민등록번호 900101-1234567\n" + "| 합계 | 1,234 |\n" * 500
+    result, _ = run(tmp_path, markdown=lambda call: looping if number(call) == 2 else None)
+    assert result.reasons == {"form": ("pii", "resident")} and result.rejected[0]["detail"].startswith("Page 2 ")
+
+
 def test_a_number_in_the_text_layer_reaches_no_model(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a.pdf").write_bytes(make_pdf([*"가나다라마", "주민등록번호 900101-1234567"]))
@@ -335,6 +343,7 @@ def test_questions_do_without_metadata(tmp_path):
         ("reasonning.ko.txt", "질문".encode(), "replaces no prompt"),
         ("verify.ko.txt", b"{{ markdown }}", "cannot fill. It fills: answer, question"),
         ("basic.ko.txt", "간단한 질문을 하나 만들어 주세요.".encode("cp949"), "not UTF-8"),
+        ("verify.ko.txt", b"{question} {answer}", "must have the blank"),
         ("basic.ko.txt", b" \r\n", "is empty"),
     ],
 )

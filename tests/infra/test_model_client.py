@@ -227,9 +227,10 @@ def test_a_frozen_server_is_down_but_a_slow_one_is_not(tmp_path, monkeypatch):
         thaw.set()
 
 
-def test_a_request_that_alone_breaks_the_server_costs_only_its_record(tmp_path):
-    with ModelServer(lambda call: error(500) if "poison" in call.text else echo(call)) as server:
-        assert ask_all(tmp_path, server.url, ["a", "poison"], "patience=0.3") == ["A", "rejected: server_error"]
+@pytest.mark.parametrize(("status", "reason"), [(500, "server_error"), (504, "server_error"), (403, "refused")])
+def test_a_request_that_alone_breaks_the_server_costs_only_its_record(tmp_path, status, reason):
+    with ModelServer(lambda call: error(status) if "poison" in call.text else echo(call)) as server:
+        assert ask_all(tmp_path, server.url, ["a", "poison"], "patience=0.3") == ["A", f"rejected: {reason}"]
 
 
 @pytest.mark.parametrize("message", ["At most 1 image(s) may be provided", "maximum context length is 16 tokens"])
@@ -243,7 +244,96 @@ def test_a_refusal_of_every_such_request_blames_no_data(tmp_path, message):
 def test_a_refusal_of_one_record_is_not_repeated(tmp_path):
     with ModelServer(lambda call: error(400, "content policy") if "odd" in call.text else echo(call)) as server:
         assert ask_all(tmp_path, server.url, ["odd 1", "a", "odd 2"]) == ["rejected: refused", "A", "rejected: refused"]
-    assert len(server.calls) == 3 + 1
+    assert sum("odd" in call.text for call in server.calls) == 2
+
+
+def test_an_outage_that_shows_as_400_blames_no_data(tmp_path):
+    def script(call):
+        return error(400, "credit balance is too low") if len(server.calls) > 3 or "odd" in call.text else echo(call)
+
+    with ModelServer(script) as server, pytest.raises(RunError, match="credit balance"):
+        ask_all(tmp_path, server.url, ["odd", *numbered(5)], "concurrency=1")
+
+
+def test_a_server_that_fails_on_every_large_image_blames_no_data(tmp_path):
+    large = Picture.of("0" * 32, photo(400, 400))
+    with ModelServer(lambda call: error(500, "out of memory") if call.size[0] > 100 else "ok") as server:
+        with pytest.raises(RunError, match="out of memory"):
+            ask_all(tmp_path, server.url, [[large, "q"]], "patience=0.3")
+        assert server.calls
+
+
+def test_a_model_that_never_gives_a_usable_reply_stops_the_run(tmp_path):
+    with ModelServer(lambda call: reply("cut", "length")) as server:
+        with pytest.raises(RunError, match="no usable reply for its first 20 records"):
+            ask_all(tmp_path, server.url, numbered(30))
+        assert set(ask_all(tmp_path, server.url, numbered(30), "give_up_after=null")) == {"rejected: cut_off"}
+
+
+def test_waits_that_the_server_asks_for_do_not_use_up_the_patience(tmp_path):
+    answers = iter([*(error(429, **{"Retry-After": "0.3"}) for _ in range(3)), "fine"])
+    with ModelServer(lambda call: next(answers)) as server:
+        assert ask_all(tmp_path, server.url, ["q"], "patience=0.3") == ["fine"]
+
+
+@pytest.mark.parametrize(
+    ("said", "finish", "text"),
+    [
+        ("Let me see.\n</think>\n\n# Title", "stop", "# Title"),
+        ("It writes <think> and </think>.", "eos", "It writes <think> and </think>."),
+        ("whole", None, "whole"),
+    ],
+)
+def test_replies_as_other_servers_give_them(tmp_path, said, finish, text):
+    with ModelServer(lambda call: reply(said, finish)) as server:
+        assert ask_all(tmp_path, server.url, ["q"]) == [text]
+
+
+def test_a_higher_cap_asks_again_only_for_what_was_cut(tmp_path):
+    def script(call):
+        return reply("cut", "length") if call.text == "long" and call.body["max_completion_tokens"] < 60 else "whole"
+
+    async def work(client):
+        return await together(
+            client.ask(Counter(), "reader", Request("test", [text], 99), str) for text in ("long", "a")
+        )
+
+    with ModelServer(script) as server:
+        assert ask_all(tmp_path, server.url, ["long", "a"], "attempts=1") == ["rejected: cut_off", "whole"]
+        assert with_client(tmp_path, server.url, work) == ["whole"] * 2 and len(server.calls) == 3
+
+
+def test_a_key_is_checked_even_where_the_list_of_models_is_public(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "wrong")
+    refusal = [{"error": {"message": "API key not valid"}}]
+    with ModelServer(lambda call: web.json_response(refusal, status=400)) as server:
+        with pytest.raises(UserError, match=r"refuses the API key in \$KEY .*not valid"):
+            with_client(tmp_path, server.url, lambda client: client.ready("reader"), "default.api_key_env=KEY")
+        assert len(server.calls) == 1
+
+
+def test_a_role_without_a_limit_does_not_hold_back_its_server(tmp_path):
+    async def work(client):
+        await together(client.ask(Counter(), "reader", Request("t", [text], 5), str) for text in numbered(100))
+
+    with ModelServer(echo, seconds=1) as server:
+        own = f"verifier.url={server.url}", "verifier.name=large", "default.concurrency=100"
+        with_client(tmp_path, server.url, work, *own, roles=("reader", "verifier"))
+    assert server.most_in_flight > 64
+
+
+def test_settings_as_people_type_them():
+    role = models(
+        "default.extra.seed=null", "default.extra.a.b=1", "default.gpus=0,1", "default.vllm_args=[--len, 8]"
+    ).default
+    assert (role.extra, role.gpus, role.vllm_args) == ({"seed": None, "a": {"b": 1}}, [0, 1], ["--len", "8"])
+
+
+@pytest.mark.parametrize("key", ["sk-proj-SECRET", "hf_SECRETabc"])
+def test_a_key_in_place_of_its_variable_is_refused_without_quoting_it(key):
+    with pytest.raises(UserError, match="never the key") as caught:
+        models(f"verifier.api_key_env={key}")
+    assert "SECRET" not in str(caught.value)
 
 
 def test_concurrency_holds_across_roles_and_replicas(tmp_path):

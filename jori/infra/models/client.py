@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import aiohttp
 from pydantic import BaseModel, ValidationError
 
+from jori.infra.errors import RunError
 from jori.infra.gates import together
 from jori.infra.hashing import fingerprint
 from jori.infra.lenient_json import parse_leniently
@@ -21,13 +22,16 @@ from jori.infra.models.replies import Reply, ReplyLogs
 from jori.infra.models.requests import Request, chat_body, reply_key
 from jori.infra.models.roles import api_key
 from jori.infra.models.service import BadReply, Service
-from jori.infra.runner import Runner
-from jori.schemas.models import EMBEDDED, VLLM, Models, Role
+from jori.infra.runner import Hosted, Runner
+from jori.schemas.models import DEFAULT_CONCURRENCY, EMBEDDED, VLLM, Models, Role
 
 Result = TypeVar("Result")
 Schema = TypeVar("Schema", bound=BaseModel)
 Bill = Counter[str]  # by role/purpose/what is counted
-_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+# A template may have opened the thinking in the prompt. A text that only speaks of the tags opens them further on.
+_THINKING = re.compile(r"\A\s*+(?:<think>)?+(?:(?!<think>).)*?</think>", re.DOTALL)
+_CUT = ("length", "max_tokens", "model_length")
+_EMBEDDED = "jori.infra.models.embedded:EmbeddedModel"
 _SECONDS_TO_KEEP_ALIVE = 4  # uvicorn drops an idle connection after 5
 
 
@@ -48,9 +52,15 @@ class Client:
         self._computing = asyncio.Semaphore(runner.in_flight)
 
         # Roles on the same servers share their slots.
-        sizes: dict[str, int] = {}
-        for role in sorted(roles.values(), key=lambda role: role.concurrency or 1):
-            sizes.setdefault(_place(role), role.concurrency or 1)
+        self._sizes = sizes = {
+            place: min(
+                (role.concurrency for role in roles.values() if role.concurrency and _place(role) == place),
+                default=settings.concurrency or DEFAULT_CONCURRENCY,
+            )
+            for place in map(_place, roles.values())
+        }
+        # By role and purpose: the records that it has failed on, or None once it has succeeded.
+        self._failures: dict[tuple[str, str], list[Bill] | None] = {}
         self._slots = {place: asyncio.Semaphore(size) for place, size in sizes.items()}
         self._whole_run = [asyncio.Semaphore(settings.concurrency)] if settings.concurrency else []
         # Images are loaded a little ahead of a free slot, and no further.
@@ -67,6 +77,17 @@ class Client:
         async with self._computing:
             return await self.runner.call(function, *arguments)
 
+    async def local(self, copies: int, class_name: str, *arguments: Any) -> Hosted:
+        return await self._hosting.local(self.runner, copies, class_name, *arguments)
+
+    async def stored(self, about: str, key: str, compute: Callable[[], Awaitable[str]]) -> str:
+        """Keeps what a local model gave with the replies about the same thing."""
+
+        async def as_reply() -> Reply:
+            return Reply(await compute(), "stop", 0, 0)
+
+        return (await self._logs.once(fingerprint(about), key, as_reply)).text
+
     async def ready(self, *names: str) -> None:
         """Start and check these roles' servers now, rather than at their first request."""
         await together(map(self._service, names))
@@ -74,7 +95,7 @@ class Client:
     async def _service(self, name: str) -> Service:
         async with self._starting[name]:
             if name not in self._services:
-                role = self.roles[name]
+                role = self.roles[name].model_copy(update={"concurrency": self._sizes[_place(self.roles[name])]})
                 limits = [self._slots[_place(role)], *self._whole_run]
                 service = Service(name, role, await self._replicas(name, role), limits, self.settings.patience)
                 await service.check()
@@ -83,24 +104,51 @@ class Client:
 
     async def _replicas(self, name: str, role: Role) -> list[Replica]:
         if role.url == EMBEDDED:
-            return [EmbeddedReplica(await self._hosting.embedded(self.runner, role))]
+            return [EmbeddedReplica(await self.local(1, _EMBEDDED, role.name, role.revision))]
         if role.url == VLLM:
             return [HttpReplica(self._session, *await self._hosting.vllm(self.roles, name), self.settings.patience)]
         return [HttpReplica(self._session, url, api_key(name, role), self.settings.patience) for url in role.url or ()]
 
     async def ask(self, bill: Bill, name: str, request: Request, parse: Callable[[str], Result]) -> Result:
         """`parse` raises BadReply for text that will not do. After the last attempt, so does this."""
+        purpose = name, request.purpose
+        try:
+            result = await self._attempts(bill, name, request, parse)
+        except BadReply as bad:
+            self._note_failure(purpose, bill, bad)
+            raise
+        self._failures[purpose] = None
+        return result
+
+    async def _attempts(self, bill: Bill, name: str, request: Request, parse: Callable[[str], Result]) -> Result:
+        topic, said = request.topic, []
         for attempt in range(self.settings.attempts):
             key = reply_key(self.roles[name], request, attempt)
-            topic = fingerprint([picture.hash for picture in request.pictures] or request.parts)
-            reply = await self._logs.once(topic, key, partial(self._send, name, request, attempt, key, topic))
+            send = partial(self._send, name, request, attempt, key, topic)
+            reply = await self._logs.once(topic, key, send)
+            if reply.finish in _CUT and reply.cap < request.max_tokens:
+                reply = await self._logs.once(topic, fingerprint(key, request.max_tokens), send)
             counted = {"calls": 1, "input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
             bill.update({f"{name}/{request.purpose}/{what}": count for what, count in counted.items()})
             try:
-                return parse(_whole_text(reply))
+                return parse(_whole_text(reply, request.with_thinking))
             except BadReply as bad:
                 last = bad.reason, bad.detail
-        raise BadReply(*last)
+                said.append(reply.text)
+        raise BadReply(*last, "\n\n".join(said))
+
+    def _note_failure(self, purpose: tuple[str, str], bill: Bill, bad: BadReply) -> None:
+        """A model that cannot do its job at all is no fault of the data. Each record has a bill of its own."""
+        failed, most = self._failures.setdefault(purpose, []), self.settings.give_up_after
+        if most and failed is not None and not any(bill is other for other in failed):
+            failed.append(bill)
+            if len(failed) >= most:
+                name = purpose[0]
+                raise RunError(
+                    f"The {name} has given no usable reply for its first {most} records ({bad.reason}: {bad.detail}) "
+                    f"Check the model and its server. If you then change the server, set models.{name}.revision, so "
+                    "that it is asked again; models.give_up_after=null goes on as things are."
+                )
 
     async def ask_for(self, bill: Bill, name: str, request: Request, schema: type[Schema]) -> Schema:
         return await self.ask(bill, name, request._replace(schema=schema), partial(_validated, schema))
@@ -108,21 +156,25 @@ class Client:
     async def _send(self, name: str, request: Request, attempt: int, key: str, topic: str) -> Reply:
         service = await self._service(name)
         async with self._loading[_place(service.role)]:
-            return await service.send(await chat_body(service.role, request, attempt, key), topic)
+            reply = await service.send(await chat_body(service.role, request, attempt, key), topic)
+        return reply._replace(cap=request.max_tokens)
 
 
 def _place(role: Role) -> str:
     return " ".join(role.url) if isinstance(role.url, list) else f"{role.url} {role.name} {role.revision}"
 
 
-def _whole_text(reply: Reply) -> str:
-    if reply.finish == "repetition" or is_looping(reply.text):
+def _whole_text(reply: Reply, with_thinking: bool) -> str:
+    text = f"{reply.thinking}</think>{reply.text}" if with_thinking and reply.thinking else reply.text
+    if reply.finish == "repetition" or is_looping(text):
         raise BadReply("loop", "The reply repeats itself.")
     if reply.finish == "content_filter":
         raise BadReply("refused", "The server's content filter stopped the reply.")
-    if reply.finish != "stop":
+    if reply.finish in _CUT:
         raise BadReply("cut_off", f"The reply stopped short, after {reply.output_tokens:,} tokens.")
-    return _THINKING.sub("", reply.text).strip()
+    if with_thinking:
+        return text
+    return (_THINKING.sub("", text) if "</think>" in text else text).strip()
 
 
 def unfenced(text: str, *languages: str) -> str:

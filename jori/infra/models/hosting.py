@@ -6,35 +6,65 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from typing import Any
 
 from jori.infra.errors import UserError
+from jori.infra.gates import together
 from jori.infra.models.vllm import check_vllm, vllm_servers
 from jori.infra.progress import console
 from jori.infra.runner import Hosted, Runner
 from jori.schemas.models import EMBEDDED, VLLM, Role
 
 
+def check_torch(needing: str) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "llguidance"))):
+        raise UserError(f"{needing} needs torch and transformers. In jori's checkout, run: pip install '.[all]'")
+
+
 def check_installed(roles: Mapping[str, Role]) -> None:
     urls = [role.url for role in roles.values()]
-    if EMBEDDED in urls and not all(map(importlib.util.find_spec, ("torch", "transformers", "llguidance"))):
-        raise UserError("url=embedded needs torch and transformers. In jori's checkout, run: pip install '.[all]'")
+    if EMBEDDED in urls:
+        check_torch("url=embedded")
     if VLLM in urls:
         check_vllm()
+
+
+class _Copies:
+    """Each call goes to the copy with the fewest waiting."""
+
+    def __init__(self, copies: list[Hosted]) -> None:
+        self.copies, self.loaded, self._waiting = copies, False, [0] * len(copies)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        place = self._waiting.index(min(self._waiting))
+        self._waiting[place] += 1
+        try:
+            return await self.copies[place].call(method, *arguments)
+        finally:
+            self._waiting[place] -= 1
+
+    def close(self) -> None:
+        for copy in self.copies:
+            copy.close()
 
 
 class Hosting(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        self._embedded: dict[tuple[str | None, str | None], Hosted] = {}
+        self._local: dict[tuple[Any, ...], _Copies] = {}
         self._vllm: Future[dict[str, tuple[str, str]]] | None = None
 
-    async def embedded(self, runner: Runner, role: Role) -> Hosted:
-        if (model := (role.name, role.revision)) not in self._embedded:
-            console.print(f"Loading {role.name}")
-            self._embedded[model] = runner.host("jori.infra.models.embedded:EmbeddedModel", *model)
-            self.callback(self._embedded[model].close)
-        await self._embedded[model].call("__repr__")
-        return self._embedded[model]
+    async def local(self, runner: Runner, copies: int, class_name: str, name: str, *arguments: Any) -> Hosted:
+        """A transformers model in actors, once it has loaded."""
+        if (model := (class_name, name, *arguments)) not in self._local:
+            check_torch(name)
+            console.print(f"Loading {name}")
+            self._local[model] = _Copies([runner.host(*model) for _ in range(copies)])
+            self.callback(self._local[model].close)
+        if not (hosted := self._local[model]).loaded:
+            await together(copy.call("__repr__") for copy in hosted.copies)
+            hosted.loaded = True
+        return hosted
 
     async def vllm(self, roles: Mapping[str, Role], name: str) -> tuple[str, str]:
         """The URL and key of a role's server. All start together, since they may have to share out a GPU."""

@@ -31,7 +31,7 @@ def _answer(status: int, body: bytes, retry_after: float = 0, secret: str | None
         content = parse_leniently(body)
     except (ValueError, RecursionError):
         return Answer(status, None, f"HTTP {status}, without JSON", retry_after)
-    said = content
+    said = content[0] if isinstance(content, list) and content else content
     for name in ("error", "message", "detail"):
         said = said.get(name) or said if isinstance(said, dict) else said
     words = " ".join(said.split()) if isinstance(said, str) else ""
@@ -72,14 +72,21 @@ class HttpReplica(Replica):
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._heard = 0.0
 
-    async def list_models(self) -> Answer:
+    async def lists_for_anyone(self) -> bool:
+        """Whether its list of models says nothing about a key that it may well need."""
+        if self._key:
+            return (await self.list_models(with_key=False)).status == 200
+        return self.url.startswith("https:")
+
+    async def list_models(self, with_key: bool = True) -> Answer:
         try:
-            return await asyncio.wait_for(self._send("GET", "models", None), SECONDS_TO_CONNECT)
+            headers = self._headers if with_key else {}
+            return await asyncio.wait_for(self._send("GET", "models", headers, None), SECONDS_TO_CONNECT)
         except TimeoutError:
             return Answer(UNREACHABLE, None, f"no answer in {SECONDS_TO_CONNECT} seconds")
 
     async def _chat(self, body: bytes) -> Answer:
-        sending = asyncio.create_task(self._send("POST", "chat/completions", body))
+        sending = asyncio.create_task(self._send("POST", "chat/completions", self._headers, body))
         try:
             # A frozen server keeps its connections open, so silence is told from a slow reply by asking.
             while not (await asyncio.wait([sending], timeout=self._patience))[0]:
@@ -90,10 +97,10 @@ class HttpReplica(Replica):
         finally:
             sending.cancel()
 
-    async def _send(self, method: str, path: str, body: bytes | None) -> Answer:
+    async def _send(self, method: str, path: str, headers: dict[str, str], body: bytes | None) -> Answer:
         try:
             async with self._session.request(
-                method, f"{self.url}/{path}", data=body, headers=self._headers, proxy=self._proxy, allow_redirects=False
+                method, f"{self.url}/{path}", data=body, headers=headers, proxy=self._proxy, allow_redirects=False
             ) as response:
                 content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -26,6 +26,8 @@ class Reply(NamedTuple):
     finish: str
     input_tokens: int
     output_tokens: int
+    thinking: str = ""  # where the server sets it apart
+    cap: int = 0  # on its tokens
 
 
 class _Log:
@@ -49,7 +51,8 @@ def _read(path: str) -> dict[str, Reply]:
         for line in storage.read(path).split(b"\n"):
             with suppress(orjson.JSONDecodeError):
                 fields = orjson.loads(line)
-                replies.setdefault(fields["key"], Reply(*map(fields.get, Reply._fields)))
+                key = fields.pop("key")
+                replies.setdefault(key, Reply(**fields))
     return replies
 
 

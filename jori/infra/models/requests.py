@@ -33,6 +33,10 @@ class Picture:
         """For a file that is named by its hash."""
         return cls(re.split(r"[/.]", path)[-2], lambda: in_store(path, storage.read, path))
 
+    @classmethod
+    def of(cls, hash: str, content: bytes) -> "Picture":
+        return cls(hash, lambda: asyncio.sleep(0, content))
+
     async def data_url(self) -> orjson.Fragment:
         async with self._loading:
             if self._url is None:
@@ -49,15 +53,26 @@ class Request(NamedTuple):
     temperature: float = 0.0
     system: str | None = None
     schema: type[BaseModel] | None = None
+    sample: int = 0  # tells apart requests that are sent several times over
+    prefill: str | None = None  # the start of the model's turn, for it to continue
+    with_thinking: bool = False  # whether the reply is wanted with its <think> part
+    about: str | None = None  # requests about one thing share a log and a replica; by default, their pictures
 
     @property
     def pictures(self) -> list[Picture]:
         return [part for part in self.parts if isinstance(part, Picture)]
 
+    @property
+    def topic(self) -> str:
+        return fingerprint(self.about or [picture.hash for picture in self.pictures] or self.parts)
+
 
 def reply_key(role: Role, request: Request, attempt: int) -> str:
+    """The cap on tokens is no part of it, since a reply that ended by itself is the same under any."""
     content = [[part.hash] if isinstance(part, Picture) else part for part in request.parts]
-    return fingerprint(identity(role), content, request.system, _options(request, attempt), attempt)
+    return fingerprint(
+        identity(role), content, request.system, request.prefill, _options(request, attempt), request.sample, attempt
+    )
 
 
 async def chat_body(role: Role, request: Request, attempt: int, key: str) -> dict[str, Any]:
@@ -71,7 +86,11 @@ async def chat_body(role: Role, request: Request, attempt: int, key: str) -> dic
     # Templates of text-only models may not take a list of parts.
     user = content if request.pictures else "\n".join(part["text"] for part in content)
     seed = int(key[:8], 16) >> 1  # some APIs stop at 31 bits
-    body = {"model": role.name, "messages": [*messages, {"role": "user", "content": user}], "seed": seed}
+    turns: list[dict[str, Any]] = [*messages, {"role": "user", "content": user}]
+    body = {"model": role.name, "messages": turns, "seed": seed, "max_completion_tokens": request.max_tokens}
+    if request.prefill:
+        turns.append({"role": "assistant", "content": as_text(request.prefill)})
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
     return {
         name: value for name, value in (body | _options(request, attempt) | role.extra).items() if value is not None
     }
@@ -81,7 +100,6 @@ def _options(request: Request, attempt: int) -> dict[str, Any]:
     """A bad reply would come back the same at the same temperature."""
     warmer = min(request.temperature + _WARMER_A_RETRY * attempt, max(request.temperature, 1.0))
     return {
-        "max_completion_tokens": request.max_tokens,
         "temperature": round(warmer, 2),
         "response_format": request.schema and _response_format(request.schema),
     }

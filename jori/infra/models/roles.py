@@ -7,7 +7,7 @@ from typing import Any
 from yarl import URL
 
 from jori.infra.errors import UserError
-from jori.schemas.models import DEFAULT_CONCURRENCY, EMBEDDED, EMBEDDED_MODEL, VLLM, Models, Role
+from jori.schemas.models import EMBEDDED, EMBEDDED_MODEL, VLLM, Models, Role
 
 
 def choose_roles(models: Models, needed: Sequence[str]) -> dict[str, Role]:
@@ -34,7 +34,6 @@ def api_key(name: str, role: Role) -> str | None:
     if role.api_key_env is None:
         return None
     key = os.environ.get(role.api_key_env, "").strip()
-    # The setting is not quoted, in case it holds the key itself.
     if not key or not key.isascii() or not key.isprintable():
         raise UserError(f"The {name}'s api_key_env must name an environment variable that is set to its API key.")
     return key
@@ -61,7 +60,6 @@ def _filled(models: Models, name: str) -> Role:
         update={
             "url": role.url if role.url in (EMBEDDED, VLLM) else _base_urls(name, role.url),
             "name": role.name or EMBEDDED_MODEL,
-            "concurrency": role.concurrency or models.concurrency or DEFAULT_CONCURRENCY,
         }
     )
 
@@ -83,8 +81,6 @@ def _base_urls(name: str, given: str | list[str]) -> list[str]:
             url = URL(text.strip())
         except ValueError:
             url = URL()
-        if url.user or url.password or url.query:
-            raise UserError(f"The {name}'s url is stored with the run, so it cannot hold a key. Use api_key_env.")
         if url.scheme not in ("http", "https") or not url.host:
             raise UserError(f"The {name}'s url must be embedded, vllm or an address such as http://HOST:8000/v1.")
         urls.add(str(url.with_path(url.path.rstrip("/").removesuffix("/chat/completions") or "/v1")))

@@ -24,18 +24,20 @@ from jori.schemas.models import Role
 _TOO_LONG = re.compile(
     r"context.(length|window|size)|maximum model length|cannot be greater than|too (long|large)", re.I
 )
-_OF_THE_REQUEST = (400, 413, 422)
+_OF_THE_REQUEST = (400, 403, 413, 422)
+_PASSING = (408, 409, 429)
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.25, 8, 300
-_ROUNDS_TO_BLAME = 3
+_ROUNDS_TO_BLAME, _WAITS_TO_OBEY = 3, 5
+_COUNTING = "<think>\nFirst I count to ten: 1, 2, 3, 4,"
 _BUSIER_BY = 4  # requests; beyond that, sharing a prefix is not worth the queue
 
 
 class BadReply(Exception):
     """Costs only the record that was asked about."""
 
-    def __init__(self, reason: str, detail: str) -> None:
+    def __init__(self, reason: str, detail: str, said: str = "") -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        self.reason, self.detail, self.said = reason, detail, said
 
 
 class Service:
@@ -45,8 +47,9 @@ class Service:
         self.name, self.role, self.replicas, self.limits, self.patience = name, role, replicas, limits, patience
         self.calls = 0
         self._down_since: float | None = None
-        self._sound_shapes: set[bytes] = set()
-        self._trying_shape = asyncio.Lock()
+        self._sound_at: dict[bytes, float] = {}  # when each control request that passed was sent
+        self._continues = False
+        self._trying = asyncio.Lock()
 
     async def check(self) -> None:
         """Say within seconds which of the URL, the key and the model's name is wrong."""
@@ -56,33 +59,44 @@ class Service:
         answer = await replica.list_models()
         listed = answer.content.get("data") if isinstance(answer.content, dict) else None
         served = [str(model.get("id")) for model in listed or () if isinstance(model, dict)]
-        if answer.status == 200 and self.role.name in served:
+        is_listed = answer.status == 200 and self.role.name in served
+        if is_listed and not await replica.lists_for_anyone():
             return
         # Not every API lists its models, or all their names; a busy one is left to the run's patience.
         if answer.status not in (UNREACHABLE, 401):
-            hello = {"model": self.role.name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
             try:
-                answer = await asyncio.wait_for(replica.chat(orjson.dumps(hello)), SECONDS_TO_CONNECT)
+                answer = await asyncio.wait_for(replica.chat(self._small("Hi")), SECONDS_TO_CONNECT)
             except TimeoutError:
                 return
-            of_the_model = answer.status == 400 and (served or re.search("model", answer.message, re.I))
-            if _reply(answer) or (answer.status in (400, 422, 429) and not of_the_model) or answer.status >= 500:
+            if _reply(answer) or answer.status in _PASSING or answer.status >= 500:
                 return
-        raise UserError(self._fault(replica, answer, served))
+        raise UserError(self._fault(replica, answer, () if is_listed else served))
+
+    def _small(self, question: str, *turns: dict[str, str], **fields: Any) -> bytes:
+        messages = [{"role": "user", "content": question}, *turns]
+        body = {"model": self.role.name, "messages": messages, "max_completion_tokens": 16, **fields} | self.role.extra
+        return orjson.dumps({name: value for name, value in body.items() if value is not None})
 
     def _fault(self, replica: Replica, answer: Answer, served: Sequence[str] = ()) -> str:
         server, said = f"The {self.name}'s server at {replica.url}", f"({answer.message})"
         if answer.status == UNREACHABLE:
             return f"{server} cannot be reached {said}. Check its url, and that it is running."
-        if answer.status in (401, 403):
+        if answer.status in (401, 403) or re.search("api.?key", answer.message, re.I):
             if self.role.api_key_env:
                 return f"{server} refuses the API key in ${self.role.api_key_env} {said}."
             return (
                 f"{server} wants an API key {said}. Name its variable with --set models.{self.name}.api_key_env=NAME."
             )
-        if served or re.search("model", answer.message, re.I):
+        if served or re.search(
+            "model.*(exist|found|unknown|invalid)|(unknown|invalid|no such).*model", answer.message, re.I
+        ):
             serves = f" It serves: {', '.join(served[:20])}." if served else ""
             return f"{server} has no model with the name {self.role.name!r} {said}.{serves}"
+        if answer.status in _OF_THE_REQUEST:
+            return (
+                f"{server} refuses this kind of request, whatever the data {said}. "
+                f"Change the server's limits, or the request with models.{self.name}.extra."
+            )
         return f"{server} does not answer as a chat API does {said}. Check its url, which usually ends in /v1."
 
     async def send(self, body: dict[str, Any], topic: str) -> Reply:
@@ -90,7 +104,9 @@ class Service:
         async with AsyncExitStack() as held:
             for limit in self.limits:
                 await held.enter_async_context(limit)
-            replica, answer = await self._persist(body, topic, may_be_to_blame=True)
+            if body.get("continue_final_message") and not self._continues:
+                await self._check_continuing(topic)
+            replica, answer = await self._persist(orjson.dumps(body), topic, of_a_record=True)
             if reply := _reply(answer):
                 return reply
             if answer.status in _OF_THE_REQUEST:
@@ -99,19 +115,20 @@ class Service:
                 raise BadReply("too_long" if too_long else "refused", answer.message)
             raise RunError(self._fault(replica, answer))
 
-    async def _persist(self, body: dict[str, Any], topic: str, may_be_to_blame: bool) -> tuple[Replica, Answer]:
+    async def _persist(self, content: bytes, topic: str, of_a_record: bool = False) -> tuple[Replica, Answer]:
         """Tries until the answer is one that waiting cannot change."""
-        content, first_sent, blamed = orjson.dumps(body), time.monotonic(), 0
+        first_sent, blamed = time.monotonic(), 0
         for tries in itertools.count():
             replica = self._choose(topic)
             answer = await self._chat(replica, content)
-            if _reply(answer) or (300 <= answer.status < 500 and answer.status not in (408, 409, 429)):
+            if _reply(answer) or (300 <= answer.status < 500 and answer.status not in _PASSING):
                 return replica, answer
             # A request that alone makes a sound server fail must not hold up every run for ever.
-            if may_be_to_blame and answer.status == 500 and time.monotonic() - first_sent > self.patience:
+            overdue = time.monotonic() - min(first_sent, self._down_since or first_sent) > self.patience
+            if of_a_record and overdue and answer.status != 429:
                 if blamed == _ROUNDS_TO_BLAME:
                     raise BadReply("server_error", answer.message)
-                if _reply(await self._chat(replica, orjson.dumps(_control(body)))):
+                if _reply(await self._chat(replica, _control(content, full_size=True))):
                     blamed += 1
                     continue
             blamed = 0
@@ -138,7 +155,8 @@ class Service:
         at_work = answer.status == 429 and any(now - sent > SECONDS_TO_CONNECT for sent in replica.in_flight)
         if self._down_since is None or at_work:
             self._down_since = now
-        if now - self._down_since > self.patience:
+        asked_for = min(answer.retry_after, _LONGEST_RETRY_AFTER)
+        if now - self._down_since > self.patience + _WAITS_TO_OBEY * asked_for:
             raise RunError(
                 f"The {self.name}'s server at {replica.url} has not answered for {self.patience:g} seconds "
                 f"({answer.message}). Nothing was rejected for it; the same command goes on from here."
@@ -146,48 +164,89 @@ class Service:
         if answer.status == UNREACHABLE and now > replica.shunned_until + 60:
             console.print(f"Waiting for the {self.name}'s server at {replica.url}: {answer.message}")
         wait = min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT, self.patience / 4) * random.uniform(0.5, 1)
-        asked_for = min(answer.retry_after, _LONGEST_RETRY_AFTER)
         replica.shunned_until = now + max(asked_for, _LONGEST_WAIT)
         if all(other.shunned_until > now for other in self.replicas):
             await asyncio.sleep(asked_for + wait)
 
     async def _check_shape(self, body: dict[str, Any], topic: str) -> None:
-        """A refusal is the record's fault only if the server takes the same request with harmless content."""
-        control = _control(body)
-        async with self._trying_shape:
-            if (shape := orjson.dumps(control)) in self._sound_shapes:
-                return
-            replica, answer = await self._persist(control, topic, may_be_to_blame=False)
-            if not _reply(answer):
-                raise RunError(
-                    f"The {self.name}'s server at {replica.url} refuses this kind of request, whatever the data "
-                    f"({answer.message}). Change the server's limits, or the request with models.{self.name}.extra."
-                )
-            self._sound_shapes.add(shape)
+        """A refusal is the record's fault only if the server then takes the same request with harmless content."""
+        control, refused_at = _control(orjson.dumps(body), full_size=False), time.monotonic()
+        async with self._trying:
+            if self._sound_at.get(control, 0) < refused_at:
+                sent = time.monotonic()
+                replica, answer = await self._persist(control, topic)
+                if not _reply(answer):
+                    raise RunError(self._fault(replica, answer))
+                self._sound_at[control] = sent
+
+    async def _check_continuing(self, topic: str) -> None:
+        """A server may ignore the request to continue a turn, and begin a new one without a word."""
+
+        async def counts(continuing: bool, question: str = "Count to ten.") -> Reply:
+            fields = {"continue_final_message": continuing, "add_generation_prompt": not continuing, "temperature": 0}
+            content = self._small(question, {"role": "assistant", "content": _COUNTING}, **fields)
+            replica, answer = await self._persist(content, topic)
+            if reply := _reply(answer):
+                return reply
+            raise RunError(cannot(answer.message) if answer.status in (400, 422) else self._fault(replica, answer))
+
+        def cannot(why: str) -> str:
+            return (
+                f"The {self.name}'s server at {self.replicas[0].url} cannot continue a turn ({why}). It must honour "
+                "continue_final_message, as vLLM and SGLang do, with a chat template that keeps an open <think>."
+            )
+
+        async with self._trying:
+            if not self._continues:
+                continued = await counts(True)
+                said = (continued.thinking + continued.text).strip()
+                if said.startswith("<think>"):
+                    raise RunError(cannot("it begins a new one"))
+                if not said.startswith(
+                    "5"
+                ):  # a weak model need not count well, but its prompt differs from a new turn's
+                    anew, longer = await counts(False), await counts(False, "Count to ten, slowly and with great care.")
+                    if continued.input_tokens == anew.input_tokens < longer.input_tokens:
+                        raise RunError(cannot("it ignores the request to"))
+                self._continues = True
 
 
-def _control(body: dict[str, Any]) -> dict[str, Any]:
-    """The same fields and number of images, with nothing of the record."""
-    Image.new("RGB", (64, 64), "white").save(file := io.BytesIO(), "PNG")
-    white = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def _control(content: bytes, full_size: bool) -> bytes:
+    """The same fields and as many images, with nothing of the record."""
 
-    def harmless(content: str | list[dict[str, Any]]) -> Any:
-        if isinstance(content, str):
+    def white(url: str) -> dict[str, Any]:
+        size = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size if full_size else (64, 64)
+        Image.new("RGB", size, "white").save(file := io.BytesIO(), "PNG")
+        return {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+        }
+
+    def harmless(parts: str | list[dict[str, Any]]) -> Any:
+        if isinstance(parts, str):
             return "Reply briefly."
-        images = [part | {"image_url": {"url": white}} for part in content if "image_url" in part]
-        return [*images, {"type": "text", "text": "Reply briefly."}]
+        return [
+            *(white(part["image_url"]["url"]) for part in parts if "image_url" in part),
+            {"type": "text", "text": "Reply briefly."},
+        ]
 
+    body = orjson.loads(content)
     messages = [message | {"content": harmless(message["content"])} for message in body["messages"]]
-    return body | {"messages": messages} | ({"seed": 0} if "seed" in body else {})
+    return orjson.dumps(body | {"messages": messages} | ({"seed": 0} if "seed" in body else {}))
 
 
 def _reply(answer: Answer) -> Reply | None:
     """None for an error, for what a proxy sends in a server's place, and for a reply that the server gave up on."""
     try:
         choice, usage = answer.content["choices"][0], answer.content.get("usage") or {}
-        text, finish = choice["message"].get("content") or "", str(choice.get("finish_reason"))
+        message = choice["message"]
+        text, thinking = (
+            message.get("content") or "",
+            message.get("reasoning") or message.get("reasoning_content") or "",
+        )
+        finish = "content_filter" if message.get("refusal") else str(choice.get("finish_reason")).lower()
         tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
     except (TypeError, LookupError, AttributeError, ValueError):
         return None
     usable = answer.status == 200 and isinstance(text, str) and finish not in ("abort", "error")
-    return Reply(text, finish, *tokens) if usable else None
+    return Reply(text, finish, *tokens, str(thinking)) if usable else None

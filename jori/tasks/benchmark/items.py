@@ -15,12 +15,13 @@ from jori.tasks.benchmark.reviews import Review, standing
 from jori.tasks.pdf.answering import Recipe
 from jori.tasks.pdf.chunks import chunk_id, chunks_of
 from jori.tasks.pdf.questions import Sitting, kind_of
-from jori.tasks.pdf.records import Attempt, Document, Outcome, Topic, Verdict
+from jori.tasks.pdf.records import Attempt, Document, Outcome, Topic
 from jori.tasks.pdf.rows import Row, question_row, question_signals, verdict_rows
 from jori.tasks.pdf.setup import Setup
 from jori.tasks.prompts import fill
 from jori.tasks.run import Run
 from jori.tasks.text.normal import nfc
+from jori.tasks.verdict import Verdict
 
 STAGES = {"questions": "items", "review": "items"}
 _TABLES = {
@@ -79,18 +80,22 @@ async def write_item(sitting: Sitting, topic: Topic) -> list[Outcome]:
         if len(attempt.answer) > _LONGEST_ANSWER:
             raise BadReply("long_answer", f"An answer of over {_LONGEST_ANSWER} characters cannot be scored.")
         attempt = await sitting.verify(shown, topic.pages, attempt)
-        # An item is asked with its whole document.
-        attempt.problem = attempt.problem or (None if attempt.standalone else "not_standalone")
+        attempt.problem = attempt.problem or needs_its_chunk(attempt)
     except BadReply as bad:
         attempt.problem, detail = bad.reason, bad.detail
     verdict = sitting.failure(attempt, detail) if attempt.problem else None
     return [Outcome(pages=topic.pages, attempts=[attempt], verdict=verdict)]
 
 
+def needs_its_chunk(verified: Attempt) -> str | None:
+    """An item is asked with its whole document."""
+    return None if verified.standalone else "not_standalone"
+
+
 def item_rows(
     setup: Setup, reviews: Mapping[str, list[Review]], document: Document, settled: list[tuple[Topic, Outcome]]
 ) -> Iterator[Row]:
-    shown = [page for page in document.pages if page.image]
+    shown = [page for page in document.pages if not page.verdict]
     asked: dict[str, str] = {}
     for topic, outcome in settled:
         id, attempt, verdict = (

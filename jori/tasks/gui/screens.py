@@ -1,7 +1,7 @@
 """Brings each screenshot together with all its questions, from whatever shards, so that it is decoded once."""
 
 import posixpath
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +20,7 @@ from jori.tasks.gui.profiles import frame_size, read_point
 from jori.tasks.gui.screenshot import Seen, examine
 from jori.tasks.gui.setup import Setup
 from jori.tasks.gui.verdicts import Decision, Point
-from jori.tasks.images.find import locate_files
-from jori.tasks.images.formats import MAX_BYTES
+from jori.tasks.images.find import locate_rows
 from jori.tasks.row_groups import RowGroup, load_rows
 from jori.tasks.run import Run
 from jori.tasks.shards import values_at, with_columns
@@ -29,7 +28,6 @@ from jori.tasks.shards import values_at, with_columns
 PROBE_SAMPLES = 200
 _AUDITED = 2**64 // 20
 _ROWS_A_PARTITION, _MOST_PARTITIONS = 16_000, 4096
-_FOUND = ("path", "file", "problem")
 _SENT = (
     "key",
     "draw",
@@ -176,15 +174,15 @@ def _send(
         fresh=np.isin(keys >> np.uint64(32), fresh),
         **given,
         bucket=buckets,
-        root=rows["image_root"],
-        reference=references,
+        image_root=rows["image_root"],
+        images=rows["images"],
     )
     checked = Counter(rows["dataset"].filter(rows["unchecked"].is_null()).to_pylist())
     return scatter(scratch, table, buckets // (memory.BUCKETS // count), count), checked
 
 
 def _prepare(output: str, scratch: str, setup: Setup, bounds: Mapping[str, int], own: Range, sent: Inbox) -> Partition:
-    table = _located(gather(sent))
+    table = locate_rows(gather(sent))
     known = memory.recall(output, own)
     screens = _screens(table, known)
     unopened = [screen for screen in screens if screen.known is None]
@@ -207,28 +205,10 @@ def _examined(screen: Screen) -> Seen:
     return examine(storage.read(str(screen.path)))[0]
 
 
-def _located(table: pa.Table) -> pa.Table:
-    """With each sample's `path`, `file` and `problem`."""
-    named = list(zip(table["root"].to_pylist(), table["reference"].to_pylist(), strict=True))
-    by_root = defaultdict(set)
-    for root, reference in named:
-        by_root[root].add(reference)
-    found: dict[tuple[str, str], tuple[str | None, str, str | None]] = {}
-    for root, references in by_root.items():
-        for reference, file in locate_files(root, references).items():
-            if isinstance(file, str):
-                found[root, reference] = None, f"{root}/{reference} {file}", file
-            else:
-                too_large = f"over_{MAX_BYTES >> 20}_mib" if file.size > MAX_BYTES else None
-                found[root, reference] = file.path, f"{file.path} {file.stamp}", too_large
-    columns = {name: pa.array([found[one][place] for one in named], pa.string()) for place, name in enumerate(_FOUND)}
-    return with_columns(table.drop_columns(["root", "reference"]), **columns)
-
-
 def _screens(table: pa.Table, known: Mapping[str, Known]) -> list[Screen]:
     screens: dict[str, Screen] = {}
     questions = map(Question._make, zip(*table.select(Question._fields).to_pydict().values(), strict=True))
-    places = zip(*table.select(["bucket", *_FOUND]).to_pydict().values(), strict=True)
+    places = zip(*table.select(["bucket", "path", "file", "image_problem"]).to_pydict().values(), strict=True)
     for question, (bucket, path, file, problem) in zip(questions, places, strict=True):
         if file not in screens:
             unusable = problem and Known(bucket, Seen(None, None, None, None, None, problem), {})

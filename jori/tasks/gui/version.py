@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from jori.infra.models.hosting import check_installed
 from jori.infra.models.roles import identities
 from jori.schemas.gui import GuiSettings
 from jori.schemas.manifest import Estimate, Manifest
-from jori.tasks.asking import check_servers, scaled, usage
+from jori.tasks.asking import check_servers_for_new_input, scaled, usage
 from jori.tasks.gui.predictions import find_predictions
 from jori.tasks.gui.reading import reading_recipe
 from jori.tasks.gui.report import write_report
@@ -23,11 +22,8 @@ from jori.tasks.shards import Measured, measure_source, peek_at_source
 def check_input(run: Run[GuiSettings]) -> None:
     setup = set_up(run.settings)
     find_predictions(run, setup)
-    check_installed(setup.roles)
     peek_at_source(run, reading_recipe(run), even_unchanged=True)
-    # With the same input, stored replies may do; each server is then checked when it is first needed.
-    if run.previous is None or run.previous.inputs != run.source.stamps:
-        check_servers(run, setup.roles)
+    check_servers_for_new_input(run, setup.roles)
 
 
 def read_samples(run: Run[GuiSettings]) -> Measured:

@@ -5,12 +5,14 @@ import functools
 import os
 import posixpath
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from stat import S_ISLNK, S_ISREG
 from typing import NamedTuple
 from urllib.parse import unquote
 
+import pyarrow as pa
 import xxhash
 
 from jori.infra import storage
@@ -70,6 +72,26 @@ def locate_files(root: str, references: Collection[str]) -> dict[str, storage.Fi
         return "missing"
 
     return dict(zip(references, storage.overlapped(root, locate, references), strict=True))
+
+
+def locate_rows(table: pa.Table) -> pa.Table:
+    """Adds the `path`, `file` (with its stamp) and `image_problem` of each row's one image, under its `image_root`."""
+    roots, images = table["image_root"].to_pylist(), table["images"].to_pylist()
+    named = [(root, own[0]) if own else None for root, own in zip(roots, images, strict=True)]
+    by_root = defaultdict(set)
+    for root, reference in filter(None, named):
+        by_root[root].add(reference)
+    found: dict[tuple[str, str] | None, tuple[str | None, ...]] = {None: (None, None, None)}
+    for root, references in by_root.items():
+        for reference, file in locate_files(root, references).items():
+            if isinstance(file, str):
+                found[root, reference] = None, f"{root}/{reference} {file}", file
+            else:
+                problem = _too_large(None).problem if file.size > MAX_BYTES else None
+                found[root, reference] = file.path, f"{file.path} {file.stamp}", problem
+    for place, name in enumerate(("path", "file", "image_problem")):
+        table = table.append_column(name, pa.array([found[one][place] for one in named], pa.string()))
+    return table
 
 
 def find_files(root: str, references: Collection[str], known: Mapping[str, Look]) -> dict[str, Look]:

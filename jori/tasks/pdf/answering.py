@@ -110,7 +110,7 @@ def _write(setup: Setup, how: str, recipe: Recipe, group: Group, place: Place) -
         said = (
             text for _, one in settled for each in one.attempts for text in (each.question, each.answer, each.check)
         )
-        if verdict := shown_numbers(filter(None, said), setup.settings.pii.reject):
+        if verdict := shown_numbers("\n\n".join(filter(None, said)), setup.settings.pii.reject, "A question on it"):
             document, settled = Document(id=document.id, source_file=document.source_file, verdict=verdict), []
         for table, row in [*document_rows(setup, document), *recipe.rows(document, settled)]:
             rows[table].append(row)

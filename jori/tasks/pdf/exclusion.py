@@ -12,8 +12,9 @@ from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.pdf import ExcludeSettings
 from jori.schemas.tables import PERMUTATIONS
-from jori.tasks.pdf.records import Document, Verdict
+from jori.tasks.pdf.records import Document
 from jori.tasks.pdf.staging import signature
+from jori.tasks.verdict import Verdict
 
 _MOST_DOCUMENTS = 100_000
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from jori.infra import gates, storage
+from jori.infra import storage
+from jori.infra.gates import Gate
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.service import BadReply
 from jori.infra.progress import progress
-from jori.schemas.manifest import Gate
+from jori.schemas.manifest import Scoring
 from jori.schemas.pdf import EduSettings, PdfSettings
 from jori.tasks.asking import converse
 from jori.tasks.pdf.chunks import chunks_of, excerpt
@@ -25,7 +26,7 @@ from jori.tasks.run import Run
 
 
 class Gates(NamedTuple):
-    by_language: dict[str, Gate]
+    by_language: dict[str, Scoring]
     bill: Bill
 
 
@@ -76,7 +77,7 @@ def choose_gates(run: Run[PdfSettings], setup: Setup, version: str, groups: Sequ
         zip(sources, run.runner.map("scorer", train_scorer, [rows[name] for name in sources]), strict=True)
     )
     for language in sorted(counts):
-        gate = Gate(
+        gate = Scoring(
             language=language, scored_by="writer", why=f"There are too few to train a scorer: {counts[language]:,}."
         )
         if language in given:
@@ -122,11 +123,11 @@ async def _label_all(setup: Setup, bill: Bill, samples: list[_Sample], client: C
             advance()
 
     with progress("labels", len(samples), "chunks") as advance:
-        return await gates.Gate(client.window).map(one, samples)
+        return await Gate(client.window).map(one, samples)
 
 
 def gated_topics(
-    output: str, settings: PdfSettings, by_language: Mapping[str, Gate], document: Document
+    output: str, settings: PdfSettings, by_language: Mapping[str, Scoring], document: Document
 ) -> list[Topic]:
     chunks, least = chunks_of(document, settings.chunks.max_pages), settings.edu.min_score
     gate = by_language.get(document.language)

@@ -16,8 +16,9 @@ from jori.schemas.pdf import DocumentSettings
 from jori.schemas.tables import SIGNATURE
 from jori.tasks.dedup.partitioned import Entrants, enter, find_duplicates, partitions_factor
 from jori.tasks.pdf.exclusion import excluded
-from jori.tasks.pdf.records import Document, Verdict
+from jori.tasks.pdf.records import Document
 from jori.tasks.shards import ROWS_A_TASK
+from jori.tasks.verdict import Verdict
 
 _USUAL_DOCUMENTS, _MOST_DOCUMENTS, _MOST_PAGES = 256, 1024, 10_000
 _ENTRANTS = pa.schema(

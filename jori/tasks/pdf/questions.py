@@ -9,10 +9,11 @@ from jori.infra.models.requests import Picture, Request
 from jori.infra.models.service import BadReply
 from jori.schemas.pdf import BasicType, ReasoningType
 from jori.tasks.pdf.chunks import even_chunks, excerpt, page_label, tagged
-from jori.tasks.pdf.records import Attempt, Document, Outcome, Topic, Verdict
+from jori.tasks.pdf.records import Attempt, Document, Outcome, Topic
 from jori.tasks.pdf.setup import Setup
 from jori.tasks.prompts import fill
 from jori.tasks.text.normal import nfc
+from jori.tasks.verdict import Verdict
 
 _WRITING_TEMPERATURE = 0.7
 _UNKNOWN = {"ko": "알 수 없음", "en": "unknown"}

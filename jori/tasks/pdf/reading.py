@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 
@@ -19,15 +19,21 @@ from jori.infra.runner import shares
 from jori.tasks.asking import converse
 from jori.tasks.pdf import staging
 from jori.tasks.pdf.language import language_of
-from jori.tasks.pdf.records import Document, Metadata, Page, Verdict
+from jori.tasks.pdf.records import Document, Metadata, Page
 from jori.tasks.pdf.setup import Setup
 from jori.tasks.prompts import fill, named
 from jori.tasks.readers.records import Part
 from jori.tasks.run import Run
 from jori.tasks.text.normal import nfc
+from jori.tasks.verdict import Verdict
 
 _TURN = re.compile(r"\W*ROTATE (90|180|270)\W*")
 _BLANK = re.compile(r"\W*BLANK PAGE\W*")
+_REFUSAL = re.compile(
+    r"(?=(?:I['’]m |I am )?(?:sorry|unable)|I (?:can['’]t|cannot)|죄송)"
+    r"(?=.{0,300}(?:assist|help|transcribe|process|도와|옮겨|처리|변환)).{0,300}",
+    re.IGNORECASE | re.DOTALL,
+)
 _PAGES_A_CHECK = 20_000
 _METADATA_TOKENS = 2048
 
@@ -85,15 +91,18 @@ class _Reading:
         async def read(job: tuple[str, Part]) -> tuple[str, cache.Entry]:
             key, part = job
             folder = f"{self.run.scratch}/{key}"
-            document = await self.read(folder, part)
-            entry = await self.client.compute(staging.finish, self.run.output, folder, self.settings, key, document)
+            said: dict[int, str] = defaultdict(str)
+            document = await self.read(folder, part, said)
+            entry = await self.client.compute(
+                staging.finish, self.run.output, folder, self.settings, key, document, said
+            )
             advance()
             return key, entry
 
         with progress("markdown", len(wanted), "documents") as advance:
             return dict(await Gate(self.client.window + self.run.runner.in_flight).map(read, wanted))
 
-    async def read(self, folder: str, part: Part) -> Document:
+    async def read(self, folder: str, part: Part, said: dict[int, str]) -> Document:
         """A document is drawn whole first, so that no call is spent on one that is then refused."""
         document = Document(id=part.name, source_file=part.names[0])
         draw = partial(self.client.compute, staging.draw, folder, self.settings, part)
@@ -111,9 +120,10 @@ class _Reading:
         async def read_page(pair: tuple[Page, str]) -> Page:
             page, language = pair
             if page.image and page.markdown is None:
-                page = await self.transcribe(document.bill, folder, page, self.language(language))
+                page, said[page.number] = await self.transcribe(document.bill, folder, page, self.language(language))
             if page.number == opening:
                 document.metadata = await self.describe(document.bill, folder, page)
+                said[page.number] += "\n\n".join(["", *dict(document.metadata or ()).values()])
             return page
 
         document.pages = await self.asking.map(read_page, drawn)
@@ -122,7 +132,9 @@ class _Reading:
     def language(self, guessed: str) -> str:
         return guessed if self.settings.language == "auto" else self.settings.language
 
-    async def transcribe(self, bill: Bill, folder: str, drawn: Page, language: str) -> Page:
+    async def transcribe(self, bill: Bill, folder: str, drawn: Page, language: str) -> tuple[Page, str]:
+        """Also gives what the reader said."""
+
         async def ask(page: Page, may_turn: bool) -> str:
             sideways = fill(self.setup.prompts, "sideways", language) if may_turn else ""
             prompt = fill(self.setup.prompts, "markdown", language, sideways=sideways).strip()
@@ -143,8 +155,9 @@ class _Reading:
             if _TURN.fullmatch(text):
                 raise BadReply("not_upright", "The reader finds the page upright in no position.")
         except BadReply as bad:
-            return drawn.model_copy(update={"verdict": Verdict(stage="pages", reason=bad.reason, detail=bad.detail)})
-        return page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"})
+            verdict = Verdict(stage="pages", reason=bad.reason, detail=bad.detail)
+            return drawn.model_copy(update={"verdict": verdict}), bad.said
+        return page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"}), text
 
     async def describe(self, bill: Bill, folder: str, page: Page) -> Metadata | None:
         prompt = fill(self.setup.prompts, "metadata", self.language(language_of(page.markdown or "")))
@@ -161,4 +174,6 @@ def _picture(folder: str, page: Page) -> Picture:
 def _markdown(reply: str) -> str:
     if not reply:
         raise BadReply("empty_reply", "The reader said nothing about a page that is not blank.")
+    if _REFUSAL.fullmatch(reply):
+        raise BadReply("refused", "The reader declines to transcribe the page.")
     return nfc(unfenced(reply.replace("\r\n", "\n"), "markdown", "md"))

@@ -5,16 +5,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-
-class Verdict(BaseModel):
-    """Why a record is rejected."""
-
-    stage: str
-    reason: str
-    value: float | None = None
-    threshold: float | None = None
-    duplicate_of: str | None = None
-    detail: str | None = None
+from jori.tasks.verdict import Verdict
 
 
 class Page(BaseModel):

@@ -6,14 +6,15 @@ from pydantic import BaseModel
 
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import BenchmarkSettings, DocumentSettings, PdfSettings
-from jori.tasks.benchmark.items import item_rows, item_topics
+from jori.tasks.benchmark.items import item_rows, item_topics, needs_its_chunk
 from jori.tasks.benchmark.reviews import read_reviews
 from jori.tasks.ledger import Reasons
 from jori.tasks.pdf.chunks import chunks_of
 from jori.tasks.pdf.gate import gated_topics
 from jori.tasks.pdf.questions import first_problem, too_low
-from jori.tasks.pdf.records import Attempt, Document, Outcome, Verdict
+from jori.tasks.pdf.records import Attempt, Document, Outcome
 from jori.tasks.pdf.setup import Setup, roles_of
+from jori.tasks.verdict import Verdict
 
 _UNKNOWN = {
     "new": "Documents that now stay, but were never asked about: {count:,}. Their {unit} are counted as {passing}.",
@@ -139,7 +140,7 @@ class Replay:
 
     def _item_outcome(self, row: Stored) -> Outcome:
         (attempt,) = row.attempts or []
-        problem = self._problem(attempt, row.pages) or (None if attempt.standalone else "not_standalone")
+        problem = self._problem(attempt, row.pages) or needs_its_chunk(attempt)
         verdict = Verdict(stage="questions", reason=problem) if problem else None
         return Outcome(pages=row.pages, attempts=[attempt], verdict=verdict)
 

@@ -10,10 +10,11 @@ from jori.schemas.steps import PiiTokens
 from jori.tasks.asking import exchange
 from jori.tasks.ledger import Reasons
 from jori.tasks.pdf.chunks import chunk_id, page_id, page_label
-from jori.tasks.pdf.records import Document, Outcome, Page, Topic, Verdict
+from jori.tasks.pdf.records import Document, Outcome, Page, Topic
 from jori.tasks.pdf.setup import Setup
 from jori.tasks.pii.record import excerpt
 from jori.tasks.prompts import fill_one_of
+from jori.tasks.verdict import Verdict
 
 Row = tuple[str, dict[str, Any]]  # its table, and its columns
 _TOKENS = PiiTokens().model_dump()
@@ -79,7 +80,7 @@ def document_rows(setup: Setup, document: Document) -> Iterator[Row]:
             | described
             | {
                 "page_count": len(document.pages),
-                "images": [page.image for page in document.pages],
+                "images": [None if page.verdict else page.image for page in document.pages],
             },
         )
 

@@ -4,6 +4,7 @@ Page images wait in the run's scratch folder, and move to OUTPUT/images only onc
 personal data.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import xxhash
@@ -13,8 +14,9 @@ from jori.schemas.pdf import DocumentSettings
 from jori.tasks.pdf import render
 from jori.tasks.pdf.language import language_of
 from jori.tasks.pdf.numbers import shown_numbers
-from jori.tasks.pdf.records import Document, Page, Verdict
+from jori.tasks.pdf.records import Document, Page
 from jori.tasks.readers.records import BadRow, Part
+from jori.tasks.verdict import Verdict
 
 STEP = "pages"
 PAGES_A_TASK = 4
@@ -29,7 +31,7 @@ class Drawn(NamedTuple):
 
 def warm_up() -> None:
     render.warm_up()
-    shown_numbers(["900101-1234567"], ["resident"])
+    shown_numbers("900101-1234567", ["resident"], "")
     signature("가 a")
 
 
@@ -39,10 +41,15 @@ def draw(folder: str, settings: DocumentSettings, part: Part, first: int) -> Dra
     except BadRow as bad:
         return Drawn(0, [], [], Verdict(stage="read", reason=bad.reason, detail=bad.detail))
     # What the text layer gives away is never sent to a model.
-    if verdict := shown_numbers((page.text for page in rendered.pages), settings.pii.reject):
+    if verdict := _first_shown(settings, {page.number: page.text for page in rendered.pages}):
         return Drawn(0, [], [], verdict)
     pages = storage.overlapped(folder, lambda page: _waiting(folder, page), rendered.pages)
     return Drawn(rendered.page_count, pages, [language_of(page.text) for page in rendered.pages])
+
+
+def _first_shown(settings: DocumentSettings, texts: Mapping[int, str]) -> Verdict | None:
+    found = (shown_numbers(text, settings.pii.reject, f"Page {number}") for number, text in texts.items())
+    return next(filter(None, found), None)
 
 
 def _waiting(folder: str, drawn: render.RenderedPage) -> Page:
@@ -80,10 +87,12 @@ def count_pages(settings: DocumentSettings, part: Part) -> int:
         return 0
 
 
-def finish(output: str, folder: str, settings: DocumentSettings, key: str, document: Document) -> cache.Entry:
+def finish(
+    output: str, folder: str, settings: DocumentSettings, key: str, document: Document, said: Mapping[int, str]
+) -> cache.Entry:
+    """`said` is all that the reader said of each page, whether or not it could be used."""
     text = document.text
-    described = document.metadata.model_dump().values() if document.metadata else ()
-    if verdict := document.verdict or shown_numbers([text, *described], settings.pii.reject):
+    if verdict := document.verdict or _first_shown(settings, dict(sorted(said.items()))):
         document = Document(id=document.id, source_file=document.source_file, verdict=verdict, bill=document.bill)
     else:
         document.language = language_of(text) if settings.language == "auto" else settings.language
