@@ -58,6 +58,16 @@ FLOWS = {
         "jori.tasks.gui.sources:find_datasets",
         "jori.tasks.gui.setup:PROMPTS",
     ),
+    "reasoning": Flow(
+        "jori.schemas.reasoning:ReasoningSettings",
+        "jori.tasks.reasoning.version:check_input",
+        "jori.tasks.reasoning.version:warm_up",
+        "jori.flows.reasoning:reasoning",
+        "jori.tasks.reasoning.setup:all_rules",
+        "jori.tasks.reasoning.tune:forecast",
+        "jori.tasks.reasoning.sources:find_photo_files",
+        "jori.tasks.reasoning.setup:PROMPTS",
+    ),
 }
 
 

@@ -1,0 +1,136 @@
+"""The solver's short chains of thought, and the long ones that the thinker makes of them."""
+
+import itertools
+import re
+from contextlib import suppress
+
+from pydantic import BaseModel, Field
+
+from jori.infra.gates import together
+from jori.infra.models.requests import Picture
+from jori.infra.models.service import BadReply
+from jori.tasks.choices import read_choice
+from jori.tasks.prompts import Prompts, fill, fill_one_of
+from jori.tasks.reasoning.desk import Desk
+from jori.tasks.reasoning.leaks import leak_in
+from jori.tasks.reasoning.records import LETTERS, Behaviours, Problem, Thought, Trace
+from jori.tasks.text.normal import nfc
+from jori.tasks.verdict import Verdict
+
+_TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
+_END_OF_THINKING = re.compile(r"</think>|(?=<answer>)", re.IGNORECASE)
+_FAULTS = {
+    "restarted": "The thinker began a new turn instead of continuing.",
+    "no_answer": "It ends in no option.",
+    "nothing_added": "The thinker answered without thinking on.",
+    "wrong": "It ends in a wrong answer.",
+    "mentions_caption": "It speaks of a caption that the student will not see.",
+    "mentions_box": "It speaks of a box that the student will not see.",
+}
+_FEWEST_ADDED_CHARS = 20
+_TRACES_MEASURED = 2  # of an image
+
+
+class Counted(BaseModel):
+    subgoals: int = Field(ge=0, le=1000)
+    verification: int = Field(ge=0, le=1000)
+    backtracking: int = Field(ge=0, le=1000)
+
+
+def students_prompt(prompts: Prompts, language: str, problem: Problem) -> str:
+    return fill(prompts, "solve", language, problem=problem.text)
+
+
+def as_reply(thought: Thought) -> str:
+    return f"<think>\n{thought.think}\n</think>\n<answer>{LETTERS[thought.choice or 0]}</answer>"
+
+
+def _split(reply: str, problem: Problem) -> tuple[str, int | None]:
+    """Its thinking, and the option that it ends in. A letter that it only weighs while thinking is no answer."""
+    thinking, *rest = _END_OF_THINKING.split(nfc(reply), maxsplit=1)
+    return _TAG.sub("", thinking).rstrip(), read_choice(rest[0] if rest else reply, problem.options)
+
+
+async def roll_out(desk: Desk, problem: Problem) -> None:
+    """The solver gets what the student will: the image and the question."""
+    settings = desk.setup.settings.rollouts
+    parts: list[str | Picture] = [desk.picture, students_prompt(desk.setup.prompts, desk.study.language, problem)]
+    request = desk.request("rollout", parts, settings.max_tokens, settings.temperature)._replace(with_thinking=True)
+
+    async def one(sample: int) -> Thought:
+        with suppress(BadReply):
+            reply = await desk.client.ask(desk.study.bill, "solver", request._replace(sample=sample), str)
+            think, choice = _split(reply, problem)
+            return Thought(think=think.strip(), choice=choice)
+        return Thought(think="", choice=None)
+
+    thoughts = await together(map(one, range(settings.count)))
+    answered = [thought for thought in thoughts if thought.choice is not None]
+    problem.solve_rate = rate = sum(thought.choice == problem.right for thought in answered) / len(thoughts)
+    if not answered:
+        problem.solve_rate = None
+        problem.verdict = Verdict(stage="rollouts", reason="no_answer", detail="No rollout ends in an option.")
+    elif settings.max_solve_rate is not None and rate > settings.max_solve_rate:
+        problem.verdict = Verdict(stage="rollouts", reason="too_easy", value=rate, threshold=settings.max_solve_rate)
+    else:
+        sound = (
+            one for one in answered if len(one.think) >= _FEWEST_ADDED_CHARS and not leak_in(one.think, problem.text)
+        )
+        problem.thoughts = list({thought.think: thought for thought in sound}.values())
+
+
+async def expand(desk: Desk, problem: Problem) -> None:
+    """Wrong chains come first: putting one right is what teaches backtracking."""
+    wrong, right = (
+        [one for one in problem.thoughts if (one.choice == problem.right) is good] for good in (False, True)
+    )
+    by_turns = list(filter(None, itertools.chain(*itertools.zip_longest(wrong, right))))
+    problem.traces = await together(
+        _continued(desk, problem, one) for one in by_turns[: desk.setup.settings.traces.per_problem]
+    )
+
+
+async def _continued(desk: Desk, problem: Problem, short: Thought) -> Trace:
+    settings, rng = desk.setup.settings.traces, desk.rng("cue", short.think)
+    trace = Trace(
+        short=short, cue=fill_one_of(desk.setup.prompts, "cues", desk.study.language, rng.getrandbits(32)).strip()
+    )
+    opening = short.think + "." * short.think[-1].isalnum() + rng.choice([" ", "\n\n"]) + trace.cue
+    request = desk.request(
+        "expansion", [desk.prompt("think", problem=problem.text)], settings.max_tokens, settings.temperature
+    )
+    try:
+        request = request._replace(prefill=f"<think>\n{opening}", with_thinking=True)
+        reply = await desk.client.ask(desk.study.bill, "thinker", request, str)
+    except BadReply as bad:
+        trace.verdict = Verdict(stage="traces", reason=bad.reason, detail=bad.detail)
+        return trace
+    added, choice = _split(reply, problem)
+    # Some servers trim the space that the continuation starts with.
+    trace.long = Thought(think=opening + " " * added[:1].isalnum() + added, choice=choice)
+    faults = [
+        reply.lstrip().lower().startswith("<think>") and "restarted",
+        leak_in(added, problem.text),
+        choice is None and "no_answer",
+        len(added.strip()) < _FEWEST_ADDED_CHARS and "nothing_added",
+        choice != problem.right and "wrong",
+    ]
+    if fault := next(filter(None, faults), None):
+        trace.verdict = Verdict(stage="traces", reason=fault, detail=_FAULTS[fault])
+    return trace
+
+
+async def measure_behaviours(desk: Desk) -> None:
+    async def count(thought: Thought) -> Behaviours:
+        counted = await desk.write("measure", desk.prompt("behaviours", trace=thought.think), Counted, 0)
+        return Behaviours(**counted.model_dump())
+
+    async def label(trace: Trace) -> None:
+        with suppress(BadReply):
+            trace.short_behaviours, trace.long_behaviours = (
+                await count(trace.short),
+                await count(trace.long or trace.short),
+            )
+
+    kept = [trace for problem in desk.study.problems for trace in problem.traces if not trace.verdict]
+    await together(map(label, desk.rng("behaviours").sample(kept, min(len(kept), _TRACES_MEASURED))))
