@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,12 +47,27 @@ class _Seen(NamedTuple):
     examples: dict[str, str]
 
 
-def survey_images(run: Run, measured: Measured, rules: Sequence[Rule], settings: ImageSettings) -> Survey:
+class _Job(NamedTuple):
+    shard: Shard
+    key: str
+    entry: cache.Entry | None
+    only: np.ndarray | None
+
+
+def survey_images(
+    run: Run,
+    measured: Measured,
+    rules: Sequence[Rule],
+    settings: ImageSettings,
+    only: Mapping[int, np.ndarray] | None = None,
+) -> Survey:
+    """`only` narrows it to some rows, by the number of their shard and their places in it."""
     root = storage.absolute(settings.root) if settings.root else run.source.root
     entries = cache.finished(run.output, "images")
-    keys = {shard: fingerprint(shard.signals, root) for shard in measured.shards if shard.images}
-    jobs = [(shard, key, entries.get(key)) for shard, key in keys.items()]
-    tasks = shares(jobs, lambda job: job[0].images + 20, _IMAGES_A_TASK, run.runner.workers)
+    shards = [shard for shard in measured.shards if shard.images and (only is None or shard.number in only)]
+    keys = {shard: fingerprint(shard.signals, root) for shard in shards}
+    jobs = [_Job(shard, key, entries.get(key), only[shard.number] if only else None) for shard, key in keys.items()]
+    tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_A_TASK, run.runner.workers)
     results = run.runner.map("images", partial(_survey, run.output, root, rules, settings), tasks)
     seen = dict(zip(keys, (one for result in results for one in result), strict=True))
 
@@ -68,18 +83,12 @@ def survey_images(run: Run, measured: Measured, rules: Sequence[Rule], settings:
     )
 
 
-def _survey(
-    output: str,
-    root: str,
-    rules: Sequence[Rule],
-    settings: ImageSettings,
-    jobs: list[tuple[Shard, str, cache.Entry | None]],
-) -> list[_Seen]:
-    def survey_shard(job: tuple[Shard, str, cache.Entry | None]) -> _Seen:
+def _survey(output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]) -> list[_Seen]:
+    def survey_shard(job: _Job) -> _Seen:
         return _survey_shard(output, root, rules, settings, *job)
 
     # Small shards wait on the store more than they work. With downloads, side by side would lift the limit a host.
-    if settings.download or max(shard.images for shard, _, _ in jobs) > 20:
+    if settings.download or max(job.shard.images for job in jobs) > 20:
         return [survey_shard(job) for job in jobs]
     return storage.overlapped(output, survey_shard, jobs)
 
@@ -92,9 +101,11 @@ def _survey_shard(
     shard: Shard,
     key: str,
     entry: cache.Entry | None,
+    only: np.ndarray | None,
 ) -> _Seen:
     signals = cache.get(output, shard.signals)
     rows = np.flatnonzero(passing(signals, rules))
+    rows = rows if only is None else np.intersect1d(rows, only)
     lists = signals["images"].take(rows).combine_chunks()
     rows = rows[lists.value_parent_indices().to_numpy()].tolist()
     images = lists.flatten().to_pylist()

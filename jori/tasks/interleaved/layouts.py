@@ -22,10 +22,10 @@ _OWN_IMAGE_INFO = {field.name for field in IMAGE_INFO}
 
 
 def read_id(fields: dict[str, Any], columns: ColumnSettings) -> str | None:
-    return _as_id(pop_field(dict(fields), columns.id))
+    return as_id(pop_field(dict(fields), columns.id))
 
 
-def _as_id(value: Any) -> str | None:
+def as_id(value: Any) -> str | None:
     if isinstance(value, dict) and len(value) == 1:
         value = next((value[name] for name in _MONGO_IDS if name in value), value)
     if isinstance(value, float):  # pandas turns a column of integers with a gap into floats and NaN
@@ -38,7 +38,7 @@ def _as_id(value: Any) -> str | None:
 def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
     """The fields that no layout reads become the metadata."""
     rest = dict(fields)
-    if isinstance(id := pop_field(rest, columns.id), dict | list) and _as_id(id) is None:
+    if isinstance(id := pop_field(rest, columns.id), dict | list) and as_id(id) is None:
         rest = dict(fields)  # no use as an id, so it is carried
     blocks = _blocks(rest, columns)
     if blocks is None:
@@ -108,7 +108,7 @@ def _url(rest: dict[str, Any], *names: str) -> str | None:
     return None
 
 
-def _picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
+def read_picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
     """An image is a reference, a data URI, the file's bytes, or an object that holds one of those."""
     url = None
     own = metadata if isinstance(metadata, dict) and metadata.keys() == _OWN_IMAGE_INFO else None
@@ -165,7 +165,7 @@ def _parallel_lists(texts: Any, rest: dict[str, Any], columns: ColumnSettings) -
         if text is not None:
             blocks.append(_text(text, columns.texts))
         if image:
-            blocks.append(_picture(image, about.get(place), alts.get(place)))
+            blocks.append(read_picture(image, about.get(place), alts.get(place)))
     return blocks
 
 
@@ -183,7 +183,7 @@ def _mmc4(sentences: Any, rest: dict[str, Any]) -> list[Block]:
         content = about.pop("image_base64", None)
         content = about.pop("bytes", None) or content
         image = {"bytes": content} if content else info.get("image_name") or url or ""
-        before.setdefault(place, []).append(_picture(image, about)._replace(url=url))
+        before.setdefault(place, []).append(read_picture(image, about)._replace(url=url))
     blocks: list[Block] = []
     for start, end in itertools.pairwise(sorted({0, *before, len(sentences)})):
         blocks += [*before.get(start, ()), " ".join(sentences[start:end])]
@@ -205,7 +205,7 @@ def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[P
         pop_field(rest, columns.alts)
     else:
         alts = [None] * len(images)
-    yield from (_picture(image, None, alt) for image, alt in zip(images, alts, strict=True) if image)
+    yield from (read_picture(image, None, alt) for image, alt in zip(images, alts, strict=True) if image)
     others = []
     for media in rest.pop("media") if isinstance(rest.get("media"), list) else ():
         if isinstance(media, dict) and media.get("type") == 0:
@@ -213,7 +213,7 @@ def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[P
             media["bytes"] = media.pop("media_bytes", None)
             if media.get("offset") is not None:  # then its path names a pack of many images
                 media["pack"] = media.pop("path", None)
-            yield _picture(media)
+            yield read_picture(media)
         else:
             others.append(media)
     if others:
