@@ -36,7 +36,7 @@ _DOUBT = re.compile(
 )
 _LINE_LABEL = re.compile(r"^[ *(-]{0,6}(?:Option )?([A-Z])[.):]", re.MULTILINE)
 _SECOND_PICK = re.compile(
-    r"[\W_]{0,8}[A-Z][\W_]{0,8}(?:,|\b(?:or|and)\b|또는|혹은|아니면|이?나)(?: maybe| perhaps| possibly)?[ *]{0,4}"
+    r"[\W_]{0,8}[A-Z][\W_]{0,8}(?:,|\b(?:or|and)\b|또는|혹은|아니면|이?나|(?=\())(?: maybe| perhaps| possibly)?[ *]{0,4}"
     rf"{_LABEL}(?! [a-z])"
 )
 _LONGEST_VERDICT = 400
@@ -137,7 +137,8 @@ def _picks(answer: str, options: Sequence[str]) -> set[int]:
     for verdict in reversed(list(_VERDICT.finditer(answer))):
         before = answer[max(verdict.start() - _LONGEST_VERDICT, 0) : verdict.start()]
         after = answer[verdict.end() : verdict.end() + _LONGEST_VERDICT].lstrip("* \n")
-        if not _is_in_doubt(before) and (picks := _named(_SENTENCE_END.split(after)[0], options)):
+        by_text = not verdict[0].lower().startswith(("option", "choice"))  # "this option is better than red"
+        if not _is_in_doubt(before) and (picks := _named(_SENTENCE_END.split(after)[0], options, by_text)):
             return picks
     sentences = _SENTENCE_END.split(answer)
     last = sentences[-1][-_LONGEST_VERDICT:]
