@@ -8,7 +8,8 @@ from jori.tasks.gui.layouts.questions import Layout, Question
 from jori.tasks.gui.layouts.turns import Exchange, action_question, each_exchange, says, step_in
 from jori.tasks.readers.records import BadRow
 
-_CALL = re.compile(r"^(?:(?:pyautogui|mobile|browser)\.\w+|answer|click)\(", re.MULTILINE)
+# A call without its module could also be a line within ScaleCUA's <action>.
+_CALL = re.compile(r"(?:^(?:pyautogui|mobile|browser)\.\w+|\A(?:answer|click))\(", re.MULTILINE)
 
 
 def _question(exchange: Exchange) -> list[Question]:

@@ -17,8 +17,8 @@ LAYOUTS = {
     "jori": JORI,
     "gta1": GTA1,
     "jedi": JEDI,
-    "scalecua": SCALECUA,
     "aguvis": AGUVIS,
+    "scalecua": SCALECUA,
     "groundcua": GROUNDCUA,
     "plain conversation": PROSE,
 }

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from jori.schemas.interleaved import ColumnSettings
 from jori.tasks.gui.layouts.actions import action_text, aimed_at, as_plain_text
 from jori.tasks.gui.layouts.domains import domain_named
 from jori.tasks.gui.layouts.known import LAYOUTS
 from jori.tasks.gui.layouts.prose import NUMBERS, place_of
 from jori.tasks.gui.layouts.questions import Fields, Place, Question
 from jori.tasks.gui.layouts.turns import without_images
-from jori.tasks.interleaved.layouts import read_id
+from jori.tasks.interleaved.layouts import as_id
 from jori.tasks.readers.records import BadRow, Record
 
 _MAY_HOLD_A_PLACE = re.compile(r",(?<=[0-9],)")
@@ -22,7 +21,6 @@ _SPELLED_PLACE = re.compile(
     rf"(?<![0-9.]){NUMBERS}[\])}}]{{0,2}}(?:</(?:point|box)>)?"
 )
 _LAST_IN_ANY_TIE = 2**64 - 1
-_COLUMNS = ColumnSettings()
 
 
 class Reading(NamedTuple):
@@ -60,7 +58,7 @@ def sample_rows(reading: Reading, record: Record) -> Iterator[tuple[Any, ...]]:
     """In the order of the schema."""
     fields = record.fields if isinstance(record.fields, dict) else {}
     # GroundCUA's id is that of the screenshot, which many rows share.
-    id = None if reading.layout == "groundcua" else read_id(fields, _COLUMNS)
+    id = None if reading.layout == "groundcua" else as_id(fields.get("id"))
     stated = fields.get("domain") or (reading.layout != "groundcua" and fields.get("platform"))
     domain = reading.domain or (domain_named(stated) if isinstance(stated, str) else None)
     questions = read_questions(reading.layout, record.fields)

@@ -46,18 +46,22 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
     for role, text in turns_of(fields):
         if not isinstance(text, str):
             text = ""  # its exchange will lack an instruction or a label
+        role = str(role).strip().lower()
         if role in ("human", "user"):
             prompts.append(text)
             replies.append([])
         elif role == "system":
             system = text
+        elif role not in ("gpt", "assistant"):
+            # Passing over it could pair a reply with the wrong prompt.
+            raise BadRow("unknown_role", "A turn is not from system, human, user, gpt or assistant.")
         elif replies:
             replies[-1].append(text)
     if not prompts:
         raise BadRow("no_instruction", "The row has no conversation with a human turn.")
     images = _current_images(read_images(fields), prompts)
+    is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
     prompts = [without_images(prompt) for prompt in prompts]
-    is_goal = len(prompts) > 1 and not any(prompts[1:])
     return [
         Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_goal)
         for image, prompt, reply in zip(images, prompts, replies, strict=True)
