@@ -35,16 +35,21 @@ def said(call, point):
 
 def sample(id, point=(0.5, 0.5), first="label", second="label", image="s.png", **fields):
     """Its instruction tells `as_told` what each verifier is to say."""
-    told = [point if one == "label" else one for one in (first, second)]
+    points = [point if one == "label" else one for one in (first, second)]
+    words = " ".join("/".join(map(str, one)) if one else "none" for one in points)
     place = {"point": point} if "box" not in fields else {}
-    return {"id": id, "image": image, "instruction": f"Open {id} {json.dumps(told)} now"} | place | fields
+    return {"id": id, "image": image, "instruction": f"Open {id} {words} now"} | place | fields
+
+
+def told(text, place):
+    word = re.search(r"Open \S+ (\S+) (\S+) now", text)[1 + place]
+    return None if word == "none" else list(map(float, word.split("/")))
 
 
 def as_told(call):
     if call.model == "writer":
         return {"korean": "번역: " + re.search(r"<text>\n(.*)\n</text>", call.text, re.DOTALL)[1]}
-    told = json.loads(re.search(r"Open \S+ (\[.*\]) now", call.text)[1])
-    return said(call, told[call.model != "UI-Venus-Ground-7B"])
+    return said(call, told(call.text, call.model != "UI-Venus-Ground-7B"))
 
 
 def write_samples(folder, rows, name="data.jsonl", size=(320, 200)):

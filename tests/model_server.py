@@ -8,6 +8,7 @@ import io
 import json
 import threading
 import time
+import traceback
 from dataclasses import dataclass
 
 import orjson
@@ -102,8 +103,7 @@ class ModelServer:
         try:
             async with self._slots:
                 call.started = time.monotonic()
-                answer = self.script(call)
-                answer = await answer if inspect.isawaitable(answer) else answer
+                answer = await self._answer(call)
                 await asyncio.sleep(self.seconds)
                 call.answered = time.monotonic()
         finally:
@@ -111,6 +111,13 @@ class ModelServer:
         if not self.keep_bodies:
             call.body = {name: value for name, value in body.items() if name != "messages"}
         return answer if isinstance(answer, web.StreamResponse) else reply(answer)
+
+    async def _answer(self, call):
+        try:
+            answer = self.script(call)
+            return await answer if inspect.isawaitable(answer) else answer
+        except Exception:  # as a 500, the client would be patient with it
+            return error(418, traceback.format_exc()[-280:])
 
     async def _start(self):
         self._slots = asyncio.Semaphore(self.slots)

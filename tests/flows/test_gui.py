@@ -16,7 +16,7 @@ from jori.infra.settings import load_settings
 from jori.schemas.gui import GuiSettings
 from jori.tasks.gui import pointing, screens
 from jori.tasks.gui.tune import forecast
-from tests.gui_runs import MODELS, as_told, run_gui, said, sample, screenshot, verifiers, write_samples
+from tests.gui_runs import MODELS, as_told, run_gui, said, sample, screenshot, told, verifiers, write_samples
 from tests.helpers import write_jsonl
 from tests.model_server import ModelServer, error
 from tests.pdf_runs import run_flow
@@ -229,18 +229,16 @@ def test_an_outage_rejects_nothing(tmp_path, server):
     assert len(run_gui(source, tmp_path / "out", server).kept) == 50
 
 
-def told(row, place):
-    return json.loads(re.search(r"\[.*\]", row["instruction"])[0])[place]
-
-
 def test_predictions_from_files_decide_as_live_verifiers_do(tmp_path, server):
     rows = random_samples(400)
     source = write_samples(tmp_path / "in", rows)
-    write_jsonl(source / "venus.jsonl", [{"id": row["id"], "point": told(row, 0)} for row in reversed(rows)])
+    write_jsonl(
+        source / "venus.jsonl", [{"id": row["id"], "point": told(row["instruction"], 0)} for row in reversed(rows)]
+    )
     replies = [
         {"id": row["id"], "reply": json.dumps([{"point_2d": [round(1000 * one) for one in point]}])}
         for row in rows
-        if (point := told(row, 1))
+        if (point := told(row["instruction"], 1))
     ]
     write_jsonl(tmp_path / "qwen/0.jsonl", replies[:100])
     write_jsonl(tmp_path / "qwen/1.jsonl", replies[99:])
