@@ -36,7 +36,7 @@ _DOUBT = re.compile(
 )
 _LINE_LABEL = re.compile(r"^[ *(-]{0,6}(?:Option )?([A-Z])[.):]", re.MULTILINE)
 _SECOND_PICK = re.compile(
-    r"[\W_]{0,8}[A-Z][\W_]{0,8}(?:,|\b(?:or|and)\b|또는|혹은|아니면|이?나|(?=\())(?: maybe| perhaps| possibly)?[ *]{0,4}"
+    r"[\W_]{0,8}[A-Z][\W_]{0,8}(?:,|\b(?:or|and)\b|또는|혹은|아니면|이?나|(?=\([A-Z]\)))(?: maybe| perhaps| possibly)?[ *]{0,4}"
     rf"{_LABEL}(?! [a-z])"
 )
 _LONGEST_VERDICT = 400
@@ -110,7 +110,7 @@ def _holds_words(text: str, words: str) -> bool:
 
 
 def read_choice(reply: str, options: Sequence[str]) -> int | None:
-    """The one option, lettered from A, that a model's reply ends up with. Unlike a dataset's answer it may pick none."""
+    """The one option, lettered from A, that a model's reply ends up with; None rather than a guess."""
     said = _outside_thinking(unicodedata.normalize("NFKC", reply))
     options = [unicodedata.normalize("NFKC", option) for option in options[: len(string.ascii_uppercase)]]
     picks = {one for answer in _TAGGED.findall(said) or [said] for one in _picks(answer.strip(), options)}
@@ -140,17 +140,21 @@ def _picks(answer: str, options: Sequence[str]) -> set[int]:
         by_text = not verdict[0].lower().startswith(("option", "choice"))  # "this option is better than red"
         if not _is_in_doubt(before) and (picks := _named(_SENTENCE_END.split(after)[0], options, by_text)):
             return picks
-    sentences = _SENTENCE_END.split(answer)
-    last = sentences[-1][-_LONGEST_VERDICT:]
-    if len(set(_LINE_LABEL.findall(answer))) > 1 and (_LINE_LABEL.match(last) or not _CONCLUSION.search(last)):
-        return set()  # it goes through the options
-    picks = set() if _LINE_LABEL.match(last) is None and len(sentences) > 1 else _named(last, options, by_text=False)
-    if len(set(_LINE_LABEL.findall(answer))) < 2:
-        picks |= _named(sentences[0], options, by_text=False)
+    return _unstated(answer, options)
+
+
+def _unstated(answer: str, options: Sequence[str]) -> set[int]:
+    sentences, listed = _SENTENCE_END.split(answer), _LINE_LABEL.findall(answer)
+    last, goes_through_options = sentences[-1][-_LONGEST_VERDICT:], len(set(listed)) > 1
+    picks = set() if goes_through_options else _named(sentences[0], options, by_text=False)
+    if _LINE_LABEL.match(last):
+        if goes_through_options and (ord(listed[-2]) + 1 == ord(listed[-1]) or _LINE_LABEL.match(sentences[-2])):
+            return set()
+        picks |= _named(last, options, by_text=False)
     for conclusion in _CONCLUSION.finditer(last):
         if not _is_in_doubt(last[: conclusion.start()]):
             picks |= _named(last[conclusion.end() :], options, by_text=False)
-    return picks or _named(last, options)
+    return picks if picks or goes_through_options else _named(last, options)
 
 
 def _is_in_doubt(before: str) -> bool:
