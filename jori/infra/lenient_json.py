@@ -14,5 +14,8 @@ def exact_integer(digits: str) -> int | str:
 def parse_leniently(content: bytes) -> Any:
     """Python's own encoder writes NaN and unpaired surrogates, which become null and U+FFFD."""
     value = json.loads(content.decode(), strict=False, parse_int=exact_integer, parse_constant=lambda _: None)
-    text = json.dumps(value, ensure_ascii=False)
-    return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return orjson.loads(without_surrogates(json.dumps(value, ensure_ascii=False)))
+
+
+def without_surrogates(text: str) -> str:
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from jori.tasks.readers.records import Part, Record
 from jori.tasks.run import Run
 
 ROWS_A_SHARD, ROWS_A_TASK = 100_000, 250_000
-_OPENING_ROWS = 1000
+_OPENING_ROWS, _FIRST_OBJECTS = 1000, 100
 _PEEKED_FILES, _PEEKED_BYTES = 16, 1 << 20
 _GARBLED = ("invalid_json", "not_an_object", "not_utf8")
 _SHARD_ROWS = 200  # what opening a shard costs, in rows
@@ -78,6 +78,18 @@ def opening_records(part: Part) -> Iterator[Record]:
             rows_before += chunk.span
 
     return itertools.islice(records(), _OPENING_ROWS)
+
+
+def first_records(records: Iterable[Record]) -> list[Record]:
+    """Enough to judge a file by: every file is looked at before a run starts."""
+    first: list[Record] = []
+    objects = 0
+    for record in records:
+        first.append(record)
+        objects += isinstance(record.fields, dict)
+        if objects == _FIRST_OBJECTS:
+            break
+    return first
 
 
 def peek_at_source(run: Run, recipe: Recipe, even_unchanged: bool) -> None:

@@ -1,6 +1,7 @@
 """From --source to the files that a run reads."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -107,18 +108,23 @@ def find_source(source: str, output: str) -> Source:
         )
     named = {listing.name(file): file for file in chosen}
     if format_of(chosen[0].path) == "posts":
-        parts = [Part("posts", names, tuple(map(named.__getitem__, names))) for names in _bundles(named)]
+        parts = bundles("posts", named)
     else:
         parts = [Part(str(format_of(name)), (name,), (file,)) for name, file in named.items()]
     return listing.source(parts, warnings)
 
 
-def _bundles(posts: dict[str, storage.File]) -> Iterator[tuple[str, ...]]:
-    """A name's hash says whether a bundle ends with it, so a new post leaves the other bundles cached."""
+def bundles(kind: str, named: dict[str, storage.File], sized: bool = True) -> list[Part]:
+    most_bytes = _MOST_BUNDLE_BYTES if sized else math.inf
+    return [Part(kind, names, tuple(map(named.__getitem__, names))) for names in _bundled_names(named, most_bytes)]
+
+
+def _bundled_names(named: dict[str, storage.File], most_bytes: float) -> Iterator[tuple[str, ...]]:
+    """A name's hash says whether a bundle ends with it, so a new file leaves the other bundles cached."""
     names: list[str] = []
     size = 0
-    for name, file in posts.items():
-        if names and (size + file.size > _MOST_BUNDLE_BYTES or len(names) == _MOST_BUNDLE_FILES):
+    for name, file in named.items():
+        if names and (size + file.size > most_bytes or len(names) == _MOST_BUNDLE_FILES):
             yield tuple(names)
             names, size = [], 0
         names.append(name)

@@ -13,15 +13,16 @@ from jori.infra.runner import batches
 from jori.schemas.gui import GuiSettings
 from jori.schemas.gui_tables import GUI_SAMPLES
 from jori.tasks.gui.layouts.domains import domain_named
-from jori.tasks.gui.layouts.image_roots import best_root, likely_roots, roots_under
+from jori.tasks.gui.layouts.image_roots import likely_roots, roots_under
 from jori.tasks.gui.layouts.known import LAYOUTS
 from jori.tasks.gui.layouts.names import stem_of
-from jori.tasks.gui.layouts.opening import checked_questions, first_records, layout_of
+from jori.tasks.gui.layouts.opening import checked_questions, layout_of
 from jori.tasks.gui.layouts.samples import Reading, sample_rows
 from jori.tasks.gui.sources import Claim, claim_of
+from jori.tasks.images.roots import best_root
 from jori.tasks.readers.records import Part, Record
 from jori.tasks.run import Run
-from jori.tasks.shards import Recipe, opening_records
+from jori.tasks.shards import Recipe, first_records, opening_records
 
 _BATCH_ROWS = 4096
 _BUNDLE_RECORDS = 4  # each has dozens of questions, and there are hundreds of bundles

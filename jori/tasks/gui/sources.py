@@ -12,7 +12,7 @@ from jori.tasks.gui.layouts.scalecua_meta import Described, read_meta
 from jori.tasks.readers.choice import is_housekeeping
 from jori.tasks.readers.records import Part
 from jori.tasks.readers.tables import list_tables, table_parts
-from jori.tasks.sources import Listing, Source, _bundles
+from jori.tasks.sources import Listing, Source, bundles
 
 
 class Claim(Dataset):
@@ -92,8 +92,7 @@ def _shares(listing: Listing, output: str, settings: GuiSettings) -> list[tuple[
 
 def _element_bundles(listing: Listing, dataset: Dataset) -> Iterator[Part]:
     named = {listing.name(file): file for file in listing.files}
-    for names in _bundles(named):
-        yield _claimed(Part("json_lists", names, tuple(map(named.__getitem__, names))), dataset, "groundcua")
+    return (_claimed(part, dataset, "groundcua") for part in bundles("json_lists", named))
 
 
 def _table_datasets(

@@ -1,11 +1,8 @@
-"""Finds the folder that a file's screenshots are in, by trying some of them."""
+"""The folders that a file's screenshots may be in."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jori.tasks.images.find import locate_files
-
-_TRIED_IMAGES = 16
 _LEVEL = re.compile(r"(-l[123]|_fix|_conversations)$")
 _ANNOTATION_FOLDER = re.compile(r"((?:s3://)?[^/]*/.*[^/])/(data|datasets|annotations?|instruction_tuning)(/|$)")
 # Where the archives of Aguvis and Jedi unpack, if not under the name of their annotations.
@@ -43,17 +40,3 @@ def likely_roots(source_root: str, folder: str, stem: str) -> Iterator[str]:
         yield from (root for root in roots_under(above[1], stem) if root.startswith(f"{above[1]}/images"))
         if above.end(2) == len(source_root):
             yield above[1]
-
-
-def best_root(roots: Sequence[str], references: Sequence[str]) -> str | None:
-    """The first that has the most of these images, if any has one."""
-    distinct = list(dict.fromkeys(references))
-    tried = distinct[:: max(len(distinct) // _TRIED_IMAGES, 1)]
-    best, most = None, 0
-    for root in dict.fromkeys(roots):
-        found = sum(not isinstance(file, str) for file in locate_files(root, tried).values())
-        if found > most:
-            best, most = root, found
-        if found == len(tried):
-            break
-    return best

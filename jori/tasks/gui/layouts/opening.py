@@ -1,6 +1,6 @@
 """Refuses a file whose first rows show that it is being read the wrong way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from jori.infra.errors import UserError
 from jori.tasks.gui.layouts.known import recognise
@@ -8,20 +8,8 @@ from jori.tasks.gui.layouts.questions import Fields, Question
 from jori.tasks.gui.layouts.samples import read_questions
 from jori.tasks.readers.records import BadRow, Record
 
-_OBJECTS, _TOO_MANY_BAD_ROWS = 100, 5
+_TOO_MANY_BAD_ROWS = 5
 _LEAVE_OUT = "To leave it out, narrow the source with a glob, or list the files under `datasets`."
-
-
-def first_records(records: Iterable[Record]) -> list[Record]:
-    """Enough to judge a file by: every file is looked at before a run starts."""
-    first: list[Record] = []
-    objects = 0
-    for record in records:
-        first.append(record)
-        objects += isinstance(record.fields, dict)
-        if objects == _OBJECTS:
-            break
-    return first
 
 
 def _objects(records: Sequence[Record]) -> list[Fields]:
