@@ -1,0 +1,115 @@
+"""Settings of the train flow."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from jori.schemas.base import FlowSettings, Settings
+
+
+class Ingredient(Settings):
+    """One table or file of training data."""
+
+    source: str = Field(description="A jori OUTPUT, or a file, folder or glob of conversations.")
+    table: str = Field("kept", description="For a jori OUTPUT: the table.")
+    share: float = Field(1, gt=0, description="Its share of the tokens, relative to the others'.")
+    context: Literal["chunk", "document"] = Field("chunk", description="For PDF questions: the pages that are shown.")
+    fraction: float = Field(1, gt=0, le=1, description="Use only this seeded part of its rows.")
+    image_root: str | None = Field(None, description="For conversation files: the folder of their images.")
+
+
+class TrainingStage(Settings):
+    """A stretch of training. What it leaves null is as in the whole run."""
+
+    steps: int | None = Field(None, ge=1, description="Optimiser steps.")
+    max_length: int | None = Field(None, ge=8, le=1 << 20, description="Tokens in a pack.")
+    learning_rate: float | None = Field(None, gt=0, description="Its peak learning rate.")
+    mixture: list[Ingredient] | None = Field(None, min_length=1, description="Its data.")
+
+
+class ParallelSettings(Settings):
+    """The mesh of data × sequence processes, each with a GPU if there are any."""
+
+    data: int | None = Field(None, ge=1, le=4096, description="Groups that read different packs; null fills the GPUs.")
+    sequence: int = Field(1, ge=1, le=256, description="Processes that share each pack.")
+
+
+class OptimiserSettings(Settings):
+    """AdamW, with a linear warm-up and a cosine decay in each stage."""
+
+    learning_rate: float = Field(1e-5, gt=0, description="The peak learning rate.")
+    vision_factor: float = Field(1, gt=0, description="The vision tower's learning rate, as a multiple of that.")
+    warmup_share: float = Field(0.03, ge=0, le=1, description="Share of a stage's steps spent warming up.")
+    final_factor: float = Field(0.1, ge=0, le=1, description="The last step's rate, as a multiple of the peak.")
+    weight_decay: float = Field(0.01, ge=0, description="For matrices; norms and biases get none.")
+    beta1: float = Field(0.9, ge=0, lt=1, description="Decay of the gradient's mean.")
+    beta2: float = Field(0.95, ge=0, lt=1, description="Decay of its square's mean.")
+    max_grad_norm: float | None = Field(1, gt=0, description="Larger gradients are scaled down to this.")
+
+
+class LoraSettings(Settings):
+    """Low-rank adapters on the language model's layers, in place of training those."""
+
+    rank: int | None = Field(None, ge=1, le=1024, description="Null trains the weights themselves.")
+    alpha: float | None = Field(None, gt=0, description="Null is twice the rank.")
+
+
+class TrainingImages(Settings):
+    """How large the model sees images."""
+
+    max_pixels: int | None = Field(
+        None, ge=784, description="Larger images are shrunk to this area; null is the processor's own limit."
+    )
+
+
+class HeldOutSettings(Settings):
+    """Rows that are never trained on. Those of one document, screenshot or twin pair stay together."""
+
+    share: float = Field(0.02, ge=0, lt=1, description="Share of the rows.")
+    packs: int = Field(16, ge=1, le=10_000, description="Most packs of them that the loss is measured on.")
+    every: int = Field(100, ge=1, description="Steps between measurements, besides a stage's start and end.")
+
+
+class CheckpointSettings(Settings):
+    """What a stopped run resumes from."""
+
+    every: int = Field(200, ge=1, description="Steps between checkpoints.")
+    keep: int = Field(2, ge=1, description="How many of the latest stay.")
+
+
+class TrainSettings(FlowSettings):
+    OPERATIONAL: ClassVar[dict[str, Any]] = FlowSettings.OPERATIONAL | dict.fromkeys(
+        ("parallel", "checkpoints", "recompute", "compile"), True
+    )
+
+    model: str | None = Field(None, description="A Qwen3-VL, Qwen2.5-VL or SmolVLM: a Hub name, folder or jori OUTPUT.")
+    revision: str | None = Field(None, description="Its branch, tag or commit.")
+    method: Literal["sft"] = Field("sft", description="What is optimised.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the order of the data, the held-out rows and LoRA.")
+    steps: int = Field(1000, ge=1, description="Optimiser steps, in each stage.")
+    max_length: int = Field(4096, ge=8, le=1 << 20, description="Tokens in a pack.")
+    packs_a_step: int = Field(8, ge=1, le=65_536, description="Packs in an optimiser step, over all processes.")
+    mixture: list[Ingredient] = Field([], description="The data, in place of --source.")
+    stages: list[TrainingStage] = Field([], description="Stages that follow each other; empty is one.")
+    preset: Literal["long-context"] | None = Field(
+        None, description="Two stages: 9K tokens with chunks; then 32K, whole PDFs to short data 3:7."
+    )
+    average: Literal["square", "token", "sample"] = Field(
+        "square", description="A token of a sample with n learned ones weighs 1/√n, 1 or 1/n."
+    )
+    freeze: list[Literal["vision", "projector", "language"]] = Field([], description="Parts that are not trained.")
+    precision: Literal["auto", "float32", "mixed", "bfloat16"] = Field(
+        "auto",
+        description="mixed keeps float32 weights and computes in bfloat16; bfloat16 rounds updates stochastically. "
+        "auto is float32 on a CPU, and on GPUs mixed if that fits.",
+    )
+    recompute: Literal["auto", "none", "lean", "full"] = Field(
+        "auto", description="What each layer works out again to save memory; auto is as little as fits."
+    )
+    compile: bool | None = Field(None, description="Fuse norms, rotary and MLP with torch.compile; null is on GPUs.")
+    parallel: ParallelSettings = ParallelSettings()
+    optimiser: OptimiserSettings = OptimiserSettings()
+    lora: LoraSettings = LoraSettings()
+    images: TrainingImages = TrainingImages()
+    held_out: HeldOutSettings = HeldOutSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()

@@ -1,0 +1,88 @@
+"""What differs between the models that jori trains: where their parts are, and how images become features."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from jori.infra.errors import UserError
+from jori.tasks.training import layers
+from jori.tasks.training.layers import Halves, run_layer
+from jori.tasks.training.packs import ImageUse
+
+Shown = Sequence[tuple[ImageUse, Tensor]]
+
+
+class Qwen:
+    halves = layers.QWEN_VISION
+
+    def __init__(self, model: Any) -> None:
+        self.text, self.tower, self.config = model.model.language_model, model.model.visual, model.config.vision_config
+        self.blocks: nn.ModuleList = self.tower.blocks
+        self.projectors = [self.tower.merger, *getattr(self.tower, "deepstack_merger_list", ())]
+        side = self.config.spatial_merge_size
+        self.patches_a_token, self.smallest = side**2, ImageUse("", 1, (side, side))
+
+    def blank(self, image: ImageUse) -> Tensor:
+        width = self.config.in_channels * self.config.temporal_patch_size * self.config.patch_size**2
+        return torch.zeros(image.grid[0] * image.grid[1], width)
+
+    def features(self, shown: Shown) -> list[Tensor]:
+        """For the input, and then for each of the first layers that deepstack adds to."""
+        pixels = torch.cat([own for _, own in shown])
+        grids = torch.tensor([(1, *image.grid) for image, _ in shown], device=pixels.device)
+        seen = self.tower(pixels, grid_thw=grids)
+        return [seen.pooler_output, *(getattr(seen, "deepstack_features", None) or ())]
+
+    def take_over(self, halves: Halves) -> None:
+        def forward(block: Any, hidden: Tensor, cu_seqlens: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
+            return run_layer(halves, block, hidden, position_embeddings, cu_seqlens.diff().tolist())
+
+        for block in self.blocks:
+            block.forward = partial(forward, block)
+
+
+class SmolVlm:
+    halves = layers.SIGLIP
+
+    def __init__(self, model: Any) -> None:
+        self.text, self.tower, self.config = (
+            model.model.text_model,
+            model.model.vision_model,
+            model.config.vision_config,
+        )
+        self.blocks: nn.ModuleList = self.tower.encoder.layers
+        self.projectors = [model.model.connector]
+        self.patches_a_token, self.smallest = model.config.scale_factor**2, ImageUse("", 1, (0, 0))
+        self._token_side = self.config.patch_size * model.config.scale_factor
+
+    def blank(self, image: ImageUse) -> Tensor:
+        side = self._token_side if image is self.smallest else self.config.image_size
+        return torch.zeros(image.tokens // (side // self._token_side) ** 2, 3, side, side)
+
+    def features(self, shown: Shown) -> list[Tensor]:
+        tiles = torch.cat([own for _, own in shown])
+        return [self.projectors[0](self.tower(pixel_values=tiles).last_hidden_state).flatten(0, 1)]
+
+    def take_over(self, halves: Halves) -> None:
+        def forward(block: Any, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+            return run_layer(halves, block, hidden.flatten(0, 1), None, [hidden.shape[1]] * len(hidden)).view_as(hidden)
+
+        for block in self.blocks:
+            block.forward = partial(forward, block)
+
+
+Family = Qwen | SmolVlm
+_FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen, "qwen2_5_vl": Qwen, "idefics3": SmolVlm, "smolvlm": SmolVlm}
+
+
+def family_of(config: Any) -> type[Family]:
+    if config.model_type not in _FAMILIES:
+        raise UserError(
+            f"jori trains Qwen3-VL, Qwen2.5-VL and SmolVLM, and not a model of the type {config.model_type}."
+        )
+    if getattr(config.get_text_config(), "use_sliding_window", False):
+        raise UserError("jori cannot train a model whose language layers attend within a sliding window.")
+    return _FAMILIES[config.model_type]

@@ -1,0 +1,43 @@
+"""What a launcher hands the training processes, and what they hand back."""
+
+from collections import Counter
+
+from pydantic import BaseModel
+
+from jori.schemas.train import TrainSettings
+from jori.tasks.training.data.plan import Plan
+
+
+class ModelFiles(BaseModel):
+    """A Hub name with its revision, or a folder, local or s3://."""
+
+    name: str
+    revision: str | None = None
+
+
+class Job(BaseModel):
+    output: str
+    version: str
+    settings: TrainSettings
+    model: ModelFiles
+    plan: Plan
+
+
+class StepRow(BaseModel):
+    """A stage also has one before its first step, with the held-out loss alone."""
+
+    step: int
+    stage: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    tokens: int | None = None
+    learning_rate: float | None = None
+    seconds: float | None = None
+    held_out_loss: float | None = None
+
+
+class Progress(BaseModel):
+    step: int = 0
+    steps: list[StepRow] = []
+    skipped: Counter[str] = Counter()
+    samples_with_images: int = 0

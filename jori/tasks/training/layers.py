@@ -1,0 +1,130 @@
+"""A transformer layer as two halves around its attention, on transformers' own modules and weights.
+
+The halves can be compiled, and worked out again in the backward pass; the attention between them can be shared out.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from jori.tasks.training.attention import Heads, attend, own_slice, whole_sequence
+
+Rotation = tuple[Tensor, Tensor]
+
+
+class Halves(NamedTuple):
+    before: Callable[..., Heads]  # takes the layer, its input and the rotation
+    after: Callable[[Any, Tensor, Tensor], Tensor]  # takes the layer, its input and the attention's output
+
+    def compiled(self) -> "Halves":
+        return Halves(torch.compile(self.before, dynamic=True), torch.compile(self.after, dynamic=True))
+
+
+def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = (one.reshape(len(heads), 1, -1) for one in rotation)
+    first, second = heads.chunk(2, -1)
+    return (heads * cos + torch.cat((-second, first), -1) * sin).to(heads.dtype)
+
+
+def _text_before(layer: Any, hidden: Tensor, rotation: Rotation) -> Heads:
+    own, normed = layer.self_attn, layer.input_layernorm(hidden)
+    query, key, value = (one(normed).unflatten(-1, (-1, own.head_dim)) for one in (own.q_proj, own.k_proj, own.v_proj))
+    if hasattr(own, "q_norm"):
+        query, key = own.q_norm(query), own.k_norm(key)
+    return _rotated(query, rotation), _rotated(key, rotation), value
+
+
+def _text_after(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + layer.self_attn.o_proj(attended.flatten(1))
+    return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+
+
+def _qwen_vision_before(layer: Any, hidden: Tensor, rotation: Rotation) -> Heads:
+    query, key, value = layer.attn.qkv(layer.norm1(hidden)).unflatten(-1, (3, layer.attn.num_heads, -1)).unbind(1)
+    return _rotated(query, rotation), _rotated(key, rotation), value
+
+
+def _qwen_vision_after(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + layer.attn.proj(attended.flatten(1))
+    return hidden + layer.mlp(layer.norm2(hidden))
+
+
+def _siglip_before(layer: Any, hidden: Tensor, _: None) -> Heads:
+    own, normed = layer.self_attn, layer.layer_norm1(hidden)
+    query, key, value = (one(normed).unflatten(-1, (-1, own.head_dim)) for one in (own.q_proj, own.k_proj, own.v_proj))
+    return query, key, value
+
+
+def _siglip_after(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
+    hidden = hidden + layer.self_attn.out_proj(attended.flatten(1))
+    return hidden + layer.mlp(layer.layer_norm2(hidden))
+
+
+TEXT = Halves(_text_before, _text_after)
+QWEN_VISION = Halves(_qwen_vision_before, _qwen_vision_after)
+SIGLIP = Halves(_siglip_before, _siglip_after)
+
+
+def run_layer(
+    halves: Halves,
+    layer: Any,
+    hidden: Tensor,
+    rotation: Rotation | None,
+    lengths: list[int],
+    causal: bool = False,
+    group: Any = None,
+) -> Tensor:
+    """`layer.recompute` is none; lean, which keeps only the layer's input and the attention's output; or full."""
+    before, after = partial(halves.before, layer), partial(halves.after, layer)
+
+    def whole(hidden: Tensor) -> Tensor:
+        query, key, value = before(hidden, rotation)
+        attended = attend(lengths, causal, *whole_sequence(group, query, key, value))
+        return after(hidden, own_slice(group, query.shape[1], attended))
+
+    if layer.recompute == "none" or not torch.is_grad_enabled():
+        return whole(hidden)
+    again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    if layer.recompute == "full":
+        return again(whole, hidden)
+    query, key, value = again(before, hidden, rotation)
+    heads = whole_sequence(group, query, key, value)
+    with _Remade(heads, lambda: whole_sequence(group, *before(hidden, rotation))):
+        attended = attend(lengths, causal, *heads)
+    return again(after, hidden, own_slice(group, query.shape[1], attended))
+
+
+class _Remade(torch.autograd.graph.saved_tensors_hooks):
+    """Within it, autograd keeps no view of these contiguous tensors, but has them made again when it needs one."""
+
+    def __init__(self, tensors: Heads, make: Callable[[], Heads]) -> None:
+        spans = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in tensors]
+        made: list[Tensor] = []
+        waiting = 0
+
+        def pack(view: Tensor) -> Any:
+            nonlocal waiting
+            for place, span in enumerate(spans):
+                if view.data_ptr() in span:
+                    waiting += 1
+                    return place, view.shape, view.stride(), (view.data_ptr() - span.start) // view.element_size()
+            return view.detach()
+
+        def unpack(packed: Any) -> Tensor:
+            nonlocal waiting
+            if isinstance(packed, Tensor):
+                return packed
+            place, shape, stride, offset = packed
+            if not made:
+                with torch.no_grad():
+                    made.extend(make())
+            view = made[place].as_strided(shape, stride, int(made[place].storage_offset()) + offset)
+            if not (waiting := waiting - 1):
+                made.clear()
+            return view
+
+        super().__init__(pack, unpack)

@@ -1,0 +1,154 @@
+"""A transformers model that takes a slice of a pack and gives its share of the loss, sharded over the mesh."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from jori.infra.errors import UserError
+from jori.schemas.train import TrainSettings
+from jori.tasks.training import layers, memory
+from jori.tasks.training.families import family_of
+from jori.tasks.training.loss import head_loss, logits_at_once, loss_and_gradient
+from jori.tasks.training.mesh import Mesh
+from jori.tasks.training.slices import Slice
+
+
+class Learner(nn.Module):
+    """Takes `model` over: its layers no longer run as transformers calls them."""
+
+    def __init__(self, model: Any, settings: TrainSettings, mesh: Mesh) -> None:
+        super().__init__()
+        self.model, self.mesh, self.settings = model, mesh, settings
+        self.family = family = family_of(model.config)(model)
+        self._choose_trained()
+        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        self.precision = memory.choose_precision(settings, mesh, trained)
+        self.dtype = torch.float32 if self.precision == "float32" else torch.bfloat16
+        self._trains_images = any(
+            one.requires_grad for part in (family.tower, *family.projectors) for one in part.parameters()
+        )
+
+        self.compiling = compiling = mesh.device.type == "cuda" if settings.compile is None else settings.compile
+        self._score = torch.compile(loss_and_gradient, dynamic=True) if compiling else loss_and_gradient
+        family.take_over(family.halves.compiled() if compiling else family.halves)
+        text = layers.TEXT.compiled() if compiling else layers.TEXT
+        for layer in family.text.layers:
+            layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
+
+        room = memory.room(mesh)
+        self._place()
+        # A trained weight comes with its gradient and two moments.
+        held = sum(one.numel() * one.element_size() * (4 if one.requires_grad else 1) for one in self.parameters())
+        self._room = room - held // mesh.size
+
+    def _choose_trained(self) -> None:
+        settings, family = self.settings, self.family
+        self.model.requires_grad_("language" not in settings.freeze and not settings.lora.rank)
+        if rank := settings.lora.rank:
+            import peft
+
+            inside = {id(module) for module in family.text.layers.modules() if isinstance(module, nn.Linear)}
+            names = [name for name, module in self.model.named_modules() if id(module) in inside]
+            torch.manual_seed(settings.seed)
+            config = peft.LoraConfig(r=rank, lora_alpha=settings.lora.alpha or 2 * rank, target_modules=names)  # type: ignore[arg-type]
+            peft.inject_adapter_in_model(config, self.model)
+        # Under LoRA the tower stays as it is, or there would be little to save.
+        family.tower.requires_grad_("vision" not in settings.freeze and not rank)
+        for projector in family.projectors:
+            projector.requires_grad_("projector" not in settings.freeze)
+        if not any(weight.requires_grad for weight in self.model.parameters()):
+            raise UserError("freeze leaves nothing to train.")
+
+    def _place(self) -> None:
+        """A layer at a time, so that no rank ever holds the whole model in float32."""
+        master = torch.bfloat16 if self.precision == "bfloat16" else torch.float32
+        sharded = self.mesh.size > 1 or master != self.dtype
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(self.mesh.device.type, (self.mesh.size,)),
+            # The rotations stay in the precision that they were made in.
+            "mp_policy": MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False),
+        }
+        # Every rank holds a frozen tower whole, so one without images need not call it.
+        frozen = (
+            set() if self._trains_tower else {one for one in self.family.tower.parameters() if not one.requires_grad}
+        )
+        placed: set[int] = set()
+        for unit in [*(self.family.blocks if self._trains_tower else ()), *self.family.text.layers, self]:
+            for weight in unit.parameters():
+                if id(weight) not in placed:
+                    weight.data = weight.data.to(
+                        self.mesh.device, master if weight.requires_grad else self.dtype, copy=True
+                    )
+            if sharded:
+                fully_shard(unit, ignored_params=frozen, **options)
+            placed |= set(map(id, unit.parameters()))
+        for buffer in self.buffers():
+            buffer.data = buffer.data.to(self.mesh.device)
+
+    @property
+    def _trains_tower(self) -> bool:
+        return next(self.family.blocks.parameters()).requires_grad
+
+    def forward(self, part: Slice, pixels: list[Tensor], weights: np.ndarray) -> Tensor:
+        """The sum of the learned tokens' losses, each times its weight."""
+        text = self.family.text
+        self._plan(part)
+
+        def here(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.ascontiguousarray(values)).to(self.mesh.device, non_blocking=True)
+
+        hidden, slots = text.embed_tokens(here(part.tokens)), here(part.slots)
+        features = [one[part.first_feature : part.first_feature + len(slots)] for one in self._features(part, pixels)]
+        if features:
+            hidden = hidden.index_copy(0, slots, features.pop(0))
+        positions = here(part.positions)
+        rotation = text.rotary_emb(hidden, positions if len(positions) == 1 else positions[:, None])
+        for layer in text.layers:
+            hidden = layer(hidden, rotation, part.lengths)
+            if features:
+                hidden = hidden.index_add(0, slots, features.pop(0))
+        learned = np.flatnonzero(weights)
+        labels, own = here(part.labels[learned]), here(weights[learned].astype(np.float32))
+        return head_loss(text.norm(hidden[here(learned)]), self.model.lm_head.weight, labels, own, self._score)
+
+    def _features(self, part: Slice, pixels: list[Tensor]) -> list[Tensor]:
+        shown = [(image, own) for (_, image), own in zip(part.images, pixels, strict=True)]
+        if not shown and self._trains_images and self.mesh.size > 1:
+            # The others would wait for ever for this rank's part in gathering the tower's weights and gradients.
+            shown = [(self.family.smallest, self.family.blank(self.family.smallest))]
+        if not shown:
+            return []
+        return self.family.features(
+            [(image, own.to(self.mesh.device, self.dtype, non_blocking=True)) for image, own in shown]
+        )
+
+    def _plan(self, part: Slice) -> None:
+        text, vision, size = self.family.text.config, self.family.config, self.dtype.itemsize
+        attention = text.num_attention_heads * self.family.text.layers[0].self_attn.head_dim
+        copied = self.mesh.sequence > 1 or len(part.lengths) > 1
+        patches = part.most_image_tokens * self.family.patches_a_token * self._trains_tower
+        stacks = [
+            memory.stack(
+                self.family.text.layers,
+                size * len(part.tokens),
+                text.hidden_size,
+                attention,
+                text.intermediate_size,
+                copied,
+            ),
+            memory.stack(
+                self.family.blocks,
+                size * patches,
+                vision.hidden_size,
+                vision.hidden_size,
+                vision.intermediate_size,
+                True,
+            ),
+        ]
+        head_bytes = 8 * text.vocab_size * text.hidden_size + 10 * logits_at_once(self.mesh.device)
+        memory.plan_recomputing(stacks, self._room, head_bytes, self.settings.recompute)

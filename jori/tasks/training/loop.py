@@ -1,0 +1,136 @@
+"""The training loop that every process runs, whoever launched it."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from jori.infra.errors import RunError
+from jori.tasks.training import checkpoints
+from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.lanes import Lane, held_out_packs
+from jori.tasks.training.job import Job, Progress, StepRow
+from jori.tasks.training.learner import Learner
+from jori.tasks.training.mesh import join_mesh
+from jori.tasks.training.models import load_weights, save_model
+from jori.tasks.training.optimiser import learning_rate, make_optimiser
+from jori.tasks.training.packs import SKIPS, Pack
+from jori.tasks.training.step import Loaded, clip_gradients, load, measure, update
+
+_MOST_UNREADABLE, _SAMPLES_TO_TELL = 0.01, 300
+_IMAGE_THREADS = 8
+
+
+class _Batch(NamedTuple):
+    loaded: list[Loaded]
+    lanes: dict[int, Any]  # where each stands after it
+    skipped: Counter[str]
+
+
+def train(job: Job, report: Callable[[StepRow], None]) -> Progress:
+    """Goes on from the job's last checkpoint, if it has one. Rank 0 reports each step."""
+    settings = job.settings
+    mesh = join_mesh(settings.parallel, settings.packs_a_step)
+    encoder = Encoder(job.model, settings)
+    learner = Learner(load_weights(job.model), settings, mesh).train()
+    optimiser = make_optimiser(learner)
+    progress, lanes = checkpoints.load(job, learner, optimiser) or (Progress(), {})
+    ends = list(itertools.accumulate(stage.steps for stage in job.plan.stages))
+
+    def note(row: StepRow) -> None:
+        progress.steps.append(row)
+        if mesh.rank == 0:
+            report(row)
+
+    with ThreadPoolExecutor(_IMAGE_THREADS) as threads:
+        loading = partial(load, learner, encoder.pixels, threads)
+        for number, (stage, end) in enumerate(zip(job.plan.stages, ends, strict=True)):
+            start = end - stage.steps
+            if progress.step >= end:
+                continue
+            held_out = partial(_held_out_loss, learner, loading, held_out_packs(job.plan, number, encoder))
+            if progress.step == start:
+                lanes = {}
+                note(StepRow(step=start, stage=number, held_out_loss=held_out()))
+            own = range(mesh.data_rank, settings.packs_a_step, mesh.data)
+            readers = {lane: Lane(job.plan, number, lane, encoder, lanes.get(lane)) for lane in own}
+            with closing(_ahead(partial(_next_batch, readers, loading))) as batches:
+                while progress.step < end:
+                    began, batch = time.perf_counter(), next(batches)
+                    rate = learning_rate(
+                        settings.optimiser, stage.learning_rate, progress.step + 1 - start, stage.steps
+                    )
+                    row = _step(learner, optimiser, batch, rate, progress, number)
+                    row.seconds = time.perf_counter() - began
+                    if progress.step == end or progress.step % settings.held_out.every == 0:
+                        row.held_out_loss = held_out()
+                    note(row)
+                    if progress.step % settings.checkpoints.every == 0 or progress.step == end:
+                        checkpoints.save(job, learner, optimiser, progress, batch.lanes)
+    save_model(job, learner, encoder)
+    return progress
+
+
+def _next_batch(readers: dict[int, Lane], loading: Callable[[Pack], Loaded]) -> _Batch:
+    packs, skipped = zip(*(reader.next_pack() for reader in readers.values()), strict=True)
+    return _Batch(
+        list(map(loading, packs)), {lane: one.state() for lane, one in readers.items()}, sum(skipped, Counter())
+    )
+
+
+def _ahead(make: Callable[[], _Batch]) -> Iterator[_Batch]:
+    """The next batch is read, and its images loaded, during each step."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(make)
+        while True:
+            batch, coming = coming.result(), thread.submit(make)
+            yield batch
+
+
+def _step(
+    learner: Learner, optimiser: torch.optim.Optimizer, batch: _Batch, rate: float, progress: Progress, stage: int
+) -> StepRow:
+    mesh, step = learner.mesh, progress.step + 1
+    # So that a resumed run rounds as an unbroken one does.
+    torch.manual_seed(hash((learner.settings.seed, step, mesh.rank)))
+    measured = measure(learner, batch.loaded)
+    counts = mesh.total(*(batch.skipped[reason] * (mesh.sequence_rank == 0) for reason in SKIPS))
+    skipped = Counter(dict(zip(SKIPS, map(int, counts), strict=True)))
+    progress.samples_with_images += measured.samples_with_images + skipped["unreadable_image"]
+    progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)
+    if (lost := progress.skipped["unreadable_image"]) > _MOST_UNREADABLE * max(
+        progress.samples_with_images, _SAMPLES_TO_TELL
+    ):
+        raise RunError(
+            f"{lost:,} of the {progress.samples_with_images:,} samples with images so far have one that is missing or "
+            f"cannot be read, which is over {_MOST_UNREADABLE:.0%}. Restore the images, or curate the data again."
+        )
+    loss, norm = measured.loss_sum / (measured.weight or 1), clip_gradients(learner)
+    if not math.isfinite(loss + norm):
+        raise RunError(
+            f"At step {step} the loss is {loss:g} and the gradient's norm {norm:g}. No weight was changed by it, and the "
+            "last checkpoint is intact. A lower learning rate may help."
+        )
+    update(optimiser, rate)
+    progress.step = step
+    return StepRow(step=step, stage=stage, loss=loss, grad_norm=norm, tokens=measured.tokens, learning_rate=rate)
+
+
+@torch.no_grad()
+def _held_out_loss(learner: Learner, loading: Callable[[Pack], Loaded], packs: list[Pack]) -> float | None:
+    mesh, loss_sum, weight = learner.mesh, 0.0, 0.0
+    for first in range(0, len(packs), mesh.data):
+        place = first + mesh.data_rank
+        measured = measure(learner, [loading(packs[place % len(packs)])], [place < len(packs)])
+        loss_sum, weight = loss_sum + measured.loss_sum, weight + measured.weight
+    for module in learner.modules():  # without a backward pass, FSDP leaves the outermost weights gathered
+        if hasattr(module, "reshard"):
+            module.reshard()  # type: ignore[operator]
+    return loss_sum / weight if weight else None
