@@ -63,7 +63,7 @@ def _patterns(labels: str) -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern
     ended = rf"(?:번|입니다|이다)?(?:{_CLOSING}(?:[.:,](?!\d)| - |[ \t]{{0,4}}(?:\n|\Z|<|\())|[)\]}}]|(?<=[①-⑳]))"
     goes_on = rf"{_CLOSING} (?:is (?:the )?(?:correct|right|answer)|because|since|as)\b|[가이] 정답|번"
     return (
-        re.compile(rf"{_OPENING}(?P<labels>(?i:{one})|{one}{{2,26}}){_CLOSING}\.?\s{{0,6}}"),
+        re.compile(rf"{_OPENING}(?P<labels>(?ai:{one})|{one}{{2,26}}){_CLOSING}\.?\s{{0,6}}"),
         re.compile(rf"{_OPENING}{_CALLED}\(?{picked}(?:{ended}|{goes_on})"),
         re.compile(rf"(?:{_STATED}):?{_OPENING}{_CALLED}\(?{picked}(?:{ended}|{goes_on})"),
     )
