@@ -24,8 +24,6 @@ from jori.tasks.reasoning.opening import counts_in_pixels, open_rows
 from jori.tasks.sources import Listing, Source, bundles, list_source
 
 _KNOWN_FILES = "images (.jpg, .png, .tif, .webp, .bmp, .gif, .avif), COCO's .json, and .jsonl, .json or .parquet rows"
-    "images (.jpg, .png, .tif, .webp, .bmp, .gif and .avif), COCO's .json, and .jsonl, .json or .parquet rows"
-)
 _OTHER_DATA = re.compile(r"\.(csv|tsv|txt|xml|xlsx?|arrow|tfrecord|hei[cf]|jp2|jxl|zip|7z|tar|tgz)$", re.IGNORECASE)
 _JSON = re.compile(r"\.json(\.\w+)?$", re.IGNORECASE)
 # `other` is for files that describe the images of instances and captions files again.
