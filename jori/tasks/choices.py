@@ -22,7 +22,8 @@ _VERDICT = re.compile(rf"(?:{_STATED}):?")
 _LABEL = rf"(?:\b{_CALLED}|\()\(?[A-Z]\)?(?![A-Za-z0-9])"
 _DISMISSED = re.compile(
     rf"(?i:\bnot|n't|\brather than|\binstead of) {_LABEL}(?:,? but\b)?"
-    rf"|{_LABEL}(?: is (?:not\b|wrong|incorrect)| isn't|[이가은는] (?:정답이 |답이 )?(?:아[니닙닌]|틀[리렸린립]|오답)\w{{0,3}})"
+    rf"|{_LABEL}(?: is (?:not\b|wrong|incorrect)| isn't|"
+    r"[이가은는] (?:정답이 |답이 )?(?:아[니닙닌]|틀[리렸린립]|오답)\w{0,3})"
 )
 _POLITE_ENDING = re.compile(r"(?<=[A-Z)])번?(?:이에요|예요|이요|요|이야|야|이죠|죠|다|임|이고|이며)\b")
 _CONCLUSION = re.compile(
@@ -36,8 +37,8 @@ _DOUBT = re.compile(
 )
 _LINE_LABEL = re.compile(r"^[ *(-]{0,6}(?:Option )?([A-Z])[.):]", re.MULTILINE)
 _SECOND_PICK = re.compile(
-    r"[\W_]{0,8}[A-Z][\W_]{0,8}(?:,|\b(?:or|and)\b|또는|혹은|아니면|이?나|(?=\([A-Z]\)))(?: maybe| perhaps| possibly)?[ *]{0,4}"
-    rf"{_LABEL}(?! [a-z])"
+    r"[\W_]{0,8}[A-Z][\W_]{0,8}(?:,|\b(?:or|and)\b|또는|혹은|아니면|이?나|(?=\([A-Z]\)))"
+    rf"(?: maybe| perhaps| possibly)?[ *]{{0,4}}{_LABEL}(?! [a-z])"
 )
 _LONGEST_VERDICT = 400
 

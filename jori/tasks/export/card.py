@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 from ruamel.yaml import YAML
 
-from jori.tasks.export.folder import DATA
-from jori.tasks.export.formats import Layout
+from jori.tasks.export.folder import DATA, REWARD_MODULE
+from jori.tasks.export.formats import TRAINERS, Layout
 from jori.tasks.export.table import Table
 from jori.tasks.gui.conventions import CONVENTIONS, Convention
 
@@ -21,6 +21,18 @@ _MASKED = (
     "can miss some. Names, ids, URLs and images, with their EXIF data, are not masked."
 )
 _NOT_MASKED = "The flow that made this data does not mask personal data."
+_HOLDS = {
+    "dpo": "Prompts, each with a chosen and a rejected reply, curated with jori. They are for DPO, after SFT.",
+    "grpo": "Prompts without replies, each with its right letter, curated with jori. They are for GRPO, not for SFT.",
+}
+_REWARD = (
+    f" `{REWARD_MODULE}.py` needs only Python. It gives 1 to a reply that picks the right option, and 0 to any other."
+)
+_BEFORE_TRAINING = {
+    ("ms-swift", "grpo"): "Register its `accuracy` as REWARD in a file for `--external_plugins`.",
+    ("verl", "sft"): "Add the settings for your GPUs.",
+    ("verl", "grpo"): "Add the settings for your GPUs, and problems of your own to validate on.",
+}
 
 
 def dataset_card(
@@ -52,13 +64,15 @@ def dataset_card(
     # No line of JSON starts with a backtick, so no setting can close the fence around it.
     settings = json.dumps(_without_locations(manifest.settings), indent=2, ensure_ascii=False)
     paths = " Paths of images are relative to it." if images and layout.container.images_beside else ""
+    reward = _REWARD if f"{REWARD_MODULE}.py" in layout.extra_files else ""
+    advice = _BEFORE_TRAINING.get((format, table.method), "")
     sections = [
         f"---\n{_front_matter(layout, digest)}---",
         f"# {_text(manifest.flow)}: {_text(table.name)}",
-        f"{table.kind.capitalize()} curated with jori.",
+        _HOLDS.get(table.method, f"{table.kind.capitalize()} curated with jori."),
         "\n".join(f"- {name}: {_text(value)}" for name, value in facts.items()),
-        "## How to load",
-        f"Run this in the dataset's folder.{paths}",
+        "## How to train" if format in TRAINERS else "## How to load",
+        f"Run this in the dataset's folder.{paths}{reward} {advice}".rstrip(),
         f"```\n{layout.usage}\n```",
         "## Personal data",
         _MASKED if "pii" in manifest.settings else _NOT_MASKED,

@@ -13,6 +13,7 @@ from jori.infra.errors import UserError
 from jori.infra.runner import Runner, batches
 
 DATA, CARD, INDEX = "data", "README.md", "dataset_info.json"
+REWARD_MODULE = "choice_reward"
 # Hidden names, which no loader takes for data.
 STAGING = ".jori-unfinished"
 _RECORD = ".jori-export"  # lists a file before it is written, so that the next export can clear a stopped one
@@ -42,7 +43,12 @@ def check_folder(output: str, source: str, to: str) -> None:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot export to {to}: {nearest} is not a folder that you may write in.")
     own = _recorded(to)
-    foreign = storage.list_files(to, lambda name: own is None or not (name in own or _IMAGE_NAME.fullmatch(name)))
+
+    def is_own(name: str) -> bool:
+        is_left_by_training = name.startswith(f"__pycache__/{REWARD_MODULE}.")
+        return own is not None and bool(name in own or _IMAGE_NAME.fullmatch(name) or is_left_by_training)
+
+    foreign = storage.list_files(to, lambda name: not is_own(name))
     if foreign:
         raise UserError(
             f"{to} holds files that no jori export wrote, such as {foreign[0].path}. "
@@ -68,7 +74,7 @@ def _record(to: str, names: list[str]) -> None:
 def clear_folder(runner: Runner, to: str) -> None:
     """Removes the previous export, starting with the files that make it look finished."""
     if (own := _recorded(to)) is not None:
-        storage.delete([f"{to}/{name}" for name in (CARD, INDEX) if name in own])
+        storage.delete([f"{to}/{name}" for name in (CARD, INDEX, f"{REWARD_MODULE}.py") if name in own])
         storage.delete([file.path for file in storage.list_files(f"{to}/{DATA}", lambda name: f"{DATA}/{name}" in own)])
         storage.delete_folder(f"{to}/{STAGING}")
         folders = [f"images/{prefix:02x}" for prefix in range(256)]

@@ -1,12 +1,11 @@
 """Tables whose conversations name places on a screenshot: their convention, and rows written in it."""
 
 from jori.infra.errors import UserError
+from jori.tasks.export.formats import TRAINERS
 from jori.tasks.export.table import Row, Table
 from jori.tasks.export.trainers import Unfit
 from jori.tasks.gui.conventions import CHOICES, Convention, choose_convention, in_convention
 from jori.tasks.images.resize import is_too_thin
-
-_TRAINERS = ("llama-factory", "ms-swift")
 
 
 def convention_for(table: Table, format: str, coordinates: str | None, max_pixels: int | None) -> Convention | None:
@@ -17,7 +16,7 @@ def convention_for(table: Table, format: str, coordinates: str | None, max_pixel
                 f"the flow {table.manifest.flow} does not hold."
             )
         return None
-    if coordinates is None and format in _TRAINERS:
+    if coordinates is None and format in TRAINERS:
         raise UserError(f"{format} needs --coordinates, for the model that you train. Choose one of: {CHOICES}.")
     return choose_convention("0-1" if coordinates is None else coordinates, max_pixels)
 

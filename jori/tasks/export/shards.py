@@ -78,6 +78,10 @@ def _samples(
                     written.leave_out("images that cannot be decoded", path)
                 if sample is None:
                     raise Unfit("that need an image that cannot be decoded")
-                yield sample._replace(row=layout.reshape(kind, sample.row)) if layout.reshape else sample
+                if layout.reshape is None:
+                    yield sample
+                    continue
+                for shaped in layout.reshape(sample.row):
+                    yield sample._replace(row=shaped, images=sample.images[: len(shaped["images"])])
             except Unfit as reason:
                 written.leave_out(f"rows {reason}", f"id {row['id']!r}")

@@ -14,6 +14,7 @@ from jori.schemas.tables import DOCUMENTS
 from jori.tasks.readers.parquet import open_parquet
 
 Kind = Literal["documents", "conversations", "rows"]
+Method = Literal["sft", "dpo", "grpo"]
 Row = dict[str, Any]
 _BATCH_ROWS = 64
 
@@ -24,6 +25,14 @@ class Table(NamedTuple):
     kind: Kind
     schema: pa.Schema
     files: list[storage.File]
+
+    @property
+    def method(self) -> Method:
+        """How it is trained on. For dpo and grpo, its `messages` are only the prompt."""
+        names = set(self.schema.names) if self.kind == "conversations" else set()
+        if {"chosen", "rejected"} <= names:
+            return "dpo"
+        return "grpo" if {"options", "answer", "rollouts"} <= names else "sft"
 
 
 def find_table(output: str, name: str) -> Table:

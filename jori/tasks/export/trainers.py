@@ -1,16 +1,18 @@
-"""Documents and conversations as the rows that LLaMA-Factory and ms-swift train on."""
+"""What any trainer needs of a conversation, and the rows that LLaMA-Factory and ms-swift train on."""
 
 import itertools
 from collections.abc import Iterator
 
 import orjson
+import pyarrow as pa
 
 from jori.infra.placeholders import as_text
-from jori.schemas.conversations import IMAGE_MARK
-from jori.tasks.export.table import Kind, Row
+from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
+from jori.tasks.export.table import Kind, Method, Row, Table
 from jori.tasks.interleaved.documents import joined
 
 LLAMA_FACTORY_DATASET = "jori"
+_PAIR = ("chosen", "rejected")
 
 
 class Unfit(Exception):
@@ -33,36 +35,65 @@ def _from_document(document: Row, messages: list[dict[str, str]]) -> Row:
     return {"id": document["id"], "messages": messages, "images": list(filter(None, document["images"] or ()))}
 
 
-def _from_conversation(conversation: Row) -> Row:
+def checked(method: Method, conversation: Row) -> Row:
+    """With its placeholders made harmless, if it is fit for the method."""
     messages, images = conversation["messages"], list(filter(None, conversation["images"] or ()))
     if not messages or not all(message and message["role"] and message["content"] is not None for message in messages):
         raise Unfit("with a missing message, role or content")
     if sum(message["content"].count(IMAGE_MARK) for message in messages) != len(images):
         raise Unfit("whose image marks and images differ in number")
+    roles = [message["role"] for message in messages]
+    if method == "sft" and roles[-1] != "assistant":
+        raise Unfit("that do not end in a reply to learn")
+    if method != "sft" and roles[-1] != "user":
+        raise Unfit("whose prompt does not end in a user's turn")
     messages = [
         _message(message["role"], IMAGE_MARK.join(map(as_text, message["content"].split(IMAGE_MARK))))
         for message in messages
     ]
-    return conversation | {"messages": messages, "images": images}
+    pair = {name: _one_reply(conversation[name]) for name in _PAIR if method == "dpo"}
+    return conversation | {"messages": messages, "images": images} | pair
 
 
-def ms_swift_row(kind: Kind, row: Row) -> Row:
-    if kind == "conversations":
-        return _from_conversation(row)
-    # Its form for pre-training: it learns the whole message, except for the images' tokens.
-    return _from_document(row, [_message("assistant", "\n".join(content for _, content in _runs(row)))])
+def _one_reply(messages: list[dict[str, str]] | None) -> list[dict[str, str]]:
+    if not messages or len(messages) > 1 or not messages[0]["content"]:
+        raise Unfit("without one chosen and one rejected reply")
+    return [_message("assistant", as_text(messages[0]["content"]))]
 
 
-def llama_factory_row(kind: Kind, row: Row) -> Row:
+def ms_swift_schema(table: Table) -> pa.Schema:
+    if table.kind == "documents":
+        return CONVERSATIONS
+    if table.method == "dpo":
+        others = [field for field in table.schema if field.name not in _PAIR]
+        return pa.schema([*others, pa.field("rejected_response", pa.string())])
+    return table.schema.append(pa.field("solution", pa.string())) if table.method == "grpo" else table.schema
+
+
+def ms_swift_rows(kind: Kind, method: Method, row: Row) -> Iterator[Row]:
     if kind == "documents":
-        row = _from_document(row, _alternating(row))
-    else:
-        row = _from_conversation({name: row[name] for name in ("id", "messages", "images")})
-    roles = [message["role"] for message in row["messages"]]
+        # Its form for pre-training: it learns the whole message, except for the images' tokens.
+        yield _from_document(row, [_message("assistant", "\n".join(content for _, content in _runs(row)))])
+        return
+    row = checked(method, row)
+    if method == "dpo":
+        row["messages"] += row.pop("chosen")
+        row["rejected_response"] = row.pop("rejected")[0]["content"]
+    yield row | {"solution": row["answer"]} if method == "grpo" else row
+
+
+def llama_factory_schema(method: Method) -> pa.Schema:
+    return pa.schema([*CONVERSATIONS, *(pa.field(name, MESSAGE) for name in _PAIR if method == "dpo")])
+
+
+def llama_factory_rows(kind: Kind, method: Method, row: Row) -> Iterator[Row]:
+    row = _from_document(row, _alternating(row)) if kind == "documents" else checked(method, row)
+    pair = {name: row[name][0] for name in _PAIR if method == "dpo"}
+    roles = [message["role"] for message in row["messages"]] + ["assistant"] * bool(pair)
     turns = roles[1:] if roles[:1] == ["system"] else roles
     if not turns or turns != ["user", "assistant"] * (len(turns) // 2):
         raise Unfit("that are not pairs of a user's and an assistant's turn")
-    return row
+    yield {name: row[name] for name in CONVERSATIONS.names} | pair
 
 
 def _alternating(document: Row) -> list[dict[str, str]]:
@@ -78,11 +109,12 @@ def _alternating(document: Row) -> list[dict[str, str]]:
     return messages
 
 
-def llama_factory_index(data_folder: str) -> bytes:
+def llama_factory_index(data_folder: str, method: Method) -> bytes:
     entry = {
         "file_name": data_folder,
         "formatting": "sharegpt",
-        "columns": {"messages": "messages", "images": "images"},
+        **({"ranking": True} if method == "dpo" else {}),
+        "columns": {name: name for name in llama_factory_schema(method).names if name != "id"},
         "tags": {"role_tag": "role", "content_tag": "content"}
         | {f"{role}_tag": role for role in ("user", "assistant", "system")},
     }
