@@ -68,6 +68,16 @@ FLOWS = {
         "jori.tasks.reasoning.sources:find_photo_files",
         "jori.tasks.reasoning.setup:PROMPTS",
     ),
+    "multi-image": Flow(
+        "jori.schemas.multi_image:MultiImageSettings",
+        "jori.tasks.multi_image.version:check_input",
+        "jori.tasks.multi_image.measure:warm_up",
+        "jori.flows.multi_image:multi_image",
+        "jori.tasks.multi_image.version:all_rules",
+        "jori.tasks.multi_image.tune:forecast",
+        "jori.tasks.readers.tables:find_tables",
+        "jori.tasks.multi_image.setup:PROMPTS",
+    ),
 }
 
 

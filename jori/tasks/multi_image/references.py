@@ -1,0 +1,144 @@
+"""Where a text names an image, in English or Korean: "the second image", "Image B", "2번 사진", "both photos"."""
+
+import re
+import string
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from jori.schemas.conversations import IMAGE_MARK
+
+ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()  # noqa: SIM905
+_CARDINALS = "one two three four five six seven eight nine ten".split()  # noqa: SIM905
+_KOREAN = "첫 두 세 네 다섯 여섯 일곱 여덟 아홉 열".split()  # noqa: SIM905
+_KOREAN_SHORT = "첫째 둘째 셋째 넷째 다섯째 여섯째 일곱째 여덟째 아홉째 열째".split()  # noqa: SIM905
+_LAST = ("last", "final", "마지막")
+# The ways to write 1, 2, 3 and so on, but for digits.
+_SERIES = (ORDINALS, _CARDINALS, _KOREAN, _KOREAN_SHORT, list(string.ascii_lowercase))
+
+_NOUN = r"(?ai:image|picture|photograph|photo|screenshot|frame|img|pic)"
+_NOUN_KO = r"(?:이미지|사진|그림|스크린샷|프레임)"
+ANY_IMAGE = re.compile(rf"(?<![A-Za-z<]){_NOUN}s?(?![a-z])|{_NOUN_KO}")
+_AND = r"(?:, and |, or | and | or | ?[,&] ?| vs\.? )"
+_AND_KO = r"(?:[와과나]|이나|,| 및| 또는) ?"
+_DIGITS = r"\d{1,3}(?![\dA-Za-z%]|[.,:]\d| ?[장개])"
+_LETTER = r"[A-HJ-Z](?![A-Za-z\d'])"
+_CARDINAL = rf"(?ai:{'|'.join(_CARDINALS)})\b"
+_ORDINAL = rf"(?ai:{'|'.join(ORDINALS)}|last|final|\d{{1,3}}(?:st|nd|rd|th))"
+_ORDINAL_KO = rf"(?:(?:{'|'.join(_KOREAN)}|\d{{1,3}}) ?번 ?째|{'|'.join(_KOREAN_SHORT)}|\d{{1,3}}번|마지막|첫|[A-HJ-Z])"
+
+
+def _series(item: str, joint: str) -> str:
+    return rf"{item}(?:{joint}{item}){{0,20}}"
+
+
+# In "which image two people share", the number counts something else.
+_NOT_COUNTING = r"(?ai:(?<!this )(?<!each )(?<!which )(?<!that )(?<!\ban ))"
+_AFTER_NOUN = rf"{_series(_DIGITS, _AND)}|{_series(_LETTER, _AND)}"
+_NAMING = re.compile(
+    rf"(?<![A-Za-z\d<]){_NOT_COUNTING}{_NOUN}s?(?:[ _-]?| ?#| (?ai:no\.|number) ?)({_AFTER_NOUN})"
+    rf"|\b{_NOT_COUNTING}(?<![Tt]he ){_NOUN}s? ({_series(_CARDINAL, _AND)})"
+    rf"|\b({_series(_ORDINAL, _AND + '(?:the )?')}) {_NOUN}s?\b"
+    rf"|(?<!\w)({_series(_ORDINAL_KO, _AND_KO)}) ?{_NOUN_KO}"
+    rf"|{_NOUN_KO} ?({_series(_DIGITS, '번?' + _AND_KO)}|{_series(_LETTER, _AND_KO)})번?"
+)
+_WORDS = sorted({*_LAST, *(word for series in _SERIES[:-1] for word in series)}, key=lambda word: (-len(word), word))
+_NUMBER = re.compile(rf"\d+(?:st|nd|rd|th)?|(?ai:{'|'.join(_WORDS)})|(?<![A-Za-z])[A-Z](?![A-Za-z])")
+_COUNT, _COUNT_KO = rf"(\d{{1,3}}|(?ai:{'|'.join(_CARDINALS[1:])}))", rf"(\d{{1,3}}|{'|'.join(_KOREAN[1:])})"
+_EVERY = re.compile(
+    rf"\b(?ai:both)(?: of)?(?: the| these)? {_NOUN}s?\b(?! ?(?:\d|[A-Z]\b))"
+    rf"|\b(?ai:(?<!which of )(?<!one of )(?<!any of )(?<!either of )(?:the|these|those|all))"
+    rf" {_COUNT} (?:given |provided )?{_NOUN}s\b"
+    rf"|(?<!\w)(?<!어느 )(?<!어떤 ){_COUNT_KO} ?(?:[장개]의? ?)?{_NOUN_KO}|{_NOUN_KO} {_COUNT_KO} ?장"
+)
+# These count from the end or span a range, so the numbers found are not the images meant.
+_MISLEADING = re.compile(
+    rf"(?ai:(?:to|from|second|third|next)[ -](?:the )?(?:last|end)\b)|(?:끝|뒤|마지막|오른쪽)에서|열[한두세네] ?번"
+    rf"|(?:{_NOUN}s?|{_NOUN_KO}) ?\d{{1,3}} ?(?:[-–~]|to|through|부터) ?(?:{_NOUN} )?\d"
+)
+# What might name an image in a way that is not understood here.
+_POSITIONAL = re.compile(
+    rf"\b(?:{_ORDINAL}|(?ai:former|latter|previous|next|preceding|middle|other|remaining|fig|figure))\b"
+    rf"|\b(?ai:left|right|top|bottom|upper|lower) (?:{_NOUN}|one)|[번첫둘셋넷]째|번 째|\d번|마지막|나머지|[전후]자"
+    rf"|(?:왼쪽|오른쪽|가운데|이전|다른) ?{_NOUN_KO}"
+)
+_LABELLING = re.compile(rf"(?:[ \t]?[:=][ \t\n]{{0,2}}| is:? |[ \t]?){IMAGE_MARK}")
+_OPENS_A_LABEL = re.compile(r"(?:\A|[\n>(\[,;.?:] ?)(?:[Tt]he )?\Z")
+
+
+class Reference(NamedTuple):
+    image: int  # from 0
+    start: int  # of its number
+    end: int
+    phrase: tuple[int, int]  # with the noun, and any other numbers in its list
+    is_label: bool  # as in "Image 2: <image>", which asks nothing of that image
+
+
+def find_references(text: str, count: int) -> Iterator[Reference]:
+    """`count` is how many images there are."""
+    for phrase in _NAMING.finditer(text) if ANY_IMAGE.search(text) else ():
+        label = _LABELLING.match(text, phrase.end()) and _OPENS_A_LABEL.search(text[: phrase.start()][-8:])
+        for number in _NUMBER.finditer(text, *phrase.span(phrase.lastindex or 0)):
+            yield Reference(_value(number[0], count) - 1, *number.span(), phrase.span(), bool(label))
+
+
+def _value(number: str, count: int) -> int:
+    word = number.lower()
+    if word[0].isdigit():
+        return int(word.rstrip(string.ascii_lowercase))
+    return count if word in _LAST else next(series.index(word) + 1 for series in _SERIES if word in series)
+
+
+def names_every_image(text: str, count: int) -> tuple[int, int] | None:
+    """Where it says "both images" or the like, with the right count. "Which of the two" may need only one."""
+    for phrase in _EVERY.finditer(text):
+        picks_one = text[phrase.end() :][:2].lstrip().startswith("중")
+        if not picks_one and (_value(phrase[phrase.lastindex], count) if phrase.lastindex else 2) == count:
+            return phrase.span()
+    return None
+
+
+def are_reliable(text: str, references: list[Reference], count: int) -> bool:
+    """Whether they count this text's own marks, from 1."""
+    labels_fit = all(text.count(IMAGE_MARK, 0, one.start) == one.image for one in references if one.is_label)
+    return labels_fit and all(0 <= one.image < count for one in references) and not _MISLEADING.search(text)
+
+
+def names_the_last(text: str, references: list[Reference]) -> bool:
+    return any(text[one.start : one.end].lower() in _LAST for one in references)
+
+
+def may_name_by_place(text: str) -> bool:
+    """Besides the references that are understood."""
+    return bool(_POSITIONAL.search(_NAMING.sub(" ", text)))
+
+
+def renumbered(text: str, count: int, new_place: Callable[[int], int]) -> str:
+    """Each reference keeps its style."""
+    pieces, done = [], 0
+    for one in find_references(text, count):
+        if 0 <= one.image < count and (place := new_place(one.image)) != one.image:
+            pieces += [text[done : one.start], _spelled(place + 1, text[one.start : one.end], text[one.end :][:2])]
+            done = one.end
+    return "".join(pieces) + text[done:]
+
+
+def _spelled(number: int, like: str, following: str) -> str:
+    word = like.lower()
+    if word == "첫" and "번" not in following:  # only the first does without 번째
+        return ordinal(number, "ko")
+    series = next((series for series in _SERIES if word in series), [])
+    if word.isdigit() or (number > len(series) and series in (_CARDINALS, _KOREAN)):
+        return str(number)
+    if number > len(series):
+        return f"{number}{_suffix(number)}" if like.isascii() else f"{number}번째"
+    return series[number - 1].capitalize() if like[0].isupper() else series[number - 1]
+
+
+def ordinal(number: int, language: str) -> str:
+    if language == "ko":
+        return f"{_KOREAN[number - 1]} 번째" if number <= len(_KOREAN) else f"{number}번째"
+    return ORDINALS[number - 1] if number <= len(ORDINALS) else f"{number}{_suffix(number)}"
+
+
+def _suffix(number: int) -> str:
+    return "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
