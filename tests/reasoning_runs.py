@@ -40,7 +40,7 @@ _USUAL = {
     "rollout": _rollout,
     "expansion": lambda call: continuation(letters(call)[0]),
     "counting": lambda call: " 5, 6, 7",
-    "Counted": lambda call: dict.fromkeys(("subgoals", "verification", "backtracking"), len(call.text) // 200),
+    "Counted": lambda call: dict.fromkeys(("subgoals", "verification", "backtracking"), len(call.text) // 50),
 }
 
 

@@ -115,8 +115,8 @@ def _step(
     loss, norm = measured.loss_sum / (measured.weight or 1), clip_gradients(learner)
     if not math.isfinite(loss + norm):
         raise RunError(
-            f"At step {step} the loss is {loss:g} and the gradient's norm {norm:g}. No weight was changed by it, and the "
-            "last checkpoint is intact. A lower learning rate may help."
+            f"At step {step} the loss is {loss:g} and the gradient's norm {norm:g}. No weight was changed by it, "
+            "and the last checkpoint is intact. A lower learning rate may help."
         )
     update(optimiser, rate)
     progress.step = step

@@ -58,6 +58,6 @@ class _HeadLoss(torch.autograd.Function):
 def head_loss(
     hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor, score: Callable = loss_and_gradient
 ) -> Tensor:
-    """A sum, never a mean, so that a slice without a learned token gives 0 and still takes part in the backward pass."""
+    """A sum, never a mean, so that a slice without a learned token gives 0 and still has a backward pass."""
     wanted = tuple(torch.is_grad_enabled() and one.requires_grad for one in (hidden, head))
     return _HeadLoss.apply(hidden, head, labels, weights, score, wanted)

@@ -50,7 +50,7 @@ def load(learner: Learner, pixels_of: Callable[[ImageUse], Tensor], threads: Exe
 
 
 def measure(learner: Learner, batch: Sequence[Loaded], counted: Sequence[bool] = ()) -> Measured:
-    """With gradients enabled, it leaves those of the mean loss. A pack that is not `counted` only keeps ranks in step."""
+    """Leaves the mean loss's gradients, if enabled. A pack that is not `counted` only keeps the ranks in step."""
     mesh = learner.mesh
     unreadable = torch.from_numpy(np.concatenate([one.unreadable for one in batch]))
     if mesh.sequence_group is not None:  # an image may have failed on another rank

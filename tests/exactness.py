@@ -1,0 +1,152 @@
+"""Tiny models and hand-made packs, and their loss and gradients on any mesh: torchrun -m tests.exactness FILE"""
+
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+import transformers
+from torch.distributed.tensor import DTensor
+
+from jori.schemas.train import TrainSettings
+from jori.tasks.training.learner import Learner
+from jori.tasks.training.mesh import join_mesh
+from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
+from jori.tasks.training.step import clip_gradients, load, measure
+
+IMAGE, START, END = 90, 91, 92
+# Query and key-value heads: some that four ranks divide, fewer shared ones than ranks, and counts that nothing divides.
+HEADS = {"qwen3_vl": (4, 2), "qwen2_5_vl": (6, 2), "idefics3": (9, 3)}
+CASES = {
+    **{family: (family, {}) for family in HEADS},
+    "lean": ("qwen3_vl", {"recompute": "lean", "average": "token"}),
+    "full": ("qwen2_5_vl", {"recompute": "full", "average": "sample"}),
+    "frozen": ("idefics3", {"recompute": "lean", "freeze": ["vision"]}),
+    "lora": ("qwen3_vl", {"recompute": "lean", "lora": {"rank": 2}, "freeze": ["projector"]}),
+}
+
+
+def tiny(family):
+    heads, shared = HEADS[family]
+    text = {"vocab_size": 100, "hidden_size": 8 * heads, "intermediate_size": 48, "num_hidden_layers": 3}
+    text |= {"num_attention_heads": heads, "num_key_value_heads": shared, "initializer_range": 0.2}
+    text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    vision = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "initializer_range": 0.2}
+    own = {"image_token_id": IMAGE, "tie_word_embeddings": family == "qwen3_vl"}
+    if family == "idefics3":
+        text["model_type"] = "llama"
+        vision |= {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
+        own |= {"scale_factor": 2, "pad_token_id": None}
+    else:
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+        vision |= {"depth": 3, "num_heads": 2, "out_hidden_size": 8 * heads}
+        own |= {"vision_start_token_id": START, "vision_end_token_id": END, "video_token_id": 93}
+    if family == "qwen3_vl":
+        text["head_dim"] = 8
+        vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+    elif family == "qwen2_5_vl":
+        vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **own)
+    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa")
+
+
+def pixels_of(family, image):
+    if "broken" in image.path:
+        raise UnreadableImage(image.path)
+    shape = (image.tokens // 4, 3, 16, 16) if family == "idefics3" else (4 * image.tokens, 96)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(image.path.encode())))
+
+
+def inputs_of(family, sample):
+    """As transformers takes it."""
+    inputs = {"input_ids": torch.from_numpy(sample.tokens)[None]}
+    if sample.images:
+        pixels = torch.cat(
+            [pixels_of(family, image._replace(path=image.path.replace("broken", ""))) for image in sample.images]
+        )
+        inputs["pixel_values"] = pixels[None] if family == "idefics3" else pixels
+        if family != "idefics3":
+            inputs["image_grid_thw"] = torch.tensor([(1, *image.grid) for image in sample.images])
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
+    return inputs
+
+
+def make_sample(model, name, *parts):
+    """A part is a number of learned tokens, a negative one of unlearned ones, or an image's grid of patches."""
+    family, rng = model.config.model_type, np.random.default_rng(zlib.crc32(name.encode()))
+    tokens, learned, images = [], [], []
+    for part in parts:
+        if isinstance(part, tuple):
+            images.append(ImageUse(f"{name} {len(images)}", part[0] * part[1] // 4, part))
+            own = [START, *[IMAGE] * images[-1].tokens, END]
+        else:
+            own = rng.integers(3, IMAGE, abs(part)).tolist()
+        tokens, learned = tokens + own, learned + [isinstance(part, int) and part > 0] * len(own)
+    sample = Sample(name, np.array(tokens), np.array(learned), np.arange(len(tokens))[None], tuple(images))
+    if family == "idefics3":
+        return sample
+    if not images:
+        return sample._replace(positions=sample.positions.repeat(3, 0))
+    inputs = {key: value for key, value in inputs_of(family, sample).items() if key != "pixel_values"}
+    return sample._replace(positions=model.model.get_rope_index(**inputs)[0][:, 0].numpy())
+
+
+def make_packs(model):
+    return [
+        # Samples of 4, 3 and 5 tokens, and no image on any rank.
+        [make_sample(model, "a", 4), make_sample(model, "b", 3), make_sample(model, "c", 5)],
+        # 47 tokens. The image lies across the first three of four slices, which learn nothing.
+        [make_sample(model, "d", -3, (8, 12), -8, 10)],
+        # The later ranks have no image, and the broken one is seen by the first alone.
+        [
+            make_sample(model, "broken", (4, 4), 3),
+            make_sample(model, "e", (4, 4), -1, (4, 8), 2),
+            make_sample(model, "f", -2, 36),
+        ],
+        [make_sample(model, "g", 7, (4, 4), 2), make_sample(model, "h", -1, 1)],
+    ]
+
+
+def ten_images(model):
+    return [make_sample(model, "ten", *[(4, 8)] * 10, 4)]
+
+
+def learn(case, data=1, sequence=1, packs=make_packs, **changes):
+    """The loss, the gradients' norm, every gradient, and the tokens of what this rank's encoder was given."""
+    family, own = CASES[case]
+    settings = TrainSettings(
+        parallel={"data": data, "sequence": sequence}, optimiser={"max_grad_norm": None}, **own | changes
+    )
+    mesh, model = join_mesh(settings.parallel, 4), tiny(family)
+    mine = packs(model)
+    mine = mine[mesh.data_rank :: data]
+    learner, encoded = Learner(model, settings, mesh), []
+    features = learner.family.features
+    learner.family.features = lambda shown: encoded.append([image.path for image, _ in shown]) or features(shown)
+    with ThreadPoolExecutor(1) as threads:
+        measured = measure(
+            learner, [load(learner, lambda image: pixels_of(family, image), threads, pack) for pack in mine]
+        )
+    norm = clip_gradients(learner)
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    whole = {name: one.full_tensor() if isinstance(one, DTensor) else one for name, one in gradients.items()}
+    return {
+        "loss": measured.loss_sum / measured.weight,
+        "norm": norm,
+        "gradients": whole,
+        "encoded": encoded,
+        "counts": measured[2:],
+    }
+
+
+if __name__ == "__main__":
+    import os
+
+    ranks = int(os.environ["WORLD_SIZE"])
+    meshes = [(1, 2)] if ranks == 2 else [(1, 4), (2, 2)]
+    results = {(case, *mesh): learn(case, *mesh) for mesh in meshes for case in CASES}
+    results["ten"] = learn("qwen3_vl", 1, ranks, lambda model: [ten_images(model)])
+    torch.save(results, f"{sys.argv[1]}.{os.environ['RANK']}")
+    torch.distributed.destroy_process_group()

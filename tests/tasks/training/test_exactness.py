@@ -1,0 +1,157 @@
+"""Sequence and data parallelism, packing and recomputing change neither the loss nor any gradient."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from jori.schemas.train import OptimiserSettings
+from jori.tasks.training import loss, memory
+from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
+from jori.tasks.training.packs import ImageUse, Sample
+from jori.tasks.training.slices import cut
+from tests.exactness import CASES, HEADS, IMAGE, inputs_of, learn, make_packs, tiny
+from tests.seaweed import free_ports
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _on_loopback():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def in_processes(tmp_path_factory):
+    """Each rank's results, by the number of ranks."""
+    results = {}
+    for ranks in (2, 4):
+        file, (port,) = tmp_path_factory.mktemp("ranks") / "results", free_ports(1)
+        launch = (
+            f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}".split()
+        )
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        command = [sys.executable, *launch, "-m", "tests.exactness", file]
+        subprocess.run(command, check=True, cwd=Path(__file__).parents[3], env=environment, timeout=400)
+        results[ranks] = [torch.load(f"{file}.{rank}") for rank in range(ranks)]
+    return results
+
+
+def assert_same(result, expected, tolerance=1e-5):
+    assert result["loss"] == pytest.approx(expected["loss"], rel=tolerance)
+    assert result["gradients"].keys() == expected["gradients"].keys()
+    largest = max(gradient.norm() for gradient in expected["gradients"].values())
+    for name, gradient in expected["gradients"].items():
+        # A key's bias has no true gradient, only rounding noise.
+        size = largest if name.endswith("k_proj.bias") else gradient.norm()
+        assert (result["gradients"][name] - gradient).norm() <= tolerance * size, name
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case != "lora"])
+def test_one_process_matches_transformers_sample_by_sample(case, monkeypatch):
+    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 700)
+    family, settings = CASES[case]
+    model, weighted, total = tiny(family), 0, 0
+    for sample in (sample for pack in make_packs(model) for sample in pack if sample.id != "broken"):
+        inputs, count = inputs_of(family, sample), int(sample.learned[1:].sum())
+        weight = {"square": count**0.5, "token": count, "sample": 1}[settings.get("average", "square")]
+        labels = inputs["input_ids"].masked_fill(~torch.from_numpy(sample.learned), -100)
+        weighted, total = weighted + weight * model(**inputs, labels=labels).loss, total + weight
+    (weighted / total).backward()
+    frozen = "vision_model" if settings.get("freeze") else "nothing"
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if frozen not in name}
+    result = learn(case)
+    assert_same(result, {"loss": weighted.item() / total, "gradients": gradients})
+    assert result["norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
+    assert all(gradient.norm() > 0 for name, gradient in gradients.items() if not name.endswith("k_proj.bias"))
+
+
+@pytest.mark.parametrize(("data", "sequence"), [(1, 2), (1, 4), (2, 2)])
+@pytest.mark.parametrize("case", CASES)
+def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
+    expected = learn(case)
+    for rank in in_processes[data * sequence]:
+        result = rank[case, data, sequence]
+        assert_same(result, expected)
+        assert result["norm"] == pytest.approx(expected["norm"], rel=1e-5) and result["counts"] == expected["counts"]
+    assert expected["counts"] == (12 + 47 + 66 + 17, 4, 1)
+
+
+def test_each_rank_encodes_only_the_images_that_its_slice_touches(in_processes):
+    # Image n has the tokens 10n + 1 to 10n + 8, and each slice has 26.
+    seen = [[int(path.split()[1]) for path in rank["ten"]["encoded"][0]] for rank in in_processes[4]]
+    assert seen == [[0, 1, 2], [2, 3, 4, 5], [5, 6, 7], [7, 8, 9]]
+
+
+def test_lora_trains_adapters_alone():
+    gradients = learn("lora")["gradients"]
+    assert all("lora_" in name for name in gradients) and len(gradients) == 3 * 7 * 2
+    assert all(gradient.norm() > 0 for name, gradient in gradients.items() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("precision", ["mixed", "bfloat16"])
+@pytest.mark.parametrize("family", HEADS)
+def test_half_precision_comes_close(family, precision):
+    result, exact = learn(family, precision=precision, recompute="lean"), learn(family)
+    assert result["loss"] == pytest.approx(exact["loss"], rel=0.02) and result["norm"] == pytest.approx(
+        exact["norm"], rel=0.1
+    )
+    assert {one.dtype for one in result["gradients"].values()} == {
+        torch.float32 if precision == "mixed" else torch.bfloat16
+    }
+
+
+def test_slices_put_together_are_the_pack():
+    rng = random.Random(0)
+    for _ in range(200):
+        pack = []
+        for number in range(rng.randint(1, 5)):
+            sizes = [rng.randint(1, 9) for _ in range(rng.randint(0, 3))]
+            tokens = np.array([5, *(token for size in sizes for token in [*[IMAGE] * size, rng.randint(1, 80)]), 7])
+            images = tuple(ImageUse(f"{number} {place}", size, (1, size)) for place, size in enumerate(sizes))
+            pack.append(Sample(str(number), tokens, tokens != IMAGE, np.arange(len(tokens))[None], images))
+        ranks = rng.randint(1, 8)
+        parts = [cut(pack, rank, ranks, IMAGE, "sample") for rank in range(ranks)]
+        pairs = [(one.tokens[at], one.labels[at]) for one in parts for at in np.flatnonzero(one.weights)]
+        assert pairs == [
+            (a, b) for sample in pack for a, b in zip(sample.tokens, sample.tokens[1:], strict=False) if b != IMAGE
+        ]
+        assert sum(part.weights.sum() for part in parts) == pytest.approx(len(pack))
+        placed = []
+        for part in parts:
+            features = [(image.path, place) for _, image in part.images for place in range(image.tokens)]
+            placed += (own := features[part.first_feature : part.first_feature + len(part.slots)])
+            assert {path for path, _ in own} == {image.path for _, image in part.images}
+            assert len(features) <= part.most_image_tokens
+        assert placed == [(one.path, place) for sample in pack for one in sample.images for place in range(one.tokens)]
+
+
+def test_updates_far_below_a_bfloat16_step_add_up_as_in_float32():
+    torch.manual_seed(0)
+    half, exact = torch.nn.Parameter(torch.ones(20_000).bfloat16()), torch.nn.Parameter(torch.ones(20_000))
+    rounding = RoundingAdamW([{"params": [half], "lr": 1e-4, "weight_decay": 0.1}], (0.9, 0.999), compiling=False)
+    plain = torch.optim.AdamW([exact], 1e-4, weight_decay=0.1)
+    for _ in range(200):
+        exact.grad = torch.randn(20_000) + 1
+        half.grad = exact.grad.bfloat16()
+        rounding.step(), plain.step()
+    assert 1 - half.float().mean().item() == pytest.approx(1 - exact.mean().item(), rel=0.02) and exact.mean() < 0.99
+
+
+def test_layers_recompute_only_as_much_as_memory_demands():
+    layers = [torch.nn.Identity() for _ in range(4)]
+    for budget, ways in [(0, "ffff"), (246, "ffll"), (252, "llll"), (345, "llln"), (10_000, "nnnn")]:
+        memory.plan_recomputing([memory.Stack(layers, 10, 13, 100)], budget, 0, "auto")
+        assert "".join(layer.recompute[0] for layer in layers) == ways
+
+
+def test_the_rate_warms_up_and_falls_to_its_floor():
+    rates = [learning_rate(OptimiserSettings(warmup_share=0.2), 1, step, 10) for step in range(1, 11)]
+    assert rates[:3] == [0.5, 1, 1] and rates[2:] == sorted(rates[2:], reverse=True) and rates[-1] == pytest.approx(0.1)
