@@ -4,11 +4,42 @@ from collections.abc import Sequence
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Manifest
+from jori.tasks.reasoning.records import LETTERS
+from jori.tasks.report.reasoning_examples import fetch_examples, fetch_texts
+from jori.tasks.report.reasoning_survey import SURVEY, by_times_solved, count_by
 from jori.tasks.report.render import render_report
-from jori.tasks.report.summary import Survey, summarise
+from jori.tasks.report.summary import summarise
+from jori.tasks.report.thresholds import nearest_rows
+from jori.tasks.report.thumbnails import READABLE, make_thumbnails
 from jori.tasks.rules import Rule
 
 
 def write_report(runner: Runner, output: str, manifest: Manifest, rules: Sequence[Rule]) -> None:
-    summary = summarise(runner, output, manifest.tables["signals"], (), Survey(lambda _: None))
-    render_report(output, manifest, (), summary, "base.html.jinja", anchors={})
+    tables = manifest.tables
+    summary = summarise(runner, output, tables["signals"], rules, SURVEY)
+    with_thresholds = {rule.reason for rule in rules}
+    rejects = [
+        (stage, reason, count, summary.shown(stage.name, reason))
+        for stage in manifest.stages
+        for reason, count in stage.reasons.items()
+        if reason not in with_thresholds
+    ]
+    images = summary.shown("images")
+    cards = nearest_rows(manifest, rules, summary) + [row for *_, rows in rejects for row in rows]
+    render_report(
+        output,
+        manifest,
+        rules,
+        summary,
+        "reasoning.html.jinja",
+        tallies=summary.tallies,
+        solved=by_times_solved(summary.tallies["solve_rates"], manifest.settings["rollouts"]["count"]),
+        letters=LETTERS,
+        answers=count_by(runner, output, tables["problems"], "answer", "level"),
+        pairs=count_by(runner, output, tables["preferences"], "kind", "level"),
+        examples=fetch_examples(runner, output, manifest, images),
+        rejects=rejects,
+        texts=fetch_texts(runner, output, manifest, cards),
+        readable=make_thumbnails(runner, output, [row.pictures for row in images], READABLE),
+        thumbnails=make_thumbnails(runner, output, [row.pictures for row in cards]),
+    )

@@ -20,7 +20,7 @@ from jori.tasks.report.images import Picture
 from jori.tasks.report.shortlists import Candidate, best, lowest, lowest_in_turns, shuffled
 from jori.tasks.rules import Rule
 
-SIMILARITY = "similarity"  # of duplicates, which no rule judges
+SIMILARITY = "similarity of duplicates"  # which no rule judges, so no column may have this name
 _NEAREST, _DUPLICATES, _UNREAD = 3, 5, 10
 _PICTURES_A_ROW = 3
 _ROWS_AT_ONCE = 100_000
