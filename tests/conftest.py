@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.seaweed import KEY, seaweedfs
-from tests.small_models import LM, VLM, is_cached
+from tests.small_models import DETECTOR, EMBEDDER, LM, VLM, is_cached
 
 # Tests talk to loopback only, whatever the developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "RAY_"))]:
@@ -41,6 +41,16 @@ def small_vlm():
 @pytest.fixture(scope="session")
 def small_lm():
     return cached_model(LM)
+
+
+@pytest.fixture(scope="session")
+def small_detector():
+    return cached_model(DETECTOR)
+
+
+@pytest.fixture(scope="session")
+def small_embedder():
+    return cached_model(EMBEDDER)
 
 
 def use_s3(monkeypatch, endpoint):

@@ -3,12 +3,9 @@
 import base64
 import io
 import math
-import os
 import re
 from collections import OrderedDict
-from contextlib import suppress
 from itertools import groupby
-from pathlib import Path
 from typing import Any, Literal
 
 import llguidance.hf
@@ -16,19 +13,13 @@ import orjson
 import torch
 import transformers
 import xxhash
-from huggingface_hub.errors import (
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
 from jinja2 import TemplateError
 from llguidance import LLMatcher, LLTokenizer
 from PIL import Image, ImageOps
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
-from jori.infra.errors import UserError
+from jori.infra.models.loading import Options, load
 from jori.infra.models.loops import is_looping
 
 # A tile takes about two seconds of one core. This is one page at 1,536 px, two at 1,024, or more at 512.
@@ -96,11 +87,8 @@ class EmbeddedModel:
     """Takes one request at a time, since the seed is the process's."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        torch.set_num_threads(_usable_cores())  # Ray sets OMP_NUM_THREADS=1
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         self._name = name
-        self._processor, self._model = _load(name, revision)
+        self._processor, self._model = load(name, revision, _from_pretrained)
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._image_processor: Any = getattr(self._processor, "image_processor", None)
         config = self._model.config.get_text_config()
@@ -312,45 +300,13 @@ def _longest_edge(images: list[Image.Image], tile: int) -> int:
     return tile
 
 
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container sees all of its host's cores, and may have a quota of fewer
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
-
-
-def _load(name: str, revision: str | None) -> tuple[Any, Any]:
-    try:
-        with suppress(OSError, ValueError):  # not in the cache, or not all of it
-            return _from_pretrained(name, revision, local_files_only=True)
-        return _from_pretrained(name, revision, local_files_only=False)
-    except (OSError, ValueError, ImportError) as error:
-        model = f"{name} at revision {revision}" if revision else name
-        raise UserError(f"Cannot load the model {model}: {_why_not(error)}.") from error
-
-
-def _from_pretrained(name: str, revision: str | None, local_files_only: bool) -> tuple[Any, Any]:
-    options: dict[str, Any] = {"revision": revision, "local_files_only": local_files_only, "trust_remote_code": False}
+def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
     config = transformers.AutoConfig.from_pretrained(name, **options)
     kinds: tuple[Any, Any] = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         kinds = transformers.AutoProcessor, transformers.AutoModelForImageTextToText
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     processor = kinds[0].from_pretrained(name, **options)
     if not processor.chat_template:
         raise ValueError("it has no chat template")
-    return processor, kinds[1].from_pretrained(name, dtype=dtype, **options).to(device)
-
-
-def _why_not(error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, RevisionNotFoundError):
-            return "the Hugging Face Hub has no such revision of it"
-        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
-            return "it is not a folder, and the Hugging Face Hub has no such model or wants HF_TOKEN for it"
-        if isinstance(cause, LocalEntryNotFoundError):
-            return "it is not a folder or in the local cache, and the Hugging Face Hub did not supply it"
-        cause = cause.__cause__
-    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    return processor, kinds[1].from_pretrained(name, dtype=dtype, **options)

@@ -1,0 +1,133 @@
+"""Finds objects with a transformers model, closed-set or open-vocabulary. It needs the extra `all`."""
+
+import difflib
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from transformers.image_transforms import center_to_corners_format
+
+from jori.infra.errors import UserError
+from jori.infra.models.backbones import replace_timm_resnet
+from jori.infra.models.loading import Options, load
+
+_LOWEST_SCORE, _MOST_OBJECTS = 0.05, 100
+_SAME_OBJECT_OVERLAP = 0.7  # intersection over union
+_OWLS, _DINOS = ("owlvit", "owlv2"), ("grounding-dino", "mm-grounding-dino")
+_UNUSED_CLASS = "n/a"  # COCO's numbering has gaps
+
+Found = tuple[float, str, list[float]]  # the score, the tag and the box
+
+
+class Detector:
+    def __init__(self, name: str, revision: str | None, labels: tuple[str, ...]) -> None:
+        self._processor, self._model = load(name, revision, _from_pretrained)
+        self._labels = list(dict.fromkeys(filter(None, map(str.strip, labels))))
+        self._kind = self._model.config.model_type
+        if self._kind not in (*_OWLS, *_DINOS):
+            self._tags = _wanted_classes(name, self._model.config.id2label, self._labels)
+        elif not self._labels:
+            raise UserError(f"{name} finds only what it is asked for. Set detector.labels, such as [person, dog].")
+        elif self._kind in _DINOS:
+            self._prompt, self._tokens = _dino_prompt(name, self._processor.tokenizer, self._labels, self._model.config)
+
+    @torch.inference_mode()
+    def detect(self, jpeg: bytes) -> list[dict[str, Any]]:
+        """The likeliest first. A box is [x1, y1, x2, y2], from 0 to 1."""
+        image = Image.open(io.BytesIO(jpeg), formats=["JPEG"]).convert("RGB")
+        find = self._ask_owl if self._kind in _OWLS else self._ask_dino if self._kind in _DINOS else self._find_classes
+        return best_objects(find(image))
+
+    def _run(self, image: Image.Image, **text: Any) -> Any:
+        return self._model(**self._processor(images=image, return_tensors="pt", **text).to(self._model.device))
+
+    def _find_classes(self, image: Image.Image) -> Iterator[Found]:
+        # Families differ in how logits become scores, which their processors know.
+        (found,) = self._processor.post_process_object_detection(self._run(image), _LOWEST_SCORE, [(1, 1)])
+        for score, number, box in zip(*(found[name].tolist() for name in ("scores", "labels", "boxes")), strict=True):
+            if number in self._tags:
+                yield score, self._tags[number], box
+
+    def _ask_owl(self, image: Image.Image) -> Iterator[Found]:
+        outputs = self._run(image, text=[self._labels], truncation=True)
+        boxes = outputs.pred_boxes[0].cpu()
+        if self._kind == "owlv2":  # it pads the image to a square, and counts in that
+            boxes = boxes * max(image.size) / torch.tensor(image.size * 2)
+        return self._labelled(outputs.logits[0], boxes)
+
+    def _ask_dino(self, image: Image.Image) -> Iterator[Found]:
+        outputs = self._run(image, text=self._prompt)
+        # It scores tokens. Read back as text, those would give parts and blends of labels.
+        logits = torch.stack([outputs.logits[0][:, tokens].amax(1) for tokens in self._tokens], 1)
+        return self._labelled(logits, outputs.pred_boxes[0])
+
+    def _labelled(self, logits: torch.Tensor, boxes: Any) -> Iterator[Found]:
+        """`logits` is boxes × labels, and a box is its centre and size."""
+        best, numbers = logits.max(1)
+        tags = [self._labels[number] for number in numbers.tolist()]
+        return zip(best.sigmoid().tolist(), tags, center_to_corners_format(boxes).tolist(), strict=True)
+
+
+def best_objects(found: Iterable[Found]) -> list[dict[str, Any]]:
+    kept: list[dict[str, Any]] = []
+    for score, tag, corners in sorted((one for one in found if one[0] >= _LOWEST_SCORE), reverse=True):
+        box = [round(min(max(value, 0.0), 1.0), 4) for value in corners]
+        if _area(box) and all(one["tag"] != tag or _overlap(one["box"], box) <= _SAME_OBJECT_OVERLAP for one in kept):
+            kept.append({"tag": tag, "box": box, "score": round(score, 4)})
+            if len(kept) == _MOST_OBJECTS:
+                break
+    return kept
+
+
+def _area(box: list[float]) -> float:
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+
+def _overlap(one: list[float], other: list[float]) -> float:
+    shared = _area([*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])])
+    return shared / (_area(one) + _area(other) - shared)
+
+
+def _wanted_classes(name: str, classes: dict[int, str], labels: list[str]) -> dict[int, str]:
+    known = {tag.casefold() for tag in classes.values()} - {_UNUSED_CLASS}
+    wanted = {label.casefold() for label in labels} or known
+    if unknown := min(wanted - known, default=None):
+        nearest = ", ".join(difflib.get_close_matches(unknown, known, cutoff=0))
+        raise UserError(
+            f"detector.labels has '{unknown}', which {name} does not know; its nearest tags are {nearest}. "
+            "An open-vocabulary model, such as google/owlv2-base-patch16-ensemble, takes any label."
+        )
+    return {number: tag for number, tag in classes.items() if tag.casefold() in wanted}
+
+
+def _dino_prompt(name: str, tokenizer: Any, labels: list[str], config: Any) -> tuple[str, list[slice]]:
+    """The labels as one text, and where the tokens of each are in it."""
+    phrases = [f"{label.lower()}." for label in labels]
+    starts = list(itertools.accumulate((len(tokenizer.tokenize(phrase)) for phrase in phrases), initial=1))
+    if starts[-1] >= config.max_text_len:
+        raise UserError(
+            f"detector.labels is too long: {name} reads {config.max_text_len} tokens, not {starts[-1] + 1}."
+        )
+    return " ".join(phrases), [slice(start, end - 1) for start, end in itertools.pairwise(starts)]
+
+
+def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
+    config = transformers.AutoConfig.from_pretrained(name, **options)
+    kinds: tuple[Any, Any]
+    if config.model_type in (*_OWLS, *_DINOS):
+        kinds = transformers.AutoProcessor, transformers.AutoModelForZeroShotObjectDetection
+    elif type(config) in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+        kinds = transformers.AutoImageProcessor, transformers.AutoModelForObjectDetection
+    else:
+        raise ValueError(f"it is a {config.model_type} model, not an object detector that jori knows")
+    renamed = replace_timm_resnet(config)
+    model, loaded = kinds[1].from_pretrained(
+        name, config=config, key_mapping=renamed, dtype=torch.float32, output_loading_info=True, **options
+    )
+    if loaded["missing_keys"]:  # they would be left random
+        raise ValueError(f"its checkpoint lacks weights such as {min(loaded['missing_keys'])}")
+    return kinds[0].from_pretrained(name, **options), model

@@ -1,0 +1,73 @@
+"""Loads a transformers model into this process, from the cache if it can. It needs the extra `all`."""
+
+import fcntl
+import math
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from jori.infra.errors import UserError
+
+Options = dict[str, Any]  # for each from_pretrained
+
+
+def load(
+    name: str, revision: str | None, from_pretrained: Callable[[str, Options], tuple[Any, Any]]
+) -> tuple[Any, Any]:
+    """What `from_pretrained` gives: whatever prepares the model's input, and the model, here moved to its device."""
+    torch.set_num_threads(_usable_cores())  # Ray sets OMP_NUM_THREADS=1
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    options = {"revision": revision, "trust_remote_code": False}
+    try:
+        try:
+            processor, model = from_pretrained(name, options | {"local_files_only": True})
+        except (OSError, ValueError):  # not in the cache, or not all of it
+            processor, model = from_pretrained(name, options | {"local_files_only": False})
+    except (OSError, ValueError, ImportError) as error:
+        described = f"{name} at revision {revision}" if revision else name
+        raise UserError(f"Cannot load the model {described}: {_why_not(error)}.") from error
+    return processor, _on_freest_gpu(model) if torch.cuda.is_available() else model
+
+
+def _on_freest_gpu(model: Any) -> Any:
+    # Copies start together. They take turns by a lock on this file, or all would find the same GPU the freest.
+    with Path(__file__).open("rb") as turn:
+        with suppress(OSError):  # some network file systems have no such locks
+            fcntl.flock(turn, fcntl.LOCK_EX)
+        gpu = max(range(torch.cuda.device_count()), key=lambda gpu: torch.cuda.mem_get_info(gpu)[0])
+        torch.cuda.set_device(gpu)
+        return model.to(f"cuda:{gpu}")
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container sees all of its host's cores, and may have a quota of fewer
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def _why_not(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, RevisionNotFoundError):
+            return "the Hugging Face Hub has no such revision of it"
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return "it is not a folder, and the Hugging Face Hub has no such model or wants HF_TOKEN for it"
+        if isinstance(cause, LocalEntryNotFoundError):
+            return "it is not a folder or in the local cache, and the Hugging Face Hub did not supply it"
+        cause = cause.__cause__
+    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
