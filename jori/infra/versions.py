@@ -36,6 +36,22 @@ def read_head(output: str) -> Head | None:
     return _read(f"{output}/manifest.json")
 
 
+def head_to_replace(output: str, flow: str) -> Head | None:
+    """Refuses an output that is not this flow's to write."""
+    if storage.stat(output):
+        raise UserError(f"The output {output} is a file. Name a folder.")
+    head = read_head(output)
+    if head and head.manifest.flow != flow:
+        raise UserError(f"{output} holds the output of the {head.manifest.flow} flow. Name another folder.")
+    return head
+
+
+def pin(output: str, version: str, why: str) -> None:
+    """Keeps `jori gc` away from a version."""
+    if not storage.stat(path := f"{output}/pins/{version}") and not storage.list_files(path):
+        storage.write(path, f"{why}\n".encode())
+
+
 def current(output: str) -> Manifest:
     if head := read_head(output):
         return head.manifest
@@ -48,6 +64,7 @@ def finished(output: str, version: str) -> Manifest | None:
     if head is None:
         return None
     listed = {head.manifest.report, *(name for table in head.manifest.tables.values() for name in table.files)}
+    listed.update(head.manifest.training.model_files if head.manifest.training else ())
     return head.manifest if listed <= files_of(output, version) else None
 
 

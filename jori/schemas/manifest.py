@@ -67,6 +67,28 @@ class Scoring(BaseModel):
         return f"Chunks in the language '{self.language}' are gated by {by}. {self.why}{figures or ''}"
 
 
+class TrainedOn(BaseModel):
+    source: str
+    table: str | None
+    flow: str | None  # null for the user's own files
+    version: str | None
+    rows: int | None
+
+
+class Training(BaseModel):
+    """What the train flow made, and from what."""
+
+    model: str
+    model_files: list[str]
+    base_model: str
+    base_revision: str | None
+    datasets: list[TrainedOn]
+    tokens: int
+    loss: float | None  # of the last step
+    held_out_loss: tuple[float, float] | None  # before and after the last stage
+    tensorboard: str | None
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     flow: str
@@ -82,6 +104,7 @@ class Manifest(BaseModel):
     usage: list[Usage] = []  # behind this version, whichever run paid for it
     estimate: Estimate | None = None
     gates: list[Scoring] = []
+    training: Training | None = None
 
     @property
     def is_trial(self) -> bool:

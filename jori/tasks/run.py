@@ -52,11 +52,7 @@ def prepare_run(
     """Find the input and the current version, and refuse a run that would lose data. Writes nothing."""
     output = storage.absolute(output)
     found = find(source, output, settings)
-    if storage.stat(output):
-        raise UserError(f"The output {output} is a file. Name a folder.")
-    head = versions.read_head(output)
-    if head and head.manifest.flow != flow:
-        raise UserError(f"{output} holds the output of the {head.manifest.flow} flow. Name another folder.")
+    head = versions.head_to_replace(output, flow)
     previous = versions.read_lineage(output, head.manifest.version) if head else None
     # A trial replaces no full version, and is not worth guarding itself.
     trial = getattr(settings, "limit", None) or (head and head.manifest.is_trial)

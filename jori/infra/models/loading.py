@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -21,6 +21,7 @@ from huggingface_hub.errors import (
 from jori.infra.errors import UserError
 
 Options = dict[str, Any]  # for each from_pretrained
+Loaded = TypeVar("Loaded")
 
 
 def load(
@@ -28,18 +29,23 @@ def load(
 ) -> tuple[Any, Any]:
     """What `from_pretrained` gives: whatever prepares the model's input, and the model, here moved to its device."""
     torch.set_num_threads(_usable_cores())  # Ray sets OMP_NUM_THREADS=1
+    processor, model = cached_first(name, revision, from_pretrained)
+    return processor, _on_freest_gpu(model) if torch.cuda.is_available() else model
+
+
+def cached_first(name: str, revision: str | None, from_pretrained: Callable[[str, Options], Loaded]) -> Loaded:
+    """The Hub is asked only for what the cache lacks."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options = {"revision": revision, "trust_remote_code": False}
     try:
         try:
-            processor, model = from_pretrained(name, options | {"local_files_only": True})
+            return from_pretrained(name, options | {"local_files_only": True})
         except (OSError, ValueError):  # not in the cache, or not all of it
-            processor, model = from_pretrained(name, options | {"local_files_only": False})
+            return from_pretrained(name, options | {"local_files_only": False})
     except (OSError, ValueError, ImportError) as error:
         described = f"{name} at revision {revision}" if revision else name
         raise UserError(f"Cannot load the model {described}: {_why_not(error)}.") from error
-    return processor, _on_freest_gpu(model) if torch.cuda.is_available() else model
 
 
 def _on_freest_gpu(model: Any) -> Any:

@@ -19,6 +19,7 @@ from jori.infra.storage.files import File, changed_while_read
 
 _CONNECTING = threading.Lock()
 _DELETES_A_REQUEST = 1000
+_MOST_BYTES_A_REQUEST = 1 << 30  # S3 refuses over 5 GB
 
 
 class _StampMismatch(OSError):
@@ -132,7 +133,10 @@ def open_file(file: File) -> io.RawIOBase:
 
 def write(path: str, content: bytes | memoryview, durable: bool, **conditions: str) -> None:
     with _request(path) as (client, address):
-        client.put_object(**address, **conditions, Body=bytes(content))
+        if len(content) > _MOST_BYTES_A_REQUEST and not conditions:
+            client.upload_fileobj(io.BytesIO(content), **address)
+        else:
+            client.put_object(**address, **conditions, Body=bytes(content))
 
 
 def swap(path: str, content: bytes, expected: bytes | None) -> bool:

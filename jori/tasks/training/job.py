@@ -13,6 +13,7 @@ class ModelFiles(BaseModel):
 
     name: str
     revision: str | None = None
+    stamp: str | None = None  # of a folder's files
 
 
 class Job(BaseModel):
@@ -40,4 +41,5 @@ class Progress(BaseModel):
     step: int = 0
     steps: list[StepRow] = []
     skipped: Counter[str] = Counter()
+    samples: int = 0  # read, with the skipped ones
     samples_with_images: int = 0

@@ -103,6 +103,8 @@ def _step(
     measured = measure(learner, batch.loaded)
     counts = mesh.total(*(batch.skipped[reason] * (mesh.sequence_rank == 0) for reason in SKIPS))
     skipped = Counter(dict(zip(SKIPS, map(int, counts), strict=True)))
+    packed = mesh.total(sum(len(one.pack) for one in batch.loaded) * (mesh.sequence_rank == 0))[0]
+    progress.samples += int(packed) + skipped.total()
     progress.samples_with_images += measured.samples_with_images + skipped["unreadable_image"]
     progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)
     if (lost := progress.skipped["unreadable_image"]) > _MOST_UNREADABLE * max(

@@ -1,0 +1,177 @@
+"""The model that a run starts from, and the one that it leaves."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from jori.infra import storage, versions
+from jori.infra.errors import UserError
+from jori.infra.hashing import fingerprint
+from jori.infra.models.loading import Options, cached_first
+from jori.infra.runner import batches
+from jori.schemas.train import TrainSettings
+from jori.tasks.training.families import family_of
+from jori.tasks.training.job import Job, ModelFiles
+
+if TYPE_CHECKING:
+    from jori.tasks.training.data.encoder import Encoder
+    from jori.tasks.training.learner import Learner
+
+_FILE_BYTES, _DOWNLOAD_BYTES = 2 << 30, 64 << 20
+_CHOICES = (
+    "Name the model to train with --set model=NAME: Qwen/Qwen3-VL-4B-Instruct or another Qwen3-VL, a Qwen2.5-VL, "
+    "HuggingFaceTB/SmolVLM-256M-Instruct (small enough for a CPU), a folder with one of them, or the OUTPUT of an "
+    "earlier training run."
+)
+
+
+def model_folder(version: str) -> str:
+    """Relative to OUTPUT."""
+    return f"versions/{version}/model"
+
+
+def resolve_model(settings: TrainSettings) -> ModelFiles:
+    """In a form that means the same weights on every node and on a later day. Reads no weights."""
+    if not (name := settings.model):
+        raise UserError(_CHOICES)
+    if "://" not in name and not name.startswith(("/", ".", "~")) and not Path(name).exists():
+        file = cached_first(name, settings.revision, _config_file)
+        _check_trainable(name, file)
+        return ModelFiles(name=name, revision=Path(file).parent.name)  # the cache names a snapshot by its commit
+
+    folder = storage.absolute(name)
+    if settings.revision:
+        raise UserError(f"revision is for a model on the Hugging Face Hub, and {folder} is a folder.")
+    if not storage.stat(f"{folder}/config.json") and (head := versions.read_head(folder)):
+        if not head.manifest.training:
+            raise UserError(f"The model {folder} is an output of the {head.manifest.flow} flow, not of train.")
+        folder = f"{folder}/{head.manifest.training.model}"
+    names = [file.path.rpartition("/")[2] for file in _files(folder)]
+    if "config.json" not in names:
+        raise UserError(f"The model {folder} is not a folder with a config.json, or a finished training run's OUTPUT.")
+    if not any(name.endswith((".safetensors", ".bin")) for name in names):
+        raise UserError(f"The model {folder} has no weights: no .safetensors file is in it.")
+    _check_trainable(folder, f"{folder}/config.json")
+    return ModelFiles(name=folder, stamp=folder_stamp(folder))
+
+
+def _config_file(name: str, options: Options) -> str:
+    return str(transformers.utils.cached_file(name, "config.json", **options))
+
+
+def _check_trainable(name: str, config_file: str) -> None:
+    try:
+        config = transformers.AutoConfig.for_model(**orjson.loads(storage.read(config_file)))
+    except (ValueError, TypeError):
+        raise UserError(f"The config.json of {name} describes no model that transformers knows. {_CHOICES}") from None
+    family_of(config)
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"{name} is quantised, and jori trains only full weights. Name the model that it was made from."
+        )
+
+
+def _files(folder: str) -> list[storage.File]:
+    return storage.list_files(folder, depth=1)
+
+
+def folder_stamp(folder: str) -> str:
+    return fingerprint([(file.path, file.stamp) for file in _files(folder)])
+
+
+def local_folder_or_name(model: ModelFiles) -> str:
+    """What `from_pretrained` takes. Of a node's processes, one downloads an s3:// folder while the others wait."""
+    if not storage.is_remote(model.name):
+        return model.name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "jori" / "models" / (model.stamp or folder_stamp(model.name))
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for file in _files(model.name):
+            if not (target := folder / file.path.rpartition("/")[2]).exists():
+                with storage.open_file(file) as source, (folder / ".partial").open("wb") as copy:
+                    shutil.copyfileobj(source, copy, _DOWNLOAD_BYTES)
+                (folder / ".partial").replace(target)
+    return str(folder)
+
+
+def load_weights(model: ModelFiles) -> transformers.PreTrainedModel:
+    def from_pretrained(name: str, options: Options) -> transformers.PreTrainedModel:
+        auto = transformers.AutoModelForImageTextToText
+        return auto.from_pretrained(name, dtype="auto", attn_implementation="sdpa", **options)
+
+    try:
+        return cached_first(local_folder_or_name(model), model.revision, from_pretrained)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"The weights of {model.name} are damaged: {error}.") from None
+
+
+@torch.no_grad()
+def save_model(job: Job, learner: "Learner", encoder: "Encoder") -> None:
+    """Every rank calls it. Rank 0 holds and writes one file's weights at a time."""
+    model, folder = learner.model, f"{job.output}/{model_folder(job.version)}"
+    # A tied weight is listed once, under the name that transformers ties the other to.
+    own = [(name, weight) for name, weight in model.named_parameters() if ".lora_" not in name]
+    groups = list(batches(own, lambda named: named[1].numel() * learner.dtype.itemsize, _FILE_BYTES))
+    places, size = {}, 0
+    for number, group in enumerate(groups, 1):
+        weights = {name: whole.cpu() for name, whole in _merged(learner, group) if learner.mesh.rank == 0}
+        if weights:
+            weights = revert_weight_conversion(model, weights)  # to the names in the makers' files, which vLLM expects
+            file = f"model-{number:05}-of-{len(groups):05}.safetensors"
+            storage.write(f"{folder}/{file}", safetensors.torch.save(weights, {"format": "pt"}))
+            places |= dict.fromkeys(weights, file)
+            size += sum(weight.nbytes for weight in weights.values())
+    if learner.mesh.rank == 0:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        storage.write(f"{folder}/model.safetensors.index.json", orjson.dumps(index, option=orjson.OPT_INDENT_2))
+        _save_descriptions(job, learner, encoder, folder)
+    torch.distributed.barrier()
+
+
+def _merged(learner: "Learner", weights: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in weights:
+        whole = _whole(weight)
+        if name.endswith(".base_layer.weight"):
+            layer = learner.model.get_submodule(name.removesuffix(".base_layer.weight"))
+            down, up = (_whole(half["default"].weight).float() for half in (layer.lora_A, layer.lora_B))
+            whole = torch.addmm(whole.float(), up, down, alpha=layer.scaling["default"])
+        yield name.replace(".base_layer.", "."), whole.to(learner.dtype).contiguous()
+
+
+def _whole(weight: Tensor) -> Tensor:
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight.detach()
+
+
+def _save_descriptions(job: Job, learner: "Learner", encoder: "Encoder", folder: str) -> None:
+    config = learner.model.config
+    for part in (config, config.get_text_config(), config.vision_config):
+        part.dtype = learner.dtype
+    notes: dict[str, Any] = {
+        "version": job.version,
+        "base_model": job.model.name,
+        "base_revision": job.model.revision,
+        "coordinates": encoder.coordinates,
+        "datasets": job.plan.model_dump(mode="json")["datasets"],
+    }
+    with tempfile.TemporaryDirectory() as local:
+        config.save_pretrained(local)
+        # Its own save_pretrained refuses the slightly inconsistent settings that some makers ship.
+        learner.model.generation_config.to_json_file(f"{local}/generation_config.json")
+        encoder.save(local)
+        for file in storage.list_files(local):
+            storage.write(folder + file.path.removeprefix(local), storage.read(file.path))
+    storage.write(f"{folder}/jori.json", orjson.dumps(notes, option=orjson.OPT_INDENT_2))
