@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from jori.schemas.train import OptimiserSettings
-from jori.tasks.training import loss, memory
+from jori.tasks.training import layers, learner, loss, memory
 from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
 from jori.tasks.training.packs import ImageUse, Sample
 from jori.tasks.training.slices import cut
-from tests.exactness import CASES, HEADS, IMAGE, inputs_of, learn, make_packs, tiny
+from tests.exactness import CASES, HEADS, IMAGE, inputs_of, learn, make_packs, ten_images, tiny
 from tests.seaweed import free_ports
 
 
@@ -146,12 +147,28 @@ def test_updates_far_below_a_bfloat16_step_add_up_as_in_float32():
 
 
 def test_layers_recompute_only_as_much_as_memory_demands():
-    layers = [torch.nn.Identity() for _ in range(4)]
+    stacked = [torch.nn.Identity() for _ in range(4)]
     for budget, ways in [(0, "ffff"), (246, "ffll"), (252, "llll"), (345, "llln"), (10_000, "nnnn")]:
-        memory.plan_recomputing([memory.Stack(layers, 10, 13, 100)], budget, 0, "auto")
-        assert "".join(layer.recompute[0] for layer in layers) == ways
+        memory.plan_recomputing([memory.Stack(stacked, 10, 13, 100)], budget, 0, "auto")
+        assert "".join(layer.recompute[0] for layer in stacked) == ways
 
 
 def test_the_rate_warms_up_and_falls_to_its_floor():
     rates = [learning_rate(OptimiserSettings(warmup_share=0.2), 1, step, 10) for step in range(1, 11)]
     assert rates[:3] == [0.5, 1, 1] and rates[2:] == sorted(rates[2:], reverse=True) and rates[-1] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("recompute", "kept"), [("none", True), ("lean", False), ("full", False)])
+def test_recomputing_lets_queries_go_before_the_backward_pass(monkeypatch, recompute, kept):
+    queries, alive, attend, head_loss = [], [], layers.attend, learner.head_loss
+
+    def attending(lengths, causal, query, *others):
+        queries.append(StorageWeakRef(query.untyped_storage()))
+        return attend(lengths, causal, query, *others)
+
+    monkeypatch.setattr(layers, "attend", attending)
+    monkeypatch.setattr(
+        learner, "head_loss", lambda *given: alive.extend(not one.expired() for one in queries) or head_loss(*given)
+    )
+    learn("qwen3_vl", packs=lambda model: [ten_images(model)], recompute=recompute)
+    assert alive == [kept] * 6
