@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
-from transformers.image_transforms import center_to_corners_format
 
 from jori.infra.errors import UserError
 from jori.infra.models.backbones import replace_timm_resnet
@@ -65,11 +64,12 @@ class Detector:
         logits = torch.stack([outputs.logits[0][:, tokens].amax(1) for tokens in self._tokens], 1)
         return self._labelled(logits, outputs.pred_boxes[0])
 
-    def _labelled(self, logits: torch.Tensor, boxes: Any) -> Iterator[Found]:
+    def _labelled(self, logits: torch.Tensor, boxes: torch.Tensor) -> Iterator[Found]:
         """`logits` is boxes × labels, and a box is its centre and size."""
         best, numbers = logits.max(1)
         tags = [self._labels[number] for number in numbers.tolist()]
-        return zip(best.sigmoid().tolist(), tags, center_to_corners_format(boxes).tolist(), strict=True)
+        corners = torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
+        return zip(best.sigmoid().tolist(), tags, corners.tolist(), strict=True)
 
 
 def best_objects(found: Iterable[Found]) -> list[dict[str, Any]]:
