@@ -34,7 +34,7 @@ def _look(stretch: Stretch) -> None:
     _choose_images(stretch, traces)
 
 
-SURVEY = Survey(_look, ("unit", "image_id", "images", "level", "kind", *_SPREADS, *_BEHAVIOURS))
+SURVEY = Survey(_look, ("unit", "images", "level", "kind", *_SPREADS, *_BEHAVIOURS), spread_over="image_id")
 
 
 def _choose_images(stretch: Stretch, traces: np.ndarray) -> None:
