@@ -5,6 +5,7 @@ import typer
 
 from jori.cli.flows import FLOWS, load
 from jori.cli.review import review
+from jori.infra.errors import UserError
 
 if TYPE_CHECKING:
     from jori.schemas.manifest import Manifest
@@ -19,6 +20,8 @@ app = typer.Typer(
 FlowName = Annotated[str, typer.Argument(metavar="FLOW", help=f"One of: {', '.join(FLOWS)}.", show_default=False)]
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OnlyManifest = Annotated[bool, typer.Option("--json", help="Print only this run's manifest.")]
+OutputOption = Annotated[str, typer.Option(help="A folder, local or s3://.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as `jori settings` prints them.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="a.b=value", help="Override one setting; may be repeated.")
@@ -28,22 +31,26 @@ Assignments = Annotated[
 @app.command()
 def run(
     flow: FlowName,
-    source: Annotated[str, typer.Option(help="A file, folder or quoted glob, local or s3://.")],
-    output: Annotated[str, typer.Option(help="A folder, local or s3://.")],
+    output: OutputOption,
+    source: Annotated[
+        str | None,
+        typer.Option(help="A file, folder or quoted glob, local or s3://. For train, mixture may replace it."),
+    ] = None,
     config: Config = None,
     assignments: Assignments = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only this run's manifest.")] = False,
+    as_json: OnlyManifest = False,
 ) -> None:
     """Run a flow. Finished work in the output folder is not done again."""
     from jori.infra.settings import load_settings
 
     chosen = load_settings(load(flow, "settings"), config, assignments or ())
+    print_run(output, load(flow, "launch")(flow, source, output, chosen), as_json)
 
-    from jori.cli.launch import launch
+
+def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
     from jori.cli.terminal import print_json, print_version, print_warnings
     from jori.infra import storage
 
-    manifest = launch(flow, source, output, chosen)
     print_warnings(manifest.warnings)
     if as_json:
         print_json(manifest.model_dump())
@@ -81,6 +88,7 @@ def show(
     output, manifest = _open(output)
     if record is None:
         return print_json(manifest.model_dump()) if as_json else print_version(output, manifest)
+    _refuse_model(output, manifest, "records to show")
 
     from jori.cli.records import print_record
     from jori.tasks.lookup import find_record
@@ -97,6 +105,7 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
     from jori.infra.settings import load_settings
 
     output, manifest = _open(output)
+    _refuse_model(output, manifest, "thresholds to tune")
     chosen = load_settings(load(manifest.flow, "settings"), config, assignments or (), manifest.settings)
     stages, unknown = load(manifest.flow, "forecast")(output, manifest, chosen)
     if as_json:
@@ -109,7 +118,7 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
 @app.command()
 def export(
     output: Output,
-    format: Annotated[str, typer.Option(help="jsonl, webdataset, huggingface, llama-factory or ms-swift.")],
+    format: Annotated[str, typer.Option(help="jsonl, webdataset, huggingface, llama-factory, ms-swift, trl or verl.")],
     to: Annotated[str, typer.Option(metavar="DIR", help="A new folder or an earlier export, local or s3://.")],
     table: Annotated[str, typer.Option(help="The table to export.")] = "kept",
     coordinates: Annotated[
@@ -126,7 +135,8 @@ def export(
     from jori.tasks.export.write import check_export
     from jori.tasks.export.write import export as write_export
 
-    output, to = storage.absolute(output), storage.absolute(to)
+    (output, manifest), to = _open(output), storage.absolute(to)
+    _refuse_model(output, manifest, "data to export")
     with runner_for(check_export(output, format, to, table, coordinates, max_pixels)) as runner:
         exported = write_export(runner, output, format, to, table, coordinates, max_pixels)
     print_warnings(exported.warnings)
@@ -159,3 +169,11 @@ def _open(output: str) -> tuple[str, "Manifest"]:
 
     output = storage.absolute(output)
     return output, versions.current(output)
+
+
+def _refuse_model(output: str, manifest: "Manifest", wanted: str) -> None:
+    if manifest.training:
+        raise UserError(
+            f"{output} holds a trained model, and no {wanted}. The model is the folder "
+            f"{output}/{manifest.training.model}, which stands alone."
+        )

@@ -14,7 +14,7 @@ from jori.tasks.rules import Rule
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Columns that have a place of their own.
-_LAID_OUT = {*VERDICT.names, "unit", "images", "image_info", "texts", "markdown", "messages", "excerpt", "parts"}
+_LAID_OUT = {*VERDICT.names, "unit", "images", "image_info", "texts", "markdown", "messages", "excerpt"}
 
 
 def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[Rule]) -> None:
@@ -27,9 +27,10 @@ def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[R
     if judging := [rule for rule in rules if not mixed or signals.get(rule.signal) is not None]:
         print()
         _print_rules(signals, judging)
-    hidden = _LAID_OUT | {rule.signal for rule in rules} | ({"document", "pages"} if "parts" in row else set())
+    is_document = signals.get("unit") == "documents"
+    hidden = _LAID_OUT | {rule.signal for rule in rules} | ({"document", "pages", "parts"} if is_document else set())
     columns = {name: value for name, value in (signals | row).items() if name not in hidden}
-    for lines in (_fields(columns), _parts(row) if "parts" in row else _images(signals, row), *_content(row)):
+    for lines in (_fields(columns), _parts(row) if is_document else _images(signals, row), *_content(row)):
         if text := "\n".join(lines):
             print(_plain(f"\n{text}"))
 

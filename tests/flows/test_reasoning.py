@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from jori.cli import exit_status
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.tasks.choices import read_choice
@@ -81,6 +82,12 @@ def test_tables_hold_what_sft_dpo_and_grpo_need(tmp_path):
         assert answer == f"<think>\n{row['think']}\n</think>\n<answer>{row['answer']}</answer>"
         assert re.match(rf"{re.escape(row['short'])}\.\s+{re.escape(row['cue'])} I look closer", row["think"])
         assert (row["kind"] == "confirmed") == row["short"].endswith(row["answer"])
+
+
+def test_show_gives_a_composed_problem_with_its_parts(tmp_path, capsys):
+    run(tmp_path)
+    assert exit_status(["show", str(tmp_path / "out"), "p0#c1"]) == 0
+    assert 'parts: ["p0#q' in (shown := capsys.readouterr().out) and "photos/0.jpg" in shown
 
 
 def test_in_every_pair_the_chosen_is_right_and_the_other_wrong_or_longer(tmp_path):
