@@ -5,29 +5,30 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from pkgutil import resolve_name
 
 from jori.infra.errors import RunError, UserError, describe
 
+_COMMANDS = "jori.cli.commands:app"
 
-def main() -> None:
+
+def main(app: str = _COMMANDS) -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(stop, signal.default_int_handler)
-    status = exit_status(sys.argv[1:])
+    status = exit_status(sys.argv[1:], app)
     with suppress(BrokenPipeError):
         sys.stdout.flush()
     # Everything is closed by now, and the engines' exit hooks would only take a second more, or hang.
     os._exit(status)
 
 
-def exit_status(arguments: list[str]) -> int:
+def exit_status(arguments: list[str], app: str = _COMMANDS) -> int:
     """Run one command: 0 is done, 2 wrong usage, settings or input, and 1 failed."""
     try:
-        from jori.cli.commands import app
-
         if odd := next((word for word in arguments if word.encode(errors="ignore").decode() != word), None):
             raise UserError(f"The argument {odd!a} is not UTF-8.")
-        app(arguments, prog_name="jori")
+        resolve_name(app)(arguments, prog_name="jori")
     except SystemExit as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:

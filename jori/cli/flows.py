@@ -10,13 +10,14 @@ class Flow(NamedTuple):
     """Each field names an object, which is imported only when it is needed."""
 
     settings: str
-    check_input: str
-    warm_up: str
+    check_input: str | None
+    warm_up: str | None
     flow: str
-    rules: str
-    forecast: str
+    rules: str | None
+    forecast: str | None
     find: str = "jori.tasks.run:find_shards"
     prompts: str | None = None
+    launch: str = "jori.cli.launch:launch"
 
 
 FLOWS = {
@@ -77,6 +78,15 @@ FLOWS = {
         "jori.tasks.multi_image.tune:forecast",
         "jori.tasks.readers.tables:find_tables",
         "jori.tasks.multi_image.setup:PROMPTS",
+    ),
+    "train": Flow(
+        "jori.schemas.train:TrainSettings",
+        check_input=None,
+        warm_up=None,
+        flow="jori.flows.train:train",
+        rules=None,
+        forecast=None,
+        launch="jori.cli.launch_training:launch",
     ),
 }
 

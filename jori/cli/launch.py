@@ -15,7 +15,9 @@ from jori.tasks.run import prepare_run
 _WORTH_A_CLUSTER_BYTES = 4 << 20  # of Parquet; the images that it names are most of the work
 
 
-def launch(flow: str, source: str, output: str, settings: FlowSettings) -> Manifest:
+def launch(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
+    if source is None:
+        raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or s3://.")
     try:
         run = prepare_run(flow, source, output, settings, load(flow, "find"))
         load(flow, "check_input")(run)

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from jori.schemas.manifest import Manifest, Stage, Usage
+from jori.schemas.manifest import Manifest, Stage, Training, Usage
 
 if TYPE_CHECKING:
     from jori.tasks.garbage import Sweep
@@ -56,7 +56,29 @@ def _print_usage(heading: str, usage: Sequence[Usage]) -> None:
     out.print(counts)
 
 
+def _print_training(output: str, manifest: Manifest, training: Training) -> None:
+    data = table("data", "table", "version", " rows")
+    for one in training.datasets:
+        data.add_row(one.source, one.table, one.version, "" if one.rows is None else f"{one.rows:,}")
+    out.print(data)
+    print(
+        f"\nTrained {training.base_model} into version {manifest.version}: {manifest.tables['steps'].rows:,} steps, "
+        f"{kept(manifest.stages):,} samples, {training.tokens:,} tokens."
+    )
+    if skipped := manifest.stages[0].reasons:
+        print(f"Skipped samples: {', '.join(f'{reason} {count:,}' for reason, count in skipped.items())}.")
+    held_out = training.held_out_loss and "; the held-out loss went from {:.4f} to {:.4f}".format(
+        *training.held_out_loss
+    )
+    print(f"The last step's loss was {training.loss:.4f}{held_out or ''}.")
+    for what, path in (("Model", training.model), ("TensorBoard", training.tensorboard), ("Report", manifest.report)):
+        if path:
+            print(f"{what}: {output}/{path}")
+
+
 def print_version(output: str, manifest: Manifest) -> None:
+    if manifest.training:
+        return _print_training(output, manifest, manifest.training)
     funnel = table("stage", " in", " rejected", "mostly for")
     for stage in manifest.stages:
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in list(stage.reasons.items())[:_REASONS_SHOWN])

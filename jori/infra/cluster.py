@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import secrets
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -94,19 +95,28 @@ class RayRunner:
         return _Actor(class_name, arguments)
 
 
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS", "").strip()
+
+
+def is_private() -> bool:
+    return _address() in ("", "local")
+
+
 @contextmanager
 def cluster(workers: int | None) -> Iterator[RayRunner]:
     """Connect for the length of the block, unless this process is connected already."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield RayRunner(workers)
         return
-    address = os.environ.get("RAY_ADDRESS", "").strip()
-    own = address in ("", "local")
+    own = is_private()
     # Ray reads these when it is imported.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
     if own:
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
+        # Training processes would talk over the address of the host's name. The first interface is loopback.
+        os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)))
 
     # Ray's socket paths must be short, so TMPDIR will not do.
     # It prints its warnings on stdout, which belongs to the command's result.
@@ -115,7 +125,7 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
             # Ray's processes start in the driver's folder and import from it, where a user's files could shadow any
             # module. Ray also takes SIGTERM for itself, which it has no need of.
             with chdir(folder), patch("ray._private.utils.set_sigterm_handler"):
-                _start(workers, str(folder)) if own else _join(address)
+                _start(workers, str(folder)) if own else _join(_address())
             yield RayRunner(workers)
         finally:
             _shut_down()

@@ -61,6 +61,9 @@ def find_garbage(output: str, replies: bool = False) -> Sweep:
                 Garbage(f"version {version}", sorted(files, key=lambda file: "manifest.json" not in file.path))
             )
 
+    checkpoints = _old_checkpoints(output, cutoff)
+    garbage, spared = garbage + checkpoints.garbage, spared + checkpoints.spared
+
     lineages = list(filter(None, (versions.read_lineage(output, version) for version in staying)))
     shards = with_stored_looks(output, [shard for lineage in lineages for shard in lineage.shards])
     used = {f"{output}/{name}" for shard in shards for name in (shard.signals, shard.looks)}
@@ -78,6 +81,25 @@ def find_garbage(output: str, replies: bool = False) -> Sweep:
     }
     garbage += [Garbage(what, [file for file in files if file.modified <= cutoff]) for what, files in others.items()]
     return Sweep([item for item in garbage if item.files], spared)
+
+
+def _old_checkpoints(output: str, cutoff: float) -> Sweep:
+    """A stopped training run counts as abandoned once a later one has finished."""
+    sweep, head = Sweep([], []), storage.stat(f"{output}/manifest.json")
+    listed = _list(f"{output}/checkpoints", _IN_A_VERSION)
+    for version, group in itertools.groupby(listed, lambda file: _name_below(f"{output}/checkpoints", file)):
+        # What marks a checkpoint as whole goes first.
+        files = sorted(group, key=lambda file: not file.path.endswith("/progress.json"))
+        newest = max(file.modified for file in files)
+        if newest > cutoff:
+            sweep.spared.append(f"The checkpoints of {version} stay: they are under a day old.")
+        elif versions.finished(output, version):
+            sweep.garbage.append(Garbage(f"the checkpoints of the finished version {version}", files))
+        elif head and head.modified > newest:
+            sweep.garbage.append(Garbage(f"the checkpoints of the abandoned run {version}", files))
+        else:
+            sweep.spared.append(f"The checkpoints of {version} stay: that run can still be resumed.")
+    return sweep
 
 
 def _list(folder: str, pattern: str) -> list[File]:

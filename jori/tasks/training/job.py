@@ -19,9 +19,19 @@ class ModelFiles(BaseModel):
 class Job(BaseModel):
     output: str
     version: str
+    source: str | None = None  # as the command named it
     settings: TrainSettings
     model: ModelFiles
     plan: Plan
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.steps for stage in self.plan.stages)
+
+    @property
+    def board(self) -> str:
+        """The folder of its TensorBoard logs, relative to OUTPUT."""
+        return f"versions/{self.version}/tensorboard"
 
 
 class StepRow(BaseModel):

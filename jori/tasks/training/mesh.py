@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from jori.infra.errors import UserError
-from jori.schemas.train import ParallelSettings
+from jori.schemas.train import ParallelSettings, TrainSettings
 
 
 class Mesh(NamedTuple):
@@ -47,6 +47,16 @@ def mesh_shape(parallel: ParallelSettings, processes: int, packs_a_step: int) ->
     if packs_a_step % data:
         raise UserError(f"packs_a_step ({packs_a_step}) must be a multiple of parallel.data ({data}).")
     return data, sequence
+
+
+def count_ranks(settings: TrainSettings, gpus: int) -> int:
+    """How many processes to start. Without GPUs, any number will run."""
+    sequence = settings.parallel.sequence
+    data = settings.parallel.data or max(gpus // sequence, 1)
+    if 0 < gpus < data * sequence:
+        raise UserError(f"parallel.data × parallel.sequence is {data} × {sequence}, but there are {gpus} GPU(s).")
+    mesh_shape(settings.parallel, data * sequence, settings.packs_a_step)
+    return data * sequence
 
 
 def join_mesh(parallel: ParallelSettings, packs_a_step: int) -> Mesh:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -40,6 +41,11 @@ _CHOICES = (
 def model_folder(version: str) -> str:
     """Relative to OUTPUT."""
     return f"versions/{version}/model"
+
+
+def trained_version(model: ModelFiles) -> list[tuple[str, str]]:
+    """The OUTPUT and the version that hold it, if it is a training run's."""
+    return re.findall(f"^(.+)/{model_folder(f'([0-9a-f]{{{versions.ID_LENGTH}}})')}$", model.name)
 
 
 def resolve_model(settings: TrainSettings) -> ModelFiles:

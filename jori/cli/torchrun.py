@@ -1,0 +1,47 @@
+"""The train flow for machines without Ray and Prefect: torchrun ... -m jori.torchrun --source X --output Y"""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from jori.cli.commands import Assignments, Config, OnlyManifest, OutputOption, print_run
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def train(
+    output: OutputOption,
+    source: Annotated[str | None, typer.Option(help="A jori OUTPUT or conversation files; or set mixture.")] = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    as_json: OnlyManifest = False,
+) -> None:
+    """Train on the processes that torchrun starts, as `jori run train` does on Ray."""
+    from jori.infra.settings import load_settings
+    from jori.schemas.train import TrainSettings
+    from jori.tasks.training.installed import check_installed
+
+    settings = load_settings(TrainSettings, config, assignments or ())
+    check_installed(settings)
+
+    import torch.distributed as dist
+
+    from jori.tasks.training.mesh import join_mesh
+    from jori.tasks.training.preparation import begin, prepare_training
+    from jori.tasks.training.rank import print_step, run_rank
+    from jori.tasks.training.version import commit_training
+
+    # One rank prepares, so that all train on the same versions. If it fails, torchrun stops the others.
+    first = join_mesh(settings.parallel, settings.packs_a_step).rank == 0
+    shared = [prepare_training(source, output, settings) if first else None]
+    dist.broadcast_object_list(shared)
+    assert (run := shared[0]) is not None
+    if first:
+        begin(run)
+    if not run.finished:
+        run_rank(run.job, partial(print_step, run.job))
+    if first:
+        print_run(output, commit_training(run), as_json)
+    dist.destroy_process_group()

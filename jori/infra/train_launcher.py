@@ -1,0 +1,134 @@
+"""Runs one function on every rank of a process group, with Ray Train. Import it once `cluster` is connected."""
+
+import logging
+import math
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+import ray.train
+import torch
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
+from ray.train.v2._internal.callbacks import WorkingDirectorySetupCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.util.queue import Empty, Queue
+
+from jori.infra.cluster import is_private
+from jori.infra.errors import RunError, UserError
+from jori.infra.janitor import private_folder
+from jori.infra.progress import console
+from jori.infra.runner import RETRIES
+
+Report = Callable[[Any], None]
+
+
+@dataclass
+class _OneNodeConfig(TorchConfig):
+    """Ranks meet in a file, since torch's TCP store listens on every interface."""
+
+    @property
+    def backend_cls(self) -> type:
+        return _OneNodeBackend
+
+
+class _OneNodeBackend(_TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        worker_group.execute(_set_torch_distributed_env_vars)
+        size, join = len(worker_group), partial(worker_group.execute_single_async, fn=_setup_torch_process_group)
+        shared = {"backend": backend_config.backend, "init_method": backend_config.init_method, "world_size": size}
+        ray.get([join(rank, world_rank=rank, **shared) for rank in range(size)])
+
+
+class _Trainer(TorchTrainer):
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Ray's would exit with 0. The workers end with the connection anyway."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # The janitor knows processes by their folder. The cleaner would search this machine for a Ray API server.
+        unwanted = (WorkingDirectorySetupCallback, PlacementGroupCleanerCallback) if is_private() else ()
+        return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
+
+
+def cluster_gpus() -> int:
+    # Ray also counts cards that this build of torch cannot use.
+    return int(ray.cluster_resources().get("GPU", 0)) if not is_private() or torch.cuda.is_available() else 0
+
+
+def run_ranks(function: Callable[[Report], None], ranks: int, cpus: int, report: Report) -> None:
+    """What a rank reports comes to `report` here. After a rank's death all start again, so `function` must resume."""
+    gpu = cluster_gpus() > 0
+    cpu = min(math.floor(100 * cpus / ranks) / 100, 1)
+    scaling = ray.train.ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu})
+    backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
+    logging.getLogger("ray.train").setLevel(logging.ERROR)
+    with private_folder() as folder, _relayed(report) as queue:
+        for attempt in range(RETRIES + 1):
+            name = uuid.uuid4().hex
+            group = _OneNodeConfig(backend, f"file://{folder}/{name}.store") if is_private() else TorchConfig(backend)
+            try:
+                _Trainer(
+                    partial(_rank, function, cpus, queue),
+                    torch_config=group,
+                    scaling_config=scaling,
+                    run_config=ray.train.RunConfig(name=name, storage_path=str(folder)),
+                ).fit()
+                return
+            except ray.train.WorkerGroupError as error:
+                _raise_unless_passing(error)
+            except (ray.train.ControllerError, ray.exceptions.RayError) as error:
+                raise RunError(f"Ray could not run the training: {' '.join(str(error).split())[:500]}") from None
+            if attempt < RETRIES:
+                console.print(
+                    "A training process died or lost its connection. Starting again from the last checkpoint."
+                )
+    raise RunError(
+        f"A training process died or lost its connection {RETRIES + 1} times; too little memory is the usual cause. "
+        "The same command goes on from the last checkpoint."
+    )
+
+
+def _raise_unless_passing(error: ray.train.WorkerGroupError) -> None:
+    """One rank's failure breaks the others' collectives, so the most telling one counts."""
+    passing = WorkerHealthCheckFailedError | ConnectionError | TimeoutError
+    failures = error.worker_failures.values()
+    for failure in failures:
+        if isinstance(failure, UserError | RunError | OSError) and not isinstance(failure, passing):
+            raise failure from None
+    if not any(isinstance(failure, passing) for failure in failures):
+        raise error
+
+
+def _rank(function: Callable[[Report], None], cpus: int, queue: Queue) -> None:
+    here = ray.get_runtime_context().get_node_id()
+    cores = next(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["NodeID"] == here)
+    torch.set_num_threads(max(min(cores, cpus) // ray.train.get_context().get_local_world_size(), 1))
+    function(queue.put)
+
+
+@contextmanager
+def _relayed(report: Report) -> Iterator[Queue]:
+    """ray.train.report would make all ranks wait for the controller's next poll, at every step."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    queue, done = Queue(actor_options={"num_cpus": 0, "label_selector": here}), threading.Event()
+
+    def relay() -> None:
+        with suppress(ray.exceptions.RayError):
+            while not (done.is_set() and queue.empty()):
+                with suppress(Empty):
+                    report(queue.get(timeout=0.2))
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield queue
+    finally:
+        done.set()
+        thread.join(5)
+        queue.shutdown(force=True)

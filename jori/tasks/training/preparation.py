@@ -1,0 +1,120 @@
+"""From a command to a job: what it trains, on what, and whether that is finished or half done."""
+
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from jori.infra import storage, versions
+from jori.infra.dotted import dotted
+from jori.infra.errors import UserError, describe
+from jori.infra.hashing import code_version, fingerprint
+from jori.infra.progress import console
+from jori.schemas.manifest import Manifest
+from jori.schemas.train import TrainSettings
+from jori.tasks.training import checkpoints
+from jori.tasks.training.data.plan import plan_data
+from jori.tasks.training.job import Job
+from jori.tasks.training.models import folder_stamp, resolve_model, trained_version
+
+_JOB = "job.json"
+
+
+class TrainingRun(NamedTuple):
+    job: Job
+    head: versions.Head | None
+    finished: Manifest | None
+    warnings: list[str]
+
+
+def prepare_training(source: str | None, output: str, settings: TrainSettings) -> TrainingRun:
+    """Loads no weights and writes nothing."""
+    output, source = storage.absolute(output), source and storage.absolute(source)
+    try:
+        head = versions.head_to_replace(output, "train")
+        model = resolve_model(settings)
+        if head and settings.model and not model.revision and storage.absolute(settings.model) == output:
+            raise UserError(
+                f"With {output} as both model and output, every rerun would train again. Name a new output."
+            )
+        plan = plan_data(source, output, settings)
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot read {describe(error)}") from None
+    version = fingerprint("train", code_version(), _deciding(settings), model, plan)[: versions.ID_LENGTH]
+    job = Job(output=output, version=version, source=source, settings=settings, model=model, plan=plan)
+    finished, notes = versions.finished(output, version), list[str]()
+    if not finished:
+        job, notes = _resumed(job)
+    if not find_spec("tensorboard"):
+        notes.append("No TensorBoard logs are written, since tensorboard is not installed.")
+    return TrainingRun(job, head, finished, [*job.plan.warnings, *notes])
+
+
+def _deciding(settings: TrainSettings) -> dict[str, Any]:
+    return dotted(settings.model_dump(mode="json", exclude=settings.OPERATIONAL))
+
+
+def _stopped_jobs(output: str) -> list[Job]:
+    """Those with a checkpoint to go on from, latest first."""
+    found = []
+    files = storage.list_files(f"{output}/checkpoints", lambda name: name.endswith(f"/{_JOB}"), 2)
+    for file in sorted(files, key=lambda file: -file.modified):
+        try:
+            job = Job.model_validate_json(storage.read(file.path))
+        except ValidationError:  # from a jori whose checkpoints this one cannot use
+            continue
+        if job.output == output and not versions.finished(output, job.version) and checkpoints.last_progress(job):
+            found.append(job)
+    return found
+
+
+def _resumed(fresh: Job) -> tuple[Job, list[str]]:
+    """The same command goes on with the run that it started, even if a source or jori has a newer version by now."""
+    stopped = _stopped_jobs(fresh.output)
+    if not stopped or any(job.version == fresh.version for job in stopped):
+        return fresh, []
+    for job in stopped:
+        if not _obstacle(job, fresh):
+            return job.model_copy(update={"settings": fresh.settings}), [
+                f"The data, the model or jori has a newer version than when run {job.version} was stopped. That run "
+                "goes on with the data and model that it began with; after it, the same command trains on the new ones."
+            ]
+    return fresh, [
+        f"Training starts anew, and not from the checkpoints of the stopped run {stopped[0].version}, because "
+        f"{_obstacle(stopped[0], fresh)}. They stay until `jori gc` removes them."
+    ]
+
+
+def _obstacle(stopped: Job, fresh: Job) -> str | None:
+    before, now = ({"--source": job.source} | _deciding(job.settings) for job in (stopped, fresh))
+    if changed := [f"{name} was {value}" for name, value in before.items() if now[name] != value]:
+        return " and ".join(changed)
+    if stopped.model.stamp and folder_stamp(stopped.model.name) != stopped.model.stamp:
+        return f"the files of {stopped.model.name} have changed"
+    for one in stopped.plan.datasets:
+        if one not in fresh.plan.datasets and not (one.flow and versions.finished(one.source, one.version)):
+            return f"{one.source} no longer holds the data that it read"
+    return None
+
+
+def begin(run: TrainingRun) -> None:
+    """Pins what the run reads, and notes what it is for a later command to resume."""
+    job = run.job
+    read = [(one.source, one.version) for one in job.plan.datasets if one.flow] + trained_version(job.model)
+    for output, version in dict.fromkeys(read):
+        try:
+            versions.pin(output, version, f"{job.output} was trained from it.")
+        except OSError as error:
+            run.warnings.append(
+                f"Version {version} of {output} could not be pinned ({error.strerror}), so `jori gc` may remove it."
+            )
+    if run.finished:
+        return console.print(f"Version {job.version} is trained already.")
+    storage.write(f"{checkpoints.folder_of(job)}/{_JOB}", job.model_dump_json().encode())
+    for warning in run.warnings:  # the end of the run may be days away
+        console.print(f"jori: warning: {warning}")
+    progress = checkpoints.last_progress(job)
+    since = f", from the checkpoint of step {progress.step:,}" if progress else ""
+    console.print(f"Training {job.model.name} for {job.steps:,} steps{since}")

@@ -1,0 +1,54 @@
+"""The work of one training process, and what users see of it."""
+
+from collections.abc import Callable
+from contextlib import closing
+from importlib.util import find_spec
+
+import torch
+import torch.distributed as dist
+
+from jori.infra.errors import RunError
+from jori.infra.progress import console
+from jori.tasks.training.checkpoints import last_progress
+from jori.tasks.training.job import Job, StepRow
+from jori.tasks.training.loop import train
+
+
+def run_rank(job: Job, report: Callable[[StepRow], None]) -> None:
+    """The launcher has made the process group."""
+    try:
+        if dist.get_rank() == 0 and find_spec("tensorboard"):
+            _train_with_board(job, report)
+        else:
+            train(job, report)
+    except torch.OutOfMemoryError:
+        raise RunError(
+            "A GPU ran out of memory. Raise parallel.sequence, lower max_length or images.max_pixels, or set "
+            "recompute=full, precision=bfloat16 or lora.rank."
+        ) from None
+
+
+def _train_with_board(job: Job, report: Callable[[StepRow], None]) -> None:
+    from jori.tasks.training.board import Board
+
+    progress = last_progress(job)
+    with closing(Board(f"{job.output}/{job.board}", progress.steps if progress else [])) as board:
+
+        def note(row: StepRow) -> None:
+            board.add(row)
+            report(row)
+
+        train(job, note)
+
+
+def print_step(job: Job, row: StepRow) -> None:
+    parts = []
+    if row.tokens is not None and row.seconds:
+        parts = [f"loss {row.loss:.4f}", f"gradient norm {row.grad_norm:.3g}", f"rate {row.learning_rate:.2e}"]
+        parts.append(f"{row.tokens / row.seconds:,.0f} tokens/s")
+    elif len(job.plan.stages) > 1:
+        parts = [f"stage {row.stage + 1} begins"]
+    if row.held_out_loss is not None:
+        parts.append(f"held-out loss {row.held_out_loss:.4f}")
+    if parts:
+        console.print(f"Step {row.step:,} of {job.steps:,}: {', '.join(parts)}")

@@ -1,0 +1,38 @@
+"""The report of the train flow."""
+
+import itertools
+from collections.abc import Sequence
+
+from jori.infra.dotted import dotted
+from jori.schemas.base import FlowSettings
+from jori.schemas.manifest import Manifest
+from jori.tasks.report.curves import curve
+from jori.tasks.report.templating import write_page
+from jori.tasks.training.job import Job, StepRow
+
+_CURVES = {
+    "loss": "Loss",
+    "held_out_loss": "Held-out loss",
+    "grad_norm": "Gradient norm, before clipping",
+    "learning_rate": "Learning rate",
+    "speed": "Tokens a second",
+}
+
+
+def write_report(job: Job, manifest: Manifest, rows: Sequence[StepRow]) -> None:
+    values = [dict(row) | {"speed": row.tokens and row.seconds and row.tokens / row.seconds} for row in rows]
+    curves = {
+        title: curve([(one["stage"], one["step"], one[name]) for one in values if one[name] is not None], job.steps)
+        for name, title in _CURVES.items()
+    }
+    write_page(
+        job.output,
+        manifest,
+        "train.html.jinja",
+        settings=dotted(job.settings.model_dump(mode="json", exclude=FlowSettings.OPERATIONAL)),
+        curves=curves,
+        stages=job.plan.stages,
+        ends=list(itertools.accumulate(stage.steps for stage in job.plan.stages)),
+        seconds=sum(row.seconds or 0 for row in rows),
+        rule_anchors={},
+    )

@@ -1,0 +1,83 @@
+"""Makes a version of a job whose last step is done, and makes it the current one."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jori.infra import storage, versions
+from jori.infra.hashing import code_version
+from jori.schemas.lineage import Lineage
+from jori.schemas.manifest import Manifest, Stage, Table, TrainedOn, Training, Work
+from jori.tasks.training.checkpoints import last_progress
+from jori.tasks.training.job import Job, StepRow
+from jori.tasks.training.models import model_folder
+from jori.tasks.training.preparation import TrainingRun
+from jori.tasks.training.report import write_report
+
+_STEPS = pa.schema(
+    (name, pa.int64() if name in ("step", "stage", "tokens") else pa.float64()) for name in StepRow.model_fields
+)
+_HELD_OUT = pa.schema(_STEPS.field(name) for name in ("step", "stage", "held_out_loss"))
+
+
+def commit_training(run: TrainingRun) -> Manifest:
+    """Returns this run's manifest, which for a version made earlier differs in the work done."""
+    own = {"work": Work(), "warnings": run.warnings, "settings": run.job.settings.model_dump(mode="json")}
+    manifest = run.finished.model_copy(update=own) if run.finished else _seal(run)
+    versions.commit(run.job.output, manifest, run.head)
+    return manifest
+
+
+def _seal(run: TrainingRun) -> Manifest:
+    job = run.job
+    progress = last_progress(job)
+    assert progress, "the last step leaves a checkpoint"
+    steps = [row for row in progress.steps if row.loss is not None]
+    held_out = [row for row in progress.steps if row.held_out_loss is not None]
+    last_stage = [row.held_out_loss for row in held_out if row.stage == steps[-1].stage]
+    files, model = versions.files_of(job.output, job.version), model_folder(job.version)
+    skipped = dict(progress.skipped.most_common())
+    manifest = Manifest(
+        flow="train",
+        version=job.version,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        source=", ".join(dict.fromkeys(one.source for one in job.plan.datasets)),
+        settings=job.settings.model_dump(mode="json"),
+        stages=[
+            Stage(
+                name="read", unit="samples", entered=progress.samples, rejected=sum(skipped.values()), reasons=skipped
+            )
+        ],
+        tables={
+            "steps": _write_table(job, "steps", _STEPS, steps),
+            "held_out": _write_table(job, "held_out", _HELD_OUT, held_out),
+        },
+        work=Work(measured=progress.samples),
+        report=f"versions/{job.version}/report.html",
+        warnings=run.warnings,
+        training=Training(
+            model=model,
+            model_files=sorted(
+                name for name in files if name.startswith(f"{model}/") and not name.endswith(".partial")
+            ),
+            base_model=job.model.name,
+            base_revision=job.model.revision,
+            datasets=[TrainedOn.model_validate(one, from_attributes=True) for one in job.plan.datasets],
+            tokens=sum(row.tokens or 0 for row in steps),
+            loss=steps[-1].loss,
+            held_out_loss=(last_stage[0], last_stage[-1]) if last_stage else None,
+            tensorboard=job.board if any(name.startswith(f"{job.board}/") for name in files) else None,
+        ),
+    )
+    write_report(job, manifest, progress.steps)
+    versions.seal(job.output, manifest, Lineage(code=code_version(), inputs={}, files={}))
+    return manifest
+
+
+def _write_table(job: Job, table: str, schema: pa.Schema, rows: Sequence[StepRow]) -> Table:
+    name, sink = f"versions/{job.version}/{table}/00000.parquet", pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist([row.model_dump() for row in rows], schema), sink, compression="zstd")
+    storage.write(f"{job.output}/{name}", memoryview(sink.getvalue()))
+    return Table(rows=len(rows), files=[name])

@@ -1,0 +1,3 @@
+from jori.cli import main
+
+main("jori.cli.torchrun:app")
