@@ -63,7 +63,7 @@ def _text(value: Any, what: str) -> str:
         raise BadRow("wrong_type", f"{what} is of type {type(value).__name__}, not text.")
     if value is None or not (text := str(value).strip()):
         raise BadRow("empty_text", f"{what} is empty.")
-    return normalised(text)
+    return normalised(text).replace("\xa0", " ")  # which would hide labels and references
 
 
 def _check_length(*texts: str) -> None:
