@@ -75,8 +75,8 @@ class _Local:
         self.calls.append(method)
         if method == "detect":
             return [
-                {"tag": "cup", "box": [0.1, 0.1, 0.5, 0.5], "score": 0.9},
-                {"tag": "blur", "box": [0, 0, 1, 1], "score": 0.2},
+                {"tag": "cup", "box": [0.1, 0.1, 0.5, 0.5], "score": 0.9, "sure": True},
+                {"tag": "blur", "box": [0, 0, 1, 1], "score": 0.2, "sure": False},
             ]
         if method == "similarities":
             openings = [text.split()[:4] for text in arguments[0]]

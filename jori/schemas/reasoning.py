@@ -37,7 +37,9 @@ class DetectorSettings(Settings):
     name: str = Field("facebook/detr-resnet-50", description="Its name on the Hugging Face Hub, or its folder.")
     revision: str | None = Field(None, description="Its branch, tag or commit.")
     labels: list[str] = Field([], description="For an open-vocabulary model: what to look for.")
-    min_score: float = Field(0.7, ge=0.05, le=1, description="Lowest confidence of an object.")
+    min_score: float | None = Field(
+        None, ge=0.05, le=1, description="Lowest confidence; null is 0.7, or 0.1 for OWL and 0.3 for Grounding DINO."
+    )
     actors: int = Field(1, ge=1, le=256, description="Copies that run at once.")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from jori.infra.gates import run_loop
-from jori.infra.models.client import Bill, Client, model_client
+from jori.infra.models.client import COUNTED, Bill, Client, model_client
 from jori.infra.models.hosting import check_installed
 from jori.infra.placeholders import as_text
 from jori.schemas.manifest import Usage
@@ -52,14 +52,14 @@ def usage(bill: Bill, roles: Mapping[str, Role]) -> list[Usage]:
             role=role,
             model=roles[role].name or "",
             purpose=purpose,
-            **{what: own[what] for what in ("calls", "input_tokens", "output_tokens")},
+            **{what: own[what] for what in COUNTED},
         )
         for (role, purpose), own in counts.items()
     ]
 
 
 def scaled(one: Usage, factor: float) -> Usage:
-    counts = one.model_dump(include={"calls", "input_tokens", "output_tokens"})
+    counts = one.model_dump(include=set(COUNTED))
     return one.model_copy(update={what: round(count * factor) for what, count in counts.items()})
 
 

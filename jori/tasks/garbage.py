@@ -73,6 +73,8 @@ def find_garbage(output: str, replies: bool = False) -> Sweep:
     partial = [file for version in staying for file in by_version[version] if file.path.endswith(".partial")]
     paths = (file.path for version in staying for file in by_version[version])
     receipts, images = _unused_images(output, [path for path in paths if re.search(r"/signals/\d+\.parquet$", path)])
+    if versions.current(output).is_trial:  # its tables name only some of the images that its cache does
+        images = []
     others = {
         "unused cache": [*(file for file in cached if file.path not in used), *receipts],
         "unused images": images,

@@ -18,7 +18,7 @@ from jori.tasks.gui import pointing, screens
 from jori.tasks.gui.tune import forecast
 from tests.gui_runs import MODELS, as_told, run_gui, said, sample, screenshot, told, verifiers, write_samples
 from tests.helpers import write_jsonl
-from tests.model_server import ModelServer, error
+from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import run_flow
 
 ALL, STAGE_ONE = "cross_check.classify_all=true", "cross_check.enabled=false"
@@ -340,3 +340,78 @@ def test_s3_gives_the_same_decisions(tmp_path, bucket, server):
     remote = run_gui(f"{bucket}/in", f"{bucket}/out", server)
     assert types(remote) == types(run_gui(source, tmp_path / "out", server))
     assert remote.kept[0]["images"][0].startswith(f"{bucket}/in/")
+
+
+def test_the_place_that_is_checked_is_the_one_that_is_trained_on(tmp_path, server):
+    rows = [
+        sample("odd", action="click(x=0.9, y=0.9)"),
+        sample("inside", box=[0.4, 0.4, 0.6, 0.6], action="click(x=0.41, y=0.5)"),
+    ]
+    result = run_gui(write_samples(tmp_path / "in", rows), tmp_path / "out", server)
+    assert result.kept_ids == ["inside"] and [row["target"] for row in result.signals] == [
+        [0.9, 0.9],
+        [0.4, 0.4, 0.6, 0.6],
+    ]
+
+
+def test_neither_a_goal_nor_a_label_reaches_a_verifier(tmp_path, server):
+    def row(*prompts):
+        turns = [(("human", prompt), ("gpt", "pyautogui.click(x=0.34, y=0.63)")) for prompt in prompts]
+        return {
+            "image": "s.png",
+            "conversations": [{"from": who, "value": said} for turn in turns for who, said in turn],
+        }
+
+    rows = [
+        row("<image>Book a flight Previous Actions: None"),
+        row("<image>Book a flight", "Previous actions: 1. click"),
+    ]
+    rows += [row("<image>Tap Save at x=0.34 y=0.63"), row("<image>Tap Save at x=0.34 and y=0.63")]
+    server.script = lambda call: said(call, (0.34, 0.63))
+    assert len(run_gui(write_samples(tmp_path / "in", rows), tmp_path / "out", server).kept) == 5
+    assert server.calls and all("Tap Save" in call.text and "0.34" not in call.text for call in server.calls)
+
+
+def test_a_cell_number_in_a_prompt_is_no_place(tmp_path):
+    turns = [("human", "<image>Locate the cell (3, 4)"), ("gpt", "<ref>that cell</ref><box>[[500,600,550,650]]</box>")]
+    rows = [{"image": "s.png", "conversations": [{"from": who, "value": text} for who, text in turns]}]
+    (kept,) = run_gui(write_samples(tmp_path / "in", rows), tmp_path / "out", None, STAGE_ONE).kept
+    assert (kept["task"], kept["target"]) == ("grounding", [0.5, 0.6, 0.55, 0.65])
+
+
+def test_a_refusal_is_named_and_a_point_before_a_cut_is_used(tmp_path, server):
+    def script(call):
+        if "Open" not in call.text:
+            return "ok"
+        return error(400, "maximum context length") if "big" in call.text else reply(as_told(call) + " since", "length")
+
+    server.script = script
+    result = run_gui(write_samples(tmp_path / "in", [sample("big"), sample("cut")]), tmp_path / "out", server, ALL)
+    assert types(result) == {"big": "too_long", "cut": "A"} and "context length" in result.manifest.warnings[0]
+    assert sum("cut" in call.text for call in server.calls) == 2
+
+
+def test_small_datasets_are_probed_together(tmp_path, server):
+    for name in "abc":
+        source = write_samples(tmp_path / "in", [sample(f"{name}{n}", first=FAR) for n in range(80)], f"{name}.jsonl")
+    with pytest.raises(UserError, match="dataset a and 2 more"):
+        run_gui(source, tmp_path / "out", server)
+
+
+def test_plainly_wrong_input_is_not_passed_in_silence(tmp_path):
+    source = write_samples(tmp_path / "in", [sample(f"s{n}") for n in range(9)])
+    with pytest.raises(UserError, match=r"dataset\.space counts in pixels"):
+        run_gui(source, tmp_path / "out", None, STAGE_ONE, "dataset.space=pixels")
+    write_samples(source, [sample(f"s{n}", (1.5, 0.5)) for n in range(9)])
+    assert "Check dataset.space" in run_gui(source, tmp_path / "out", None, STAGE_ONE).manifest.warnings[0]
+    write_samples(source, [sample("s", ("a", "b"))])
+    with pytest.raises(UserError, match="No row of"):
+        run_gui(source, tmp_path / "out", None, STAGE_ONE)
+
+
+def test_a_prediction_for_an_id_that_repeats_is_refused(tmp_path):
+    write_samples(tmp_path / "in", [sample("1")], "a.jsonl")
+    source = write_samples(tmp_path / "in", [sample("1", FAR)], "b.jsonl")
+    path = write_jsonl(tmp_path / "p.jsonl", [{"id": 1, "point": FAR}])
+    with pytest.raises(UserError, match="Several samples have the id '1'"):
+        run_gui(source, tmp_path / "out", None, *(f"models.{name}.predictions={path}" for name in ("first", "second")))

@@ -30,6 +30,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 Bill = Counter[str]  # by role/purpose/what is counted
 # A template may have opened the thinking in the prompt. A text that only speaks of the tags opens them further on.
 _THINKING = re.compile(r"\A\s*+(?:<think>)?+(?:(?!<think>).)*?</think>", re.DOTALL)
+COUNTED = ("calls", "input_tokens", "output_tokens")
 _CUT = ("length", "max_tokens", "model_length")
 _EMBEDDED = "jori.infra.models.embedded:EmbeddedModel"
 _SECONDS_TO_KEEP_ALIVE = 4  # uvicorn drops an idle connection after 5
@@ -128,10 +129,10 @@ class Client:
             reply = await self._logs.once(topic, key, send)
             if reply.finish in _CUT and reply.cap < request.max_tokens:
                 reply = await self._logs.once(topic, fingerprint(key, request.max_tokens), send)
-            counted = {"calls": 1, "input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
-            bill.update({f"{name}/{request.purpose}/{what}": count for what, count in counted.items()})
+            counted = zip(COUNTED, (1, reply.input_tokens, reply.output_tokens), strict=True)
+            bill.update({f"{name}/{request.purpose}/{what}": count for what, count in counted})
             try:
-                return parse(_whole_text(reply, request.with_thinking))
+                return parse(_whole_text(reply, request))
             except BadReply as bad:
                 last = bad.reason, bad.detail
                 said.append(reply.text)
@@ -164,15 +165,15 @@ def _place(role: Role) -> str:
     return " ".join(role.url) if isinstance(role.url, list) else f"{role.url} {role.name} {role.revision}"
 
 
-def _whole_text(reply: Reply, with_thinking: bool) -> str:
-    text = f"{reply.thinking}</think>{reply.text}" if with_thinking and reply.thinking else reply.text
+def _whole_text(reply: Reply, request: Request) -> str:
+    text = f"{reply.thinking}</think>{reply.text}" if request.with_thinking and reply.thinking else reply.text
     if reply.finish == "repetition" or is_looping(text):
         raise BadReply("loop", "The reply repeats itself.")
     if reply.finish == "content_filter":
         raise BadReply("refused", "The server's content filter stopped the reply.")
-    if reply.finish in _CUT:
+    if reply.finish in _CUT and not request.start_will_do:
         raise BadReply("cut_off", f"The reply stopped short, after {reply.output_tokens:,} tokens.")
-    if with_thinking:
+    if request.with_thinking:
         return text
     return (_THINKING.sub("", text) if "</think>" in text else text).strip()
 

@@ -18,6 +18,7 @@ _LOWEST_SCORE, _MOST_OBJECTS = 0.05, 100
 _SAME_OBJECT_OVERLAP = 0.7  # intersection over union
 _OWLS, _DINOS = ("owlvit", "owlv2"), ("grounding-dino", "mm-grounding-dino")
 _UNUSED_CLASS = "n/a"  # COCO's numbering has gaps
+_SURE_OF_A_CLASS, _SURE_SCORES = 0.7, dict.fromkeys(_OWLS, 0.1) | dict.fromkeys(_DINOS, 0.3)
 
 Found = tuple[float, str, list[float]]  # the score, the tag and the box
 
@@ -36,10 +37,11 @@ class Detector:
 
     @torch.inference_mode()
     def detect(self, jpeg: bytes) -> list[dict[str, Any]]:
-        """The likeliest first. A box is [x1, y1, x2, y2], from 0 to 1."""
+        """The likeliest first. A box is [x1, y1, x2, y2], from 0 to 1; `sure` goes by its family's usual bar."""
         image = Image.open(io.BytesIO(jpeg), formats=["JPEG"]).convert("RGB")
         find = self._ask_owl if self._kind in _OWLS else self._ask_dino if self._kind in _DINOS else self._find_classes
-        return best_objects(find(image))
+        usual = _SURE_SCORES.get(self._kind, _SURE_OF_A_CLASS)
+        return [one | {"sure": one["score"] >= usual} for one in best_objects(find(image))]
 
     def _run(self, image: Image.Image, **text: Any) -> Any:
         return self._model(**self._processor(images=image, return_tensors="pt", **text).to(self._model.device))

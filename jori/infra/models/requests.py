@@ -56,6 +56,7 @@ class Request(NamedTuple):
     sample: int = 0  # tells apart requests that are sent several times over
     prefill: str | None = None  # the start of the model's turn, for it to continue
     with_thinking: bool = False  # whether the reply is wanted with its <think> part
+    start_will_do: bool = False  # whether a reply that was cut off is still of use
     about: str | None = None  # requests about one thing share a log and a replica; by default, their pictures
 
     @property

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from jori.infra.exchange import Inbox, Outbox, route, scatter
 from jori.infra.gates import Gate
-from jori.infra.models.client import Bill, Client
+from jori.infra.models.client import COUNTED, Bill, Client
 from jori.infra.progress import progress
 from jori.schemas.gui_tables import GUI_SIGNALS
 from jori.tasks.asking import converse
 from jori.tasks.gui import verdicts
 from jori.tasks.gui.balance import balance_draw, highest_draws
-from jori.tasks.gui.memory import Known, Pointed
+from jori.tasks.gui.memory import Known
 from jori.tasks.gui.pointing import Viewing
 from jori.tasks.gui.probe import probe
 from jori.tasks.gui.screens import Partition, Screen, load_screens
@@ -133,10 +133,14 @@ def _decide_screen(setup: Setup, screen: Screen, bill: Bill) -> list[tuple[Any, 
             decision = flaw or (verdicts.OFF_SCREEN if label is None else Decision())
         else:
             decision = verdicts.classify(setup.settings, label, first, second)
+        asked_for = {(name, question.asked_of(setup, name)) for name in heard if name in setup.salts}
+        if decision.reason == "unverified" and screen.known:
+            refusals = [problem for _, key in sorted(asked_for) if (problem := screen.known.points[key].problem)]
+            decision = decision._replace(reason=refusals[0]) if refusals else decision
         decided.append((decision, label, bool(heard) and question.is_audited(setup), first, second))
-        billed |= {(name, question.asked_of(setup, name)) for name in heard if name in setup.salts}
+        billed |= asked_for
     for name, asked in billed:
         assert screen.known
-        for what, count in zip(Pointed._fields[1:], screen.known.points[asked][1:], strict=True):
+        for what, count in zip(COUNTED, screen.known.points[asked][1:-1], strict=True):
             bill[f"{name}/point/{what}"] += count
     return decided

@@ -23,7 +23,15 @@ _SEEN = pa.struct(
         "problem": pa.string(),
     }
 )
-_POINTED = pa.struct({"point": PLACE, "calls": pa.int32(), "input_tokens": pa.int64(), "output_tokens": pa.int64()})
+_POINTED = pa.struct(
+    {
+        "point": PLACE,
+        "calls": pa.int32(),
+        "input_tokens": pa.int64(),
+        "output_tokens": pa.int64(),
+        "problem": pa.string(),
+    }
+)
 _TABLE = pa.schema({"bucket": pa.int32(), "file": pa.string(), "seen": _SEEN, "points": pa.map_(pa.uint64(), _POINTED)})
 
 
@@ -32,6 +40,7 @@ class Pointed(NamedTuple):
     calls: int
     input_tokens: int
     output_tokens: int
+    problem: str | None  # why the server gave no reply
 
 
 class Known(NamedTuple):

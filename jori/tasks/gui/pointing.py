@@ -2,13 +2,12 @@
 
 import asyncio
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 
 from jori.infra import storage
 from jori.infra.gates import together
 from jori.infra.hashing import fingerprint
-from jori.infra.models.client import Bill, Client
+from jori.infra.models.client import COUNTED, Bill, Client
 from jori.infra.models.requests import Picture
 from jori.infra.models.service import BadReply
 from jori.tasks.gui.memory import Known, Pointed
@@ -38,7 +37,6 @@ class Viewing:
         screen, limits = self.screen, self.setup.settings.screenshot
         async with self._opening:
             if self.frames is None:
-                # A probe's questions are only some of the screenshot's, and they are all checked ones.
                 checked = not all(question.unchecked for question in screen.questions)
                 profiles = [self.setup.profiles[name] for name in self.setup.live if checked]
                 least = limits.min_std or 0, limits.min_entropy or 0
@@ -64,11 +62,14 @@ class Viewing:
                 self._pictures[frame] = Picture(fingerprint(screen.seen.hash, frame), partial(self._frame, frame))
             request = point_request(profile, setup.prompts, self._pictures[frame], frame, question.instruction)
             bill: Bill = Counter()
-            point = None
-            with suppress(BadReply):
+            point = problem = None
+            try:
                 point = await self.client.ask(bill, verifier, request, lambda reply: read_point(profile, reply, frame))
-            counts = (bill[f"{verifier}/{request.purpose}/{what}"] for what in Pointed._fields[1:])
-            screen.known.points[question.asked_of(setup, verifier)] = Pointed(list(point or ()), *counts)
+            except BadReply as bad:
+                problem = None if bad.said else bad.reason
+            calls, read, written = (bill[f"{verifier}/{request.purpose}/{what}"] for what in COUNTED)
+            pointed = Pointed(list(point or ()), calls, read, written, problem)
+            screen.known.points[question.asked_of(setup, verifier)] = pointed
         return screen.point(setup, question, verifier)
 
     async def ask_all(self) -> None:

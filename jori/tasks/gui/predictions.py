@@ -23,6 +23,7 @@ from jori.tasks.shards import ROWS_A_TASK, first_keys, group_of, partition_count
 from jori.tasks.sources import Source
 
 _GIVEN = pa.schema({"id": pa.string(), "point": PLACE, "reply": pa.string()})
+_SUFFIX = "(~[0-9a-f]{8})+$"  # of an id that repeats
 _FIELDS = "an id, and a point [x, y] or a box from 0 to 1, or the model's reply"
 
 
@@ -56,7 +57,12 @@ def join_predictions(run: Run, setup: Setup, groups: Sequence[RowGroup]) -> list
 
 
 def _by_id(scratch: str, table: pa.Table, partitions: int) -> Outbox:
-    return scatter(scratch, table, (draws(table["id"], 0) % np.uint64(partitions)).astype(np.int64), partitions)
+    return scatter(
+        scratch,
+        table,
+        (draws(pc.replace_substring_regex(table["id"], _SUFFIX, ""), 0) % np.uint64(partitions)).astype(np.int64),
+        partitions,
+    )
 
 
 def _send_ids(output: str, scratch: str, partitions: int, group: RowGroup) -> Outbox:
@@ -86,7 +92,9 @@ def _rows(records: Iterator[Record], name: str, has_profile: bool) -> Iterator[d
         if "id" not in fields or not fields.keys() & {"point", "box", "reply"}:
             raise UserError(f"A row of {file} has the fields {', '.join(list(fields)[:20])}. It needs {_FIELDS}.")
         place, reply = fields.get("point") or fields.get("box"), fields.get("reply")
-        reply = reply if isinstance(reply, str) and "point" not in fields and "box" not in fields else None
+        reply = reply if isinstance(reply, str) and not place else None
+        if place and not isinstance(place, list):
+            raise UserError(f"A row of {file} has the place {str(place)[:60]!r}, which is not a list of numbers.")
         if reply and not has_profile:
             raise UserError(f"{file} holds replies, so say how to read them: --set models.{name}.profile=NAME.")
         yield {"id": str(fields["id"]), "point": _centre(place), "reply": reply}
@@ -106,6 +114,12 @@ def _join(scratch: str, first: np.ndarray, name: str, ids: Inbox, sent: Inbox) -
         if (row := given.slice(repeat, 1).to_pylist()) != given.slice(earliest[repeat], 1).to_pylist():
             raise UserError(f"models.{name}.predictions has two different rows for the id {row[0]['id']!r}.")
     places = pc.index_in(samples["id"], given["id"].combine_chunks())
+    stems = pc.replace_substring_regex(samples["id"].filter(places.is_null()), _SUFFIX, "")
+    if len(shared := stems.filter(pc.is_in(stems, given["id"].combine_chunks()))):
+        raise UserError(
+            f"Several samples have the id {shared[0].as_py()!r}, so models.{name}.predictions cannot say which it "
+            "means. Make the ids unique, or use those in the signals of a run with cross_check.enabled=false."
+        )
     keys = samples["key"].filter(places.is_valid())
     joined = given.drop_columns("id").take(places.drop_null()).append_column("key", keys)
     return scatter(scratch, joined, group_of(keys.to_numpy(), first), len(first)), len(joined), places.null_count

@@ -52,7 +52,7 @@ def point_request(
     size = {"width": str(frame[0]), "height": str(frame[1])}
     system = fill(prompts, f"{profile}-system", "en", **size) if habits.has_system else None
     question = fill(prompts, profile, "en", instruction=instruction)
-    return Request("point", [picture, question], habits.max_tokens, system=system)
+    return Request("point", [picture, question], habits.max_tokens, system=system, start_will_do=True)
 
 
 def read_point(profile: Profile, reply: str, frame: tuple[int, int]) -> tuple[float, float] | None:

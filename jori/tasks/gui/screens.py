@@ -144,16 +144,25 @@ def gather_screens(
     send = partial(_send, run.output, run.scratch, count)
     own_fresh = [[shard.number for shard in group.shards if shard.number in fresh] for group in groups]
     sent, counts = zip(*run.runner.map("sort by screenshot", send, groups, own_fresh, predictions), strict=True)
-    # About twice as many as are needed, since some will have a bad screenshot.
-    bounds = {
-        dataset: 2 * PROBE_SAMPLES * (groups[0].highest_draw + 1) // checked
-        for dataset, checked in sum(counts, Counter[str]()).items()
-        if checked >= PROBE_SAMPLES and setup.profiles and setup.settings.cross_check.min_near_share
-    }
+    is_probed = setup.profiles and setup.settings.cross_check.min_near_share
+    bounds = _probed(sum(counts, Counter[str]()), groups[0].highest_draw) if is_probed else {}
     prepare = partial(_prepare, run.output, run.scratch, setup, bounds)
     partitions = run.runner.map("screenshots", prepare, memory.ranges(run.output, count), route(sent))
     run.work.measured += sum(partition.measured for partition in partitions)
     return partitions
+
+
+def _probed(checked: Counter[str], highest_draw: int) -> dict[str, tuple[int, str]]:
+    """For each dataset, the draws that are candidates, and the name to check it under. Small ones go together."""
+    small = sorted(name for name, count in checked.items() if count < PROBE_SAMPLES)
+    pools = [[name] for name in checked.keys() - small] + [small]
+    return {
+        # About twice as many as are needed, since some will have a bad screenshot.
+        name: (2 * PROBE_SAMPLES * (highest_draw + 1) // size, pool[0] + f" and {len(pool) - 1} more" * (len(pool) > 1))
+        for pool in pools
+        if (size := sum(checked[name] for name in pool)) >= PROBE_SAMPLES
+        for name in pool
+    }
 
 
 def _send(
@@ -162,7 +171,9 @@ def _send(
     rows = load_rows(output, group)
     rows = rows.filter(rows["problem"].is_null())
     keys, references = rows["key"].to_numpy(), pc.list_flatten(rows["images"])
-    paths = pc.binary_join_element_wise(rows["image_root"], references, "/").combine_chunks().dictionary_encode()
+    is_absolute = pc.match_substring_regex(references, "^(/|s3://)")
+    joined = pc.if_else(is_absolute, references, pc.binary_join_element_wise(rows["image_root"], references, "/"))
+    paths = joined.combine_chunks().dictionary_encode()
     hashes = [xxhash.xxh32_intdigest(posixpath.normpath(path).encode()) >> 16 for path in paths.dictionary.to_pylist()]
     buckets = np.array(hashes, np.int32)[paths.indices.to_numpy()]
     given: dict[str, Any] = dict.fromkeys(("first", "second"), pa.nulls(len(rows)))
@@ -181,7 +192,9 @@ def _send(
     return scatter(scratch, table, buckets // (memory.BUCKETS // count), count), checked
 
 
-def _prepare(output: str, scratch: str, setup: Setup, bounds: Mapping[str, int], own: Range, sent: Inbox) -> Partition:
+def _prepare(
+    output: str, scratch: str, setup: Setup, bounds: Mapping[str, tuple[int, str]], own: Range, sent: Inbox
+) -> Partition:
     table = locate_rows(gather(sent))
     known = memory.recall(output, own)
     screens = _screens(table, known)
@@ -191,14 +204,22 @@ def _prepare(output: str, scratch: str, setup: Setup, bounds: Mapping[str, int],
         for screen, seen in zip(unopened, storage.overlapped(unopened[0].file, _examined, unopened), strict=True):
             known[screen.file] = screen.known = Known(screen.bucket, seen, {})
         own = memory.remember(output, own, known)
-    digest = sum(xxhash.xxh3_64_intdigest(screen.file.encode()) for screen in screens)
+    digest = sum(xxhash.xxh3_64_intdigest(screen.file.encode()) * len(screen.questions) for screen in screens)
     candidates = [
         Screen(screen.bucket, screen.path, screen.file, screen.known, drawn)
         for screen in screens
-        if (drawn := [one for one in screen.questions if not one.unchecked and one.draw < bounds.get(one.dataset, 0)])
+        if (
+            drawn := [
+                one._replace(dataset=bounds[one.dataset][1]) for one in screen.questions if _is_drawn(one, bounds)
+            ]
+        )
     ]
     open_screens = sum(screen.is_open(setup) for screen in screens)
     return Partition(own, stash(scratch, table), open_screens, digest, measured, candidates)
+
+
+def _is_drawn(question: Question, bounds: Mapping[str, tuple[int, str]]) -> bool:
+    return not question.unchecked and question.dataset in bounds and question.draw < bounds[question.dataset][0]
 
 
 def _examined(screen: Screen) -> Seen:

@@ -56,4 +56,6 @@ def _decide(settings: GuiSettings, row: dict[str, Any]) -> Decision:
         return Decision()
     if first is None or (second is None and not verdicts.is_near(settings, label, first)):
         return _UNKNOWN
-    return verdicts.classify(settings, label, first, second)
+    decision = verdicts.classify(settings, label, first, second)
+    was_refused = decision.reason == "unverified" and row["stage"] == "cross_check"
+    return decision._replace(reason=row["reason"]) if was_refused else decision

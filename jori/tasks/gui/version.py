@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jori.infra.errors import UserError
 from jori.infra.models.roles import identities
 from jori.schemas.gui import GuiSettings
 from jori.schemas.manifest import Estimate, Manifest
@@ -17,6 +18,14 @@ from jori.tasks.pieces import Piece
 from jori.tasks.publish import new_manifest, seal, version_id
 from jori.tasks.run import Run
 from jori.tasks.shards import Measured, measure_source, peek_at_source
+
+_SUSPICIOUS_SHARE = 0.1
+_SUSPECTS = {
+    "missing": "dataset.image_root",
+    "off_screen": "dataset.space and dataset.box",
+    "unverified": "the verifiers' profiles",
+    "too_long": "the context length of the verifiers' servers; another models.attempts then has them asked again",
+}
 
 
 def check_input(run: Run[GuiSettings]) -> None:
@@ -40,7 +49,14 @@ def samples_version(run: Run[GuiSettings], setup: Setup, partitions: Sequence[Pa
 
 
 def seal_samples(run: Run[GuiSettings], setup: Setup, version: str, measured: Measured, written: Piece) -> Manifest:
-    manifest = new_manifest(run, version, funnel(STAGES, "samples", written.reasons["samples"]), written.tables)
+    stages = funnel(STAGES, "samples", written.reasons["samples"])
+    for stage in stages:
+        for reason, count in stage.reasons.items():
+            if reason in _SUSPECTS and count > _SUSPICIOUS_SHARE * stages[0].entered:
+                run.warnings.append(f"{count:,} samples were rejected as {reason}. Check {_SUSPECTS[reason]}.")
+    if stages[0].rejected == stages[0].entered:
+        raise UserError(f"No row of {run.source.given} can be read: {', '.join(stages[0].reasons)}.")
+    manifest = new_manifest(run, version, stages, written.tables)
     manifest.usage = usage(written.bill, setup.roles)
     if run.settings.limit:
         whole = sum(shard.rows for shard in measured.shards)

@@ -72,7 +72,8 @@ async def _find_objects(desk: Desk, photo: Photo, jpeg: bytes) -> Verdict | None
     study, settings, given = desk.study, desk.setup.settings, photo.objects
     corner = (study.width or 1, study.height or 1) if given and photo.in_pixels else (1, 1)
     if given is None:
-        given = [Object(**one) for one in await desk.detect(jpeg) if one["score"] >= settings.detector.min_score]
+        least = settings.detector.min_score
+        given = [Object(**one) for one in await desk.detect(jpeg) if (one["score"] >= least if least else one["sure"])]
     study.objects = usable(given, corner, settings.objects.min_area)
     if not study.objects:
         detail = "Its objects are all too small, or outside it." if given else "No object is given or found in it."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 _ENDINGS = re.compile(r"\.\w+(\.(gz|zst|zstd|bz2|xz))?$", re.IGNORECASE)
-_SHARD = re.compile(r"(^|[-_.])((part|shard|chunk)[-_.]?)?\d{1,6}([-_]of[-_]\d+)?$", re.IGNORECASE)
+_SHARD = re.compile(r"(^|[-_.])((part|shard|chunk)[-_.]?)?\d{1,6}([-_]of[-_]\d+(-[0-9a-f]{6,})?)?$", re.IGNORECASE)
 
 
 def stem_of(path: str) -> str:

@@ -40,22 +40,30 @@ def checked_questions(layout: str, space: str | None, records: Sequence[Record])
         )
     if not space:
         for declared in dict.fromkeys(question.space for _, question in good):
-            _check_space(layout, declared, [pair for pair in good if pair[1].space == declared and pair[1].places])
+            _check_space(
+                f"the layout {layout}",
+                declared,
+                [pair for pair in good if pair[1].space == declared and pair[1].places],
+            )
+    elif space != "0-1":
+        _check_space("dataset.space", space, [pair for pair in good if pair[1].places], only_fractions=True)
     return [question for _, question in good]
 
 
-def _check_space(layout: str, space: str | None, labelled: Sequence[tuple[Record, Question]]) -> None:
+def _check_space(
+    says: str, space: str | None, labelled: Sequence[tuple[Record, Question]], only_fractions: bool = False
+) -> None:
     """A few labels off the screen are only bad labels."""
     largest = [max(map(max, question.places)) for _, question in labelled]
     odd = [space is None or (value > 2 if space == "0-1" else 0 < value <= 1) for value in largest]
     contradicted = 2 * sum(odd) > len(odd)
-    if space == "0-1000" and not contradicted:
+    if space == "0-1000" and not contradicted and not only_fractions:
         # Even in pixels, most places lie within the first thousand.
         odd = [value > 1000 for value in largest]
         contradicted = sum(odd) > max(len(odd) / 5, 1)
     if contradicted:
         record, question = labelled[odd.index(True)]
-        claim = f"the layout {layout} counts in {space}" if space else "nothing says what that counts"
+        claim = f"{says} counts in {space}" if space else "nothing says what that counts"
         raise UserError(
             f"The coordinate space of {record.file} is unclear: row {record.row} has the place "
             f"{list(max(question.places, key=max))}, but {claim}. Set dataset.space to 0-1, 0-1000, pixels or resized, "

@@ -16,6 +16,7 @@ from jori.tasks.interleaved.layouts import as_id
 from jori.tasks.readers.records import BadRow, Record
 
 _MAY_HOLD_A_PLACE = re.compile(r",(?<=[0-9],)")
+_BETWEEN_AXES = re.compile(r"(?<=[0-9]) (?:and )?(?=y=)")
 _SPELLED_PLACE = re.compile(
     r"(?: at)?(?: the)?(?: (?:coordinates?|position|location|point):?)? ?(?:<(?:point|box)>)?[\[({]{0,2}"
     rf"(?<![0-9.]){NUMBERS}[\])}}]{{0,2}}(?:</(?:point|box)>)?"
@@ -83,7 +84,8 @@ def _read(reading: Reading, question: Question, domain: str | None) -> tuple[Any
         action = action_text(calls, lambda place: reading.convert(place, space))
         domain = domain or next((call.domain for call in calls if call.domain), None)
         aim, aimless = aimed_at(calls)
-        if place and aimless != "several_points":
+        # What is checked must be what is trained on.
+        if place and aimless != "several_points" and (not aim or _lies_in(aim, reading.convert(place, None))):
             aimless = None
         else:
             place = aim
@@ -95,11 +97,16 @@ def _read(reading: Reading, question: Question, domain: str | None) -> tuple[Any
     return None, None, content_hash, *described, instruction, target, action, *frame, unchecked
 
 
+def _lies_in(inner: Place, outer: Place) -> bool:
+    return outer[0] <= inner[0] and outer[1] <= inner[1] and inner[-2] <= outer[-2] and inner[-1] <= outer[-1]
+
+
 def _with_clean_instruction(question: Question) -> Question | BadRow:
     text = question.instruction
-    if _MAY_HOLD_A_PLACE.search(text):
+    if _MAY_HOLD_A_PLACE.search(spelled := _BETWEEN_AXES.sub(", ", text) if "y=" in text else text):
         places = question.places
-        text = _SPELLED_PLACE.sub(lambda found: "" if _is_among(place_of(found), places) else found[0], text)
+        cleaned = _SPELLED_PLACE.sub(lambda found: "" if _is_among(place_of(found), places) else found[0], spelled)
+        text = text if cleaned == spelled else cleaned
     text = as_plain_text(without_images(text))
     if not text:
         return BadRow("no_instruction", "The instruction is empty.")

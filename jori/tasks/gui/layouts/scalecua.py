@@ -4,12 +4,13 @@ import re
 from functools import partial
 
 from jori.tasks.gui.layouts.code import parse_calls
-from jori.tasks.gui.layouts.prose import PLACE, one_place, prose_question
+from jori.tasks.gui.layouts.prose import one_place, prose_question
 from jori.tasks.gui.layouts.questions import Fields, Layout, Question
 from jori.tasks.gui.layouts.turns import Exchange, action_question, each_exchange, says, tagged
 from jori.tasks.readers.records import BadRow
 
 _TAG = re.compile(r"<action>|<ref>|<(?:box|point)>\[\[")
+_PLACE = re.compile(r"(?:\[\[|<(?:box|point)>[\[(]?) ?\d")
 _REF = re.compile(r"</?ref>")
 
 
@@ -23,7 +24,7 @@ def _questions(exchange: Exchange) -> list[Question]:
         step = " ".join(tagged(reply, "operation"))
         return [action_question(exchange, step, parse_calls("\n".join(code)), "0-1")]
     # A place within <ref> is part of the description.
-    asks_about_a_place = PLACE.search(exchange.prompt.partition("<ref>")[0])
+    asks_about_a_place = _PLACE.search(exchange.prompt.partition("<ref>")[0])
     if not asks_about_a_place and "<ref>" in reply:
         return [_grounding(exchange.image, *piece.partition("</ref>")[::2]) for piece in reply.split("<ref>")[1:]]
     if not asks_about_a_place and (described := tagged(exchange.prompt, "ref")):

@@ -10,7 +10,7 @@ from jori.tasks.readers.records import BadRow
 
 _NUMBERED_IMAGE = re.compile(r"Image-\d+: ?<image>")
 _BOILERPLATE = re.compile(r"(?:Please generate the next move[^\n]*+\s*+(?:Task:)?)?(?:Instruction:)?", re.IGNORECASE)
-_HISTORY = re.compile(r"\nPrevious (?:actions|operations):")
+_HISTORY = re.compile(r"\s?\bPrevious (?:actions|operations) ?:", re.IGNORECASE)
 _STEP = re.compile(r"^(?:Action|Low-level Instruction):", re.MULTILINE | re.IGNORECASE)
 
 
@@ -19,7 +19,7 @@ class Exchange(NamedTuple):
     prompt: str  # without image marks
     replies: list[str]
     system: str
-    is_goal: bool  # the prompt was given once, for all the steps
+    is_goal: bool  # the prompt is that of a whole episode
 
 
 def turns_of(fields: Fields) -> list[tuple[Any, Any]]:
@@ -61,9 +61,10 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
         raise BadRow("no_instruction", "The row has no conversation with a human turn.")
     images = _current_images(read_images(fields), prompts)
     is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
+    is_episode = is_goal or any(map(_HISTORY.search, prompts))
     prompts = [without_images(prompt) for prompt in prompts]
     return [
-        Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_goal)
+        Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_episode)
         for image, prompt, reply in zip(images, prompts, replies, strict=True)
     ]
 
