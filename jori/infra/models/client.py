@@ -123,7 +123,7 @@ class Client:
 
     async def _attempts(self, bill: Bill, name: str, request: Request, parse: Callable[[str], Result]) -> Result:
         topic, said = request.topic, []
-        for attempt in range(self.settings.attempts):
+        for attempt in range(request.attempts or self.settings.attempts):
             key = reply_key(self.roles[name], request, attempt)
             send = partial(self._send, name, request, attempt, key, topic)
             reply = await self._logs.once(topic, key, send)

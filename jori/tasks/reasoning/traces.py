@@ -18,16 +18,18 @@ from jori.tasks.text.normal import nfc
 from jori.tasks.verdict import Verdict
 
 _TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
-_END_OF_THINKING = re.compile(r"</think>|(?=<answer>)", re.IGNORECASE)
+_END_OF_THINKING = re.compile(r"</think>", re.IGNORECASE)
+_ANSWER = re.compile(r"<answer>[^<]{0,500}(?:</answer>)?", re.IGNORECASE)
 _FAULTS = {
     "restarted": "The thinker began a new turn instead of continuing.",
     "no_answer": "It ends in no option.",
-    "nothing_added": "The thinker answered without thinking on.",
+    "no_thinking": "It answers without thinking.",
+    "contradicts": "Its thinking ends in another option than its answer.",
     "wrong": "It ends in a wrong answer.",
     "mentions_caption": "It speaks of a caption that the student will not see.",
     "mentions_box": "It speaks of a box that the student will not see.",
 }
-_FEWEST_ADDED_CHARS = 20
+_FEWEST_CHARS, _ENDING_CHARS = 20, 200
 _TRACES_MEASURED = 2  # of an image
 
 
@@ -47,15 +49,34 @@ def as_reply(thought: Thought) -> str:
 
 def _split(reply: str, problem: Problem) -> tuple[str, int | None]:
     """Its thinking, and the option that it ends in. A letter that it only weighs while thinking is no answer."""
-    thinking, *rest = _END_OF_THINKING.split(nfc(reply), maxsplit=1)
-    return _TAG.sub("", thinking).rstrip(), read_choice(rest[0] if rest else reply, problem.options)
+    reply = nfc(reply)
+    ends = list(_END_OF_THINKING.finditer(reply)) or list(_ANSWER.finditer(reply))
+    thinking, rest = (reply[: ends[-1].start()], reply[ends[-1].start() :]) if ends else (reply, reply)
+    if not _TAG.sub("", thinking).strip():  # it explains itself after its answer, if at all
+        thinking = _ANSWER.sub("", rest)
+    return _TAG.sub("", thinking).rstrip(), read_choice(_END_OF_THINKING.sub("", rest), problem.options)
+
+
+def _flaw(think: str, choice: int | None, problem: Problem) -> str | None:
+    """What keeps thinking from being learnt, as the chosen side of a pair or as the other."""
+    # Only a verdict by letter counts, since thinking names the options' texts to rule them out.
+    concluded = read_choice(think[-_ENDING_CHARS:], ["\0" * (place + 1) for place in range(len(LETTERS))])
+    flaws = [
+        leak_in(think, problem.text),
+        choice is None and "no_answer",
+        len(think.strip()) < _FEWEST_CHARS and "no_thinking",
+        concluded not in (None, choice) and "contradicts",
+    ]
+    return next((flaw for flaw in flaws if flaw), None)
 
 
 async def roll_out(desk: Desk, problem: Problem) -> None:
-    """The solver gets what the student will: the image and the question."""
+    """The solver gets what the student will. No rollout or trace is tried again, which would favour short ones."""
     settings = desk.setup.settings.rollouts
     parts: list[str | Picture] = [desk.picture, students_prompt(desk.setup.prompts, desk.study.language, problem)]
-    request = desk.request("rollout", parts, settings.max_tokens, settings.temperature)._replace(with_thinking=True)
+    request = desk.request("rollout", parts, settings.max_tokens, settings.temperature)._replace(
+        with_thinking=True, attempts=1
+    )
 
     async def one(sample: int) -> Thought:
         with suppress(BadReply):
@@ -73,10 +94,14 @@ async def roll_out(desk: Desk, problem: Problem) -> None:
     elif settings.max_solve_rate is not None and rate > settings.max_solve_rate:
         problem.verdict = Verdict(stage="rollouts", reason="too_easy", value=rate, threshold=settings.max_solve_rate)
     else:
-        sound = (
-            one for one in answered if len(one.think) >= _FEWEST_ADDED_CHARS and not leak_in(one.think, problem.text)
+        flaws = [_flaw(thought.think, thought.choice, problem) for thought in answered]
+        problem.thoughts = list(
+            {one.think: one for one, flaw in zip(answered, flaws, strict=True) if not flaw}.values()
         )
-        problem.thoughts = list({thought.think: thought for thought in sound}.values())
+        if not problem.thoughts:
+            detail = f"No rollout can be continued. The first: {_FAULTS[str(flaws[0])]}"
+            verdict = Verdict(stage="traces", reason="no_short_chain", detail=detail)
+            problem.traces = [Trace(short=answered[0], cue="", verdict=verdict)]
 
 
 async def expand(desk: Desk, problem: Problem) -> None:
@@ -85,7 +110,7 @@ async def expand(desk: Desk, problem: Problem) -> None:
         [one for one in problem.thoughts if (one.choice == problem.right) is good] for good in (False, True)
     )
     by_turns = list(filter(None, itertools.chain(*itertools.zip_longest(wrong, right))))
-    problem.traces = await together(
+    problem.traces += await together(
         _continued(desk, problem, one) for one in by_turns[: desk.setup.settings.traces.per_problem]
     )
 
@@ -100,7 +125,7 @@ async def _continued(desk: Desk, problem: Problem, short: Thought) -> Trace:
         "expansion", [desk.prompt("think", problem=problem.text)], settings.max_tokens, settings.temperature
     )
     try:
-        request = request._replace(prefill=f"<think>\n{opening}", with_thinking=True)
+        request = request._replace(prefill=f"<think>\n{opening}", with_thinking=True, attempts=1)
         reply = await desk.client.ask(desk.study.bill, "thinker", request, str)
     except BadReply as bad:
         trace.verdict = Verdict(stage="traces", reason=bad.reason, detail=bad.detail)
@@ -108,14 +133,8 @@ async def _continued(desk: Desk, problem: Problem, short: Thought) -> Trace:
     added, choice = _split(reply, problem)
     # Some servers trim the space that the continuation starts with.
     trace.long = Thought(think=opening + " " * added[:1].isalnum() + added, choice=choice)
-    faults = [
-        reply.lstrip().lower().startswith("<think>") and "restarted",
-        leak_in(added, problem.text),
-        choice is None and "no_answer",
-        len(added.strip()) < _FEWEST_ADDED_CHARS and "nothing_added",
-        choice != problem.right and "wrong",
-    ]
-    if fault := next(filter(None, faults), None):
+    restarted = "restarted" if reply.lstrip().lower().startswith("<think>") else None
+    if fault := restarted or _flaw(added, choice, problem) or ("wrong" if choice != problem.right else None):
         trace.verdict = Verdict(stage="traces", reason=fault, detail=_FAULTS[fault])
     return trace
 
