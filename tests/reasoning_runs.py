@@ -39,7 +39,7 @@ _USUAL = {
     "check": lambda call: f"It follows. <answer>{letters(call)[0]}</answer>",
     "rollout": _rollout,
     "expansion": lambda call: continuation(letters(call)[0]),
-    "counting": lambda call: " 5, 6, 7",
+    "counting": lambda call: "en, eight",
     "Counted": lambda call: dict.fromkeys(("subgoals", "verification", "backtracking"), len(call.text) // 50),
 }
 

@@ -28,7 +28,7 @@ _OF_THE_REQUEST = (400, 403, 413, 422)
 _PASSING = (408, 409, 429)
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.25, 8, 300
 _ROUNDS_TO_BLAME, _WAITS_TO_OBEY = 3, 5
-_COUNTING = "<think>\nFirst I count to ten: 1, 2, 3, 4,"
+_COUNTING = "<think>\nFirst I count to ten: one, two, three, four, five, six, sev"  # no new turn goes on from that
 _BUSIER_BY = 4  # requests; beyond that, sharing a prefix is not worth the queue
 
 
@@ -202,9 +202,8 @@ class Service:
                 said = (continued.thinking + continued.text).strip()
                 if said.startswith("<think>"):
                     raise RunError(cannot("it begins a new one"))
-                if not said.startswith(
-                    "5"
-                ):  # a weak model need not count well, but its prompt differs from a new turn's
+                # A weak model need not count well, but its prompt differs from a new turn's.
+                if not said.startswith("en"):
                     anew, longer = await counts(False), await counts(False, "Count to ten, slowly and with great care.")
                     if continued.input_tokens == anew.input_tokens < longer.input_tokens:
                         raise RunError(cannot("it ignores the request to"))
