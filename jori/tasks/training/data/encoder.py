@@ -1,0 +1,79 @@
+"""A model's tokenizer, chat template and image rules. Qwen's own processor classes would need torchvision."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+from transformers.utils import cached_file
+
+from jori.infra.errors import UserError
+from jori.schemas.train import TrainSettings
+from jori.tasks.training.data.images import read_image
+from jori.tasks.training.data.layouts import Turn
+from jori.tasks.training.data.text import Speller
+from jori.tasks.training.data.vision import QwenVision, SmolVision
+from jori.tasks.training.families import family_of
+from jori.tasks.training.job import ModelFiles
+from jori.tasks.training.models import local_folder_or_name
+from jori.tasks.training.packs import ImageUse, Sample
+
+_KINDS: dict[str, tuple[type[QwenVision | SmolVision], Any, str]] = {
+    "qwen3_vl": (QwenVision, Qwen2VLImageProcessorPil, "Qwen3VLProcessor"),
+    "qwen2_5_vl": (QwenVision, Qwen2VLImageProcessorPil, "Qwen2_5_VLProcessor"),
+    "idefics3": (SmolVision, Idefics3ImageProcessorPil, "Idefics3Processor"),
+    "smolvlm": (SmolVision, SmolVLMImageProcessorPil, "SmolVLMProcessor"),
+}
+_VIDEO_FILE = "video_preprocessor_config.json"
+
+
+class Encoder:
+    def __init__(self, model: ModelFiles, settings: TrainSettings) -> None:
+        name = local_folder_or_name(model)
+        at: dict[str, Any] = {"revision": model.revision} if model.revision else {}
+        config = transformers.AutoConfig.from_pretrained(name, **at)
+        family_of(config)  # refuses any other
+        vision, images, processor_class = _KINDS[config.model_type]
+        self.vision = vision(images.from_pretrained(name, **at), config, settings.images.max_pixels)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **at)
+
+        described, extra = transformers.ProcessorMixin.get_processor_dict(name, **at)
+        template = described.pop("chat_template", None) or extra.get("chat_template") or self.tokenizer.chat_template
+        if not (template := template.get("default") if isinstance(template, dict) else template):
+            raise UserError(f"{model.name} has no chat template. Train an instruct model, or add chat_template.jinja.")
+        self.tokenizer.chat_template = template
+        self.speller = Speller(self.tokenizer, self.vision.mark)
+        self._described = described | {"processor_class": processor_class}
+        self._video_file = cached_file(name, _VIDEO_FILE, _raise_exceptions_for_missing_entries=False, **at)
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        return {"convention": self.vision.convention.name, "max_pixels": self.vision.max_pixels}
+
+    def pixels(self, image: ImageUse) -> torch.Tensor:
+        return self.vision.pixels(read_image(image.path), image)
+
+    def sample(self, id: str, tokens: np.ndarray, learned: np.ndarray, images: Sequence[ImageUse]) -> Sample:
+        return Sample(id, tokens, learned, self.vision.positions(tokens, images), tuple(images))
+
+    def conversation(self, id: str, turns: Sequence[Turn], images: Sequence[ImageUse]) -> Sample:
+        tokens, labels = self.speller.spell(self.speller.conversation(turns, map(self.vision.spelled, images)))
+        return self.sample(id, tokens, labels > 0, images)
+
+    def save(self, folder: str) -> None:
+        self.tokenizer.save_pretrained(folder)
+        images = self.vision.processor.to_dict() | self.vision.limits
+        images["processor_class"] = self._described["processor_class"]
+        # Newer loaders look in the second file first.
+        described = self._described | ({"image_processor": images} if "image_processor" in self._described else {})
+        for name, content in (("preprocessor_config.json", images), ("processor_config.json", described)):
+            Path(folder, name).write_text(json.dumps(content, indent=2, sort_keys=True))
+        if self._video_file:
+            shutil.copyfile(self._video_file, Path(folder, _VIDEO_FILE))

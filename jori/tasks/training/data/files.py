@@ -1,0 +1,102 @@
+"""A dataset's files, read in chunks that can be had in any order."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from jori.infra import storage
+from jori.infra.errors import RunError
+from jori.infra.hashing import fingerprint
+from jori.infra.storage import File
+from jori.schemas.manifest import Manifest
+from jori.tasks.readers.choice import is_housekeeping
+from jori.tasks.readers.formats import read_chunks
+from jori.tasks.readers.records import BadRow, Chunk, Part
+from jori.tasks.readers.streams import compression
+from jori.tasks.readers.tables import list_tables, table_parts
+from jori.tasks.sources import Listing
+
+Row = dict[str, Any] | BadRow
+CHUNK_BYTES = 1 << 20
+_NO_FOLDER = "-"
+
+
+class Dataset(BaseModel):
+    """A table of one version of an OUTPUT, or a user's files. It pins its files without listing them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    source: str
+    table: str | None = None
+    flow: str | None = None
+    version: str | None = None
+    rows: int | None  # null for a user's files that are too large to count beforehand
+    files: int
+    image_root: str
+    stamps: str | None = None  # a hash of the names and stamps of a user's files
+    left_out: str = ""  # the run's own output, if that lies among them
+
+    @property
+    def name(self) -> str:
+        return f"the table `{self.table}` of {self.source}" if self.flow else self.source
+
+    @property
+    def has_pdf_questions(self) -> bool:
+        return (self.flow, self.table) == ("pdf", "kept")
+
+
+def list_users_files(source: str, output: str) -> Listing:
+    listing = list_tables(source, output)
+    return listing._replace(files=[one for one in listing.files if one.path == source or not is_housekeeping(one.path)])
+
+
+def stamps_of(listing: Listing) -> str:
+    return fingerprint({listing.name(file): file.stamp for file in listing.files})
+
+
+@functools.cache
+def files_of(dataset: Dataset) -> list[File]:
+    if dataset.table is None:
+        found = list_users_files(dataset.source, dataset.left_out or _NO_FOLDER)
+        if stamps_of(found) != dataset.stamps:
+            raise RunError(f"The files of {dataset.source} have changed since the run began. Start the run again.")
+        return found.files
+    folder = f"{dataset.source}/versions/{dataset.version}"
+    present = {file.path: file for file in storage.list_files(f"{folder}/{dataset.table}")}
+    if len(present) >= dataset.files:
+        names = Manifest.model_validate_json(storage.read(f"{folder}/manifest.json")).tables[dataset.table].files
+        paths = [f"{dataset.source}/{name}" for name in names]
+        if present.keys() >= set(paths):
+            return [present[path] for path in paths]
+    raise RunError(f"Files of {dataset.name} have gone from version {dataset.version}. Run its flow again.")
+
+
+@functools.lru_cache(4096)
+def _part(file: File) -> Part:
+    """Its kind is told from its first bytes, so only when it is read."""
+    return table_parts(Listing(file.path, file.path.rpartition("/")[0], [file], [], ""))[0]
+
+
+def _chunks(file: File, numbers: Iterable[int]) -> Iterator[Chunk]:
+    return read_chunks(_part(file), numbers, CHUNK_BYTES)
+
+
+@functools.lru_cache(1 << 17)
+def count_chunks(file: File) -> int:
+    if _part(file).kind == "jsonl" and not compression(file.path):
+        return -(-file.size // CHUNK_BYTES)
+    return sum(1 for _ in _chunks(file, itertools.count()))
+
+
+def read_rows(file: File, numbers: Iterable[int]) -> Iterator[tuple[str, Row]]:
+    """Those of the chunks with these rising numbers, each with a name for its place."""
+    name = file.path.rpartition("/")[2]
+    for chunk in _chunks(file, numbers):
+        yield from ((f"{name}#{chunk.number}.{record.row}", record.fields) for record in chunk.records)
+
+
+def all_rows(files: Sequence[File]) -> Iterator[tuple[str, Row]]:
+    return itertools.chain.from_iterable(read_rows(file, itertools.count()) for file in files)

@@ -1,0 +1,84 @@
+"""The order in which a lane reads a dataset: files, then their chunks, then the rows of a few chunks, all shuffled.
+
+Each level is dealt out to the lanes if it has plenty for all of them, and else the next one is. Any row's place is
+four numbers, so a lane resumes by reading only the windows that it stood in.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jori.infra import storage
+from jori.infra.storage import File
+from jori.tasks.training.data.files import Dataset, Row, count_chunks, files_of, read_rows
+
+_GROUP_FILES, _WINDOW_CHUNKS = 16, 16
+_PLENTY = 8  # for each lane, so that their epochs are of about one length
+_Chunks = tuple[tuple[File, int], ...]
+
+
+class Place(NamedTuple):
+    epoch: int = 0
+    group: int = 0  # of files
+    window: int = 0  # of that group's chunks
+    row: int = 0
+
+
+class Entry(NamedTuple):
+    file: str
+    name: str  # of its place in that file
+    row: Row
+
+
+class Order:
+    def __init__(self, dataset: Dataset, seed: tuple[int, ...], lane: int, lanes: int) -> None:
+        self.files, self.seed, self.lane, self.lanes = files_of(dataset), seed, lane, lanes
+        self.deals_files = len(self.files) >= _PLENTY * lanes
+        self.groups, self.windows = functools.lru_cache(1)(self._groups), functools.lru_cache(1)(self._windows)
+        self.rows = functools.lru_cache(1)(self._rows)
+
+    def windows_from(self, start: Place) -> Iterator[Place]:
+        """The first place in each, to the end of the epoch."""
+        for group in range(start.group, len(self.groups(start.epoch))):
+            first = start.window if group == start.group else 0
+            for window in range(first, len(self.windows(start.epoch, group)[0])):
+                yield start if (group, window) == start[1:3] else Place(start.epoch, group, window)
+
+    def _shuffled(self, count: int, *purpose: int) -> list[int]:
+        return np.random.default_rng([len(purpose), *self.seed, *purpose]).permutation(count).tolist()
+
+    def _groups(self, epoch: int) -> list[list[int]]:
+        own = self._shuffled(len(self.files), epoch)
+        own = own[self.lane :: self.lanes] if self.deals_files else own
+        return [own[first : first + _GROUP_FILES] for first in range(0, len(own), _GROUP_FILES)]
+
+    def _windows(self, epoch: int, group: int) -> tuple[list[_Chunks], bool]:
+        """And whether they are this lane's alone."""
+        files = [self.files[number] for number in self.groups(epoch)[group]]
+        counts = storage.overlapped(files[0].path, count_chunks, files)
+        chunks = [(file, number) for file, count in zip(files, counts, strict=True) for number in range(count)]
+        chunks = [chunks[number] for number in self._shuffled(len(chunks), epoch, group)]
+        if deals_chunks := not self.deals_files and len(chunks) >= _PLENTY * self.lanes:
+            chunks = chunks[(self.lane + epoch + group) % self.lanes :: self.lanes]
+        count = -(-len(chunks) // _WINDOW_CHUNKS)
+        return [tuple(sorted(chunks[first::count])) for first in range(count)], self.deals_files or deals_chunks
+
+    def _rows(self, epoch: int, group: int, window: int) -> list[Entry]:
+        windows, alone = self.windows(epoch, group)
+        rows = _read(windows[window])
+        # The shares rotate, so that a lane gets rows even if there are fewer of them than lanes.
+        rows = rows if alone else rows[(self.lane + epoch) % self.lanes :: self.lanes]
+        return [rows[number] for number in self._shuffled(len(rows), epoch, group, window, self.lane)]
+
+
+@functools.lru_cache(4)  # the lanes of a process often share a window
+def _read(chunks: _Chunks) -> list[Entry]:
+    by_file = {file: [number for _, number in own] for file, own in itertools.groupby(chunks, lambda chunk: chunk[0])}
+
+    def entries(file: File) -> list[Entry]:
+        return [Entry(file.path, name, row) for name, row in read_rows(file, by_file[file])]
+
+    return list(itertools.chain(*storage.overlapped(chunks[0][0].path, entries, by_file)))

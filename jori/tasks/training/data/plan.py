@@ -1,0 +1,178 @@
+"""What a run trains on, fixed before any weights load."""
+
+import functools
+import itertools
+
+from pydantic import BaseModel, ConfigDict
+
+from jori.infra import storage, versions
+from jori.infra.errors import UserError
+from jori.schemas.manifest import Manifest
+from jori.schemas.train import HeldOutSettings, Ingredient, TrainingStage, TrainSettings
+from jori.tasks.images.roots import best_root
+from jori.tasks.training.data import files
+from jori.tasks.training.data.files import Dataset
+from jori.tasks.training.data.layouts import Unfit, users_conversation
+
+_TRAINABLE = {"pdf": ("kept", "pages")}  # every other flow has only `kept`
+_NOT_DATA = ("train", "evaluate", "ablation")
+_COUNTED_BYTES, _TRIED_ROWS = 32 << 20, 1000
+_PRESET_LENGTHS, _WHOLE_PDF_SHARE = (9216, 32_768), 0.3
+_REPLAYED, _FEWEST_REPLAYED = 0.25, 1000
+
+
+class PlannedIngredient(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    dataset: Dataset
+    share: float  # those of a stage add up to 1
+    context: str
+    fraction: float
+
+
+class PlannedStage(BaseModel):
+    steps: int
+    max_length: int
+    learning_rate: float
+    ingredients: list[PlannedIngredient]
+
+
+class Plan(BaseModel):
+    stages: list[PlannedStage]
+    datasets: list[Dataset]
+    seed: int
+    lanes: int
+    held_out: HeldOutSettings
+    warnings: list[str] = []
+
+
+def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
+    warnings: list[str] = []
+    # Read once, so that all tables of an OUTPUT are of one version.
+    head_of = functools.cache(lambda folder: None if storage.stat(folder) else versions.read_head(folder))
+
+    @functools.cache
+    def dataset(source: str, table: str, image_root: str | None) -> Dataset:
+        if head := head_of(source):
+            return _table(source, table, head.manifest, warnings)
+        return _users_files(source, image_root, output, warnings)
+
+    def planned(mixture: list[Ingredient]) -> list[PlannedIngredient]:
+        if not mixture:
+            raise UserError("There is no data to train on. Give --source, or set `mixture`.")
+        return _scaled(
+            [_ingredient(one, dataset(storage.absolute(one.source), one.table, one.image_root)) for one in mixture], 1
+        )
+
+    mixture, given = _whole_runs_mixture(source, settings), settings.stages or [TrainingStage()]
+    if settings.preset:
+        if len(given) > len(_PRESET_LENGTHS) or any(stage.mixture for stage in given):
+            raise UserError("With preset=long-context, `stages` may only set the steps, length and rate of two stages.")
+        given = [*given, TrainingStage()][: len(_PRESET_LENGTHS)]
+        lengths, mixtures = list(_PRESET_LENGTHS), _long_context(planned(mixture))
+    else:
+        lengths, mixtures = [settings.max_length] * len(given), [planned(one.mixture or mixture) for one in given]
+    stages = [
+        PlannedStage(
+            steps=stage.steps or settings.steps,
+            max_length=stage.max_length or length,
+            learning_rate=stage.learning_rate or settings.optimiser.learning_rate,
+            ingredients=ingredients,
+        )
+        for stage, length, ingredients in zip(given, lengths, mixtures, strict=True)
+    ]
+    return Plan(
+        stages=stages,
+        datasets=list(dict.fromkeys(one.dataset for stage in stages for one in stage.ingredients)),
+        seed=settings.seed,
+        lanes=settings.packs_a_step,
+        held_out=settings.held_out,
+        warnings=list(dict.fromkeys(warnings)),
+    )
+
+
+def _whole_runs_mixture(source: str | None, settings: TrainSettings) -> list[Ingredient]:
+    if source is None:
+        return settings.mixture
+    source = storage.absolute(source)
+    mixtures = [stage.mixture or settings.mixture for stage in settings.stages] or [settings.mixture]
+    if all(mixtures) and source not in {storage.absolute(one.source) for one in itertools.chain(*mixtures)}:
+        raise UserError(f"Both --source and `mixture` name the data. Add {source} to `mixture`, or leave out --source.")
+    return settings.mixture or [Ingredient.model_validate({"source": source})]
+
+
+def _ingredient(given: Ingredient, dataset: Dataset) -> PlannedIngredient:
+    if given.context == "document" and not dataset.has_pdf_questions:
+        raise UserError(f"context=document is for the `kept` table of a pdf OUTPUT, and not for {dataset.name}.")
+    return PlannedIngredient(dataset=dataset, share=given.share, context=given.context, fraction=given.fraction)
+
+
+def _scaled(ingredients: list[PlannedIngredient], total: float) -> list[PlannedIngredient]:
+    factor = total / sum(one.share for one in ingredients)
+    return [one.model_copy(update={"share": one.share * factor}) for one in ingredients]
+
+
+def _long_context(ingredients: list[PlannedIngredient]) -> list[list[PlannedIngredient]]:
+    short = [one.model_copy(update={"context": "chunk"}) for one in ingredients]
+    whole = [one.model_copy(update={"context": "document"}) for one in short if one.dataset.has_pdf_questions]
+    if not whole:
+        raise UserError("preset=long-context needs the `kept` table of a pdf OUTPUT, in --source or in `mixture`.")
+
+    def downsampled(one: PlannedIngredient) -> PlannedIngredient:
+        least = 0 if one.dataset.rows is None else _FEWEST_REPLAYED / one.dataset.rows
+        return one.model_copy(update={"fraction": min(one.fraction, max(one.fraction * _REPLAYED, least))})
+
+    return [short, _scaled(whole, _WHOLE_PDF_SHARE) + _scaled(list(map(downsampled, short)), 1 - _WHOLE_PDF_SHARE)]
+
+
+def _table(source: str, table: str, manifest: Manifest, warnings: list[str]) -> Dataset:
+    if manifest.flow == "benchmark":
+        raise UserError(f"{source} is a benchmark. Training on it would spoil its scores.")
+    if manifest.flow in _NOT_DATA:
+        raise UserError(f"{source} is the output of `{manifest.flow}`, which holds no training data.")
+    if table not in (trainable := _TRAINABLE.get(manifest.flow, ("kept",))) or table not in manifest.tables:
+        raise UserError(f"{source} has no table `{table}` of answers or documents. Use {' or '.join(trainable)}.")
+    if not (listed := manifest.tables[table]).rows:
+        raise UserError(f"The table `{table}` of {source} is empty.")
+    if manifest.is_trial:
+        warnings.append(f"{source} is a trial, made with limit={manifest.settings['limit']}.")
+    return Dataset(
+        source=source,
+        table=table,
+        flow=manifest.flow,
+        version=manifest.version,
+        rows=listed.rows,
+        files=len(listed.files),
+        image_root=source,
+    )
+
+
+def _users_files(source: str, image_root: str | None, output: str, warnings: list[str]) -> Dataset:
+    output = storage.absolute(output)
+    found = files.list_users_files(source, output)
+    warnings += found.source([], []).warnings
+    listed = found.files
+    tried = [row for _, row in itertools.islice(files.all_rows(listed), _TRIED_ROWS)]
+    references, problems = [], []
+    for row in tried:
+        try:
+            references += [image for image in users_conversation(row).images if isinstance(image, str)]
+        except Unfit as problem:
+            problems.append(problem)
+    if len(problems) == len(tried):
+        raise UserError(f"{source} does not hold conversations. {problems[0] if problems else 'It has no rows.'}")
+    roots = [storage.absolute(image_root)] if image_root else [found.root, f"{found.root}/images"]
+    root = best_root(roots, references)
+    if references and not root:
+        raise UserError(
+            f"The images of {source}, such as {references[0][:200]}, are not under {roots[0]}. "
+            "Set `image_root` in its entry of `mixture`."
+        )
+    return Dataset(
+        source=source,
+        rows=sum(1 for _ in files.all_rows(listed)) if sum(file.size for file in listed) <= _COUNTED_BYTES else None,
+        files=len(listed),
+        image_root=root or roots[0],
+        stamps=files.stamps_of(found),
+        left_out=output if output.startswith(f"{found.root}/") else "",
+    )
