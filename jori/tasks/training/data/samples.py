@@ -42,7 +42,7 @@ class Maker(NamedTuple):
 
     def make(self, entry: Entry, epoch: int) -> Made:
         try:
-            return self._make(entry, epoch)
+            return self._samples(entry, epoch)
         except Unfit as problem:
             return Made([], "unfit", str(problem))
         except UnreadableImage as problem:
@@ -60,7 +60,7 @@ class Maker(NamedTuple):
                     images += users_conversation(row).images
         look_ahead(dataset, images)
 
-    def _make(self, entry: Entry, epoch: int) -> Made:
+    def _samples(self, entry: Entry, epoch: int) -> Made:
         row, flow = entry.row, self.ingredient.dataset.flow
         if flow is None or not isinstance(row, dict):
             return self._conversation(entry.name, users_conversation(row))
