@@ -42,6 +42,7 @@ PROBLEMS = extended(
     **_PROBLEM,
     object=OBJECT,
     parts=_TEXTS,
+    steps=_TEXTS,
     agreement=pa.float64(),
     rollouts=pa.int32(),
     writer=pa.string(),

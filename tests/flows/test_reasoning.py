@@ -140,7 +140,11 @@ def test_who_sees_what(tmp_path):
             "mentions_box",
         ),
         (lambda call: f" maybe ({letters(call)[0]}), but that is hard to say.</think> I give up.", "no_answer"),
-        (lambda call: continuation(letters(call)[0], "yes."), "nothing_added"),
+        (lambda call: continuation(letters(call)[0], "yes."), "no_thinking"),
+        (
+            lambda call: continuation(letters(call)[0], f"I look again. So the answer is {letters(call)[1]}."),
+            "contradicts",
+        ),
         (lambda call: "<think>" + continuation(letters(call)[0]), "restarted"),
         (lambda call: reply(continuation(letters(call)[0]), "length"), "cut_off"),
     ],
@@ -154,8 +158,24 @@ def test_a_trace_that_must_not_be_learnt(tmp_path, said, reason):
 def test_a_short_chain_that_leaks_is_neither_continued_nor_paired(tmp_path):
     leaking = "<think>Going by the caption, it has to be this one.</think><answer>{}</answer>"
     result, server = run(tmp_path, rollout=lambda call: leaking.format(letters(call)[0]))
-    assert not result.kept and not calls_for(server, "expansion") and not read_table(tmp_path / "out", "preferences")
+    assert (
+        reasons(result) == {("traces", "no_short_chain"): 6}
+        and not calls_for(server, "expansion")
+        and not read_table(tmp_path / "out", "preferences")
+    )
     assert {row["solve_rate"] for row in read_table(tmp_path / "out", "problems")} == {1}
+
+
+def test_thinking_is_kept_whole_wherever_the_answer_tags_stand(tmp_path):
+    words = "I am to put the letter between <answer> and </answer>. Looking closer, I change my mind."
+    after = "<answer>{}</answer> Since the cup stands to the left of it."
+    result, _ = run(
+        tmp_path,
+        rollout=lambda call: after.format(letters(call)[1]),
+        expansion=lambda call: continuation(letters(call)[0], words),
+    )
+    assert len(result.kept) == 6
+    assert all(row["think"].startswith("Since the cup") and row["think"].endswith("my mind.") for row in result.kept)
 
 
 def test_thinking_that_the_server_sets_apart_is_put_back(tmp_path):
@@ -176,6 +196,13 @@ def test_thinking_that_the_server_sets_apart_is_put_back(tmp_path):
         ("The texture is ornamental, and the state of the box of apples is poor.", "", None),
         ("The text says STOP.", "What is written on the sign?", None),
         ("The text says the cup is red.", "What colour is the cup?", "mentions_caption"),
+        ("Which best describes the cup? As I mentioned, the question mentions a cup.", "", None),
+        ("문제에서 언급된 컵은 한글에서 온 이름이다.", "", None),
+        ("The user said it is red.", "", "mentions_caption"),
+        ("I can’t see the image.", "", "mentions_caption"),
+        ("The text indicates that it is red.", "What colour is the stop sign?", "mentions_caption"),
+        ("제공된 정보에 따르면 빨갛다.", "", "mentions_caption"),
+        ("It runs in x from 0.1 to 0.4.", "", "mentions_box"),
         ("As DESCRIBED, it is red.", "", "mentions_caption"),
         ("No dog is mentioned.", "", "mentions_caption"),
         ("Its bounding box is small.", "", "mentions_box"),
@@ -195,6 +222,8 @@ def test_leaks_are_found_by_whole_words(text, question, leak):
         ({"question": "What is at [0.1, 0.2, 0.4, 0.7]?"}, ("questions", "mentions_box")),
         ({"question": "What does the caption call it?"}, ("questions", "mentions_caption")),
         ({"wrong_options": ["The right one.", "b", "c"]}, ("questions", "bad_options")),
+        ({"question": "Its colour? A) red B) blue"}, ("questions", "bad_options")),
+        ({"wrong_options": ["Both (A) and (B)", "b", "c"]}, ("questions", "bad_options")),
         ({"wrong_options": ["None of the above", "b", "c"]}, ("questions", "bad_options")),
     ],
 )
@@ -281,7 +310,7 @@ def test_the_measures_are_taken_on_a_sample(tmp_path):
 
 
 def _new_turn(call):
-    response = reply("Sure! One, two, three.")
+    response = reply("seven, eight")
     response.text = response.text.replace('"prompt_tokens": 100', f'"prompt_tokens": {len(call.text)}')
     return response
 

@@ -398,7 +398,7 @@ def test_an_unclear_space_is_asked_for_in_any_file(read, rows):
     files = {f"{name}.jsonl": [own()] for name in "abcdefghijklmnopqrst"} | {"z.jsonl": rows, "a.png": None}
     with pytest.raises(UserError, match=r"space of z\.jsonl is unclear.*dataset\.space"):
         read(files)
-    assert set(columns(read({}, "z.jsonl", dataset={"space": "pixels"}), "space problem")) == {("pixels", None)}
+    assert set(columns(read({}, "z.jsonl", dataset={"space": "0-1"}), "space problem")) == {("0-1", None)}
 
 
 def test_one_label_off_the_screen_does_not_stop_the_run(read):

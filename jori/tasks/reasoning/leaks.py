@@ -14,9 +14,10 @@ _COORDINATES = re.compile(
 _CAPTION = re.compile(
     r"\b(?:caption(?:s|ed)?|descriptions?|describe[sd]|mention(?:s|ed)?|(?:as|is|was) (?:stated|specified)"
     r"|(?:i am|i['’]m|we are|we['’]re) told|the user (?:said|says|states?d?|gave|provided|wrote|told)"
-    r"|(?:object|given|provided) (?:list|tags?|information|details|text)|(?:information|details|text) (?:provided|given)"
-    r"|annotations?"
-    r"|(?:can(?:no|['’])t|do(?:n['’]t| not)|unable to) (?:actually |really )?(?:see|view) the (?:image|picture|photo))\b"
+    r"|(?:object|given|provided) (?:list|tags?|information|details|text)|annotations?"
+    r"|(?:information|details|text) (?:provided|given)"
+    r"|(?:can(?:no|['’])t|do(?:n['’]t| not)|unable to) (?:actually |really )?(?:see|view) the "
+    r"(?:image|picture|photo))\b"
     r"|캡션|설명(?:문|글|에|을|대로|되어|된| 속)|묘사(?:에|되|된|하고)|언급|(?:주어진|제공된) (?:정보|목록|내용)",
     re.IGNORECASE,
 )

@@ -19,8 +19,10 @@ from jori.tasks.verdict import Verdict
 
 _LETTERED = re.compile(r"^(?:\([A-D]\)|[A-D][.)])\s+")
 _NEEDS_ITS_PLACE = re.compile(
-    r"(?i)\b(?:all|none|both) of the (?:above|options)\b|^(?:both )?[A-D] and [A-D]$|위의? (?:모두|보기)"
+    r"(?i:\b(?:all|none|both|neither) of (?:the above|the options|these)\b|위의? (?:모두|보기)|정답 ?없음)"
+    r"|(?<![\w.])\(?[A-D]\)?(?: and | or | nor |[와과] )\(?[A-D]\)?(?![\w.])"
 )
+_OWN_LIST = re.compile(r"(?<!\w)\(?A[.)] .{1,300}\s\(?B[.)] ", re.DOTALL)
 _USUAL_SIMILARITY = 0.9  # for the report's measure, where dedup is off
 
 
@@ -37,10 +39,13 @@ class Questions(BaseModel):
 
 
 def _drafted(name: str, level: str, written: Written) -> Problem:
-    options = [_LETTERED.sub("", " ".join(nfc(one).split())) for one in (written.answer, *written.wrong_options)]
+    options = [" ".join(nfc(one).split()) for one in (written.answer, *written.wrong_options)]
+    if all(map(_LETTERED.match, options)):
+        options = [_LETTERED.sub("", option) for option in options]
     problem = Problem(name=name, level=level, question=nfc(written.question.strip()), options=options)
     different = {option.casefold().rstrip(".") for option in options} - {""}
-    if not problem.question or len(different) < len(options) or any(map(_NEEDS_ITS_PLACE.search, options)):
+    goes_by_letters = _OWN_LIST.search(problem.question) or any(map(_NEEDS_ITS_PLACE.search, options))
+    if not problem.question or len(different) < len(options) or goes_by_letters:
         detail = "It needs a question and four different options that stand on their own."
         problem.verdict = Verdict(stage="questions", reason="bad_options", detail=detail)
     elif leak := leak_in(problem.text):

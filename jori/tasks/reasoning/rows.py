@@ -44,7 +44,7 @@ def study_rows(setup: Setup, source: dict[str, Any], study: Study) -> Iterator[R
             id, "problems", one.verdict, one.text, **signals, objects=[one.object.model_dump()] if one.object else []
         )
         for number, trace in enumerate(one.traces, 1):
-            added = trace.long.think[len(trace.short.think) :].lstrip(". \n") if trace.long else None
+            added = trace.long.think[len(trace.short.think) :].lstrip(". \n") if trace.long else trace.short.think
             behaviours = trace.model_dump(include={"short_behaviours", "long_behaviours"})
             kind = _kind(one, trace.short.choice)
             yield from judged(
@@ -67,7 +67,9 @@ def _training_rows(setup: Setup, source: dict[str, Any], study: Study, problem: 
         | {"messages": exchange([IMAGE_MARK], prompt, "")[:1], "images": [source["path"]]}
     )
     parts = [f"{source['id']}#{name}" for name in problem.parts]
-    yield "problems", common | {"id": id, "parts": parts, "rollouts": setup.settings.rollouts.count}
+    by_name = {one.name: one for one in study.problems}
+    steps = [by_name[name].with_answer for name in problem.parts]  # a part may itself have been dropped since
+    yield "problems", common | {"id": id, "parts": parts, "steps": steps, "rollouts": setup.settings.rollouts.count}
     for number, trace in enumerate(problem.traces, 1):
         if trace.long and not trace.verdict:
             own = {
