@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.utils import cached_file
 
 from jori.infra.errors import UserError
+from jori.infra.models.loading import Options, cached_first
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.images import read_image
 from jori.tasks.training.data.layouts import Turn
@@ -36,18 +38,19 @@ _VIDEO_FILE = "video_preprocessor_config.json"
 
 class Encoder:
     def __init__(self, model: ModelFiles, settings: TrainSettings) -> None:
-        name = local_folder_or_name(model)
-        at: dict[str, Any] = {"revision": model.revision} if model.revision else {}
+        cached_first(local_folder_or_name(model), model.revision, partial(self._load, settings.images.max_pixels))
+
+    def _load(self, max_pixels: int | None, name: str, at: Options) -> None:
         config = transformers.AutoConfig.from_pretrained(name, **at)
         family_of(config)  # refuses any other
         vision, images, processor_class = _KINDS[config.model_type]
-        self.vision = vision(images.from_pretrained(name, **at), config, settings.images.max_pixels)
+        self.vision = vision(images.from_pretrained(name, **at), config, max_pixels)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **at)
 
         described, extra = transformers.ProcessorMixin.get_processor_dict(name, **at)
         template = described.pop("chat_template", None) or extra.get("chat_template") or self.tokenizer.chat_template
         if not (template := template.get("default") if isinstance(template, dict) else template):
-            raise UserError(f"{model.name} has no chat template. Train an instruct model, or add chat_template.jinja.")
+            raise UserError(f"{name} has no chat template. Train an instruct model, or add chat_template.jinja.")
         self.tokenizer.chat_template = template
         self.speller = Speller(self.tokenizer, self.vision.mark)
         self._described = described | {"processor_class": processor_class}
@@ -70,6 +73,8 @@ class Encoder:
     def save(self, folder: str) -> None:
         self.tokenizer.save_pretrained(folder)
         images = self.vision.processor.to_dict() | self.vision.limits
+        for older_name in ("min_pixels", "max_pixels"):  # they would win over `size`
+            images.pop(older_name, None)
         images["processor_class"] = self._described["processor_class"]
         # Newer loaders look in the second file first.
         described = self._described | ({"image_processor": images} if "image_processor" in self._described else {})

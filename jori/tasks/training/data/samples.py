@@ -49,9 +49,10 @@ class Maker(NamedTuple):
             return Made([], "unreadable_image", str(problem))
 
     def prepare(self, entries: Sequence[Entry]) -> None:
-        dataset, images = self.ingredient.dataset, []
+        dataset = self.ingredient.dataset
         if dataset.flow in ("gui", "interleaved"):  # their tables have the sizes
             return
+        images: list[str | bytes] = []
         for _, _, row in entries:
             if dataset.flow and isinstance(row, dict):
                 images += row["images"] or []

@@ -35,7 +35,7 @@ class Speller:
     def _markup(self, text: str) -> list[str | np.ndarray]:
         parts = [self.special.get(part, part) for part in self.pattern.split(text) if part]
         runs = itertools.groupby(parts, lambda part: isinstance(part, str))
-        return ["".join(run) if is_text else np.array(list(run)) for is_text, run in runs]
+        return ["".join(map(str, run)) if is_text else np.array(list(run)) for is_text, run in runs]
 
     def _frame(self, shape: tuple[tuple[str, tuple[bool, ...]], ...]) -> list[str]:
         """The markup around the parts. The template never sees their text, so it cannot drop a <think> part."""
@@ -75,7 +75,7 @@ class Speller:
         for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece[0], str)):
             if not is_text:
                 spelled += [(ids, np.full(len(ids), label, np.int32)) for ids, label in group]
-            elif run := tuple(piece for piece in group if piece[0]):
+            elif run := tuple((str(text), label) for text, label in group if text):
                 spelled.append((self.short_run if sum(len(text) for text, _ in run) < _SHORT else self._run)(run))
         tokens, labels = zip(*spelled, strict=True)
         return np.concatenate(tokens).astype(np.int64), np.concatenate(labels)
