@@ -70,6 +70,13 @@ def many(make, *arguments, count=30, **fields):
             "23",
             "mage C",
         ),
+        ("<image><image><image>사진 2를 설명해 줘.", "<image><image>사진 3을 설명해 줘.", "13", "이미지 3"),
+        (
+            "(image 1: <image>) (image 2: <image>) (image 3: <image>) Describe image 1.",
+            "(image 1: <image>) (image 2: <image>) Describe image 3.",
+            "23",
+            "mage 3",
+        ),
         ("<image><image>\nIs it in <image> too?", "<image><image>\nIs it in image 3 too?", "12", "mage 3"),
     ],
 )
@@ -102,6 +109,11 @@ def test_other_references_follow_their_pictures_after_a_removal(run):
         ("What do these have in common?", "replace_image"),
         ("What do these have in common?", "remove_image"),
         ("Describe the second image.", "replace_image"),
+        ("Is the dog in the second image?", "replace_image"),
+        ("Does the dog appear in image 2?", "replace_image"),
+        ("두 번째 사진에서 강아지가 보이나요?", "replace_image"),
+        ("Is there a dog in the first image or the second image?", "remove_image"),
+        ("Which image is darker than image 1? Answer 2 or 3.", "remove_image"),
         ("What is the dog in the last photo doing?", "remove_image"),
         ("Is image 1 older than the third one?", "remove_image"),
         ("Who is the man in the second to last image?", "replace_image"),
@@ -112,6 +124,52 @@ def test_other_references_follow_their_pictures_after_a_removal(run):
 def test_no_image_twin_is_made_in_doubt(run, question, method):
     result = run([chat("a", "<image>" * 3 + question, "So.", images=3), *mixed_rows(4)], *only(method))
     assert "a" not in twins_of(result) and result.reasons["a#twin"][0] == "twin" and "a" in result.kept_ids
+
+
+@pytest.mark.parametrize(
+    ("question", "methods"),
+    [
+        ("<image><image>Ignore the first image. What is the dog in image 2 doing?", METHODS[:2]),
+        ("<image><image>첫 번째 사진은 무시하고 두 번째 사진의 강아지 품종을 알려줘", METHODS[:2]),
+        ("Here is image 1: <image> And here is image 2: <image> What is the dog in image 2 doing?", METHODS[:1]),
+        ("첫 번째 사진입니다. <image>\n두 번째 사진입니다. <image>\n두 번째 사진의 강아지는 뭘 하나요?", METHODS[:1]),
+        ("<image> (Image 1)\n<image> (Image 2)\nWhat is the dog in Image 2 doing?", METHODS[:1]),
+        ("Before: <image>\nAfter: <image>\nWhat is the dog in image 2 doing?", METHODS[:1]),
+    ],
+)
+def test_an_image_that_is_only_captioned_or_set_aside_is_not_needed(run, question, methods):
+    twins = twins_of(run(many(chat, question, "So.", count=16))).values()
+    assert {(twin["method"], twin["changed_image"]) for twin in twins} == {(method, 2) for method in methods}
+
+
+def test_a_mark_that_becomes_words_gets_the_particle_that_fits(run):
+    twins = twins_of(run(many(chat, "<image>과 <image>의 차이는 무엇인가요?", "색.", count=12), *only("remove_image")))
+    assert {said(twin)[0].partition("의 ")[0] for twin in twins.values()} == {
+        "<image>과 이미지 2",
+        "이미지 2와 <image>",
+    }
+
+
+def test_a_twin_of_a_later_turn_spaces_its_marks_as_the_source_does(run):
+    turns = "<image> <image> Hello.", "Hello.", "What color is the car in image 2?", "Red."
+    twins = twins_of(run(many(chat, *turns, count=3), *only("replace_image")))
+    assert {said(twin)[0] for twin in twins.values()} == {"<image> <image> What color is the car in image 2?"}
+
+
+def test_a_number_that_equals_the_right_one_goes_with_it(run):
+    twins = twins_of(run(many(quiz, ["1/2", "0.5", "2", "3", "4"], "A", "What is the ratio?", count=10)))
+    assert twins and not any({"1/2", "0.5"} & set(options_of(twin).values()) for twin in twins.values())
+
+
+def test_a_korean_none_is_not_offered_twice(run):
+    result = run(many(quiz, ["개", "소", "말", "위 보기 중 없음"], "A", "무엇이 있나요?", count=10))
+    assert {picked(twin) for twin in twins_of(result).values()} == {"위 보기 중 없음"}
+    assert {said(row)[0].count("없음") for row in result.kept} == {1}
+
+
+def test_an_option_that_the_instruction_names_keeps_its_letter(run):
+    question = "<image><image>Which animal is it?\nA. cat\nB. dog\nC. cow\nD. Unclear\nIf unsure, answer D."
+    assert {options_of(row)["D"] for row in run(many(chat, question, "A", count=10)).kept} == {"Unclear"}
 
 
 def test_an_image_that_the_row_shows_twice_is_not_taken(run):
@@ -125,7 +183,7 @@ def test_a_twin_leaves_out_the_turns_that_would_give_its_answer_away(run):
     result = run([row | {"system": "Be brief."} for row in many(chat, *turns, *later)])
     for id, twin in twins_of(result).items():
         assert [message["role"] for message in twin["messages"]] == ["system", "user", "assistant"]
-        assert said(twin)[0].endswith(">\nWhat color is the car in image 2?") and f"{id}-2" not in names(twin)
+        assert said(twin)[0].endswith("<image>What color is the car in image 2?") and f"{id}-2" not in names(twin)
         assert (twin["turn"], twin["changed_image"]) == (2, 2)
     assert {len(row["messages"]) for row in result.kept if row["answerable"]} == {7} and len(twins_of(result)) == 30
 
@@ -207,6 +265,13 @@ def test_originals_keep_their_answer_and_twins_lose_it(run, seed):
         (["cat", "dog", "cow", "Both A and B"], "D", "What is there?"),
         (["cat", "dog", "cow", "A and B"], "A", "What is there?"),
         (["cat", "dog", "Neither"], "A", "What is there?"),
+        (["cat", "dog", "cow", "All the above options"], "D", "What is there?"),
+        (["cat", "dog", "cow", "All of the above animals"], "D", "What is there?"),
+        (["cat", "dog", "cow", "A, B and C are all correct"], "D", "What is there?"),
+        (["cat", "dog", "cow", "(a) and (b)"], "D", "What is there?"),
+        (["고양이", "개", "소", "위의 것 모두"], "D", "무엇이 있나요?"),
+        (["at least 5", "at least 3", "zero"], "A", "How many dogs are there?"),
+        (["Yes", "No", "Maybe"], "A", "Is there a cat?"),
         (["고양이", "개", "소", "모두 정답"], "D", "무엇이 있나요?"),
         (["True", "False"], "A", "Is there a cat?"),
         (["cat", "dog", "cow"], "C", "Which of these animals is the largest?"),

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 from enum import Enum, auto
+from fractions import Fraction
 from random import Random
 from typing import NamedTuple
 
@@ -28,15 +29,19 @@ _KINDS = {
     Kind.NONE: rf"none of (?:these|{_LISTED} ?{_THINGS}){_RIGHT}|no (?:correct|right) (?:answer|option|choice)"
     r"|none (?:is|are) (?:correct|right|true)"
     r"|(?:(?:위의? ?)?(?:보기|선택지)? ?(?:중|중에|에|중에는|에는) )?"
-    r"(?:정답|답|해당 ?(?:사항)?)[이은]? ?없(?:음|다|습니다)",
+    r"(?:정답|답|해당 ?(?:사항)?)[이은]? ?없(?:음|다|습니다)"
+    r"|(?:위의? ?)?(?:보기|선택지) ?(?:중|중에|에|중에는|에는) 없(?:음|다|습니다)",
     Kind.UNKNOWN: r"(?:it |this |the answer )?(?:can ?not|can't|unable to|impossible to) (?:be )?"
     r"(?:determine|tell|answer).{0,60}|unknown|unanswerable|not sure"
     r"|(?:there is )?(?:not enough|insufficient) (?:information|data).{0,40}"
     r"|(?:i )?(?:don't|do not) know.{0,40}|.{0,20}(?:알|판단할|답할|확인할) 수 없.{1,3}|정보가? 부족.{0,4}",
     Kind.ALL: rf"(?:all|both|any|either)(?: of (?:them|these|{_LISTED} ?{_THINGS})| (?:the )?above)?{_RIGHT}"
-    r"|(?:위의? ?)?(?:보기|선택지)? ?(?:모두|전부|둘 ?다)(?: ?(?:정답|맞|옳|해당).{0,4})?|위의? 모든 .{1,6}",
+    r"|(?:위의? ?)?(?:보기|선택지)? ?(?:모두|전부|둘 ?다)(?: ?(?:정답|맞|옳|해당).{0,4})?|위의? 모든 .{1,6}"
+    r"|(?:all|both|any) (?:of )?(?:the )?(?:above|[a-z]{2,12} above).{0,40}"
+    r"|all (?:of )?(?:the |these )?(?:[a-z]{2,12} )?(?:choices|options|answers|statements).{0,40}"
+    r"|(?:위의?|이상의?|상기) .{0,8}(?:모두|전부).{0,8}",
     Kind.VAGUE: r"(?:none|neither)(?: of .{1,30}| one| image| picture)?|others?|something else|nothing|not applicable"
-    r"|n/a|없(?:음|다|습니다)|기타|(?:둘 ?다|모두|어느 .{1,3}도) (?:아[니님닙]|틀|없).{0,4}",
+    r"|maybe|possibly|n/a|없(?:음|다|습니다)|기타|(?:둘 ?다|모두|어느 .{1,3}도) (?:아[니님닙]|틀|없).{0,4}",
 }
 _KIND = re.compile("|".join(f"(?P<{kind.name}>{pattern})" for kind, pattern in _KINDS.items()))
 _ABOVE = re.compile(r"(?i)above|previous|위")
@@ -44,10 +49,14 @@ _LABEL = r"[A-Za-z1-9①-⑩가나다라마]"
 _ONLY_LETTERS = re.compile(
     rf"(?i:both |only |either |neither |all of |options? |choices? |보기 ){{0,2}}\(?{_LABEL}\)?번?"
     rf"(?:(?:,? (?:and|n?or) | ?[,&+/] ?|[와과] | 및 | 또는 )\(?{_LABEL}\)?번?){{1,9}}"
-    r"(?i: only| (?:are|is) (?:both )?(?:correct|right|true)| 모두.{0,6}| 둘 다)?\.?"
+    r"(?i: only| (?:are|is) (?:both |all )?(?:correct|right|true)| 모두.{0,6}| 둘 다)?\.?"
 )
 _LONE_LABEL = re.compile(r"(?<![A-Za-z\d가-힣'])(?:[A-Za-z1-9](?![A-Za-z\d'])|[가나다라마](?![가-힣]))|[①-⑩]")
-_CALLED_AN_OPTION = re.compile(rf"(?i:options?|choices?|same as|보기|선택지) ?\(?{_LABEL}(?![A-Za-z\d가-힣])")
+_CALLED_AN_OPTION = re.compile(
+    rf"(?:(?i:options?|choices?|same as|보기|선택지) ?\(?{_LABEL}|\b(?i:answer|choose|select|pick)(?: with)? \(?[A-H])"
+    r"(?![A-Za-z\d가-힣])"
+)
+_NUMBER = re.compile(r"(-?\d{1,15}(?:\.\d{1,15}|/[1-9]\d{0,14})?)\.?")
 _BY_PLACE = re.compile(
     r"(?i)(?:first|second|third|fourth|last|previous) (?:two )?(?:option|choice)|(?:째|마지막) (?:보기|선택지)"
 )
@@ -113,6 +122,8 @@ def read_menu(stem: str, choices: Choices, first_image: int, images_are_named: b
     for place, text in enumerate(choices.options):
         kind, marks = kind_of(text), text.count(IMAGE_MARK)
         others = labels_in(text, labels) if _ONLY_LETTERS.fullmatch(text) or _CALLED_AN_OPTION.search(text) else set()
+        if not others and _ONLY_LETTERS.fullmatch(text):  # "(a) and (b)", under labels that jori wrote as capitals
+            others = labels_in(text, labels.swapcase())
         # "A and B" among "B and C" and "A and C" names things in the picture, not options.
         if others and not any(_ONLY_LETTERS.fullmatch(choices.options[other]) for other in others):
             kind, named = Kind.LETTERS, named | others
@@ -152,7 +163,10 @@ def equal_to_right(menu: Menu, hashes: Sequence[str]) -> list[Option]:
     """The right option, and any other that says or shows the same."""
 
     def meaning(option: Option) -> tuple[str, ...]:
-        return comparable(option.text), *(hashes[image] for image in option.images)
+        number = _NUMBER.fullmatch(option.text)  # 0.5 is 1/2
+        return str(Fraction(number[1])) if number else comparable(option.text), *(
+            hashes[image] for image in option.images
+        )
 
     right = meaning(menu.options[menu.right])
     return [option for option in menu.options if meaning(option) == right]

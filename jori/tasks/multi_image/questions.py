@@ -38,7 +38,19 @@ _LOOSE = re.compile(
     r"|zero|one|two|three|four|five|red|green|blue|yellow|black|white|gr[ae]y|brown|.{1,3}색|left|right|indoors?"
     r"|outdoors?|day|night"
 )
+# One image may settle "is there a dog in image 1 or image 2?".
+_ANY_OF_THEM = re.compile(
+    r"(?i)\b(?:either|any|is there|are there)\b[^.?]{0,120} or |(?:이나|또는|\d나) [^.?]{0,60}(?:있|보이)|중 하나라도"
+)
+# "At least 3" is true wherever "at least 5" is.
+_BOUNDS = (
+    re.compile(r"(?i)\b(?:at least|more than|greater than|over) \W?\d|\d or more|이상\Z|초과\Z|\A[>≥]"),
+    re.compile(
+        r"(?i)\b(?:at most|less than|fewer than|under|up to) \W?\d|\d or (?:less|fewer)|이하\Z|미만\Z|\A[<≤] ?\d"
+    ),
+)
 _MARK = re.compile(IMAGE_MARK)
+_OPENING_MARKS = re.compile(rf"(?:{IMAGE_MARK}\s*)+")
 _RUNS_INTO_MARK = re.compile(r"(?i)\b(?:in|of|from|with|to|and|than|between|does|do|is|on|compare) \(?\Z")
 _RUNS_FROM_MARK = re.compile(r" (?:shows?|is|and|or|with|depicts?)\b|(?:에서?|의|[은는이가을를와과]| 속)\s")
 
@@ -64,7 +76,7 @@ def read_question(
     turn, before = sample.turns[number], sum(turn.image_count for turn in sample.turns[:number])
     own = turn.image_count
     count = before + own
-    turn = turn._replace(stem=f"{IMAGE_MARK}\n" * before + turn.stem)
+    turn = turn._replace(stem=_opening(sample, before) + turn.stem)
     text, in_stem = turn.question, turn.stem.count(IMAGE_MARK)
     language = language_of_question(turn.stem)
     found = list(naming.find_references(text, count))
@@ -79,9 +91,9 @@ def read_question(
     if not naming.are_reliable(text, found, count) or (menu and not menu.can_offer_none):
         return question._replace(methods=methods)
 
-    references = [one for one in found if one.end <= len(turn.stem) and not one.is_label] + _inline_marks(turn.stem)
-    question = question._replace(references=references)
-    phrases = _needing_phrases(question, sample.numbered)
+    references = [one for one in found if one.end <= len(turn.stem) and _asks_about(text, one)]
+    question = question._replace(references=references + _inline_marks(turn.stem))
+    phrases = [] if count > 1 and _ANY_OF_THEM.search(turn.stem) else _needing_phrases(question, sample.numbered)
     in_options = {image for option in menu.options for image in option.images} if menu else set()
     named = sorted(({image for image, _ in phrases} or set(needed)) - in_options)
     sure = {image for image, phrase in phrases if presupposes(turn.stem, *phrase)} - in_options
@@ -94,6 +106,16 @@ def read_question(
         if usable := [image for image in images if image in single]:
             methods[method] = usable
     return question._replace(methods=methods, needs_unknown=not number and not phrases and in_stem > 0)
+
+
+def _opening(sample: Sample, marks: int) -> str:
+    """Spaced as the source has them, or the spacing alone would tell a twin."""
+    own = _OPENING_MARKS.match(sample.turns[0].stem)
+    return own[0] if own and own[0].count(IMAGE_MARK) == marks else f"{IMAGE_MARK}\n" * marks
+
+
+def _asks_about(text: str, reference: Reference) -> bool:
+    return not (reference.is_label or naming.is_caption(text, reference) or naming.is_set_aside(text, reference))
 
 
 def _names_images(sample: Sample, count: int) -> bool:
@@ -117,6 +139,11 @@ def _is_relative(stem: str) -> bool:
     return bool(_ROUGH.search(stem) or any(ranks))
 
 
+def _has_nested_bounds(menu: Menu) -> bool:
+    like_right = [bound for bound in _BOUNDS if bound.search(menu.options[menu.right].text)]
+    return any(sum(bool(bound.search(option.text)) for option in menu.options) > 1 for bound in like_right)
+
+
 def _option_methods(turn: Turn, menu: Menu, hashes: Sequence[str]) -> dict[str, list[int]]:
     """If "all of the above" or "A and B" is right, the options that would be left are partly right too."""
     gone = equal_to_right(menu, hashes)
@@ -130,6 +157,7 @@ def _option_methods(turn: Turn, menu: Menu, hashes: Sequence[str]) -> dict[str, 
         or (menu.of_kind(Kind.ALL) and len(menu.of_kind(Kind.PLAIN)) - len(gone) < 2)
         or (len(gone) > 1 and not menu.can_shorten)
         or _is_relative(turn.stem)
+        or _has_nested_bounds(menu)
     ):
         return {}
     possible = {NONE_OPTION: not menu.of_kind(Kind.NONE), DELETE_OPTION: menu.can_shorten}
@@ -142,7 +170,7 @@ def _inline_marks(stem: str) -> list[Reference]:
         Reference(image, *mark.span(), mark.span(), False)
         for image, mark in enumerate(_MARK.finditer(stem))
         if (_RUNS_INTO_MARK.search(stem[: mark.start()][-12:]) or _RUNS_FROM_MARK.match(stem, mark.end()))
-        and not stem[: mark.start()].rstrip(" ,").endswith(IMAGE_MARK)
+        and not stem[: mark.start()].rstrip(" ,\n").endswith(IMAGE_MARK)
         and not stem[mark.end() :].lstrip(" ,").startswith(IMAGE_MARK)
     ]
 
@@ -186,5 +214,7 @@ def _removable(question: Question, named: Sequence[int], found: list[Reference])
     """The removed image takes the last number, so that its references point at nothing and all others stay true."""
     text, last = question.turn.question, question.images - 1
     if not last or question.turn.stem.count(IMAGE_MARK) != question.images or naming.names_the_last(text, found):
+        return []
+    if naming.has_captions(text, found):
         return []
     return [image for image in named if image == last or not naming.may_name_by_place(text)]

@@ -61,7 +61,25 @@ _POSITIONAL = re.compile(
     rf"|\b(?ai:left|right|top|bottom|upper|lower) (?:{_NOUN}|one)|[번첫둘셋넷]째|번 째|\d번|마지막|나머지|[전후]자"
     rf"|(?:왼쪽|오른쪽|가운데|이전|다른) ?{_NOUN_KO}"
 )
+# After "which image", a bare number is an image's.
+_WHICH_IMAGE = re.compile(rf"\b(?ai:which|what) (?:of the \w{{0,9}} ?)?{_NOUN}|(?:어느|어떤) ?{_NOUN_KO}")
+_BARE_NUMBER = re.compile(r"(?<![\w.])\d{1,2}(?![\w%]|[.)] \S)")
 _LABELLING = re.compile(rf"(?:[ \t]?[:=][ \t\n]{{0,2}}| is:? |[ \t]?){IMAGE_MARK}")
+# Labels of other kinds: "Here is the first image: <image>", "<image> (Image 1)", "Before: <image>".
+_INTRODUCING = re.compile(rf"(?:[이입][가-힣]{{1,3}})?[.:]\s{{0,2}}{IMAGE_MARK}(?!\s{{0,2}}{IMAGE_MARK})")
+_AFTER_A_MARK = re.compile(rf"{IMAGE_MARK}\s{{0,2}}[(\[]?(?:[Tt]he )?\Z")
+_ENDS_A_CAPTION = re.compile(rf"[)\]]|\.? ?(?:\n|{IMAGE_MARK})")
+_TITLED_MARK = re.compile(rf":\s{{0,2}}{IMAGE_MARK}")
+_SETS_ASIDE = re.compile(
+    r"(?i)\b(?:ignor(?:e|ing)|disregard(?:ing)?|skip|forget|except(?: for)?|regardless of|(?:apart|aside) from"
+    r"|other than|(?:not|n't|without) (?:look(?:ing)? at|us(?:e|ing)|consider(?:ing)?)) (?:the )?\Z"
+)
+_SET_ASIDE_KO = re.compile(r"[은는을를]? ?(?:무시|제외|빼고|말고|보지 말|신경 ?쓰지)")
+# Which particle follows a Korean word depends on whether it ends in a consonant, as 1 (일) does and 2 (이) does not.
+_PARTICLES = ("은", "는"), ("이", "가"), ("을", "를"), ("과", "와"), ("이나", "나"), ("이랑", "랑"), ("으로", "로")
+_PARTICLE = re.compile(
+    rf"(?:{'|'.join(form for pair in _PARTICLES for form in pair)})(?![가-힣])|[과와](?=[의는])|으?로(?=[부는])"
+)
 _OPENS_A_LABEL = re.compile(r"(?:\A|[\n>(\[,;.?:] ?)(?:[Tt]he )?\Z")
 
 
@@ -103,13 +121,36 @@ def are_reliable(text: str, references: list[Reference], count: int) -> bool:
     return labels_fit and all(0 <= one.image < count for one in references) and not _MISLEADING.search(text)
 
 
+def is_caption(text: str, one: Reference) -> bool:
+    """Whether it only says which image the mark beside it is, in other words than a label's."""
+    (start, end), marks = one.phrase, text.count(IMAGE_MARK, 0, one.start)
+    if one.is_label or marks == one.image:
+        return not one.is_label and bool(_INTRODUCING.match(text, end))
+    return marks == one.image + 1 and bool(
+        _AFTER_A_MARK.search(text[:start][-16:]) and _ENDS_A_CAPTION.match(text, end)
+    )
+
+
+def has_captions(text: str, references: list[Reference]) -> bool:
+    """One that lost its image would be read as the next image's. The first mark may follow any colon."""
+    titled = len(_TITLED_MARK.findall(text.partition(IMAGE_MARK)[2]))
+    labelled = sum(one.is_label and one.image > 0 for one in references)
+    return titled > labelled or any(is_caption(text, one) for one in references)
+
+
+def is_set_aside(text: str, one: Reference) -> bool:
+    """As in "ignore the first image"."""
+    return bool(_SETS_ASIDE.search(text[: one.phrase[0]][-30:]) or _SET_ASIDE_KO.match(text, one.phrase[1]))
+
+
 def names_the_last(text: str, references: list[Reference]) -> bool:
     return any(text[one.start : one.end].lower() in _LAST for one in references)
 
 
 def may_name_by_place(text: str) -> bool:
     """Besides the references that are understood."""
-    return bool(_POSITIONAL.search(_NAMING.sub(" ", text)))
+    rest = _NAMING.sub(" ", text)
+    return bool(_POSITIONAL.search(rest) or (_WHICH_IMAGE.search(rest) and _BARE_NUMBER.search(rest)))
 
 
 def renumbered(text: str, count: int, new_place: Callable[[int], int]) -> str:
@@ -117,9 +158,23 @@ def renumbered(text: str, count: int, new_place: Callable[[int], int]) -> str:
     pieces, done = [], 0
     for one in find_references(text, count):
         if 0 <= one.image < count and (place := new_place(one.image)) != one.image:
-            pieces += [text[done : one.start], _spelled(place + 1, text[one.start : one.end], text[one.end :][:2])]
-            done = one.end
+            number = _spelled(place + 1, text[one.start : one.end], text[one.end :][:2])
+            particle = _PARTICLE.match(text, one.end)
+            pieces += [text[done : one.start], number, _fitting(particle[0], number) if particle else ""]
+            done = particle.end() if particle else one.end
     return "".join(pieces) + text[done:]
+
+
+def followed_by(name: str, text: str) -> str:
+    """With the Korean particle that opens `text`, if any, made to fit a name that ends in a number."""
+    particle = _PARTICLE.match(text)
+    return name + (_fitting(particle[0], name) + text[particle.end() :] if particle else text)
+
+
+def _fitting(particle: str, name: str) -> str:
+    after_consonant, after_vowel = next(pair for pair in _PARTICLES if particle in pair)
+    # 로 also follows the ㄹ of 일, 칠 and 팔.
+    return after_consonant if name[-1] in ("036MN" if after_vowel == "로" else "013678LMNR") else after_vowel
 
 
 def _spelled(number: int, like: str, following: str) -> str:

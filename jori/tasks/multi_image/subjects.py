@@ -24,6 +24,11 @@ _ENDS_A_NOUN = re.compile(
 _BEFORE = re.compile(r"\b(?:the|these|those) ((?:(?!the )[a-z'-]{1,30} ){1,6})(?:in|from|of|on) (?:the )?\Z")
 _DEFINITE = re.compile(r"\bthe ((?:[a-z'-]{1,30}\b ?){1,3})")
 _SETS_THE_SCENE = re.compile(r"(?:\A|[\n>.] ?)(?:in|from|looking at|based on|according to) (?:the )?\Z")
+# Of any picture, "is the dog in image 2?" can be answered with a no.
+_YES_OR_NO = re.compile(
+    r"(?:\A|[\n>.,?] ?)(?:is|are|was|were|do|does|did|can|could) (?!you (?!see|find|spot))[^.?,\n>]*\Z"
+)
+_IS_IT_THERE_KO = re.compile(r" (?:볼 수 |찾을 수 )?(?:있|없|보이|보입|보여|나오|나옵|등장)(?!는 )")
 
 _AFTER_KO = re.compile(
     r"(?:의| ?속의?| ?안의|에서의?|에 (?:있는|나온|나오는|보이는|등장하는|찍힌|담긴))"
@@ -40,7 +45,9 @@ def presupposes(text: str, start: int, end: int) -> bool:
     """For the reference to an image that lies between `start` and `end`."""
     before, after = text[max(start - _REACH, 0) : start].lower(), text[end : end + _REACH].lower()
     if korean := _AFTER_KO.match(after):
-        return not _GENERIC_KO.match(korean[1])
+        return not _GENERIC_KO.match(korean[1]) and not _IS_IT_THERE_KO.match(after, korean.end())
+    if after.startswith("?") and _YES_OR_NO.search(before):
+        return False
     if phrase := _BEFORE.search(before):
         return _is_particular(phrase[1])
     about_it = _SETS_THE_SCENE.search(before) and after.startswith(",")

@@ -131,9 +131,11 @@ def _lacking(question: Question, image: int) -> Turn:
     labels = [one for one in naming.find_references(turn.stem, count) if one.is_label and one.image == image]
     if labels:
         before = re.sub(r"(?i)(?:\bthe )?\Z", "", before[: labels[0].phrase[0]], count=1)
+        if before[-1:] + after[:1] in ("()", "[]"):
+            before, after = before[:-1], after[1:]
         after = after.lstrip(",;.")
     if not labels and any(one.start == len(before) for one in question.references):
-        stem = before + numbered_image(image + 1, question.language) + after
+        stem = before + naming.followed_by(numbered_image(image + 1, question.language), after)
     else:
         stem = before + (after.lstrip() if not before or before[-1].isspace() else after)
     choices = turn.choices and turn.choices._replace(options=list(map(renumbered, turn.choices.options)))
