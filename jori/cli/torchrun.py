@@ -37,7 +37,8 @@ def train(
     first = join_mesh(settings.parallel, settings.packs_a_step).rank == 0
     shared = [prepare_training(source, output, settings) if first else None]
     dist.broadcast_object_list(shared)
-    assert (run := shared[0]) is not None
+    run = shared[0]
+    assert run is not None
     if first:
         begin(run)
     if not run.finished:

@@ -46,7 +46,8 @@ def as_yaml(settings: BaseModel, indent: str = "") -> str:
         if isinstance(value, BaseModel):
             lines += ["", f"{indent}# {value.__doc__}", f"{indent}{name}:", as_yaml(value, indent + "  ")]
         else:
-            lines.append(f"{indent}{name}: {json.dumps(value, ensure_ascii=False)}  # {field.description}")
+            text = json.dumps(value, ensure_ascii=False, default=BaseModel.model_dump)
+            lines.append(f"{indent}{name}: {text}  # {field.description}")
     return "\n".join(lines).lstrip("\n")
 
 

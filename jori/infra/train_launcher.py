@@ -13,11 +13,12 @@ from typing import Any
 import ray
 import ray.train
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
 from ray.train.v2._internal.callbacks import WorkingDirectorySetupCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.queue import Empty, Queue
 
 from jori.infra.cluster import is_private
@@ -96,13 +97,18 @@ def run_ranks(function: Callable[[Report], None], ranks: int, cpus: int, report:
 
 def _raise_unless_passing(error: ray.train.WorkerGroupError) -> None:
     """One rank's failure breaks the others' collectives, so the most telling one counts."""
-    passing = WorkerHealthCheckFailedError | ConnectionError | TimeoutError
     failures = error.worker_failures.values()
     for failure in failures:
-        if isinstance(failure, UserError | RunError | OSError) and not isinstance(failure, passing):
+        if isinstance(failure, UserError | RunError | OSError) and not _is_passing(failure):
             raise failure from None
-    if not any(isinstance(failure, passing) for failure in failures):
+    if not any(map(_is_passing, failures)):
         raise error
+
+
+def _is_passing(failure: Exception) -> bool:
+    lost = WorkerHealthCheckFailedError | ConnectionError | TimeoutError | torch.distributed.DistError
+    # A rank may notice another's death before Ray does, and gloo has no class of error for that.
+    return isinstance(failure, lost) or (type(failure) is RuntimeError and " by peer" in str(failure))
 
 
 def _rank(function: Callable[[Report], None], cpus: int, queue: Queue) -> None:

@@ -132,7 +132,7 @@ def save_model(job: Job, learner: "Learner", encoder: "Encoder") -> None:
     # A tied weight is listed once, under the name that transformers ties the other to.
     own = [(name, weight) for name, weight in model.named_parameters() if ".lora_" not in name]
     groups = list(batches(own, lambda named: named[1].numel() * learner.dtype.itemsize, _FILE_BYTES))
-    places, size = {}, 0
+    places, size = dict[str, str](), 0
     for number, group in enumerate(groups, 1):
         weights = {name: whole.cpu() for name, whole in _merged(learner, group) if learner.mesh.rank == 0}
         if weights:

@@ -13,6 +13,7 @@ from jori.infra.progress import console
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import checkpoints
+from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.job import Job
 from jori.tasks.training.models import folder_stamp, resolve_model, trained_version
@@ -38,6 +39,8 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
                 f"With {output} as both model and output, every rerun would train again. Name a new output."
             )
         plan = plan_data(source, output, settings)
+        if not storage.is_remote(model.name):  # that would download its weights
+            Encoder(model, settings)
     except ConnectionError:
         raise
     except OSError as error:
@@ -65,7 +68,8 @@ def _stopped_jobs(output: str) -> list[Job]:
             job = Job.model_validate_json(storage.read(file.path))
         except ValidationError:  # from a jori whose checkpoints this one cannot use
             continue
-        if job.output == output and not versions.finished(output, job.version) and checkpoints.last_progress(job):
+        job.output = output  # it may have been moved
+        if not versions.finished(output, job.version) and checkpoints.last_progress(job):
             found.append(job)
     return found
 
@@ -94,7 +98,7 @@ def _obstacle(stopped: Job, fresh: Job) -> str | None:
     if stopped.model.stamp and folder_stamp(stopped.model.name) != stopped.model.stamp:
         return f"the files of {stopped.model.name} have changed"
     for one in stopped.plan.datasets:
-        if one not in fresh.plan.datasets and not (one.flow and versions.finished(one.source, one.version)):
+        if one not in fresh.plan.datasets and not (one.version and versions.finished(one.source, one.version)):
             return f"{one.source} no longer holds the data that it read"
     return None
 
@@ -102,7 +106,7 @@ def _obstacle(stopped: Job, fresh: Job) -> str | None:
 def begin(run: TrainingRun) -> None:
     """Pins what the run reads, and notes what it is for a later command to resume."""
     job = run.job
-    read = [(one.source, one.version) for one in job.plan.datasets if one.flow] + trained_version(job.model)
+    read = [(one.source, one.version) for one in job.plan.datasets if one.version] + trained_version(job.model)
     for output, version in dict.fromkeys(read):
         try:
             versions.pin(output, version, f"{job.output} was trained from it.")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from jori.infra.dotted import dotted
 from jori.schemas.base import FlowSettings
@@ -20,7 +21,9 @@ _CURVES = {
 
 
 def write_report(job: Job, manifest: Manifest, rows: Sequence[StepRow]) -> None:
-    values = [dict(row) | {"speed": row.tokens and row.seconds and row.tokens / row.seconds} for row in rows]
+    values: list[dict[str, Any]] = [
+        dict(row) | {"speed": row.tokens and row.seconds and row.tokens / row.seconds} for row in rows
+    ]
     curves = {
         title: curve([(one["stage"], one["step"], one[name]) for one in values if one[name] is not None], job.steps)
         for name, title in _CURVES.items()

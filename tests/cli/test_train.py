@@ -1,0 +1,148 @@
+"""`jori run train` and torchrun as users start them, with real processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+import transformers
+
+from jori.cli import exit_status
+from jori.infra import versions
+from tests.processes import finish, set_flags, start, wait_until
+from tests.seaweed import free_ports
+from tests.tiny_models import tiny_model
+from tests.train_runs import SMALL, conversations, losses, train_here
+
+RUN = ("steps=40", "checkpoints.every=4", "checkpoints.keep=20", "workers=2")
+_ABSENT = ("ray", "prefect", "numba", "aiohttp", "boto3", "tensorboard", "peft", "trafilatura")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"), "qwen3_vl")
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    return conversations(tmp_path_factory.mktemp("chats"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model, chats):
+    """Made under torchrun, on a machine that has little but torch and transformers."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({_ABSENT}))")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={free_ports(1)[0]}", "-m", "jori.torchrun", "--json"]
+    command += ["--source", chats, "--output", folder / "out"]
+    command += set_flags(f"model={model}", *SMALL, *RUN, "parallel.sequence=2")
+    environment = os.environ | {"PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["tables"]["steps"]["rows"] == 40
+    return folder / "out"
+
+
+def test_killed_twice_on_ray_it_gives_the_losses_of_an_unbroken_run(chats, model, unbroken, tmp_path):
+    flags = set_flags(f"model={model}", *SMALL, *RUN, "parallel.sequence=2")
+
+    def saved():
+        return len(list(tmp_path.glob("checkpoints/*/*/progress.json")))
+
+    def saves_another():
+        before = saved()
+        wait_until(lambda: saved() > before or process.poll() is not None)
+        assert process.poll() is None, process.communicate()[1]
+
+    process, family = start(chats, tmp_path, *flags, flow="train")
+    saves_another()
+    addresses = set()
+    for member in family():
+        with suppress(psutil.Error):
+            addresses.update(end.ip for c in member.net_connections() for end in (c.laddr, c.raddr) if end)
+    process.kill()
+    process.communicate(timeout=60)
+    wait_until(lambda: not family(), 10)
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not (tmp_path / "manifest.json").exists()
+
+    process, family = start(chats, tmp_path, *flags, flow="train")
+    saves_another()
+    next(member for member in family() if member.name().startswith("ray::RayTrainW")).kill()
+    assert saved() < 10
+    manifest = finish(process)
+    assert losses(tmp_path) == losses(unbroken)
+    before, after = manifest["training"]["held_out_loss"]
+    assert after < before and manifest["stages"] == json.loads((unbroken / "manifest.json").read_text())["stages"]
+    folder = tmp_path / manifest["training"]["model"]
+    prompt = transformers.AutoTokenizer.from_pretrained(folder)("What is 7?", return_tensors="pt")
+    loaded = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
+    assert loaded.generate(**prompt, min_new_tokens=2, max_new_tokens=2).shape[1] == prompt.input_ids.shape[1] + 2
+
+
+def test_a_checkpoint_resumes_on_another_mesh(chats, model, unbroken, tmp_path, capsys):
+    shutil.copytree(unbroken / "checkpoints", tmp_path / "checkpoints", ignore=shutil.ignore_patterns("*040", "*036"))
+    assert train_here(chats, tmp_path, model, *RUN) == 0
+    assert "from the checkpoint of step 32" in capsys.readouterr().err
+    for row, expected in zip(losses(tmp_path), losses(unbroken), strict=True):
+        assert row == pytest.approx(expected, rel=1e-3)
+
+
+def test_ctrl_c_leaves_no_process(chats, model, tmp_path):
+    process, family = start(chats, tmp_path, *set_flags(f"model={model}", *SMALL, "steps=100000"), flow="train")
+    assert any(line.startswith("Step 1 of 100,000: loss") for line in process.stderr)
+    os.killpg(process.pid, signal.SIGINT)
+    stderr = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "Traceback" not in stderr
+    wait_until(lambda: not family(), 10)
+
+
+def test_unreadable_images_stop_it_with_one_message_and_no_retry(model, tmp_path):
+    chats = conversations(tmp_path / "in")
+    for image in sorted(tmp_path.glob("in/images/*"))[::4]:
+        image.write_bytes(image.read_bytes()[:900])
+    process, _ = start(chats, tmp_path / "out", *set_flags(f"model={model}", *SMALL, "steps=200"), flow="train")
+    stdout, stderr = process.communicate(timeout=300)
+    *others, message = stderr.splitlines()
+    assert (process.returncode, stdout) == (1, "") and "which is over 1%" in message
+    assert all(line.startswith(("Training", "Step")) for line in others), stderr
+
+
+@pytest.mark.parametrize(
+    ("assignments", "message"),
+    [
+        (["parallel.data=3"], "must be a multiple of parallel.data"),
+        (["parallel.sequence=4"], "1 × 4, but there are 2 GPU"),
+        (["model=null"], "SmolVLM-256M-Instruct"),
+        (["model=nobody/nothing"], "Cannot load the model nobody/nothing"),
+        (["model=./llama"], "not a model of the type llama"),
+        (["model=./absent"], "not a folder with a config.json"),
+        ([], "no data to train on"),
+        (["mixture=[{source: absent.jsonl}]"], "absent.jsonl does not exist"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_starts(model, tmp_path, monkeypatch, capsys, assignments, message):
+    transformers.LlamaConfig().save_pretrained(tmp_path / "llama")
+    (tmp_path / "llama/model.safetensors").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2 * ("GPU" in message))
+    monkeypatch.delattr("jori.cli.launch_training.configured_prefect")
+    assert exit_status(["run", "train", "--output", "out", *set_flags(f"model={model}", *assignments)]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_the_other_commands_and_the_report_know_a_trained_model(unbroken, tmp_path, capsys):
+    manifest = versions.current(str(unbroken))
+    assert exit_status(["show", str(unbroken)]) == 0
+    assert f"Model: {unbroken}/{manifest.training.model}" in capsys.readouterr().out
+    for command, *rest in (["show", "an id"], ["tune"], ["export", "--format", "jsonl", "--to", str(tmp_path)]):
+        assert exit_status([command, str(unbroken), *rest]) == 2 and "holds a trained model" in capsys.readouterr().err
+    page = (unbroken / manifest.report).read_text()
+    assert page.count("<polyline") == 5 and "chats.jsonl" in page
