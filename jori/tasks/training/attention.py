@@ -36,9 +36,9 @@ def attend(
     pieces = [one.split([length * count for length, count in runs]) for one in (query, key, value)]
     outputs = []
     for (length, count), *own in zip(runs, *pieces, strict=True):
-        batched = [one.unflatten(0, (count, length)).transpose(1, 2) for one in own]
+        queries, keys, values = [one.unflatten(0, (count, length)).transpose(1, 2) for one in own]
         with sdpa_kernel(_CUDNN_FIRST if length * count >= _WORTH_A_PLAN else _CUDNN_FIRST[1:], set_priority=True):
-            output = functional.scaled_dot_product_attention(*batched, is_causal=causal, enable_gqa=True)
+            output = functional.scaled_dot_product_attention(queries, keys, values, is_causal=causal, enable_gqa=True)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 

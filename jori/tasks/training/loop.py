@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -85,7 +85,7 @@ def _next_batch(readers: dict[int, Lane], loading: Callable[[Pack], Loaded]) -> 
     )
 
 
-def _ahead(make: Callable[[], _Batch]) -> Iterator[_Batch]:
+def _ahead(make: Callable[[], _Batch]) -> Generator[_Batch, None, None]:
     """The next batch is read, and its images loaded, during each step."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(make)

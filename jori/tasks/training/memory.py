@@ -1,7 +1,7 @@
 """Chooses the precision, and how much each layer recomputes, from an estimate of the memory that each way takes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -25,11 +25,14 @@ class Stack(NamedTuple):
     none: int
 
 
-def stack(layers: Sequence[nn.Module], token_bytes: int, width: int, attention: int, inner: int, copied: bool) -> Stack:
+def stack(layers: Iterable[nn.Module], token_bytes: int, width: int, attention: int, inner: int, copied: bool) -> Stack:
     """`copied` is whether the attention's output is kept twice, as when it is joined from pieces."""
     lean = width + attention * (1 + copied)
     return Stack(
-        layers, token_bytes * width, token_bytes * lean, token_bytes * (lean + 8 * width + 3 * attention + 4 * inner)
+        list(layers),
+        token_bytes * width,
+        token_bytes * lean,
+        token_bytes * (lean + 8 * width + 3 * attention + 4 * inner),
     )
 
 

@@ -1,6 +1,7 @@
 """AdamW, its schedule, and a form of it whose bfloat16 weights lose no update."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class RoundingAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], compiling: bool) -> None:
         super().__init__(groups, {"lr": 0.0, "betas": betas, "eps": 1e-8})
-        self._update = torch.compile(_update, dynamic=True) if compiling else _update
+        self._update: Callable[..., None] = torch.compile(_update, dynamic=True) if compiling else _update
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
