@@ -1,10 +1,21 @@
 """A few conversations with pictures, and the train flow on them."""
 
+import transformers
+
 from jori.cli import exit_status
 from tests.helpers import photo, read_table, write_jsonl
 from tests.processes import set_flags
+from tests.tiny_models import tiny_model
 
 SMALL = ["max_length=128", "packs_a_step=2", "optimiser.learning_rate=0.01", "held_out.share=0.2", "held_out.packs=2"]
+
+
+def tied_model(folder):
+    """Its head is its embedding, as in the smaller Qwen3-VLs."""
+    config = transformers.AutoConfig.from_pretrained(tiny_model(folder, "qwen3_vl"), tie_word_embeddings=True)
+    transformers.set_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
 
 
 def conversations(folder, count=60):

@@ -18,6 +18,7 @@ from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch
 from ray.train.v2._internal.callbacks import WorkingDirectorySetupCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2.api.config import RunConfig, ScalingConfig
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.queue import Empty, Queue
 
@@ -66,7 +67,7 @@ def run_ranks(function: Callable[[Report], None], ranks: int, cpus: int, report:
     """What a rank reports comes to `report` here. After a rank's death all start again, so `function` must resume."""
     gpu = cluster_gpus() > 0
     cpu = min(math.floor(100 * cpus / ranks) / 100, 1)
-    scaling = ray.train.ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu})
+    scaling = ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu})
     backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     with private_folder() as folder, _relayed(report) as queue:
@@ -78,7 +79,7 @@ def run_ranks(function: Callable[[Report], None], ranks: int, cpus: int, report:
                     partial(_rank, function, cpus, queue),
                     torch_config=group,
                     scaling_config=scaling,
-                    run_config=ray.train.RunConfig(name=name, storage_path=str(folder)),
+                    run_config=RunConfig(name=name, storage_path=str(folder)),
                 ).fit()
                 return
             except ray.train.WorkerGroupError as error:

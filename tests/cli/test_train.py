@@ -16,8 +16,7 @@ from jori.cli import exit_status
 from jori.infra import versions
 from tests.processes import finish, set_flags, start, wait_until
 from tests.seaweed import free_ports
-from tests.tiny_models import tiny_model
-from tests.train_runs import SMALL, conversations, losses, train_here
+from tests.train_runs import SMALL, conversations, losses, tied_model, train_here
 
 RUN = ("steps=40", "checkpoints.every=4", "checkpoints.keep=20", "workers=2")
 _ABSENT = ("ray", "prefect", "numba", "aiohttp", "boto3", "tensorboard", "peft", "trafilatura")
@@ -25,7 +24,7 @@ _ABSENT = ("ray", "prefect", "numba", "aiohttp", "boto3", "tensorboard", "peft",
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"), "qwen3_vl")
+    return tied_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")

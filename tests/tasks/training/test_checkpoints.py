@@ -14,14 +14,14 @@ from jori.infra.storage import s3
 from jori.tasks.training import loop, models, tensor_store
 from tests.helpers import TEXT_ONLY, article, curate, document, read_table, write_jsonl
 from tests.tiny_models import tiny_model
-from tests.train_runs import conversations, losses, train_here
+from tests.train_runs import conversations, losses, tied_model, train_here
 
 SIX = ("steps=6", "checkpoints.every=2")
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"), "qwen3_vl")
+    return tied_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
