@@ -47,14 +47,16 @@ class Host:
 
 
 class _HostedInThread:
+    _thread = ThreadPoolExecutor(1)  # for all, since transformers cannot load two models at once in one process
+
     def __init__(self, host: Host) -> None:
-        self._host, self._thread = host, ThreadPoolExecutor(1)
+        self._host = host
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(self._host.call, method, *arguments))
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        del self._host
 
 
 class InProcess:
