@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
-# cuDNN's kernel is much the fastest on long samples, but makes a plan for every new length.
+# cuDNN's kernel is much the fastest on long samples, but makes a plan for every new length, so mixed packs do without.
 _WORTH_A_PLAN = 8192
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -24,13 +24,15 @@ def attend(
     lengths: Sequence[int], causal: bool, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
     fused = query.is_cuda and query.dtype == torch.bfloat16
-    if fused and max(lengths) < _WORTH_A_PLAN and len(set(lengths)) > 1:
+    if fused and len(set(lengths)) > 1:
         bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(
             query.device, non_blocking=True
         )
         longest, window = max(lengths), (-1, 0) if causal else (-1, -1)
         return varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, enable_gqa=True)  # type: ignore[return-value]
 
+    if query.is_cuda and not fused:  # the one float32 kernel that never holds all scores shares no heads
+        key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
     # Samples of one length, such as an image's tiles, go as a batch.
     runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
     pieces = [one.split([length * count for length, count in runs]) for one in (query, key, value)]

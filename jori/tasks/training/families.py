@@ -68,7 +68,12 @@ class SmolVlm:
 
     def take_over(self, halves: Halves) -> None:
         def forward(block: Any, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-            return run_layer(halves, block, hidden.flatten(0, 1), None, [hidden.shape[1]] * len(hidden)).view_as(hidden)
+            """FSDP does not take a view for a layer's output."""
+            return (
+                run_layer(halves, block, hidden.flatten(0, 1), None, [hidden.shape[1]] * len(hidden))
+                .view_as(hidden)
+                .clone()
+            )
 
         for block in self.blocks:
             block.forward = partial(forward, block)

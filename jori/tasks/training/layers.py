@@ -21,6 +21,7 @@ class Halves(NamedTuple):
     after: Callable[[Any, Tensor, Tensor], Tensor]  # takes the layer, its input and the attention's output
 
     def compiled(self) -> "Halves":
+        torch._dynamo.config.recompile_limit = 64  # with and without gradients, views and sizes of one all multiply
         return Halves(torch.compile(self.before, dynamic=True), torch.compile(self.after, dynamic=True))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from jori.infra.errors import UserError
 from jori.schemas.train import TrainSettings
@@ -16,6 +17,13 @@ from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, logits_at_once, loss_and_gradient
 from jori.tasks.training.mesh import Mesh
 from jori.tasks.training.slices import Slice
+
+_MOST_BFLOAT16_PACKS = 64
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class Learner(nn.Module):
@@ -28,6 +36,11 @@ class Learner(nn.Module):
         self._choose_trained()
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.precision = memory.choose_precision(settings, mesh, trained)
+        if self.precision == "bfloat16" and settings.packs_a_step > _MOST_BFLOAT16_PACKS * mesh.data:
+            raise UserError(
+                f"Gradients in bfloat16 cannot add up over more than {_MOST_BFLOAT16_PACKS} packs a data group. "
+                "Lower packs_a_step, use more GPUs, or set precision=mixed."
+            )
         self.dtype = torch.float32 if self.precision == "float32" else torch.bfloat16
         self._trains_images = any(
             one.requires_grad for part in (family.tower, *family.projectors) for one in part.parameters()
@@ -42,9 +55,14 @@ class Learner(nn.Module):
 
         room = memory.room(mesh)
         self._place()
-        # A trained weight comes with its gradient and two moments.
-        held = sum(one.numel() * one.element_size() * (4 if one.requires_grad else 1) for one in self.parameters())
-        self._room = room - held // mesh.size
+        self._room = room - self._held_bytes()
+
+    def _held_bytes(self) -> int:
+        """A trained weight comes with its gradient and two moments; a sharded one is now and then gathered."""
+        own = sum(local(one).nbytes * (4 if one.requires_grad else 1) for one in self.parameters())
+        outermost = {self.model.lm_head.weight, self.family.text.embed_tokens.weight}
+        gathered = [*outermost, *self.family.text.layers[:2].parameters()]
+        return own + sum(8 * one.numel() for one in gathered if isinstance(one, DTensor))
 
     def _choose_trained(self) -> None:
         settings, family = self.settings, self.family

@@ -132,7 +132,4 @@ def _held_out_loss(learner: Learner, loading: Callable[[Pack], Loaded], packs: l
         place = first + mesh.data_rank
         measured = measure(learner, [loading(packs[place % len(packs)])], [place < len(packs)])
         loss_sum, weight = loss_sum + measured.loss_sum, weight + measured.weight
-    for module in learner.modules():  # without a backward pass, FSDP leaves the outermost weights gathered
-        if hasattr(module, "reshard"):
-            module.reshard()  # type: ignore[operator]
     return loss_sum / weight if weight else None

@@ -6,14 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from jori.schemas.train import OptimiserSettings
-from jori.tasks.training.learner import Learner
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+from jori.tasks.training.learner import Learner, local
 
 
 def rounded(exact: Tensor) -> Tensor:

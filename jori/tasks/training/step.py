@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import FSDPModule
 
-from jori.tasks.training.learner import Learner
+from jori.tasks.training.learner import Learner, local
 from jori.tasks.training.packs import ImageUse, Pack, UnreadableImage
 from jori.tasks.training.slices import Slice, cut
 
@@ -75,6 +75,9 @@ def measure(learner: Learner, batch: Sequence[Loaded], counted: Sequence[bool] =
         if loss.requires_grad:
             loss.backward()
         total += loss.detach()
+    for module in learner.modules():  # without a backward pass, FSDP leaves the outermost weights gathered
+        if isinstance(module, FSDPModule):
+            module.reshard()
     tokens, with_images, lost = map(int, counts)
     return Measured(mesh.total(total)[0] / scale, weight, tokens, with_images, lost)
 
@@ -85,7 +88,7 @@ def clip_gradients(learner: Learner) -> float:
     for weight in weights:
         if weight.grad is None:  # as for the tower in a step without images; several ranks would have zeros
             weight.grad = torch.zeros_like(weight)
-    gradients = [weight.grad.to_local() if isinstance(weight.grad, DTensor) else weight.grad for weight in weights]
+    gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
     norms = torch._foreach_norm(gradients, 2, torch.float32)  # type: ignore[arg-type]
     norm = learner.mesh.total(torch.stack(norms).double().square().sum())[0] ** 0.5
     if (most := learner.settings.optimiser.max_grad_norm) and norm > most:

@@ -172,3 +172,10 @@ def test_recomputing_lets_queries_go_before_the_backward_pass(monkeypatch, recom
     )
     learn("qwen3_vl", packs=lambda model: [ten_images(model)], recompute=recompute)
     assert alive == [kept] * 6
+
+
+def test_a_last_pack_with_nothing_to_train_leaves_the_gradients_whole():
+    own = {"freeze": ["language"], "packs": lambda model: make_packs(model)[::-1]}
+    assert learn("qwen3_vl", precision="mixed", **own)["norm"] == pytest.approx(
+        learn("qwen3_vl", **own)["norm"], rel=0.1
+    )
