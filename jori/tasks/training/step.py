@@ -89,10 +89,10 @@ def clip_gradients(learner: Learner) -> float:
         if weight.grad is None:  # as for the tower in a step without images; several ranks would have zeros
             weight.grad = torch.zeros_like(weight)
     gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
-    norms = torch._foreach_norm(gradients, 2, torch.float32)  # type: ignore[arg-type]
+    norms = torch._foreach_norm(gradients, 2, torch.float32)
     norm = learner.mesh.total(torch.stack(norms).double().square().sum())[0] ** 0.5
     if (most := learner.settings.optimiser.max_grad_norm) and norm > most:
-        torch._foreach_mul_(gradients, most / norm)  # type: ignore[arg-type]
+        torch._foreach_mul_(gradients, most / norm)
     return norm
 
 
