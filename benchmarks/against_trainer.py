@@ -67,9 +67,11 @@ def with_jori(job: Job) -> float:
     return sum(row.seconds or 0 for row in train(job, lambda _: None).steps)
 
 
-def with_trainer(job: Job, strategy: str) -> float:
+def with_trainer(job: Job, by_length: bool) -> float:
     encoder = Encoder(job.model, job.settings)
     rows = [{"input_ids": sample.tokens.tolist(), "sample": sample} for sample in samples_of(job, encoder)]
+    if by_length:  # its own grouping needs thousands of samples to come near this
+        rows.sort(key=lambda row: len(row["input_ids"]))
 
     def collate(batch: list[dict]) -> dict[str, torch.Tensor]:
         tokens = [torch.tensor(row["input_ids"]) for row in batch]
@@ -90,7 +92,8 @@ def with_trainer(job: Job, strategy: str) -> float:
         learning_rate=1e-5,
         optim="adamw_torch_fused",
         bf16=GPU,
-        train_sampling_strategy=strategy,
+        train_sampling_strategy="sequential" if by_length else "random",
+        dataloader_pin_memory=GPU,
         remove_unused_columns=False,
         save_strategy="no",
         disable_tqdm=True,
@@ -114,8 +117,8 @@ if __name__ == "__main__":
     )
     runs = {
         "jori": (with_jori,),
-        "Trainer": (with_trainer, "random"),
-        "Trainer, by length": (with_trainer, "group_by_length"),
+        "Trainer": (with_trainer, False),
+        "Trainer, by length": (with_trainer, True),
     }
     for name, (function, *arguments) in runs.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from jori.infra.errors import UserError
 from jori.schemas.train import TrainSettings
-from jori.tasks.training import layers, memory
+from jori.tasks.training import cpu, layers, memory
 from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, logits_at_once, loss_and_gradient
 from jori.tasks.training.mesh import Mesh
@@ -52,6 +52,9 @@ class Learner(nn.Module):
         text = layers.TEXT.compiled() if compiling else layers.TEXT
         for layer in family.text.layers:
             layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
+
+        if mesh.device.type == "cpu" and not compiling:
+            cpu.speed_up(model)
 
         room = memory.room(mesh)
         self._place()

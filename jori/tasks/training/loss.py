@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jori.tasks.training.cpu import product
+
 _LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 29}
 
 
@@ -38,14 +40,12 @@ class _HeadLoss(torch.autograd.Function):
         of_head = torch.zeros_like(head, dtype=torch.float32) if wanted[1] else None
         step = max(logits_at_once(hidden.device) // len(head), 1)
         for chunk in (slice(start, start + step) for start in range(0, len(hidden), step)):
-            loss, gradient = score(hidden[chunk] @ head.T, labels[chunk], weights[chunk])
+            loss, gradient = score(product(hidden[chunk], head), labels[chunk], weights[chunk])
             total += loss
             if of_hidden is not None:
-                of_hidden[chunk] = gradient @ head
-            if of_head is not None and head.dtype == torch.float32:
-                of_head.addmm_(gradient.T, hidden[chunk])
-            elif of_head is not None:
-                of_head += gradient.T @ hidden[chunk]
+                of_hidden[chunk] = product(gradient, head.T)
+            if of_head is not None:
+                of_head += product(gradient.T, hidden[chunk].T)
         context.gradients = of_hidden, None if of_head is None else of_head.to(head.dtype)
         return total
 

@@ -1,0 +1,49 @@
+"""Two things that slow training on a CPU: MKL's matrix products, and memory that is fetched anew for each tensor."""
+
+import ctypes
+import platform
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # options of mallopt
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """left @ right.T, without autograd. On AMD's processors oneDNN is twice as fast as MKL, which torch would use."""
+    if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
+        return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return nn.functional.linear(left, right, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(hidden if weight.requires_grad else None, weight)
+        return product(hidden, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight), wanted, rows = context.saved_tensors, context.needs_input_grad, gradient.flatten(0, -2)
+        return (
+            product(gradient, weight.T) if wanted[0] else None,
+            product(rows.T, hidden.flatten(0, -2).T) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
+
+
+def _linear(module: nn.Linear, hidden: Tensor) -> Tensor:
+    return _Linear.apply(hidden, module.weight, module.bias)
+
+
+def speed_up(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.forward = partial(_linear, module)  # type: ignore[method-assign]
+    if platform.libc_ver()[0] == "glibc":  # it would hand each large tensor's pages back to the kernel
+        library = ctypes.CDLL(None)
+        library.mallopt(_MMAP_MAX, 0)
+        library.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
