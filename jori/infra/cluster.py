@@ -114,6 +114,7 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
     if own:
         os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token")
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # local models share the cores, and idle threads spin
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
         # Training processes would talk over the address of the host's name. The first interface is loopback.
         os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)))
