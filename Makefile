@@ -10,7 +10,7 @@ run: .venv/installed  ## Clean the example corpus into output/
 
 test: .venv/installed-dev
 	@$(MAKE) --no-print-directory test-models || echo "The tests of models that are not in the cache will skip."
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-models: .venv/installed-dev  ## Download the small models that the tests run, 0.8 GB, since tests stay offline
 	$(BIN)/python -m tests.small_models

@@ -15,6 +15,7 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_",
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+os.environ["GOMP_SPINCOUNT"] = "10000"  # two test processes share the cores, and torch's idle threads spin
 os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
 
 

@@ -217,7 +217,7 @@ def test_a_server_that_dies_and_returns_costs_nothing(tmp_path):
 
 
 def test_a_frozen_server_is_down_but_a_slow_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(replicas, "SECONDS_TO_CONNECT", 0.3)
+    monkeypatch.setattr(replicas, "SECONDS_TO_CONNECT", 1)
     thaw = threading.Event()
     with ModelServer(echo, seconds=1) as server:
         assert ask_all(tmp_path, server.url, ["slow"], "patience=0.2") == ["SLOW"]
