@@ -1,6 +1,7 @@
 """How tasks hand out work, without knowing who does it."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -103,3 +104,8 @@ def shares(items: Sequence[Item], weight: Callable[[Item], float], limit: float,
     """Batches that are heavy enough to be worth a task, yet many enough to keep every worker busy."""
     even = sum(map(weight, items)) / (4 * workers)
     return list(batches(items, weight, min(limit, max(even, limit / 32))))
+
+
+def by_turns(groups: Iterable[Iterable[Item]]) -> list[Item]:
+    """Every group gives its first item before any gives a second."""
+    return [item for turn in itertools.zip_longest(*groups) for item in turn if item is not None]

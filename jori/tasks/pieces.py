@@ -7,11 +7,12 @@ from typing import NamedTuple
 import pyarrow as pa
 import xxhash
 
-from jori.infra import storage, versions
-from jori.schemas.manifest import Stage, Table
+from jori.infra import storage
+from jori.schemas.manifest import Manifest, Stage, Table
 from jori.tasks.ledger import Reasons, funnel
-from jori.tasks.publish import TEXT_ROW_GROUP, parquet_bytes
+from jori.tasks.publish import TEXT_ROW_GROUP, parquet_bytes, reusable_files, seal
 from jori.tasks.run import Run
+from jori.tasks.shards import Measured
 
 
 class Place(NamedTuple):
@@ -32,11 +33,8 @@ class Piece(NamedTuple):
 
 def places(run: Run, version: str, names: Sequence[str]) -> list[Place]:
     earlier: dict[str, dict[str, str]] = defaultdict(dict)
-    if run.head and run.previous:
-        present = versions.files_of(run.output, run.head.manifest.version)
-        for digest, file in run.previous.files.items():
-            if file in present:
-                earlier[digest.partition("-")[0]][digest] = file
+    for digest, file in reusable_files(run).items():
+        earlier[digest.partition("-")[0]][digest] = file
     return [Place(run.output, version, number, name, earlier[name]) for number, name in enumerate(names)]
 
 
@@ -82,3 +80,14 @@ def mixed_funnel(units: Mapping[str, str], reasons: Mapping[str, Reasons]) -> li
         for stage in funnel([name for name in units if units[name] == unit], unit, reasons.get(unit, Counter()))
     }
     return [stages[name] for name in units]
+
+
+def seal_pieces(run: Run, manifest: Manifest, measured: Measured, written: Piece) -> Manifest:
+    return seal(
+        run,
+        manifest,
+        cut_short=measured.cut_short,
+        shards=measured.shards,
+        files=written.files,
+        entries=written.entries,
+    )

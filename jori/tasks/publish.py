@@ -50,16 +50,21 @@ def version_id(run: Run, *other_inputs: Any) -> str:
     return fingerprint(run.flow, code_version(), settings, inputs)[: versions.ID_LENGTH]
 
 
+def reusable_files(run: Run) -> dict[str, str]:
+    """The current version's table files that are still there, by digest."""
+    if not (run.head and run.previous):
+        return {}
+    present = versions.files_of(run.output, run.head.manifest.version)
+    return {digest: name for digest, name in run.previous.files.items() if name in present}
+
+
 def write_tables(
     run: Run, version: str, measured: Measured, judged: list[Judged], build: Build, writing_settings: Any
 ) -> Written:
     settled = run.runner.map("verdicts", partial(settle, run.output, run.scratch, writing_settings), judged)
     ledgers = [ledger for group, _ in settled for ledger in group]
     done = versions.files_of(run.output, version)  # by a run that was stopped
-    reusable = {}
-    if run.head and run.previous:
-        present = versions.files_of(run.output, run.head.manifest.version)
-        reusable = {digest: name for digest, name in run.previous.files.items() if name in present}
+    reusable = reusable_files(run)
 
     tables, files, links = {}, {}, []
     unbuilt: dict[Shard, dict[str, str]] = defaultdict(dict)

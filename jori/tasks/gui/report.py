@@ -5,8 +5,7 @@ from typing import Any
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Manifest
-from jori.schemas.steps import PiiTokens
-from jori.tasks.pii.record import excerpt
+from jori.tasks.pii.record import default_excerpt
 from jori.tasks.report.fetch import fetch_rows
 from jori.tasks.report.gui_amounts import count_amounts
 from jori.tasks.report.gui_survey import OUTCOMES, SURVEY, shares_by_dataset
@@ -53,4 +52,4 @@ def write_report(runner: Runner, output: str, manifest: Manifest, rules: Sequenc
 
 
 def _masked(sample: dict[str, Any]) -> dict[str, Any]:
-    return sample | {"instruction": excerpt([sample["instruction"] or ""], None, PiiTokens().model_dump())}
+    return sample | {"instruction": default_excerpt([sample["instruction"] or ""])}

@@ -14,8 +14,8 @@ from jori.tasks.gui.screens import Partition
 from jori.tasks.gui.setup import Setup, set_up
 from jori.tasks.gui.verdicts import STAGES, all_rules
 from jori.tasks.ledger import funnel
-from jori.tasks.pieces import Piece
-from jori.tasks.publish import new_manifest, seal, version_id
+from jori.tasks.pieces import Piece, seal_pieces
+from jori.tasks.publish import new_manifest, version_id
 from jori.tasks.run import Run
 from jori.tasks.shards import Measured, measure_source, peek_at_source
 
@@ -64,11 +64,4 @@ def seal_samples(run: Run[GuiSettings], setup: Setup, version: str, measured: Me
             records=whole, usage=[scaled(one, whole / manifest.stages[0].entered) for one in manifest.usage]
         )
     write_report(run.runner, run.output, manifest, all_rules(run.settings))
-    return seal(
-        run,
-        manifest,
-        cut_short=measured.cut_short,
-        shards=measured.shards,
-        files=written.files,
-        entries=written.entries,
-    )
+    return seal_pieces(run, manifest, measured, written)

@@ -20,7 +20,6 @@ from jori.infra.models.service import BadReply
 from jori.infra.progress import progress
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.gui_tables import GUI_KEPT, GUI_SIGNALS
-from jori.schemas.steps import PiiTokens
 from jori.schemas.tables import IMAGE, REJECTED
 from jori.tasks.asking import converse, exchange
 from jori.tasks.gui import marks, verdicts
@@ -29,7 +28,7 @@ from jori.tasks.gui.cross_check import Checked
 from jori.tasks.gui.setup import VERIFIERS, Setup
 from jori.tasks.ledger import count_reasons
 from jori.tasks.pieces import Piece, Place, join_pieces, places, write_files
-from jori.tasks.pii.record import excerpt
+from jori.tasks.pii.record import default_excerpt
 from jori.tasks.prompts import fill, fill_one_of
 from jori.tasks.row_groups import RowGroup, load_rows, redraw
 from jori.tasks.run import Run
@@ -123,8 +122,8 @@ def _to_translate(setup: Setup, job: _Job) -> list[str]:
 def _write(setup: Setup, job: _Job, korean: Mapping[str, str | None]) -> Piece:
     table = _judged(job).combine_chunks()
     table = with_columns(table, images=_images(table), duplicate_of=pa.nulls(len(table), pa.string()))
-    rejected, tokens = table.filter(table["stage"].is_valid()), PiiTokens().model_dump()
-    excerpts = [text and excerpt([text], None, tokens) for text in rejected["instruction"].to_pylist()]
+    rejected = table.filter(table["stage"].is_valid())
+    excerpts = [text and default_excerpt([text]) for text in rejected["instruction"].to_pylist()]
     tables = {
         "kept": _conversations(setup, table.filter(table["stage"].is_null()), korean),
         "rejected": with_columns(rejected, excerpt=pa.array(excerpts, pa.string())),

@@ -7,7 +7,6 @@ from typing import Any
 import pyarrow as pa
 
 from jori.schemas.multi_image_tables import TABLES
-from jori.schemas.steps import PiiTokens
 from jori.tasks.ledger import Reasons
 from jori.tasks.multi_image.drafts import Twin, draft_twin
 from jori.tasks.multi_image.measure import TWIN_SUFFIX
@@ -17,11 +16,10 @@ from jori.tasks.multi_image.rows import Row, load_table, rows_of
 from jori.tasks.multi_image.setup import Setup
 from jori.tasks.multi_image.twins import Exchange
 from jori.tasks.pieces import Piece, Place, write_files
-from jori.tasks.pii.record import excerpt
+from jori.tasks.pii.record import default_excerpt
 from jori.tasks.row_groups import RowGroup
 
 Columns = dict[str, Any]
-_TOKENS = PiiTokens().model_dump()
 _IMAGE_REASONS = {"missing": "missing_image", "broken": "broken_image", "not_an_image": "broken_image"}
 
 
@@ -59,7 +57,7 @@ def _unusable(row: Row) -> Columns:
         "reason": _IMAGE_REASONS.get(image["problem"], image["problem"]),
         "detail": f"Image {number} ({(image['reference'] or 'embedded')[:200]}): {image['problem']}.",
         "images": row.images,
-        "excerpt": excerpt([row.sample.turns[0].question], None, _TOKENS),
+        "excerpt": default_excerpt([row.sample.turns[0].question]),
     }
 
 
@@ -92,7 +90,7 @@ def _usable(setup: Setup, row: Row, twin: Twin | None) -> Iterator[Columns]:
                 "changed_image": None if twin.changed is None else order.index(twin.changed) + 1,
                 "luck": row.luck,
                 "verifier": setup.roles["verifier"].name if setup.roles else None,
-                "excerpt": twin.stage and excerpt([question], None, _TOKENS),
+                "excerpt": twin.stage and default_excerpt([question]),
             }
         )
 

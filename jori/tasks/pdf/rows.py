@@ -6,18 +6,16 @@ from typing import Any
 
 from jori.infra.hashing import fingerprint
 from jori.schemas.conversations import IMAGE_MARK
-from jori.schemas.steps import PiiTokens
 from jori.tasks.asking import exchange
 from jori.tasks.ledger import Reasons
 from jori.tasks.pdf.chunks import chunk_id, page_id, page_label
 from jori.tasks.pdf.records import Document, Outcome, Page, Topic
 from jori.tasks.pdf.setup import Setup
-from jori.tasks.pii.record import excerpt
+from jori.tasks.pii.record import default_excerpt
 from jori.tasks.prompts import fill_one_of
 from jori.tasks.verdict import Verdict
 
 Row = tuple[str, dict[str, Any]]  # its table, and its columns
-_TOKENS = PiiTokens().model_dump()
 
 
 def verdict_rows(
@@ -30,7 +28,7 @@ def verdict_rows(
     yield "signals", place | shown | signals | {"unit": unit, "document": document.id}
     if verdict:
         texts = [page.markdown for page in pages if page.markdown]
-        yield "rejected", place | {"excerpt": excerpt(texts, None, _TOKENS) if texts else None}
+        yield "rejected", place | {"excerpt": default_excerpt(texts) if texts else None}
 
 
 def _image(page: Page) -> dict[str, Any]:

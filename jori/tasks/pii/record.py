@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jori.schemas.steps import PiiTokens
 from jori.tasks.pii.mask import mask, mask_together
 from jori.tasks.pii.names import Name
 from jori.tasks.pii.values import replaced
@@ -11,6 +12,7 @@ from jori.tasks.text.normal import nfc
 
 EXCERPT_CHARS = 300
 _WINDOW_CHARS = 1000
+_DEFAULT_TOKENS = PiiTokens().model_dump()
 # Whatever could be a value, once the rest of the record has given it away.
 _SUSPECT = re.compile(
     r"[@＠]|\d([\W_]{0,3}\d){5}|\d\.\d+\.\d+\.\d|[동층호길로리읍면가산하],?\s?\d|[공영일이삼사오육칠팔구]{3}"
@@ -51,3 +53,8 @@ def excerpt(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) -> str
     if _SUSPECT.search(head, 0, 2 * EXCERPT_CHARS) or mask(head.encode(), tokens)[1]:
         head = b"\n\n".join(mask_record(texts, fields, tokens)[0]).decode()
     return head if len(head) <= EXCERPT_CHARS else head[:EXCERPT_CHARS] + "…"
+
+
+def default_excerpt(texts: Sequence[str]) -> str:
+    """For the flows that mask nothing else, and so have no tokens of their own."""
+    return excerpt(texts, None, _DEFAULT_TOKENS)

@@ -1,9 +1,9 @@
 """Chooses the objects of an image to ask about, and words them for a model that reads only text."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from jori.infra.runner import by_turns
 from jori.schemas.reasoning import ObjectSettings
 from jori.tasks.reasoning.records import Object
 
@@ -30,7 +30,7 @@ def to_ask_about(objects: Sequence[Object], settings: ObjectSettings) -> list[Ob
     by_tag = defaultdict(list)
     for one in objects:
         by_tag[one.tag].append(one)
-    return list(filter(None, itertools.chain(*itertools.zip_longest(*by_tag.values()))))[: settings.per_image]
+    return by_turns(by_tag.values())[: settings.per_image]
 
 
 def worded(objects: Sequence[Object]) -> str:

@@ -5,9 +5,8 @@ from typing import Any
 
 from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
-from jori.schemas.steps import PiiTokens
 from jori.tasks.asking import exchange
-from jori.tasks.pii.record import excerpt
+from jori.tasks.pii.record import default_excerpt
 from jori.tasks.reasoning.pairs import pairs_of
 from jori.tasks.reasoning.records import LETTERS, Problem, Study
 from jori.tasks.reasoning.setup import Setup
@@ -15,7 +14,6 @@ from jori.tasks.reasoning.traces import as_reply, students_prompt
 from jori.tasks.verdict import Verdict
 
 Row = tuple[str, dict[str, Any]]  # its table, and its columns
-_TOKENS = PiiTokens().model_dump()
 
 
 def study_rows(setup: Setup, source: dict[str, Any], study: Study) -> Iterator[Row]:
@@ -33,7 +31,7 @@ def study_rows(setup: Setup, source: dict[str, Any], study: Study) -> Iterator[R
             row["duplicate_of"] = f"{source['id']}#{verdict.duplicate_of}"
         yield "signals", row | signals | {"unit": unit}
         if verdict:
-            yield "rejected", row | {"excerpt": text and excerpt([text], None, _TOKENS)}
+            yield "rejected", row | {"excerpt": text and default_excerpt([text])}
 
     described = study.model_dump(include={"caption", "objects", "grounded_spread", "caption_spread"})
     yield from judged(source["id"], "images", study.verdict, study.caption, **described)

@@ -1,6 +1,5 @@
 """The solver's short chains of thought, and the long ones that the thinker makes of them."""
 
-import itertools
 import re
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from pydantic import BaseModel, Field
 from jori.infra.gates import together
 from jori.infra.models.requests import Picture
 from jori.infra.models.service import BadReply
+from jori.infra.runner import by_turns
 from jori.tasks.choices import read_choice
 from jori.tasks.prompts import Prompts, fill, fill_one_of
 from jori.tasks.reasoning.desk import Desk
@@ -109,9 +109,9 @@ async def expand(desk: Desk, problem: Problem) -> None:
     wrong, right = (
         [one for one in problem.thoughts if (one.choice == problem.right) is good] for good in (False, True)
     )
-    by_turns = list(filter(None, itertools.chain(*itertools.zip_longest(wrong, right))))
+    shorts = by_turns([wrong, right])
     problem.traces += await together(
-        _continued(desk, problem, one) for one in by_turns[: desk.setup.settings.traces.per_problem]
+        _continued(desk, problem, one) for one in shorts[: desk.setup.settings.traces.per_problem]
     )
 
 

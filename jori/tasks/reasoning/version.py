@@ -6,8 +6,8 @@ from jori.infra.models.hosting import check_torch
 from jori.schemas.manifest import Estimate, Manifest, Usage
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.asking import check_servers_for_new_input, scaled, usage
-from jori.tasks.pieces import Piece, mixed_funnel
-from jori.tasks.publish import new_manifest, seal, version_id
+from jori.tasks.pieces import Piece, mixed_funnel, seal_pieces
+from jori.tasks.publish import new_manifest, version_id
 from jori.tasks.reasoning.reading import reading_recipe
 from jori.tasks.reasoning.report import write_report
 from jori.tasks.reasoning.setup import STAGES, Setup, all_rules, set_up
@@ -53,11 +53,4 @@ def seal_traces(
 
         manifest.estimate = Estimate(records=whole, usage=[scaled(one, factor(one)) for one in manifest.usage])
     write_report(run.runner, run.output, manifest, all_rules(run.settings))
-    return seal(
-        run,
-        manifest,
-        cut_short=measured.cut_short,
-        shards=measured.shards,
-        files=written.files,
-        entries=written.entries,
-    )
+    return seal_pieces(run, manifest, measured, written)

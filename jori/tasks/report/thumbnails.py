@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from jori.infra import storage
-from jori.infra.runner import Runner, batches
+from jori.infra.runner import Runner, batches, by_turns
 from jori.tasks.images.formats import MAX_BYTES
 from jori.tasks.images.load import load_image, thumbnail
 from jori.tasks.report.images import Picture
@@ -55,8 +54,8 @@ def _affordable(groups: Iterable[Sequence[Picture]], size: Size) -> list[str]:
     """Every group gets its first picture before any gets a second."""
     showings: Counter[str] = Counter()
     costs = {}
-    for picture in itertools.chain.from_iterable(itertools.zip_longest(*groups)):
-        if picture and picture.location and picture.width and picture.height:
+    for picture in by_turns(groups):
+        if picture.location and picture.width and picture.height:
             showings[picture.location] += 1
             is_jpeg = picture.location.lower().endswith((".jpg", ".jpeg"))
             costs[picture.location] = picture.width * picture.height / (_JPEG_DISCOUNT if is_jpeg else 1)
