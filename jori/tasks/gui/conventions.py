@@ -1,4 +1,4 @@
-"""Writes a kept row's places as the model being trained counts and spells them."""
+"""Places as a model counts and spells them: written for its training, and read from its replies."""
 
 import json
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
 from jori.tasks.gui import marks
+from jori.tasks.gui.profiles import ANY_PLACE, first_place
 from jori.tasks.images.resize import smart_resize
 
 CONVENTIONS = {
@@ -31,6 +32,10 @@ class Convention(NamedTuple):
             return width, height
         return smart_resize(width, height, _FACTOR, _MIN_PIXELS, self.max_pixels)
 
+    def corner(self, width: int, height: int) -> tuple[int, int]:
+        """What its numbers count to."""
+        return self.frame(width, height) if self.counts_pixels else (1, 1) if self.name == "0-1" else (1000, 1000)
+
 
 def choose_convention(name: str, max_pixels: int | None = None) -> Convention:
     if name not in CONVENTIONS:
@@ -49,7 +54,7 @@ def in_convention(row: Mapping[str, Any], convention: Convention) -> dict[str, A
     if convention.name == "0-1":
         return dict(row)
     width, height = convention.frame(row["width"], row["height"])
-    corner = (width, height) if convention.counts_pixels else (1000, 1000)
+    corner = convention.corner(row["width"], row["height"])
 
     def as_json(place: list[float]) -> str:
         numbers = [round(value * corner[index % 2]) for index, value in enumerate(place)]
@@ -62,3 +67,9 @@ def in_convention(row: Mapping[str, Any], convention: Convention) -> dict[str, A
 
     messages = [message | {"content": rewritten(message["content"])} for message in row["messages"]]
     return {**row, "messages": messages, "width": width, "height": height}
+
+
+def read_place(reply: str, convention: Convention, width: int, height: int) -> list[float] | None:
+    """The reply's first point or box, on axes of 0 to 1. It may lie outside the image."""
+    place, corner = first_place(ANY_PLACE, reply), convention.corner(width, height)
+    return place and [value / corner[index % 2] for index, value in enumerate(place)]

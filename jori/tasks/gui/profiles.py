@@ -18,6 +18,8 @@ _CORNERS = f"{_POINT}{_GAP},{_GAP}{_POINT}"
 _CLICK = rf"\({_GAP}x{_GAP}={_NUMBER},{_GAP}y{_GAP}={_NUMBER}[,)]"
 _IN_JSON = rf"""["'](?:point_2d|bbox_2d|coordinate)["']{_GAP}:{_GAP}(?:\[{_GAP})?(?:{_BOX}|{_POINT})"""
 _ALONE = rf"\A{_GAP}(?:```(?:json)?{_GAP})?(?:\[{_GAP})?(?:{_BOX}|{_POINT})"
+_TAGGED = f"<box>{_TWO},{_TWO}</box>|<point>{_TWO}</point>"
+ANY_PLACE = re.compile(f"{_TAGGED}|{_IN_JSON}|{_CLICK}|{_BOX}|{_CORNERS}|{_POINT}")
 
 
 class _Habits(NamedTuple):
@@ -55,15 +57,17 @@ def point_request(
     return Request("point", [picture, question], habits.max_tokens, system=system, start_will_do=True)
 
 
+def first_place(pattern: re.Pattern[str], reply: str) -> list[float] | None:
+    """Outside the reply's thinking, as it is written."""
+    found = pattern.search(reply.rpartition("</think>")[2].partition("<think>")[0])
+    return [float(number) for number in found.groups() if number] if found else None
+
+
 def read_point(profile: Profile, reply: str, frame: tuple[int, int]) -> tuple[float, float] | None:
     """The reply's first place, or its centre, on axes of 0 to 1. It may lie outside the image."""
     habits = _HABITS[profile]
-    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
-    found = habits.place.search(answer)
-    if not found:
-        return None
-    place = [float(number) for number in found.groups() if number]
-    if set(place) == {-1} or place == [0, 0, 0, 0]:  # how these models say that it is not there
+    place = first_place(habits.place, reply)
+    if not place or set(place) == {-1} or place == [0, 0, 0, 0]:  # how these models say that it is not there
         return None
     width, height = habits.scale or frame
     return (place[0] + place[-2]) / 2 / width, (place[1] + place[-1]) / 2 / height
