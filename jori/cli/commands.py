@@ -88,6 +88,11 @@ def show(
     output, manifest = _open(output)
     if record is None:
         return print_json(manifest.model_dump()) if as_json else print_version(output, manifest)
+    if manifest.evaluation:
+        from jori.cli.terminal import print_replies
+        from jori.tasks.evaluation.version import find_replies
+
+        return (print_json if as_json else print_replies)(find_replies(output, manifest, record))
     _refuse_model(output, manifest, "records to show")
 
     from jori.cli.records import print_record
@@ -172,6 +177,11 @@ def _open(output: str) -> tuple[str, "Manifest"]:
 
 
 def _refuse_model(output: str, manifest: "Manifest", wanted: str) -> None:
+    if manifest.evaluation:
+        raise UserError(
+            f"{output} holds an evaluation, and no {wanted}. Its tables `scores` and `replies` are Parquet files "
+            f"under {output}/versions/{manifest.version}."
+        )
     if manifest.training:
         raise UserError(
             f"{output} holds a trained model, and no {wanted}. The model is the folder "

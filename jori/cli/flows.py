@@ -88,6 +88,17 @@ FLOWS = {
         forecast=None,
         launch="jori.cli.launch_training:launch",
     ),
+    "evaluate": Flow(
+        "jori.schemas.evaluate:EvaluateSettings",
+        "jori.tasks.evaluation.version:check_input",
+        "jori.tasks.evaluation.version:warm_up",
+        "jori.flows.evaluate:evaluate",
+        rules=None,
+        forecast=None,
+        find="jori.tasks.evaluation.sources:find_benchmarks",
+        prompts="jori.tasks.evaluation.setup:PROMPTS",
+        launch="jori.cli.launch_evaluation:launch",
+    ),
 }
 
 

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from jori.schemas.manifest import Manifest, Stage, Training, Usage
+from jori.schemas.manifest import Evaluation, Manifest, Stage, Training, Usage
 
 if TYPE_CHECKING:
     from jori.tasks.garbage import Sweep
@@ -67,16 +67,45 @@ def _print_training(output: str, manifest: Manifest, training: Training) -> None
     )
     if skipped := manifest.stages[0].reasons:
         print(f"Skipped samples: {', '.join(f'{reason} {count:,}' for reason, count in skipped.items())}.")
-    held_out = training.held_out_loss and "; the held-out loss went from {:.4f} to {:.4f}".format(
-        *training.held_out_loss
-    )
-    print(f"The last step's loss was {training.loss:.4f}{held_out or ''}.")
+    held_out = (f"; the held-out {name} went from {a:.4f} to {b:.4f}" for name, (a, b) in training.held_out.items())
+    print(f"The last step's loss was {training.loss:.4f}{''.join(held_out)}.")
     for what, path in (("Model", training.model), ("TensorBoard", training.tensorboard), ("Report", manifest.report)):
         if path:
             print(f"{what}: {output}/{path}")
 
 
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)  # a terminal would obey these
+
+
+def _print_evaluation(output: str, manifest: Manifest, evaluation: Evaluation) -> None:
+    scores = table("benchmark", "group", "metric", " value", " 95% interval", " items")
+    for one in evaluation.scores:
+        if one.group == "all" or one.metric != "unparsed":
+            names = map(_printable, (one.benchmark, one.group, one.metric))
+            scores.add_row(*names, f"{one.value:.3f}", one.interval, f"{one.items:,}")
+    out.print(scores)
+    print(
+        f"\nScored {evaluation.model} on {_total(manifest.stages)} in version {manifest.version}; "
+        f"made {manifest.work.model_calls:,} model calls."
+    )
+    if unparsed := manifest.stages[0].reasons:
+        print(f"Counted as wrong: {', '.join(f'{reason} {count:,}' for reason, count in unparsed.items())}.")
+    print(*evaluation.notes, f"Report: {output}/{manifest.report}", sep="\n")
+
+
+def print_replies(rows: Sequence[dict[str, Any]]) -> None:
+    for row in rows:
+        scores = ", ".join(f"{one['metric']} {one['sum']:g}/{one['weight']:g}" for one in row["scores"])
+        for name, value in (row | {"scores": scores, "groups": ", ".join(row["groups"])}).items():
+            if value not in (None, ""):
+                print(f"{name}: {_printable(str(value))}")
+        print()
+
+
 def print_version(output: str, manifest: Manifest) -> None:
+    if manifest.evaluation:
+        return _print_evaluation(output, manifest, manifest.evaluation)
     if manifest.training:
         return _print_training(output, manifest, manifest.training)
     funnel = table("stage", " in", " rejected", "mostly for")

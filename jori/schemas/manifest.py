@@ -86,7 +86,37 @@ class Training(BaseModel):
     tokens: int
     loss: float | None  # of the last step
     held_out_loss: tuple[float, float] | None  # before and after the last stage
+    held_out_margin: tuple[float, float] | None = None
+    held_out_reward: tuple[float, float] | None = None
     tensorboard: str | None
+
+    @property
+    def held_out(self) -> dict[str, tuple[float, float]]:
+        changes = {"loss": self.held_out_loss, "margin": self.held_out_margin, "reward": self.held_out_reward}
+        return {name: change for name, change in changes.items() if change}
+
+
+class Score(BaseModel):
+    benchmark: str
+    group: str
+    metric: str
+    value: float
+    low: float | None
+    high: float | None
+    items: int
+
+    @property
+    def interval(self) -> str:
+        return "" if self.low is None else f"{self.low:.3f} to {self.high:.3f}"
+
+
+class Evaluation(BaseModel):
+    """What the evaluate flow scored, and its table `scores`."""
+
+    model: str
+    revision: str | None
+    scores: list[Score]
+    notes: list[str]
 
 
 class Manifest(BaseModel):
@@ -105,6 +135,7 @@ class Manifest(BaseModel):
     estimate: Estimate | None = None
     gates: list[Scoring] = []
     training: Training | None = None
+    evaluation: Evaluation | None = None
 
     @property
     def is_trial(self) -> bool:

@@ -132,7 +132,8 @@ class EmbeddedModel:
             pictures["images"] = [images]
             if self._tiles_on_cpu():
                 tile = self._image_processor.max_image_size["longest_edge"]
-                pictures["size"] = {"longest_edge": _longest_edge(images, tile)}
+                trained_at = self._image_processor.size["longest_edge"]
+                pictures["size"] = {"longest_edge": min(_longest_edge(images, tile), trained_at)}
         inputs = self._processor(text=[prompt], add_special_tokens=False, return_tensors="pt", **pictures)
         if (length := inputs["input_ids"].shape[1]) >= self._context:
             raise ValueError(

@@ -1,0 +1,36 @@
+from prefect import flow
+
+from jori.flows.skeleton import announce, curation, step
+from jori.infra import versions
+from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.manifest import Manifest
+from jori.tasks.evaluation.asking import ask_all
+from jori.tasks.evaluation.loss import measure_losses
+from jori.tasks.evaluation.model import begin_sitting, end_sitting
+from jori.tasks.evaluation.sources import find_benchmarks
+from jori.tasks.evaluation.version import evaluation_version, read_benchmarks, score_replies, seal_evaluation
+from jori.tasks.publish import commit
+from jori.tasks.run import Run
+
+
+@flow(name="evaluate", persist_result=False)
+def evaluate(source: str, output: str, settings: EvaluateSettings) -> Manifest:
+    """Score a checkpoint, a model name or a server on benchmark files."""
+    with curation("evaluate", source, output, settings, find_benchmarks) as run:
+        return announce(run.output, make_version(run))
+
+
+def make_version(run: Run[EvaluateSettings]) -> Manifest:
+    setup, items = step(read_benchmarks, run)
+    sitting = begin_sitting(run.output, setup.model, run.settings.limit)
+    version = evaluation_version(run, setup, items, sitting)
+    if manifest := versions.finished(run.output, version):
+        run.warnings = list(manifest.warnings)  # the overlap is still there
+    else:
+        losses = step(measure_losses, run, setup)
+        answers, bill = step(ask_all, run, setup, items, sitting)
+        replies = step(score_replies, run, setup, items, answers)
+        manifest = step(seal_evaluation, run, setup, version, items, replies + losses, bill)
+    manifest = step(commit, run, manifest)
+    end_sitting(run.output, setup.model, run.settings.limit)
+    return manifest

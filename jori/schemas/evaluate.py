@@ -1,0 +1,94 @@
+"""Settings of the evaluate flow."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from jori.schemas.base import Settings
+from jori.schemas.gui import Profile
+from jori.schemas.models import ModelFlowSettings, Models, Role
+
+Layout = Literal[
+    "pdf",
+    "twins",
+    "loss",
+    "mmlongbench-doc",
+    "slidevqa",
+    "choice",
+    "mmmu",
+    "muirbench",
+    "screenspot-v2",
+    "screenspot-pro",
+    "osworld-g",
+    "mmbench-gui",
+    "ui-vision",
+    "ui-vision-layout",
+]
+
+
+class Benchmark(Settings):
+    """One source to score."""
+
+    source: str = Field(description="A file, folder or glob, or a jori OUTPUT; local or s3://.")
+    name: str | None = Field(None, min_length=1, description="Its name in the scores; null names it by its layout.")
+    layout: Layout | None = Field(None, description="How to read it; null goes by its fields.")
+    image_root: str | None = Field(None, description="The folder of its images or PDFs; null looks beside its files.")
+
+
+class PointingSettings(Settings):
+    """How a model that jori did not train gives places on a screen."""
+
+    coordinates: Literal["qwen3-vl", "qwen2.5-vl", "0-1"] | None = Field(
+        None, description="Thousandths, pixels of the resized image, or fractions; null goes by the model."
+    )
+    profile: Profile | None = Field(None, description="In place of coordinates: ask as the gui flow asks a verifier.")
+
+
+class PageSettings(Settings):
+    """Benchmarks of whole documents."""
+
+    longest_side: int = Field(1600, ge=256, le=4096, description="Pixels along the longer side of a PDF's page.")
+    most: int | None = Field(None, ge=1, description="Show only this many of a PDF's first pages; null shows all.")
+    unreviewed: bool = Field(False, description="For jori's PDF benchmark: also score the items that await review.")
+
+
+class LossSettings(Settings):
+    """The rows that the metric `loss` is taken on."""
+
+    share: float | None = Field(None, gt=0, le=1, description="Share that is held out; null is the checkpoint's own.")
+    seed: int | None = Field(None, ge=0, lt=2**63, description="Seed of the split; null is the checkpoint's own.")
+    rows: int = Field(1000, ge=1, description="Most rows to measure.")
+
+
+class EvaluateModels(Models):
+    """`default` is the model to score. `extractor`, if set, takes short answers from its MMLongBench-Doc replies."""
+
+    extractor: Role = Role()
+
+
+class EvaluateSettings(ModelFlowSettings):
+    """Scores a checkpoint, a model name or a server on benchmark files."""
+
+    limit: int | None = Field(None, ge=1, description="Score a seeded sample of this many items of each benchmark.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seed of that sample, and of the bootstrap.")
+    layout: Layout | None = Field(None, description="How to read --source; null goes by its fields.")
+    image_root: str | None = Field(None, description="The folder of --source's images or PDFs; null looks beside it.")
+    benchmarks: list[Benchmark] = Field(
+        [], description="Further sources, each with source and optionally name, layout and image_root."
+    )
+    max_tokens: int | None = Field(
+        None, ge=1, le=1_000_000, description="Most tokens of a reply; null is 1,024, or fewer for a place on a screen."
+    )
+    score_cut_off: bool = Field(
+        False, description="Read a reply that max_tokens cut off, instead of counting it wrong."
+    )
+    max_pixels: int | None = Field(
+        None, ge=3136, description="Shrink larger images to this area; null leaves it to the model's own limit."
+    )
+    trained_on: list[str] = Field(
+        [], description="OUTPUTs or conversation files to search for overlap, besides those that a checkpoint names."
+    )
+    gui: PointingSettings = PointingSettings()
+    pages: PageSettings = PageSettings()
+    held_out: LossSettings = LossSettings()
+    models: EvaluateModels = EvaluateModels()

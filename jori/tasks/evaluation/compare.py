@@ -1,0 +1,122 @@
+"""Scores with 95% intervals, from `replies` tables: of one run, of several seeds, and against another set of runs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from jori.infra import storage, versions
+from jori.infra.errors import UserError
+
+_DRAWS, _CELLS_AT_ONCE = 2000, 4_000_000
+_Z_SQUARED = 1.96**2
+_RANGES = {"gap": (-1.0, 1.0), "loss": (0.0, np.inf)}
+_COLUMNS = ["benchmark", "id", "subject", "groups", "scores"]
+
+
+def compare(runs: Sequence[str], against: Sequence[str]) -> list[dict[str, Any]]:
+    """Each is a list of evaluate OUTPUTs on the same benchmarks, one a training seed. `against` may be empty."""
+    return estimate(list(map(_replies, runs)), list(map(_replies, against)), 0)
+
+
+def _replies(output: str) -> pa.Table:
+    manifest = versions.current(output := storage.absolute(output))
+    if manifest.flow != "evaluate":
+        raise UserError(f"{output} is the output of `{manifest.flow}`, not of `evaluate`.")
+    files = (pa.BufferReader(storage.read(f"{output}/{name}")) for name in manifest.tables["replies"].files)
+    return pa.concat_tables(pq.read_table(file, columns=_COLUMNS) for file in files)
+
+
+def estimate(runs: Sequence[pa.Table], against: Sequence[pa.Table], seed: int) -> list[dict[str, Any]]:
+    rows = []
+    for benchmark in pc.unique(runs[0]["benchmark"]).to_pylist():
+        whole = (table.select(_COLUMNS) for table in (*runs, *against))
+        tables = [table.filter(pc.field("benchmark") == benchmark).sort_by("id") for table in whole]
+        if not all(table["id"].equals(tables[0]["id"]) for table in tables):
+            raise UserError(f"The evaluations did not score the same items of {benchmark}, so they cannot be paired.")
+        metrics, terms = _terms(tables)
+        subjects = tables[0]["subject"].combine_chunks().dictionary_encode().indices.to_numpy()
+        for group, places in _groups(tables[0]):
+            found = _estimate_group(metrics, terms[places], subjects[places], len(runs), np.random.default_rng(seed))
+            rows += [{"benchmark": benchmark, "group": group, **row} for row in found]
+    return rows
+
+
+def _terms(tables: Sequence[pa.Table]) -> tuple[list[str], np.ndarray]:
+    """Items × runs × metrics × (sum, weight)."""
+    lists = [table["scores"].combine_chunks() for table in tables]
+    named = dict.fromkeys(name for own in lists for name in pc.unique(own.flatten().field("metric")).to_pylist())
+    metrics = sorted(named, key=lambda name: (name == "unparsed", name == "unanswerable"))
+    terms = np.zeros((len(tables[0]), len(tables), len(metrics), 2))
+    for run, own in enumerate(lists):
+        flat, items = own.flatten(), pc.list_parent_indices(own).to_numpy()
+        columns = pc.index_in(flat.field("metric"), pa.array(metrics)).to_numpy()
+        terms[items, run, columns] = np.stack([flat.field(name).to_numpy() for name in ("sum", "weight")], 1)
+    return metrics, terms
+
+
+def _groups(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
+    yield "all", np.arange(len(table))
+    lists = table["groups"].combine_chunks()
+    members = pa.table({"group": lists.flatten(), "item": pc.list_parent_indices(lists)})
+    grouped = members.group_by("group", use_threads=False).aggregate([("item", "list")]).sort_by("group")
+    for group, items in zip(grouped["group"].to_pylist(), grouped["item_list"], strict=True):
+        yield group, items.values.to_numpy()
+
+
+def _resampled(totals: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The sums of bootstrap samples of its rows. Equal rows are drawn as one, and right or wrong makes few kinds."""
+    kinds, counts = np.unique(totals.reshape(len(totals), -1), axis=0, return_counts=True)
+    blocks = np.array_split(np.arange(_DRAWS), -(-_DRAWS * len(kinds) // _CELLS_AT_ONCE))
+    sums = [rng.multinomial(len(totals), counts / len(totals), len(block)) @ kinds for block in blocks]
+    return np.concatenate(sums).reshape(_DRAWS, *totals.shape[1:])
+
+
+def _over_seeds(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """From samples × runs to each sample's mean over a resample of the runs."""
+    return np.take_along_axis(values, rng.integers(values.shape[1], size=values.shape), 1).mean(1)
+
+
+def _estimate_group(
+    metrics: list[str], terms: np.ndarray, subjects: np.ndarray, runs: int, rng: np.random.Generator
+) -> Iterator[dict[str, Any]]:
+    _, subjects = np.unique(subjects, return_inverse=True)
+    totals = np.zeros((subjects.max() + 1, *terms.shape[1:]))
+    np.add.at(totals, subjects, terms)
+    sums = np.concatenate([totals.sum(0)[None], _resampled(totals, rng)])  # the first is the data itself
+    with np.errstate(invalid="ignore"):  # a sample may lack every item of a metric
+        ratios = dict(zip(metrics, np.moveaxis(sums[..., 0] / sums[..., 1], 2, 0), strict=True))
+    items, counts = (dict(zip(metrics, own[..., 1].any(1).sum(0).tolist(), strict=True)) for own in (terms, totals))
+    if {"answerable", "unanswerable"} <= ratios.keys():
+        ratios["gap"] = ratios["answerable"] - ratios["unanswerable"]
+        items["gap"] = items["answerable"] + items["unanswerable"]
+        counts["gap"] = min(counts["answerable"], counts["unanswerable"])
+    for metric in sorted(ratios, key=lambda name: name == "unparsed"):
+        values, (least, most) = ratios[metric], _RANGES.get(metric, (0.0, 1.0))
+        own, other = values[:, :runs], values[:, runs:]
+        if np.isnan(own[0]).any():
+            continue
+        value, drawn = float(own[0].mean()), _over_seeds(own[1:], rng)
+        low, high = _interval(metric, value, drawn, counts[metric], least, most)
+        row = {"metric": metric, "value": value, "low": low, "high": high, "items": items[metric]}
+        row["spread"] = float(own[0].std(ddof=1)) if runs > 1 else None
+        paired: tuple[float | None, ...] = None, None, None
+        if other.size and not np.isnan(other[0]).any():
+            difference, drawn = value - float(other[0].mean()), drawn - _over_seeds(other[1:], rng)
+            paired = difference, *_interval(metric, difference, drawn, counts[metric], least - most, most - least)
+        yield row | dict(zip(("difference", "difference_low", "difference_high"), paired, strict=True))
+
+
+def _interval(
+    metric: str, value: float, drawn: np.ndarray, subjects: int, least: float, most: float
+) -> tuple[float | None, float | None]:
+    """A bootstrap never draws an outcome that it has not seen. So it reaches at least as far as Wilson's interval
+    does from n out of n. A loss has no such bound, and of a single subject no interval."""
+    if metric == "loss" and subjects < 2:
+        return None, None
+    low, high = np.nanquantile(drawn, [0.025, 0.975])
+    reach = 0 if metric == "loss" else _Z_SQUARED / (subjects + _Z_SQUARED)
+    return float(max(min(value - reach, low), least)), float(min(max(value + reach, high), most))

@@ -1,0 +1,78 @@
+"""One question of a benchmark, whatever layout it was read from."""
+
+import ast
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jori.infra.storage import File
+from jori.tasks.interleaved.documents import normalised
+from jori.tasks.multi_image.samples import Choices
+from jori.tasks.readers.records import BadRow
+
+Fields = dict[str, Any]
+
+
+class Target(NamedTuple):
+    shape: str  # box (two corners), polygon or refusal
+    numbers: Sequence[float]
+    size: Sequence[float] | None  # what the numbers count to; None is the image's own pixels
+
+
+class Shown(NamedTuple):
+    """An image file, or a page of a PDF."""
+
+    file: File
+    hash: str
+    width: int = 0
+    height: int = 0
+    page: int | None = None
+
+
+class Item(NamedTuple):
+    kind: str  # how it is asked and scored
+    question: str  # without its options
+    text: str  # what the model reads, with a mark for each image; empty if that depends on the model or the pages
+    references: Sequence[str | bytes]  # its images or its PDF, as the row gives them
+    answers: Sequence[str] = ()
+    choices: Choices | None = None
+    target: Target | None = None
+    system: str | None = None
+    answer_format: str = ""
+    answerable: bool | None = None  # only in benchmarks of twins
+    counterpart: str | None = None
+    document: str | None = None
+    groups: Sequence[str] = ()
+    id: str = ""
+    # The rest is filled in as it is read.
+    layout: str = ""
+    benchmark: str = ""
+    subject: str = ""
+    source_file: str = ""
+    source_row: int = 0
+    files: Sequence[File] = ()
+    shown: Sequence[Shown] = ()
+
+
+def text_field(fields: Fields, name: str) -> str:
+    value = fields.get(name)
+    if not isinstance(value, str | int | float) or not (text := normalised(str(value)).strip()):
+        raise BadRow("no_text", f"It has no text in `{name}`.")
+    return text
+
+
+def groups_of(**values: Any) -> list[str]:
+    """A value may be a list, or missing."""
+    listed = {name: value if isinstance(value, list) else [value] for name, value in values.items()}
+    return list(dict.fromkeys(f"{name}={one}" for name, own in listed.items() for one in own if one not in (None, "")))
+
+
+def as_list(value: Any) -> list[Any]:
+    """Several benchmarks keep a list as Python's text for it. Anything else is a list of one."""
+    if isinstance(value, str) and value.startswith("["):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
+                value = ast.literal_eval(value)
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return [value]
+    return value if isinstance(value, list) else [value]

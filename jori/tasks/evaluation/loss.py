@@ -1,0 +1,43 @@
+"""The metric `loss`, on the held-out rows of a flow's OUTPUT."""
+
+from collections import Counter
+from contextlib import closing
+from typing import Any
+
+from jori.infra.errors import UserError
+from jori.infra.gates import run_loop
+from jori.schemas.evaluate import EvaluateSettings
+from jori.tasks.evaluation.reading import unique
+from jori.tasks.evaluation.scoring import listed
+from jori.tasks.evaluation.setup import Setup
+from jori.tasks.run import Run
+
+_MEASURER = "jori.tasks.training.held_out_loss:HeldOutLoss"
+
+
+def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, Any]]:
+    """Rows of `replies`."""
+    if not setup.suite.losses:
+        return []
+    model, split, rows = setup.model, run.settings.held_out, []
+    most = min(split.rows, run.settings.limit or split.rows)
+    with closing(run.runner.host(_MEASURER, model.name, None if model.is_folder else model.role.revision)) as host:
+        for name, one in setup.suite.losses.items():
+            measured = run_loop(host.call("measure", one.given.source, split.share, split.seed, most))
+            if not any(row["tokens"] for row in measured):
+                raise UserError(f"No row of {one.given.source} is held out. Raise held_out.share; 1 takes them all.")
+            taken = Counter[str]()
+            rows += [
+                {
+                    "benchmark": name,
+                    "id": unique(row["id"], taken),
+                    "subject": str(row["subject"]),
+                    "groups": [],
+                    "parsed": True,
+                    "score": row["loss"] / row["tokens"],
+                    "scores": listed({"loss": (row["loss"], row["tokens"])}),
+                }
+                for row in measured
+                if row["tokens"]
+            ]
+    return rows

@@ -1,0 +1,155 @@
+"""The rows of benchmarks that are answered in words or by an option."""
+
+import re
+import string
+from contextlib import suppress
+from typing import Any
+
+from jori.schemas.conversations import IMAGE_MARK
+from jori.tasks.evaluation.answers import read_option
+from jori.tasks.evaluation.items import Fields, Item, as_list, groups_of, text_field
+from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE
+from jori.tasks.interleaved.layouts import read_picture
+from jori.tasks.multi_image.layouts import read_sample
+from jori.tasks.multi_image.marks import place_images
+from jori.tasks.multi_image.options import Kind, read_menu
+from jori.tasks.multi_image.prose import read_turn
+from jori.tasks.multi_image.samples import ALPHABETS, Choices, Turn
+from jori.tasks.readers.records import BadRow
+
+_FORMATS = ("Int", "Float", "Str", "List", "None")
+_MMMU_ID = re.compile(r"(?:validation|test|dev)_(.+)_\d+")
+
+
+def _numbered(fields: Fields, prefix: str) -> dict[int, Any]:
+    found = ((re.fullmatch(rf"{prefix}_(\d{{1,3}})", name), value) for name, value in fields.items() if value)
+    return dict(sorted((int(column[1]), value) for column, value in found if column))
+
+
+def _is_none(turn: Turn, choices: Choices) -> bool:
+    menu = read_menu(turn.stem, choices, turn.stem.count(IMAGE_MARK), False)
+    return menu.options[choices.right].kind is Kind.NONE
+
+
+def choice(fields: Fields, file: str) -> Item:
+    if fields.get("options") is None and fields.get("choices") is None:  # a column an option
+        fields = fields | {
+            "options": {one: fields[one] for one in string.ascii_uppercase if fields.get(one) is not None}
+        }
+    if type(fields.get("answer")) is int:
+        raise BadRow("bad_answer", "Its answer is a number, which could count from 0 or 1. Give the option's letter.")
+    sample, images = read_sample(fields)
+    turn = sample.turns[0]
+    if turn.choices is None:
+        raise BadRow("bad_options", "It has no options with one right answer.")
+    groups = groups_of(category=fields.get("category"), subject=fields.get("subject"), task=fields.get("task"))
+    return Item(
+        "choice",
+        turn.stem,
+        turn.question,
+        [image.source for image in images],
+        choices=turn.choices,
+        counterpart=sample.counterpart,
+        answerable=sample.answerable,
+        groups=groups,
+    )
+
+
+def muirbench(fields: Fields, file: str) -> Item:
+    item = choice(fields, file)
+    if item.answerable is None and item.choices:
+        return item._replace(answerable=not _is_none(Turn(item.question, ""), item.choices))
+    return item
+
+
+def mmmu(fields: Fields, file: str) -> Item:
+    """As in the official code, an image that the text does not name is not shown."""
+    named = set(map(int, re.findall(r"<image (\d{1,3})>", f"{fields.get('question')} {fields.get('options')}")))
+    images = {number: image for number, image in _numbered(fields, "image").items() if number in named or not named}
+    in_id = _MMMU_ID.fullmatch(str(fields.get("id")))
+    subject = fields.get("subject") or (in_id and in_id[1])
+    if fields.get("question_type") == "open":
+        (question,), _, shown = place_images([text_field(fields, "question")], [], images, False)
+        answers = list(map(str, as_list(text_field(fields, "answer"))))
+        references = [read_picture(image).source for image in shown]
+        return Item("open", question, question, references, answers, groups=groups_of(subject=subject))
+    unnamed = {f"image_{number}": None for number in _numbered(fields, "image").keys() - images.keys()}
+    # MMMU-Pro's vision setting has the question in the picture.
+    return choice(fields | unnamed | {"question": fields.get("question") or IMAGE_MARK, "subject": subject}, file)
+
+
+def twins(fields: Fields, file: str) -> Item:
+    """A row of the multi-image flow, asked as it is trained. Of several turns, the one that its twin asks."""
+    said = [message["content"] for message in fields["messages"] if message["role"] != "system"]
+    place = 2 * (fields["turn"] - 1) if fields["turn"] and 2 * fields["turn"] <= len(said) else 0
+    text = f"{IMAGE_MARK}\n" * "".join(said[:place]).count(IMAGE_MARK) + said[place]
+    answer, turn, answerable = said[place + 1], _with_options(text), fields["answerable"]
+    choices = None
+    if turn.choices:
+        right = read_option(answer, turn.choices)
+        choices = turn.choices._replace(right=-1 if right is None else right)  # -1: only a refusal is right
+        if answerable is None:
+            answerable = right is not None and not _is_none(turn, choices)
+        elif answerable and right is None:
+            choices = None
+    return Item(
+        "twin",
+        turn.stem,
+        text,
+        fields["images"][: text.count(IMAGE_MARK)],
+        [answer],
+        choices,
+        system=next((one["content"] for one in fields["messages"] if one["role"] == "system"), None),
+        answerable=answerable is not False,
+        counterpart=fields["counterpart"],
+        groups=groups_of(method=fields["method"], language=fields["language"]),
+    )
+
+
+def _with_options(question: str) -> Turn:
+    """A refusal picks no option, so they are found by way of an answer that would."""
+    for alphabet in ALPHABETS:
+        with suppress(BadRow):
+            if (turn := read_turn(question, alphabet[0])).choices:
+                return turn
+    return Turn(question, "")
+
+
+def pdf(fields: Fields, file: str) -> Item:
+    return Item(
+        "short",
+        fields["question"],
+        fields["messages"][0]["content"],
+        fields["images"],
+        [fields["answer"]],
+        document=fields["document"],
+        groups=groups_of(type=fields["type"], kind=fields["kind"]),
+    )
+
+
+def mmlongbench_doc(fields: Fields, file: str) -> Item:
+    answer = str(fields["answer"]) if isinstance(fields.get("answer"), list) else text_field(fields, "answer")
+    if (format := str(fields.get("answer_format"))) not in _FORMATS:
+        raise BadRow("bad_answer", f"`answer_format` is none of {', '.join(_FORMATS)}.")
+    pages, document = as_list(fields.get("evidence_pages")), text_field(fields, "doc_id")
+    evidence = ["single-page"] if len(pages) == 1 else ["cross-page"] * (answer != NOT_ANSWERABLE)
+    groups = groups_of(
+        evidence=evidence + ["unanswerable"] * (answer == NOT_ANSWERABLE),
+        source=as_list(fields.get("evidence_sources")),
+        type=fields.get("doc_type"),
+    )
+    question = text_field(fields, "question")
+    return Item("document", question, "", [document], [answer], answer_format=format, document=document, groups=groups)
+
+
+def slidevqa(fields: Fields, file: str) -> Item:
+    deck = text_field(fields, "deck_name")
+    downloaded = [f"{deck}/{str(url).partition('?')[0].rpartition('/')[2]}" for url in fields.get("image_urls") or ()]
+    slides = list(_numbered(fields, "page").values()) or as_list(fields.get("images") or downloaded)
+    if not slides:
+        raise BadRow("no_images", "It has no slides in `page_1` and so on, `images` or `image_urls`.")
+    references = [read_picture(slide).source for slide in slides]
+    pages = fields.get("evidence_pages")
+    groups = groups_of(evidence=pages and ("single-page" if len(as_list(pages)) == 1 else "cross-page"))
+    question, answer = text_field(fields, "question"), text_field(fields, "answer")
+    return Item("slides", question, "", references, [answer], document=deck, groups=groups)

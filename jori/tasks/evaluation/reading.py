@@ -1,0 +1,175 @@
+"""Reads every item and finds its images. One bad row refuses its benchmark, since a score must be of all of it."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import xxhash
+
+from jori.infra import storage
+from jori.infra.errors import UserError
+from jori.infra.hashing import fingerprint
+from jori.infra.runner import Runner
+from jori.infra.storage import File
+from jori.schemas.evaluate import EvaluateSettings
+from jori.tasks.evaluation.items import Fields, Item
+from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
+from jori.tasks.evaluation.sources import Input
+from jori.tasks.images.find import locate_files, look_at
+from jori.tasks.images.roots import best_root
+from jori.tasks.interleaved.layouts import as_id
+from jori.tasks.readers.formats import read_chunks
+from jori.tasks.readers.records import BadRow, Part
+
+_CHUNK_BYTES = 32 << 20
+_IMAGE_FOLDERS = ("", "/images", "/documents", "/screenspotv2_image", "/offline_images")
+# Each file of these is a benchmark of its own: OSWorld-G comes with plain and with refined instructions.
+_NAMED_BY_FILE = ("choice", "osworld-g")
+_FILE_ENDING = re.compile(r"(-\d+-of-\d+(-\w+)?)?\.(jsonl?|ndjson|parquet|pq)(\.\w+)?$", re.IGNORECASE)
+
+
+class Suite(NamedTuple):
+    items: list[Item]
+    losses: dict[str, Input]  # by name
+    warnings: list[str]
+
+
+def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettings, store: str | None) -> Suite:
+    """Images that the rows hold are written under `store`. Without one they are only checked."""
+    suite, taken = Suite([], {}, []), Counter[str]()
+    for one in inputs:
+        if one.given.layout == "loss":
+            suite.losses[unique(one.given.name or "loss", taken)] = one
+            continue
+        parts, bare = one.found.parts, one._replace(found=one.found._replace(parts=[]))
+        read = runner.map("read", partial(_read_file, bare, store), parts)
+        if not any(read):
+            raise UserError(
+                f"{one.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
+                "or the OUTPUT of a flow."
+            )
+        if unknown := [part.names[0] for part, items in zip(parts, read, strict=True) if not items and not one.version]:
+            suite.warnings.append(f"Left out {len(unknown):,} file(s) that hold no benchmark, such as {unknown[0]}.")
+        by_name = defaultdict(list)
+        for item in itertools.chain(*read):
+            by_name[_name(item)].append(item)
+        for name, items in by_name.items():
+            if one.given.name:
+                name = one.given.name if len(by_name) == 1 else f"{one.given.name}/{name}"
+            suite.items.extend(_sample(_identified(items, unique(name, taken), not one.version), settings))
+    return suite
+
+
+def unique(name: str, taken: Counter[str]) -> str:
+    taken[name] += 1
+    return name if taken[name] == 1 else unique(f"{name}~{taken[name]}", taken)
+
+
+def _name(item: Item) -> str:
+    return _FILE_ENDING.sub("", item.source_file) if item.layout in _NAMED_BY_FILE else item.layout
+
+
+def _rows(part: Part) -> Iterator[tuple[int, Fields | BadRow]]:
+    before = 0
+    for chunk in read_chunks(part, itertools.count(), _CHUNK_BYTES):
+        yield from ((before + record.row, record.fields) for record in chunk.records)
+        before += chunk.span
+
+
+def _read_file(source: Input, store: str | None, part: Part) -> list[Item]:
+    name, path = part.names[0], part.files[0].path
+    layout: str | None = source.given.layout
+    items, problems, held = [], [], dict[bytes, File]()
+    for row, fields in _rows(part):
+        try:
+            if isinstance(fields, BadRow):
+                raise fields
+            if not (layout := layout or recognise(fields)):
+                raise BadRow("unknown_layout", "It has the fields of no benchmark.")
+            if layout == "pdf" and fields["rejected_by"]:
+                continue
+            item = LAYOUTS[layout].read(fields, name)
+            ids = (as_id(fields.get(field)) for field in ("id", "idx", "qa_id", "index") if field in fields)
+            files = [_held(one, store, held) for one in item.references if isinstance(one, bytes)]
+            items.append(
+                item._replace(
+                    id=next(filter(None, ids), f"{name}#{row}"),
+                    layout=layout,
+                    source_file=name,
+                    source_row=row,
+                    references=[one if isinstance(one, str) else b"" for one in item.references],
+                    files=files,
+                )
+            )
+        except BadRow as bad:
+            problems.append((row, bad))
+    if problems and (layout or any(bad.reason != "unknown_layout" for _, bad in problems)):
+        row, first = problems[0]
+        raise UserError(
+            f"{path} has {len(problems):,} row(s) that cannot be read{f' as {layout}' if layout else ''}. "
+            f"Row {row:,}: {first.detail} Mend or remove them, since a score without them is of another benchmark."
+        )
+    return _located(source, path, items)
+
+
+def _held(content: bytes, store: str | None, known: dict[bytes, File]) -> File:
+    if (digest := xxhash.xxh3_128_digest(content)) not in known:
+        look = look_at(content)
+        if look.problem:
+            raise BadRow("bad_image", f"It holds an image that cannot be used ({look.problem}).")
+        known[digest] = File(f"{store}/{look.location}", len(content), "", 0)
+        if store:
+            storage.write(known[digest].path, content, durable=False)
+    return known[digest]
+
+
+def _located(source: Input, path: str, items: list[Item]) -> list[Item]:
+    references = list(dict.fromkeys(one for item in items for one in item.references if isinstance(one, str)))
+    root, given = source.found.root, source.given.image_root
+    if source.version:  # jori wrote these locations itself
+        stats = storage.overlapped(root, lambda one: storage.stat(storage.resolve(root, one)), references)
+        found = {one: file or "missing" for one, file in zip(references, stats, strict=True)}
+    else:
+        folders = [given] if given else [path.rpartition("/")[0], root]
+        root = best_root([one + below for one in folders for below in _IMAGE_FOLDERS], references) or folders[0]
+        found = locate_files(root, references)
+    if lacking := [one for one, file in found.items() if isinstance(file, str)]:
+        how = "lies outside" if found[lacking[0]] == "outside_root" else "is not under"
+        raise UserError(
+            f"{len(lacking):,} of the {len(references):,} images or PDFs of {path} are missing: "
+            f"{lacking[0][:200]!r} {how} {root}.{'' if source.version else ' Set image_root to their folder.'}"
+        )
+    files = {one: file for one, file in found.items() if isinstance(file, File)}
+
+    def with_files(item: Item) -> Item:
+        held = iter(item.files)
+        return item._replace(files=[files[one] if isinstance(one, str) else next(held) for one in item.references])
+
+    return list(map(with_files, items))
+
+
+def _identified(items: list[Item], benchmark: str, by_file: bool) -> list[Item]:
+    taken = Counter[str]()
+    by_file = by_file and len({_FILE_ENDING.sub("", item.source_file) for item in items}) > 1
+    # Only one of two twins may name the other.
+    partners = {item.counterpart: item.id for item in items if item.counterpart}
+    result = []
+    for item in items:
+        id, partner = unique(item.id, taken), item.counterpart or partners.get(item.id)
+        screenshot = item.target and str(item.references[0] or item.files[0].path.rpartition("/")[2])
+        subject = min(item.id, partner) if partner else item.document or screenshot or id
+        groups = [*item.groups, *[f"file={_FILE_ENDING.sub('', item.source_file)}"] * by_file]
+        result.append(item._replace(id=id, benchmark=benchmark, subject=subject, groups=groups, counterpart=partner))
+    return result
+
+
+def _sample(items: list[Item], settings: EvaluateSettings) -> list[Item]:
+    """Twins stay together, so an odd limit may be passed by one."""
+    if settings.limit is None:
+        return items
+    draws = [fingerprint(settings.seed, item.subject if item.counterpart else item.id) for item in items]
+    last = sorted(draws)[: settings.limit][-1]
+    return [item for item, draw in zip(items, draws, strict=True) if draw <= last]

@@ -1,0 +1,98 @@
+"""The steps of an evaluation, from the check of its input to its sealed version."""
+
+import itertools
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from jori.infra.errors import UserError
+from jori.infra.models.client import Bill
+from jori.infra.models.roles import identities
+from jori.infra.runner import InProcess, shares
+from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.evaluate_tables import REPLIES, SCORES
+from jori.schemas.manifest import Evaluation, Manifest, Score, Stage
+from jori.tasks.asking import check_servers, check_servers_for_new_input, usage
+from jori.tasks.evaluation.compare import estimate
+from jori.tasks.evaluation.items import Item
+from jori.tasks.evaluation.overlap import find_overlap
+from jori.tasks.evaluation.pictures import look_at_pictures
+from jori.tasks.evaluation.pointing import Pointer
+from jori.tasks.evaluation.report import write_report
+from jori.tasks.evaluation.scoring import Answered, reply_row
+from jori.tasks.evaluation.setup import Setup, set_up
+from jori.tasks.pieces import places, write_files
+from jori.tasks.prompts import Prompts
+from jori.tasks.publish import new_manifest, seal, version_id
+from jori.tasks.report.rows import rows_with_ids
+from jori.tasks.run import Run
+
+_ITEMS_A_TASK = 5000
+Row = dict[str, Any]
+
+
+def check_input(run: Run[EvaluateSettings]) -> None:
+    model = set_up(run, InProcess(), None).model
+    (check_servers_for_new_input if model.role.revision else check_servers)(run, model.roles)
+
+
+def warm_up() -> None:
+    """A worker imports this module, and with it all that it needs, to call this."""
+
+
+def read_benchmarks(run: Run[EvaluateSettings]) -> tuple[Setup, list[Item]]:
+    setup = set_up(run, run.runner, run.scratch)
+    run.warnings += setup.suite.warnings
+    return setup, look_at_pictures(run.runner, setup.suite.items, run.settings.pages)
+
+
+def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting: str) -> str:
+    images = [[one.hash for one in item.shown] for item in items]
+    losses = {name: one.version for name, one in setup.suite.losses.items()}
+    model = identities(setup.model.roles), setup.model.notes, sitting
+    return version_id(run, model, setup.prompts, images, losses, setup.trained_on)
+
+
+def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], answers: list[Answered]) -> list[Row]:
+    tasks = shares(list(zip(items, answers, strict=True)), lambda _: 1, _ITEMS_A_TASK, run.runner.workers)
+    rows = itertools.chain(*run.runner.map("score", partial(_score, setup.pointer, setup.prompts), tasks))
+    overlap, warnings = find_overlap(run.runner, items, setup.trained_on)
+    run.warnings += warnings
+    return [row | {"overlap": overlap.get(place)} for place, row in enumerate(rows)]
+
+
+def _score(pointer: Pointer | None, prompts: Prompts, pairs: list[tuple[Item, Answered]]) -> list[Row]:
+    return [reply_row(pointer, prompts, *pair) for pair in pairs]
+
+
+def seal_evaluation(
+    run: Run[EvaluateSettings], setup: Setup, version: str, items: list[Item], rows: list[Row], bill: Bill
+) -> Manifest:
+    """`rows` starts with those of `items`."""
+    replies = pa.Table.from_pylist(rows, REPLIES)
+    scores = pa.Table.from_pylist(estimate([replies], [], run.settings.seed), SCORES)
+    tables, files = write_files(places(run, version, ["all"])[0], {"scores": scores, "replies": replies})
+    problems = Counter(row["problem"] for row in rows if not row["parsed"])
+    stage = Stage(
+        name="parse", unit="items", entered=len(rows), rejected=problems.total(), reasons=dict(problems.most_common())
+    )
+    run.work.measured = len(rows)
+    manifest = new_manifest(run, version, [stage], tables)
+    manifest.usage = usage(bill, setup.model.roles)
+    manifest.evaluation = Evaluation(
+        model=setup.model.name,
+        revision=setup.model.role.revision,
+        scores=[Score(**row) for row in scores.to_pylist()],
+        notes=setup.notes,
+    )
+    write_report(run, manifest, items, rows, setup.trained_on)
+    return seal(run, manifest, files=files)
+
+
+def find_replies(output: str, manifest: Manifest, id: str) -> list[Row]:
+    """Several benchmarks may use one id."""
+    if rows := [row for name in manifest.tables["replies"].files for row in rows_with_ids(f"{output}/{name}", [id])]:
+        return rows
+    raise UserError(f"Version {manifest.version} of {output} has no item with the id {id!r}.")
