@@ -1,4 +1,5 @@
 import json
+import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +22,7 @@ from tests.helpers import photo, read_table, write_jsonl
 from tests.model_server import ModelServer, error, reply
 from tests.multi_image_runs import mixed_rows, quiz, run_twins, said, write_source
 from tests.pdf_runs import pages_shown, run_pdf, script, write_pdfs
+from tests.tiny_models import tiny_model
 
 NONE = "None of the choices provided"
 
@@ -297,3 +299,16 @@ def test_the_small_model_is_scored_by_name_and_not_asked_twice(tmp_path, small_v
     assert [run.work.model_calls for run in runs] == [2, 0]
     assert versions.current(str(out)).version == runs[0].version
     assert all(row["parsed"] for row in read_table(out, "replies"))
+
+
+def test_a_folder_gives_its_loss_and_is_known_by_its_files(tmp_path):
+    made, model, out = tmp_path / "twins", tmp_path / "model", tmp_path / "out"
+    run_twins(write_source(tmp_path / "in", mixed_rows(4)), made)
+    tiny_model(model, "qwen3_vl")
+    settings = f"models.default.name={model}", "layout=loss", "held_out.share=1", "held_out.rows=3"
+    first, again = (evaluate(made, out, *settings) for _ in range(2))
+    vocabulary = json.loads((model / "config.json").read_text())["text_config"]["vocab_size"]
+    assert scores(out)["loss", "loss"] == pytest.approx(math.log(vocabulary), rel=0.25)  # random weights
+    assert (first.tables["replies"].rows, again.version, again.work.measured) == (3, first.version, 0)
+    (model / "jori.json").write_text("{}")
+    assert evaluate(made, out, *settings).version != first.version

@@ -16,7 +16,7 @@ from jori.infra.storage import File
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.train import TrainSettings
 from jori.tasks.evaluation.answers import words
-from jori.tasks.evaluation.items import Item
+from jori.tasks.evaluation.items import Item, as_list
 from jori.tasks.evaluation.model import Model, read_notes
 from jori.tasks.images.find import locate_files
 from jori.tasks.training.data.files import Dataset, all_rows, files_of
@@ -105,10 +105,9 @@ def _matches(wanted: _Wanted, hash_of: Callable[[str], str | None], row: dict[st
     try:
         turns, images = users_conversation(row)
         asked = [" ".join(filter(None, turn.parts)) for turn in turns if turn.role == "user"]
-    except Unfit:  # an interleaved document, or a pair of preferences
-        listed = row.get("images")
-        images = [one for one in listed if isinstance(one, str)] if isinstance(listed, list) else []
-        asked = [text for text in [*(row.get("texts") or ()), row.get("question")] if isinstance(text, str)]
+    except Unfit:  # an interleaved document, a pair of preferences or a prompt alone
+        images = [one for one in as_list(row.get("images") or row.get("image")) if isinstance(one, str)]
+        asked = list(_texts(row))
     keys = [xxhash.xxh3_128_hexdigest(one) if isinstance(one, bytes) else hash_of(one) for one in images]
     keys += [_document_key(str(row["document"]))] if row.get("document") else []
     sharing = {place for key in keys for place in wanted.places.get(key or "", ())}
@@ -119,6 +118,14 @@ def _matches(wanted: _Wanted, hash_of: Callable[[str], str | None], row: dict[st
             yield place, "question"
         elif place in sharing:
             yield place, "image"
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
 
 
 def _image_hash(dataset: Dataset, sizes: set[int], image: str) -> str | None:
