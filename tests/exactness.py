@@ -3,6 +3,7 @@
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from torch.distributed.tensor import DTensor
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
+from jori.tasks.training.methods.dpo import prefer
+from jori.tasks.training.methods.policy import Rollout, reinforce
 from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
-from jori.tasks.training.step import clip_gradients, load, measure
+from jori.tasks.training.step import Measured, clip_gradients, load, measure
 
 IMAGE, START, END = 90, 91, 92
 # Query and key-value heads: some that four ranks divide, fewer shared ones than ranks, and counts that nothing divides.
@@ -24,6 +27,11 @@ CASES = {
     "full": ("qwen2_5_vl", {"recompute": "full", "average": "sample"}),
     "frozen": ("idefics3", {"recompute": "lean", "freeze": ["vision"]}),
     "lora": ("qwen3_vl", {"recompute": "lean", "lora": {"rank": 2}, "freeze": ["projector"]}),
+}
+METHOD_CASES = {
+    "dpo": ("qwen3_vl", {"method": "dpo", "dpo": {"sft_weight": 0.3}}),
+    "grpo": ("idefics3", {"method": "grpo", "grpo": {"beta": 0.2, "temperature": 0.8}, "recompute": "lean"}),
+    "grpo without a reference": ("qwen2_5_vl", {"method": "grpo", "grpo": {"average": "sample"}}),
 }
 
 
@@ -113,22 +121,52 @@ def ten_images(model):
     return [make_sample(model, "ten", *[(4, 8)] * 10, 4)]
 
 
+def make_pairs(model):
+    """The replies of a pair share their images."""
+    packs = []
+    for number, pack in enumerate(make_packs(model)):
+        others = [one._replace(tokens=np.append(one.tokens[:-1], 5 + number)) for one in pack]
+        packs.append([one for pair in zip(pack, others, strict=True) for one in pair])
+    return packs
+
+
+def _draws(sample, *shape):
+    return np.random.default_rng(sample.tokens).normal(size=shape)
+
+
+def _gradients(learner, family, load_pack, packs):
+    settings = learner.settings
+    if settings.method == "sft":
+        return measure(learner, list(map(load_pack, packs)))
+    if settings.method == "dpo":
+        references = [np.array([_draws(one) - 5 * one.learned.sum() for one in pack]) for pack in packs]
+        return prefer(learner, list(map(load_pack, packs)), references)[0]
+    reference = tiny(family)
+    reference.lm_head.weight.data *= 0.7
+    reference = Learner(reference, settings, learner.mesh, frozen=True) if settings.grpo.beta else None
+    rollouts = [
+        Rollout(one, float(_draws(one)) * (one.id != "f"), _draws(one, one.learned.sum()) - 5)
+        for pack in packs
+        for one in (sample._replace(learned=np.append(False, sample.learned[1:])) for sample in pack)
+    ]
+    loss, _, tokens = reinforce(learner, reference, load_pack, rollouts, 60)
+    return Measured(loss, 1, tokens, 0, 0)
+
+
 def learn(case, data=1, sequence=1, packs=make_packs, **changes):
     """The loss, the gradients' norm, every gradient, and the tokens of what this rank's encoder was given."""
-    family, own = CASES[case]
+    family, own = (CASES | METHOD_CASES)[case]
     settings = TrainSettings(
         parallel={"data": data, "sequence": sequence}, optimiser={"max_grad_norm": None}, **own | changes
     )
     mesh, model = join_mesh(settings.parallel, 4), tiny(family)
-    mine = packs(model)
+    mine = (make_pairs if case in METHOD_CASES else packs)(model)
     mine = mine[mesh.data_rank :: data]
     learner, encoded = Learner(model, settings, mesh), []
     features = learner.family.features
     learner.family.features = lambda shown: encoded.append([image.path for image, _ in shown]) or features(shown)
     with ThreadPoolExecutor(1) as threads:
-        measured = measure(
-            learner, [load(learner, lambda image: pixels_of(family, image), threads, pack) for pack in mine]
-        )
+        measured = _gradients(learner, family, partial(load, learner, partial(pixels_of, family), threads), mine)
     norm = clip_gradients(learner)
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
     whole = {name: one.full_tensor() if isinstance(one, DTensor) else one for name, one in gradients.items()}
@@ -146,7 +184,7 @@ if __name__ == "__main__":
 
     ranks = int(os.environ["WORLD_SIZE"])
     meshes = [(1, 2)] if ranks == 2 else [(1, 4), (2, 2)]
-    results = {(case, *mesh): learn(case, *mesh) for mesh in meshes for case in CASES}
+    results = {(case, *mesh): learn(case, *mesh) for mesh in meshes for case in CASES | METHOD_CASES}
     results["ten"] = learn("qwen3_vl", 1, ranks, lambda model: [ten_images(model)])
     torch.save(results, f"{sys.argv[1]}.{os.environ['RANK']}")
     torch.distributed.destroy_process_group()

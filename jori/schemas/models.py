@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import AfterValidator, Field, JsonValue
 
 from jori.schemas.base import FlowSettings, Settings
 
@@ -12,15 +12,32 @@ EMBEDDED_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_CONCURRENCY = 64
 
 
+# Settings are stored with the run, so a key must never get in.
+def _holds_no_key(url: str | list[str] | None) -> str | list[str] | None:
+    if re.search("[@?]", str(url)):
+        raise ValueError("it is stored with the run, so it cannot hold a key or a query. Use api_key_env")
+    return url
+
+
+def _is_no_key(name: str | None) -> str | None:
+    if name is not None and not re.fullmatch("[A-Z_][A-Z0-9_]{0,63}", name):
+        raise ValueError("it takes the name of a variable, in capitals, such as OPENAI_API_KEY; never the key")
+    return name
+
+
+Url = Annotated[str | list[str] | None, AfterValidator(_holds_no_key)]
+KeyVariable = Annotated[str | None, AfterValidator(_is_no_key)]
+
+
 class Role(Settings):
     """A model, and where it runs."""
 
-    url: str | list[str] | None = Field(
+    url: Url = Field(
         None, description="An OpenAI-style server such as http://host:8000/v1, a list of replicas, embedded or vllm."
     )
     name: str | None = Field(None, description="The model, as its server or the Hugging Face Hub names it.")
     revision: str | None = Field(None, description="Change it when the weights change; stored replies go by it.")
-    api_key_env: str | None = Field(None, description="Name of the environment variable that holds the API key.")
+    api_key_env: KeyVariable = Field(None, description="Name of the environment variable that holds the API key.")
     concurrency: int | None = Field(
         None,
         ge=1,
@@ -32,21 +49,6 @@ class Role(Settings):
     vllm_args: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
         [], description="For url=vllm: further arguments of `vllm serve`."
     )
-
-    # Settings are stored with the run, so a key must never get in.
-    @field_validator("url")
-    @classmethod
-    def _holds_no_key(cls, url: str | list[str] | None) -> str | list[str] | None:
-        if re.search("[@?]", str(url)):
-            raise ValueError("it is stored with the run, so it cannot hold a key or a query. Use api_key_env")
-        return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_no_key(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch("[A-Z_][A-Z0-9_]{0,63}", name):
-            raise ValueError("it takes the name of a variable, in capitals, such as OPENAI_API_KEY; never the key")
-        return name
 
 
 class Models(Settings):

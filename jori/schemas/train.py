@@ -5,13 +5,16 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from jori.schemas.base import FlowSettings, Settings
+from jori.schemas.models import KeyVariable, Url
+
+Method = Literal["sft", "dpo", "grpo"]
 
 
 class Ingredient(Settings):
     """One table or file of training data."""
 
     source: str = Field(description="A jori OUTPUT, or a file, folder or glob of conversations.")
-    table: str = Field("kept", description="For a jori OUTPUT: the table.")
+    table: str | None = Field(None, description="For a jori OUTPUT: the table; null is the one for the method.")
     share: float = Field(1, gt=0, description="Its share of the tokens, relative to the others'.")
     context: Literal["chunk", "document"] = Field("chunk", description="For PDF questions: the pages that are shown.")
     fraction: float = Field(1, gt=0, le=1, description="Use only this seeded part of its rows.")
@@ -21,6 +24,7 @@ class Ingredient(Settings):
 class TrainingStage(Settings):
     """A stretch of training. What it leaves null is as in the whole run."""
 
+    method: Method | None = Field(None, description="What it optimises.")
     steps: int | None = Field(None, ge=1, description="Optimiser steps.")
     max_length: int | None = Field(None, ge=8, le=1 << 20, description="Tokens in a pack.")
     learning_rate: float | None = Field(None, gt=0, description="Its peak learning rate.")
@@ -68,6 +72,41 @@ class HeldOutSettings(Settings):
     share: float = Field(0.02, ge=0, lt=1, description="Share of the rows.")
     packs: int = Field(16, ge=1, le=10_000, description="Most packs of them that the loss is measured on.")
     every: int = Field(100, ge=1, description="Steps between measurements, besides a stage's start and end.")
+    seed: int | None = Field(None, ge=0, lt=2**32, description="Chooses the rows; null is the run's seed.")
+
+
+class DpoSettings(Settings):
+    """For method=dpo. The reference is the model as its stage begins."""
+
+    beta: float = Field(0.1, gt=0, description="The larger, the nearer the model stays to the reference.")
+    sft_weight: float = Field(0, ge=0, description="Adds the chosen replies' mean token loss, times this.")
+
+
+class Rewards(Settings):
+    """A reply's reward is the sum of those that it earns."""
+
+    correctness: float = Field(1, ge=0, description="For the right option or answer.")
+    format: float = Field(0.1, ge=0, description="For an answer that can be read, in the tags that were asked for.")
+    click: float = Field(1, ge=0, description="For a point inside the target's box.")
+    distance: float = Field(0.05, gt=0, le=1, description="How near a click must be to a target that is a point.")
+
+
+class GrpoSettings(Settings):
+    """For method=grpo. Each step samples from the weights as they are, and updates them once."""
+
+    problems: int = Field(32, ge=1, le=65_536, description="Problems in an optimiser step, over all processes.")
+    samples: int = Field(8, ge=2, le=1024, description="Replies to each.")
+    temperature: float = Field(1, gt=0, le=4, description="At which they are sampled.")
+    max_tokens: int = Field(1024, ge=1, description="A reply that is not over by then earns nothing.")
+    beta: float = Field(0, ge=0, description="Weight of the KL divergence from `model`, of which it keeps a copy.")
+    average: Literal["token", "sample"] = Field("token", description="Whether tokens or replies weigh the same.")
+    at_once: int = Field(64, ge=1, le=4096, description="Replies that a process samples or asks for together.")
+    url: Url = Field(None, description="vLLM servers to sample from, such as http://host:8000; null is in process.")
+    api_key_env: KeyVariable = Field(None, description="Name of the environment variable that holds their API key.")
+    weights: str | None = Field(
+        None, description="A local folder that they share with the first process; null is under a local OUTPUT."
+    )
+    rewards: Rewards = Rewards()
 
 
 class CheckpointSettings(Settings):
@@ -78,13 +117,15 @@ class CheckpointSettings(Settings):
 
 
 class TrainSettings(FlowSettings):
-    OPERATIONAL: ClassVar[dict[str, Any]] = FlowSettings.OPERATIONAL | dict.fromkeys(
-        ("parallel", "checkpoints", "recompute", "compile"), True
+    OPERATIONAL: ClassVar[dict[str, Any]] = (
+        FlowSettings.OPERATIONAL
+        | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile"), True)
+        | {"grpo": {"at_once", "url", "api_key_env", "weights"}}
     )
 
     model: str | None = Field(None, description="A Qwen3-VL, Qwen2.5-VL or SmolVLM: a Hub name, folder or jori OUTPUT.")
     revision: str | None = Field(None, description="Its branch, tag or commit.")
-    method: Literal["sft"] = Field("sft", description="What is optimised.")
+    method: Method = Field("sft", description="Learn answers (sft), preferences (dpo) or from rewards (grpo).")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the order of the data, the held-out rows and LoRA.")
     steps: int = Field(1000, ge=1, description="Optimiser steps, in each stage.")
     max_length: int = Field(4096, ge=8, le=1 << 20, description="Tokens in a pack.")
@@ -95,7 +136,7 @@ class TrainSettings(FlowSettings):
         None, description="Two stages: 9K tokens with chunks; then 32K, whole PDFs to short data 3:7."
     )
     average: Literal["square", "token", "sample"] = Field(
-        "square", description="A token of a sample with n learned ones weighs 1/√n, 1 or 1/n."
+        "square", description="In sft, a token of a sample with n learned ones weighs 1/√n, 1 or 1/n."
     )
     freeze: list[Literal["vision", "projector", "language"]] = Field([], description="Parts that are not trained.")
     precision: Literal["auto", "float32", "mixed", "bfloat16"] = Field(
@@ -109,6 +150,8 @@ class TrainSettings(FlowSettings):
     compile: bool | None = Field(None, description="Fuse norms, rotary and MLP with torch.compile; null is on GPUs.")
     parallel: ParallelSettings = ParallelSettings()
     optimiser: OptimiserSettings = OptimiserSettings()
+    dpo: DpoSettings = DpoSettings()
+    grpo: GrpoSettings = GrpoSettings()
     lora: LoraSettings = LoraSettings()
     images: TrainingImages = TrainingImages()
     held_out: HeldOutSettings = HeldOutSettings()

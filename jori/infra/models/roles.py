@@ -58,7 +58,7 @@ def _filled(models: Models, name: str) -> Role:
         raise UserError(f"The {name} has a url but no model. Add --set models.{name}.name=MODEL.")
     return role.model_copy(
         update={
-            "url": role.url if role.url in (EMBEDDED, VLLM) else _base_urls(name, role.url),
+            "url": role.url if role.url in (EMBEDDED, VLLM) else base_urls(name, role.url),
             "name": role.name or EMBEDDED_MODEL,
         }
     )
@@ -74,7 +74,7 @@ def _choices(name: str, section: str) -> str:
     )
 
 
-def _base_urls(name: str, given: str | list[str]) -> list[str]:
+def base_urls(name: str, given: str | list[str]) -> list[str]:
     urls = set()
     for text in given.split(",") if isinstance(given, str) else given:
         try:

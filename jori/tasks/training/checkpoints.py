@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from jori.infra import storage
@@ -44,8 +43,7 @@ def save(
     job: Job, learner: Learner, optimiser: torch.optim.Optimizer, progress: Progress, lanes: dict[int, Any]
 ) -> None:
     """Every rank calls it, with its own lanes."""
-    folder, gathered = _step_folder(job, progress), [lanes] * dist.get_world_size()
-    dist.all_gather_object(gathered, lanes)
+    folder, gathered = _step_folder(job, progress), learner.mesh.gathered(lanes)
 
     def commit() -> None:
         all_lanes = {lane: state for own in gathered for lane, state in own.items()}

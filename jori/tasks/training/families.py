@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from jori.infra.errors import UserError
 from jori.tasks.training import layers
-from jori.tasks.training.layers import Halves, run_layer
+from jori.tasks.training.layers import Halves, Rotation, run_layer
 from jori.tasks.training.packs import ImageUse
 
 Shown = Sequence[tuple[ImageUse, Tensor]]
 
 
 class Qwen:
-    halves = layers.QWEN_VISION
+    halves, position_axes = layers.QWEN_VISION, 3
 
     def __init__(self, model: Any) -> None:
         self.text, self.tower, self.config = model.model.language_model, model.model.visual, model.config.vision_config
@@ -24,6 +24,9 @@ class Qwen:
         self.projectors = [self.tower.merger, *getattr(self.tower, "deepstack_merger_list", ())]
         side = self.config.spatial_merge_size
         self.patches_a_token, self.smallest = side**2, ImageUse("", 1, (side, side))
+
+    def rotation(self, hidden: Tensor, positions: Tensor) -> Rotation:
+        return self.text.rotary_emb(hidden, positions[:, None])
 
     def blank(self, image: ImageUse) -> Tensor:
         width = self.config.in_channels * self.config.temporal_patch_size * self.config.patch_size**2
@@ -45,7 +48,7 @@ class Qwen:
 
 
 class SmolVlm:
-    halves = layers.SIGLIP
+    halves, position_axes = layers.SIGLIP, 1
 
     def __init__(self, model: Any) -> None:
         self.text, self.tower, self.config = (
@@ -57,6 +60,9 @@ class SmolVlm:
         self.projectors = [model.model.connector]
         self.patches_a_token, self.smallest = model.config.scale_factor**2, ImageUse("", 1, (0, 0))
         self._token_side = self.config.patch_size * model.config.scale_factor
+
+    def rotation(self, hidden: Tensor, positions: Tensor) -> Rotation:
+        return self.text.rotary_emb(hidden, positions)
 
     def blank(self, image: ImageUse) -> Tensor:
         side = self._token_side if image is self.smallest else self.config.image_size

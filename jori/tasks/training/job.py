@@ -35,7 +35,7 @@ class Job(BaseModel):
 
 
 class StepRow(BaseModel):
-    """A stage also has one before its first step, with the held-out loss alone."""
+    """A stage also has one before its first step, with the held-out figures alone."""
 
     step: int
     stage: int
@@ -44,7 +44,19 @@ class StepRow(BaseModel):
     tokens: int | None = None
     learning_rate: float | None = None
     seconds: float | None = None
+    margin: float | None = None  # DPO: beta times how much more the chosen reply has gained than the rejected one
+    accuracy: float | None = None  # DPO: the share of pairs whose margin is positive; GRPO: of replies that are right
+    reward: float | None = None
+    reply_tokens: float | None = None
+    kl: float | None = None
     held_out_loss: float | None = None
+    held_out_margin: float | None = None
+    held_out_accuracy: float | None = None
+    held_out_reward: float | None = None
+
+    @property
+    def held_out(self) -> dict[str, float]:
+        return {name: value for name, value in self if name.startswith("held_out_") and value is not None}
 
 
 class Progress(BaseModel):

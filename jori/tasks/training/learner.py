@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from jori.infra.errors import UserError
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import cpu, layers, memory
 from jori.tasks.training.families import family_of
-from jori.tasks.training.loss import head_loss, logits_at_once, loss_and_gradient
+from jori.tasks.training.loss import head_loss, log_probs, logits_at_once, loss_and_gradient
 from jori.tasks.training.mesh import Mesh
 from jori.tasks.training.slices import Slice
 
@@ -29,11 +29,14 @@ def local(tensor: Tensor) -> Tensor:
 class Learner(nn.Module):
     """Takes `model` over: its layers no longer run as transformers calls them."""
 
-    def __init__(self, model: Any, settings: TrainSettings, mesh: Mesh) -> None:
+    def __init__(self, model: Any, settings: TrainSettings, mesh: Mesh, frozen: bool = False) -> None:
         super().__init__()
         self.model, self.mesh, self.settings = model, mesh, settings
         self.family = family = family_of(model.config)(model)
-        self._choose_trained()
+        if frozen:
+            model.requires_grad_(False)
+        else:
+            self._choose_trained()
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.precision = memory.choose_precision(settings, mesh, trained)
         if self.precision == "bfloat16" and settings.packs_a_step > _MOST_BFLOAT16_PACKS * mesh.data:
@@ -58,9 +61,9 @@ class Learner(nn.Module):
 
         room = memory.room(mesh)
         self._place()
-        self._room = room - self._held_bytes()
+        self.room = room - self.held_bytes()
 
-    def _held_bytes(self) -> int:
+    def held_bytes(self) -> int:
         """A trained weight comes with its gradient and two moments; a sharded one is now and then gathered."""
         own = sum(local(one).nbytes * (4 if one.requires_grad else 1) for one in self.parameters())
         outermost = {self.model.lm_head.weight, self.family.text.embed_tokens.weight}
@@ -115,8 +118,8 @@ class Learner(nn.Module):
     def _trains_tower(self) -> bool:
         return next(self.family.blocks.parameters()).requires_grad
 
-    def forward(self, part: Slice, pixels: list[Tensor], weights: np.ndarray) -> Tensor:
-        """The sum of the learned tokens' losses, each times its weight."""
+    def forward(self, part: Slice, pixels: list[Tensor], weights: np.ndarray | None = None, heat: float = 1) -> Tensor:
+        """The sum of the tokens' losses, each times its weight; or the learned ones' log-probabilities at `heat`."""
         text = self.family.text
         self._plan(part)
 
@@ -127,15 +130,22 @@ class Learner(nn.Module):
         features = [one[part.first_feature : part.first_feature + len(slots)] for one in self._features(part, pixels)]
         if features:
             hidden = hidden.index_copy(0, slots, features.pop(0))
-        positions = here(part.positions)
-        rotation = text.rotary_emb(hidden, positions if len(positions) == 1 else positions[:, None])
+        rotation = self.family.rotation(hidden, here(part.positions))
         for layer in text.layers:
             hidden = layer(hidden, rotation, part.lengths)
             if features:
                 hidden = hidden.index_add(0, slots, features.pop(0))
-        learned = np.flatnonzero(weights)
-        labels, own = here(part.labels[learned]), here(weights[learned].astype(np.float32))
-        return head_loss(text.norm(hidden[here(learned)]), self.model.lm_head.weight, labels, own, self._score)
+        learned = part.learned if weights is None else np.flatnonzero(weights)
+        last, head, labels = text.norm(hidden[here(learned)]), self.model.lm_head.weight, here(part.labels[learned])
+        if weights is None:
+            return log_probs(last / heat, head, labels, self._score)
+        return head_loss(last, head, labels, here(weights[learned].astype(np.float32)), self._score)
+
+    def release(self) -> None:
+        """Without a backward pass, FSDP leaves the outermost weights gathered."""
+        for module in self.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def _features(self, part: Slice, pixels: list[Tensor]) -> list[Tensor]:
         shown = [(image, own) for (_, image), own in zip(part.images, pixels, strict=True)]
@@ -144,9 +154,15 @@ class Learner(nn.Module):
             shown = [(self.family.smallest, self.family.blank(self.family.smallest))]
         if not shown:
             return []
-        return self.family.features(
-            [(image, own.to(self.mesh.device, self.dtype, non_blocking=True)) for image, own in shown]
-        )
+        # The replies to one prompt share its images.
+        distinct = {
+            image: own.to(self.mesh.device, self.dtype, non_blocking=True) for image, own in dict(shown).items()
+        }
+        features = self.family.features(list(distinct.items()))
+        if len(distinct) == len(shown):
+            return features
+        apart = [dict(zip(distinct, one.split([image.tokens for image in distinct]), strict=True)) for one in features]
+        return [torch.cat([one[image] for image, _ in shown]) for one in apart]
 
     def _plan(self, part: Slice) -> None:
         text, vision, size = self.family.text.config, self.family.config, self.dtype.itemsize
@@ -172,4 +188,4 @@ class Learner(nn.Module):
             ),
         ]
         head_bytes = 8 * text.vocab_size * text.hidden_size + 10 * logits_at_once(self.mesh.device)
-        memory.plan_recomputing(stacks, self._room, head_bytes, self.settings.recompute)
+        memory.plan_recomputing(stacks, self.room, head_bytes, self.settings.recompute)

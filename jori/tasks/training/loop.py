@@ -15,21 +15,26 @@ import torch
 from jori.infra.errors import RunError
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane, held_out_packs
+from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.job import Job, Progress, StepRow
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
+from jori.tasks.training.methods.base import Method
+from jori.tasks.training.methods.dpo import Dpo
+from jori.tasks.training.methods.grpo import Grpo
+from jori.tasks.training.methods.sft import Sft
 from jori.tasks.training.models import load_weights, save_model
 from jori.tasks.training.optimiser import learning_rate, make_optimiser
-from jori.tasks.training.packs import SKIPS, Pack
-from jori.tasks.training.step import Loaded, clip_gradients, load, measure, update
+from jori.tasks.training.packs import SKIPS
+from jori.tasks.training.step import IMAGE_THREADS, clip_gradients, load, update
 
 _MOST_UNREADABLE, _SAMPLES_TO_TELL = 0.01, 300
-_IMAGE_THREADS = 8
+_METHODS: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
 
 
 class _Batch(NamedTuple):
-    loaded: list[Loaded]
+    prepared: Any
+    samples: int
     lanes: dict[int, Any]  # where each stands after it
     skipped: Counter[str]
 
@@ -49,28 +54,28 @@ def train(job: Job, report: Callable[[StepRow], None]) -> Progress:
         if mesh.rank == 0:
             report(row)
 
-    with ThreadPoolExecutor(_IMAGE_THREADS) as threads:
+    with ThreadPoolExecutor(IMAGE_THREADS) as threads:
         loading = partial(load, learner, encoder.pixels, threads)
         for number, (stage, end) in enumerate(zip(job.plan.stages, ends, strict=True)):
             start = end - stage.steps
             if progress.step >= end:
                 continue
-            held_out = partial(_held_out_loss, learner, loading, held_out_packs(job.plan, number, encoder))
+            method = _METHODS[stage.method](job, number, learner, encoder, loading)
             if progress.step == start:
                 lanes = {}
-                note(StepRow(step=start, stage=number, held_out_loss=held_out()))
-            own = range(mesh.data_rank, settings.packs_a_step, mesh.data)
-            readers = {lane: Lane(job.plan, number, lane, encoder, lanes.get(lane)) for lane in own}
-            with closing(_ahead(partial(_next_batch, readers, loading))) as batches:
+                if number and stage.method != job.plan.stages[number - 1].method:
+                    optimiser.state.clear()  # its moments are those of another loss
+                note(StepRow(step=start, stage=number, **method.held_out()))
+            with closing(method), closing(_ahead(partial(_next_batch, method, method.readers(lanes)))) as batches:
                 while progress.step < end:
                     began, batch = time.perf_counter(), next(batches)
                     rate = learning_rate(
                         settings.optimiser, stage.learning_rate, progress.step + 1 - start, stage.steps
                     )
-                    row = _step(learner, optimiser, batch, rate, progress, number)
+                    row = _step(method, optimiser, batch, rate, progress)
                     row.seconds = time.perf_counter() - began
                     if progress.step == end or progress.step % settings.held_out.every == 0:
-                        row.held_out_loss = held_out()
+                        row = row.model_copy(update=method.held_out())
                     note(row)
                     if progress.step % settings.checkpoints.every == 0 or progress.step == end:
                         checkpoints.save(job, learner, optimiser, progress, batch.lanes)
@@ -78,11 +83,10 @@ def train(job: Job, report: Callable[[StepRow], None]) -> Progress:
     return progress
 
 
-def _next_batch(readers: dict[int, Lane], loading: Callable[[Pack], Loaded]) -> _Batch:
-    packs, skipped = zip(*(reader.next_pack() for reader in readers.values()), strict=True)
-    return _Batch(
-        list(map(loading, packs)), {lane: one.state() for lane, one in readers.items()}, sum(skipped, Counter())
-    )
+def _next_batch(method: Method, readers: dict[int, Lane]) -> _Batch:
+    packs, skipped = zip(*(method.draw(lane, reader) for lane, reader in readers.items()), strict=True)
+    states = {lane: reader.state() for lane, reader in readers.items()}
+    return _Batch(method.prepare(packs), sum(map(len, packs)), states, sum(skipped, Counter()))
 
 
 def _ahead(make: Callable[[], _Batch]) -> Generator[_Batch, None, None]:
@@ -94,16 +98,13 @@ def _ahead(make: Callable[[], _Batch]) -> Generator[_Batch, None, None]:
             yield batch
 
 
-def _step(
-    learner: Learner, optimiser: torch.optim.Optimizer, batch: _Batch, rate: float, progress: Progress, stage: int
-) -> StepRow:
-    mesh, step = learner.mesh, progress.step + 1
+def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate: float, progress: Progress) -> StepRow:
+    learner, step = method.learner, progress.step + 1
     # So that a resumed run rounds as an unbroken one does.
-    torch.manual_seed(hash((learner.settings.seed, step, mesh.rank)))
-    measured = measure(learner, batch.loaded)
-    counts = mesh.total(*(batch.skipped[reason] * (mesh.sequence_rank == 0) for reason in SKIPS))
+    torch.manual_seed(hash((learner.settings.seed, step, learner.mesh.rank)))
+    measured, figures = method.learn(batch.prepared, step)
+    packed, *counts = learner.mesh.total_of_groups(batch.samples, *(batch.skipped[reason] for reason in SKIPS))
     skipped = Counter(dict(zip(SKIPS, map(int, counts), strict=True)))
-    packed = mesh.total(sum(len(one.pack) for one in batch.loaded) * (mesh.sequence_rank == 0))[0]
     progress.samples += int(packed) + skipped.total()
     progress.samples_with_images += measured.samples_with_images + skipped["unreadable_image"]
     progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)
@@ -122,14 +123,6 @@ def _step(
         )
     update(optimiser, rate)
     progress.step = step
-    return StepRow(step=step, stage=stage, loss=loss, grad_norm=norm, tokens=measured.tokens, learning_rate=rate)
-
-
-@torch.no_grad()
-def _held_out_loss(learner: Learner, loading: Callable[[Pack], Loaded], packs: list[Pack]) -> float | None:
-    mesh, loss_sum, weight = learner.mesh, 0.0, 0.0
-    for first in range(0, len(packs), mesh.data):
-        place = first + mesh.data_rank
-        measured = measure(learner, [loading(packs[place % len(packs)])], [place < len(packs)])
-        loss_sum, weight = loss_sum + measured.loss_sum, weight + measured.weight
-    return loss_sum / weight if weight else None
+    return StepRow(
+        step=step, stage=method.stage, loss=loss, grad_norm=norm, tokens=measured.tokens, learning_rate=rate, **figures
+    )

@@ -1,10 +1,11 @@
-"""The weighted cross-entropy of the learned tokens, without ever holding all their logits."""
+"""The cross-entropy of the learned tokens, summed or one by one, without ever holding all their logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from jori.tasks.training.cpu import product
 
@@ -22,31 +23,34 @@ def logits_at_once(device: torch.device) -> int:
     return _LOGITS_AT_ONCE[device.type]
 
 
+def _chunks(hidden: Tensor, head: Tensor) -> list[slice]:
+    step = max(logits_at_once(hidden.device) // len(head), 1)
+    return [slice(start, start + step) for start in range(0, len(hidden), step)]
+
+
+def _through_head(
+    hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor, score: Callable, wanted: Sequence[bool]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The loss, and the wanted ones of its gradients for `hidden` and `head`."""
+    total = hidden.new_zeros((), dtype=torch.float32)
+    of_hidden = torch.zeros_like(hidden) if wanted[0] else None
+    of_head = torch.zeros_like(head, dtype=torch.float32) if wanted[1] else None
+    for chunk in _chunks(hidden, head):
+        loss, gradient = score(product(hidden[chunk], head), labels[chunk], weights[chunk])
+        total += loss
+        if of_hidden is not None:
+            of_hidden[chunk] = product(gradient, head.T)
+        if of_head is not None:
+            of_head += product(gradient.T, hidden[chunk].T)
+    return total, of_hidden, None if of_head is None else of_head.to(head.dtype)
+
+
 class _HeadLoss(torch.autograd.Function):
-    """Works out each chunk's gradient while its logits are at hand, so none is computed twice."""
+    """Has its gradients from the forward pass, so no logit is computed twice."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        hidden: Tensor,
-        head: Tensor,
-        labels: Tensor,
-        weights: Tensor,
-        score: Callable,
-        wanted: tuple[bool, bool],
-    ) -> Tensor:
-        total = hidden.new_zeros((), dtype=torch.float32)
-        of_hidden = torch.zeros_like(hidden) if wanted[0] else None
-        of_head = torch.zeros_like(head, dtype=torch.float32) if wanted[1] else None
-        step = max(logits_at_once(hidden.device) // len(head), 1)
-        for chunk in (slice(start, start + step) for start in range(0, len(hidden), step)):
-            loss, gradient = score(product(hidden[chunk], head), labels[chunk], weights[chunk])
-            total += loss
-            if of_hidden is not None:
-                of_hidden[chunk] = product(gradient, head.T)
-            if of_head is not None:
-                of_head += product(gradient.T, hidden[chunk].T)
-        context.gradients = of_hidden, None if of_head is None else of_head.to(head.dtype)
+    def forward(context: Any, *arguments: Any) -> Tensor:
+        total, *context.gradients = _through_head(*arguments)
         return total
 
     @staticmethod
@@ -61,3 +65,24 @@ def head_loss(
     """A sum, never a mean, so that a slice without a learned token gives 0 and still has a backward pass."""
     wanted = tuple(torch.is_grad_enabled() and one.requires_grad for one in (hidden, head))
     return _HeadLoss.apply(hidden, head, labels, weights, score, wanted)
+
+
+class _LogProbs(torch.autograd.Function):
+    """The gradient is that of a cross-entropy whose weights become known only in the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, head: Tensor, labels: Tensor, score: Callable) -> Tensor:
+        context.save_for_backward(hidden, head, labels)
+        context.score, logs = score, hidden.new_zeros(len(hidden), dtype=torch.float32)
+        for chunk in _chunks(hidden, head):
+            logs[chunk] = -cross_entropy(product(hidden[chunk], head).float(), labels[chunk], reduction="none")
+        return logs
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, labels = context.saved_tensors
+        return *_through_head(hidden, head, labels, -outer, context.score, context.needs_input_grad)[1:], None, None
+
+
+def log_probs(hidden: Tensor, head: Tensor, labels: Tensor, score: Callable = loss_and_gradient) -> Tensor:
+    return _LogProbs.apply(hidden, head, labels, score)

@@ -1,7 +1,7 @@
 """Where a process stands among the data × sequence ranks."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from jori.infra.errors import UserError
 from jori.schemas.train import ParallelSettings, TrainSettings
+
+Value = TypeVar("Value")
 
 
 class Mesh(NamedTuple):
@@ -36,6 +38,19 @@ class Mesh(NamedTuple):
         if self.size > 1:
             dist.all_reduce(summed)
         return summed.tolist()
+
+    def total_of_groups(self, *values: float) -> list[float]:
+        """For what all ranks of a sequence group know alike."""
+        return self.total(*(value * (self.sequence_rank == 0) for value in values))
+
+    def most(self, count: int) -> int:
+        return max(self.gathered(count))
+
+    def gathered(self, value: Value, group: Any = None) -> list[Value]:
+        """From every rank, or those of a group."""
+        values = [value] * dist.get_world_size(group)
+        dist.all_gather_object(values, value, group)
+        return values
 
 
 def mesh_shape(parallel: ParallelSettings, processes: int, packs_a_step: int) -> tuple[int, int]:

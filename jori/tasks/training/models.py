@@ -125,16 +125,28 @@ def load_weights(model: ModelFiles) -> transformers.PreTrainedModel:
         raise UserError(f"The weights of {model.name} are damaged: {error}.") from None
 
 
-@torch.no_grad()
 def save_model(job: Job, learner: "Learner", encoder: "Encoder") -> None:
+    """Every rank calls it."""
+    folder = f"{job.output}/{model_folder(job.version)}"
+    save_weights(learner, folder)
+    if learner.mesh.rank == 0:
+        _save_descriptions(job, learner, encoder, folder)
+    torch.distributed.barrier()
+
+
+def own_weights(learner: "Learner") -> list[tuple[str, Tensor]]:
+    """A tied weight is listed once, under the name that transformers ties the other to."""
+    return [(name, weight) for name, weight in learner.model.named_parameters() if ".lora_" not in name]
+
+
+@torch.no_grad()
+def save_weights(learner: "Learner", folder: str) -> None:
     """Every rank calls it. Rank 0 holds and writes one file's weights at a time."""
-    model, folder = learner.model, f"{job.output}/{model_folder(job.version)}"
-    # A tied weight is listed once, under the name that transformers ties the other to.
-    own = [(name, weight) for name, weight in model.named_parameters() if ".lora_" not in name]
+    model, own = learner.model, own_weights(learner)
     groups = list(batches(own, lambda named: named[1].numel() * learner.dtype.itemsize, _FILE_BYTES))
     places, size = dict[str, str](), 0
     for number, group in enumerate(groups, 1):
-        weights = {name: whole.cpu() for name, whole in _merged(learner, group) if learner.mesh.rank == 0}
+        weights = {name: whole.cpu() for name, whole in merged_weights(learner, group) if learner.mesh.rank == 0}
         if weights:
             weights = revert_weight_conversion(model, weights)  # to the names in the makers' files, which vLLM expects
             file = f"model-{number:05}-of-{len(groups):05}.safetensors"
@@ -144,11 +156,10 @@ def save_model(job: Job, learner: "Learner", encoder: "Encoder") -> None:
     if learner.mesh.rank == 0:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         storage.write(f"{folder}/model.safetensors.index.json", orjson.dumps(index, option=orjson.OPT_INDENT_2))
-        _save_descriptions(job, learner, encoder, folder)
-    torch.distributed.barrier()
 
 
-def _merged(learner: "Learner", weights: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def merged_weights(learner: "Learner", weights: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Whole on every rank, and with their adapters."""
     for name, weight in weights:
         whole = _whole(weight)
         if name.endswith(".base_layer.weight"):
@@ -171,6 +182,7 @@ def _save_descriptions(job: Job, learner: "Learner", encoder: "Encoder", folder:
         "base_model": job.model.name,
         "base_revision": job.model.revision,
         "coordinates": encoder.coordinates,
+        "held_out": {"share": job.plan.held_out.share, "seed": job.plan.held_out_seed},
         "datasets": job.plan.model_dump(mode="json")["datasets"],
     }
     with tempfile.TemporaryDirectory() as local:

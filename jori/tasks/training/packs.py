@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jori.tasks.training.rewards import Problem
+
 SKIPS = ("too_long", "unreadable_image", "unfit")
 
 
@@ -21,9 +23,10 @@ class Sample(NamedTuple):
     learned: np.ndarray  # whether each token is to be predicted from those before it
     positions: np.ndarray  # from 0; one row, or three for M-RoPE
     images: tuple[ImageUse, ...]  # in the order of their tokens
+    problem: Problem | None = None  # for a prompt that is to be answered
 
 
-Pack = list[Sample]
+Pack = list[Sample]  # in DPO, each chosen reply is followed by its rejected one
 
 
 class UnreadableImage(Exception):

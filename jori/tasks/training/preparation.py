@@ -16,6 +16,7 @@ from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.job import Job
+from jori.tasks.training.methods.servers import check_servers
 from jori.tasks.training.models import folder_stamp, resolve_model, trained_version
 
 _JOB = "job.json"
@@ -50,6 +51,8 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
     finished, notes = versions.finished(output, version), list[str]()
     if not finished:
         job, notes = _resumed(job)
+        if settings.grpo.url and any(stage.method == "grpo" for stage in plan.stages):
+            check_servers(job)
     if not find_spec("tensorboard"):
         notes.append("No TensorBoard logs are written, since tensorboard is not installed.")
     return TrainingRun(job, head, finished, [*job.plan.warnings, *notes])

@@ -45,10 +45,10 @@ def print_step(job: Job, row: StepRow) -> None:
     parts = []
     if row.tokens is not None and row.seconds:
         parts = [f"loss {row.loss:.4f}", f"gradient norm {row.grad_norm:.3g}", f"rate {row.learning_rate:.2e}"]
+        parts += [f"{name} {value:.4f}" for name in ("margin", "reward") if (value := getattr(row, name)) is not None]
         parts.append(f"{row.tokens / row.seconds:,.0f} tokens/s")
     elif len(job.plan.stages) > 1:
         parts = [f"stage {row.stage + 1} begins"]
-    if row.held_out_loss is not None:
-        parts.append(f"held-out loss {row.held_out_loss:.4f}")
+    parts += [f"{name.replace('held_out_', 'held-out ')} {value:.4f}" for name, value in row.held_out.items()]
     if parts:
         console.print(f"Step {row.step:,} of {job.steps:,}: {', '.join(parts)}")

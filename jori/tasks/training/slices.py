@@ -15,6 +15,8 @@ class Slice(NamedTuple):
     labels: np.ndarray  # the token that follows each
     weights: np.ndarray  # of each label; 0 where it is not learned
     samples: np.ndarray  # which each token belongs to
+    learned: np.ndarray  # the places whose labels are learned
+    first_learned: int  # how many of the pack's learned tokens lie before them
     lengths: list[int]  # of the whole pack's samples, and of its padding
     images: list[tuple[int, ImageUse]]  # those that it touches, each with its sample
     slots: np.ndarray  # its image tokens
@@ -50,6 +52,8 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
         labels=tokens[start + 1 : end + 1],
         weights=weights[start + 1 : end + 1],
         samples=joined([np.full(length, number) for number, length in enumerate(lengths)])[start:end],
+        learned=np.flatnonzero(weights[start + 1 : end + 1]),
+        first_learned=int(np.count_nonzero(weights[: start + 1])),
         lengths=lengths + [padding] * (padding > 0),
         images=images[first:last] if len(slots) else [],
         slots=slots,

@@ -1,6 +1,6 @@
 """One optimiser step over several packs, with one denominator over all of them and all ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -8,11 +8,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from jori.tasks.training.learner import Learner, local
-from jori.tasks.training.packs import ImageUse, Pack, UnreadableImage
+from jori.tasks.training.mesh import Mesh
+from jori.tasks.training.packs import ImageUse, Pack, Sample, UnreadableImage
 from jori.tasks.training.slices import Slice, cut
+
+IMAGE_THREADS = 8
 
 
 class Loaded(NamedTuple):
@@ -36,50 +38,75 @@ def load(learner: Learner, pixels_of: Callable[[ImageUse], Tensor], threads: Exe
     """Only the images that this rank's slice touches."""
     mesh = learner.mesh
     part = cut(pack, mesh.sequence_rank, mesh.sequence, learner.model.config.image_token_id, learner.settings.average)
-    unreadable = np.zeros(len(pack), np.int32)
+    broken = set()
 
-    def one(use: tuple[int, ImageUse]) -> Tensor:
+    def one(image: ImageUse) -> Tensor:
         try:
-            pixels = pixels_of(use[1])
+            pixels = pixels_of(image)
         except UnreadableImage:
-            pixels, unreadable[use[0]] = learner.family.blank(use[1]), 1
+            pixels = learner.family.blank(image)
+            broken.add(image)
         pixels = pixels.to(learner.dtype)
         return pixels.pin_memory() if mesh.device.type == "cuda" else pixels
 
-    return Loaded(pack, part, list(threads.map(one, part.images)), unreadable)
+    distinct = list(dict.fromkeys(image for _, image in part.images))
+    pixels = dict(zip(distinct, threads.map(one, distinct), strict=True))
+    unreadable = np.zeros(len(pack), np.int32)
+    unreadable[[sample for sample, image in part.images if image in broken]] = 1
+    return Loaded(pack, part, [pixels[image] for _, image in part.images], unreadable)
+
+
+def unreadable_samples(mesh: Mesh, batch: Sequence[Loaded]) -> list[np.ndarray]:
+    """Of each pack. An image may have failed on another rank."""
+    unreadable = torch.from_numpy(np.concatenate([one.unreadable for one in batch]))
+    if mesh.sequence_group is not None:
+        dist.all_reduce(unreadable := unreadable.to(mesh.device), dist.ReduceOp.MAX, mesh.sequence_group)
+    return [own.numpy() > 0 for own in unreadable.cpu().split([len(one.pack) for one in batch])]
+
+
+def tally(mesh: Mesh, samples: Sequence[Sample], unreadable: int) -> tuple[int, int, int]:
+    """The last three of Measured, from what every rank of a sequence group knows alike."""
+    own = sum(len(sample.tokens) for sample in samples), sum(bool(sample.images) for sample in samples), unreadable
+    tokens, with_images, lost = map(int, mesh.total_of_groups(*own))
+    return tokens, with_images, lost
+
+
+def add_gradients(learner: Learner, losses: Iterable[Tensor]) -> Tensor:
+    """Returns this rank's sum. Gradients are averaged over the ranks, so a loss must be that many times its share."""
+    total = torch.zeros((), dtype=torch.float64, device=learner.mesh.device)
+    for loss in losses:
+        if loss.requires_grad:
+            loss.backward()
+        total += loss.detach()
+    learner.release()
+    return total
 
 
 def measure(learner: Learner, batch: Sequence[Loaded], counted: Sequence[bool] = ()) -> Measured:
     """Leaves the mean loss's gradients, if enabled. A pack that is not `counted` only keeps the ranks in step."""
     mesh = learner.mesh
-    unreadable = torch.from_numpy(np.concatenate([one.unreadable for one in batch]))
-    if mesh.sequence_group is not None:  # an image may have failed on another rank
-        dist.all_reduce(unreadable := unreadable.to(mesh.device), dist.ReduceOp.MAX, mesh.sequence_group)
-    skipped = [own.numpy() > 0 for own in unreadable.cpu().split([len(one.pack) for one in batch])]
+    skipped = unreadable_samples(mesh, batch)
     weights = [
         one.part.weights * ~own[one.part.samples] * counts
         for one, own, counts in zip(batch, skipped, counted or [True] * len(batch), strict=True)
     ]
-    samples = [sample for one in batch for sample in one.pack] if mesh.sequence_rank == 0 else []
-    weight, *counts = mesh.total(
-        sum(own.sum() for own in weights),
-        sum(len(sample.tokens) for sample in samples),
-        sum(bool(sample.images) for sample in samples),
-        int(unreadable.sum()) * (mesh.sequence_rank == 0),
-    )
-    # Gradients are averaged over the ranks, and what is wanted is their sum.
+    (weight,) = mesh.total(sum(own.sum() for own in weights))
     scale = mesh.size / (weight or 1)
-    total = torch.zeros((), dtype=torch.float64, device=mesh.device)
-    for one, own in zip(batch, weights, strict=True):
-        loss = learner(one.part, one.pixels, own * scale)
-        if loss.requires_grad:
-            loss.backward()
-        total += loss.detach()
-    for module in learner.modules():  # without a backward pass, FSDP leaves the outermost weights gathered
-        if isinstance(module, FSDPModule):
-            module.reshard()
-    tokens, with_images, lost = map(int, counts)
-    return Measured(mesh.total(total)[0] / scale, weight, tokens, with_images, lost)
+    losses = (learner(one.part, one.pixels, own * scale) for one, own in zip(batch, weights, strict=True))
+    (total,) = mesh.total(add_gradients(learner, losses))
+    counts = tally(mesh, [sample for one in batch for sample in one.pack], sum(own.sum() for own in skipped))
+    return Measured(total / scale, weight, *counts)
+
+
+def sample_log_probs(learner: Learner, one: Loaded) -> Tensor:
+    """Of each sample's learned tokens, over all slices. Gradients flow into this rank's alone."""
+    mesh, own = learner.mesh, learner(one.part, one.pixels).double()
+    owners = torch.from_numpy(one.part.samples[one.part.learned]).to(mesh.device)
+    sums = own.new_zeros(len(one.pack)).index_add(0, owners, own)
+    if mesh.sequence_group is None:
+        return sums
+    dist.all_reduce(whole := sums.detach().clone(), group=mesh.sequence_group)
+    return whole + (sums - sums.detach())
 
 
 def clip_gradients(learner: Learner) -> float:

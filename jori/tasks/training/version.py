@@ -19,7 +19,7 @@ from jori.tasks.training.report import write_report
 _STEPS = pa.schema(
     (name, pa.int64() if name in ("step", "stage", "tokens") else pa.float64()) for name in StepRow.model_fields
 )
-_HELD_OUT = pa.schema(_STEPS.field(name) for name in ("step", "stage", "held_out_loss"))
+_HELD_OUT = pa.schema(_STEPS.field(name) for name in _STEPS.names if name.startswith(("step", "stage", "held_out_")))
 
 
 def commit_training(run: TrainingRun) -> Manifest:
@@ -35,8 +35,9 @@ def _seal(run: TrainingRun) -> Manifest:
     progress = last_progress(job)
     assert progress, "the last step leaves a checkpoint"
     steps = [row for row in progress.steps if row.loss is not None]
-    held_out = [row for row in progress.steps if row.held_out_loss is not None]
-    last_stage = [row.held_out_loss for row in held_out if row.stage == steps[-1].stage]
+    held_out = [row for row in progress.steps if row.held_out]
+    last_stage = [row.held_out for row in held_out if row.stage == steps[-1].stage] or [{}]
+    changes = {name: (last_stage[0][name], after) for name, after in last_stage[-1].items()}
     files, model = versions.files_of(job.output, job.version), model_folder(job.version)
     skipped = dict(progress.skipped.most_common())
     manifest = Manifest(
@@ -67,7 +68,9 @@ def _seal(run: TrainingRun) -> Manifest:
             datasets=[TrainedOn.model_validate(one, from_attributes=True) for one in job.plan.datasets],
             tokens=sum(row.tokens or 0 for row in steps),
             loss=steps[-1].loss,
-            held_out_loss=(last_stage[0], last_stage[-1]) if last_stage else None,
+            held_out_loss=changes.get("held_out_loss"),
+            held_out_margin=changes.get("held_out_margin"),
+            held_out_reward=changes.get("held_out_reward"),
             tensorboard=job.board if any(name.startswith(f"{job.board}/") for name in files) else None,
         ),
     )

@@ -151,10 +151,10 @@ def test_gc_takes_the_checkpoints_of_finished_and_abandoned_runs(chats, model, t
 def test_a_loss_that_is_not_finite_leaves_the_last_checkpoint_usable(chats, model, tmp_path, monkeypatch, capsys):
     step = loop._step
 
-    def poisoned(learner, optimiser, batch, rate, progress, stage):
+    def poisoned(method, optimiser, batch, rate, progress):
         if progress.step == 3:
-            learner.family.text.norm.weight.data.fill_(torch.nan)
-        return step(learner, optimiser, batch, rate, progress, stage)
+            method.learner.family.text.norm.weight.data.fill_(torch.nan)
+        return step(method, optimiser, batch, rate, progress)
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "_step", poisoned)

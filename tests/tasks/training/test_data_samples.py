@@ -52,7 +52,7 @@ def test_documents_split_between_blocks_and_learn_all_their_text(tmp_path, famil
 
 
 def test_a_document_goes_on_without_an_image_that_no_pack_could_hold(tmp_path):
-    (sample,), skipped, _ = made(tmp_path, "interleaved", document("d", "a", "b", ("a.png", 500, 500), "c"), 12)
+    (sample,), skipped, *_ = made(tmp_path, "interleaved", document("d", "a", "b", ("a.png", 500, 500), "c"), 12)
     assert (text_of(sample, QWEN), sample.images, skipped) == ("a\n\nbc", (), "too_long")
 
 

@@ -16,7 +16,7 @@ from jori.tasks.training import layers, learner, loss, memory
 from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
 from jori.tasks.training.packs import ImageUse, Sample
 from jori.tasks.training.slices import cut
-from tests.exactness import CASES, HEADS, IMAGE, inputs_of, learn, make_packs, ten_images, tiny
+from tests.exactness import CASES, HEADS, IMAGE, METHOD_CASES, inputs_of, learn, make_packs, ten_images, tiny
 from tests.seaweed import free_ports
 
 
@@ -75,20 +75,24 @@ def test_one_process_matches_transformers_sample_by_sample(case, monkeypatch):
 
 
 @pytest.mark.parametrize(("data", "sequence"), [(1, 2), (1, 4), (2, 2)])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | METHOD_CASES)
 def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
     expected = learn(case)
     for rank in in_processes[data * sequence]:
         result = rank[case, data, sequence]
         assert_same(result, expected)
         assert result["norm"] == pytest.approx(expected["norm"], rel=1e-5) and result["counts"] == expected["counts"]
-    assert expected["counts"] == (12 + 47 + 66 + 17, 4, 1)
+    assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 66 + 17, 4, 1))
 
 
 def test_each_rank_encodes_only_the_images_that_its_slice_touches(in_processes):
     # Image n has the tokens 10n + 1 to 10n + 8, and each slice has 26.
     seen = [[int(path.split()[1]) for path in rank["ten"]["encoded"][0]] for rank in in_processes[4]]
     assert seen == [[0, 1, 2], [2, 3, 4, 5], [5, 6, 7], [7, 8, 9]]
+
+
+def test_the_replies_of_a_pair_have_their_images_encoded_once():
+    assert learn("dpo")["encoded"] == [["d 0"], ["broken 0", "e 0", "e 1"], ["g 0"]]
 
 
 def test_lora_trains_adapters_alone():

@@ -29,8 +29,16 @@ _ADVICE = {
 class _Waiting(NamedTuple):
     ingredient: int
     place: Place
-    piece: int  # of its row's samples
-    sample: Sample
+    piece: int  # of its row's
+    samples: list[Sample]
+    tokens: int
+
+
+def _waiting(ingredient: int, place: Place, made: Made) -> list[_Waiting]:
+    return [
+        _Waiting(ingredient, place, piece, samples, sum(len(sample.tokens) for sample in samples))
+        for piece, samples in enumerate(made.pieces)
+    ]
 
 
 class _Feed:
@@ -40,22 +48,23 @@ class _Feed:
         self.plan, self.ingredient, self.held_out = plan, plan.stages[stage].ingredients[number], lane is None
         lanes = 1 if lane is None else plan.lanes
         self.order = Order(self.ingredient.dataset, (plan.seed, stage, number), lane or 0, lanes)
-        self.maker = Maker(encoder, self.ingredient, plan.stages[stage].max_length, plan.seed)
+        own = plan.stages[stage]
+        self.maker = Maker(encoder, self.ingredient, own.max_length, plan.seed, own.method, plan.reply_tokens)
         self.place = Place()
 
     def made_at(self, place: Place) -> Made:
         return self.maker.make(self.order.rows(*place[:3])[place.row], place.epoch)
 
     def _epoch(self, most_windows: int | None = None) -> Iterator[tuple[Place, Made]]:
-        ingredient, seed = self.ingredient, self.plan.seed
+        ingredient, plan = self.ingredient, self.plan
         for start in itertools.islice(self.order.windows_from(self.place), most_windows):
             rows = self.order.rows(*start[:3])
             for first in range(start.row, len(rows), _PREPARED_ROWS):
                 wanted = {
                     number: entry
                     for number, entry in enumerate(rows[first : first + _PREPARED_ROWS], first)
-                    if is_held_out(ingredient.dataset, entry, self.plan.held_out.share, seed) == self.held_out
-                    and (self.held_out or is_in_fraction(entry, ingredient.fraction, seed))
+                    if is_held_out(ingredient.dataset, entry, plan.held_out.share, plan.held_out_seed) == self.held_out
+                    and (self.held_out or is_in_fraction(entry, ingredient.fraction, plan.seed))
                 }
                 self.maker.prepare(list(wanted.values()))
                 for number, entry in wanted.items():
@@ -114,8 +123,8 @@ class Lane:
         for feed, place in zip(self._feeds, state["places"], strict=True):
             feed.place = Place(*place)
         for number, *where, pieces in state["waiting"]:
-            samples = self._feeds[number].made_at(place := Place(*where)).samples
-            self._waiting += [_Waiting(number, place, one, samples[one]) for one in pieces if one < len(samples)]
+            made = self._feeds[number].made_at(place := Place(*where))
+            self._waiting += [one for one in _waiting(number, place, made) if one.piece in pieces]
 
     def next_pack(self) -> tuple[Pack, Counter[str]]:
         """Samples go in as they came while they fit, so that none waits long. The best fits then fill the rest."""
@@ -123,12 +132,23 @@ class Lane:
         room, skipped = self._max_length, Counter[str]()
         while True:
             self._refill(skipped)
-            lengths = [len(one.sample.tokens) for one in self._waiting]
+            lengths = [one.tokens for one in self._waiting]
             if not (fitting := [length for length in lengths if length <= room]):
                 return pack, skipped
             chosen = 0 if lengths[0] <= room else lengths.index(max(fitting))
-            pack.append(self._waiting.pop(chosen).sample)
+            pack += self._waiting.pop(chosen).samples
             room -= lengths[chosen]
+
+    def next_samples(self, count: int) -> tuple[Pack, Counter[str]]:
+        """As they come, whatever their length."""
+        samples: Pack = []
+        skipped = Counter[str]()
+        while len(samples) < count:
+            self._refill(skipped)
+            if not self._waiting:
+                break
+            samples += self._waiting.pop(0).samples
+        return samples, skipped
 
     def _refill(self, skipped: Counter[str]) -> None:
         while len(self._waiting) < _LOOK_AHEAD and self._rows:
@@ -139,7 +159,7 @@ class Lane:
             place, made = row
             if made.skipped:
                 skipped[made.skipped] += 1
-            self._waiting += [_Waiting(number, place, piece, sample) for piece, sample in enumerate(made.samples)]
+            self._waiting += _waiting(number, place, made)
             tokens = sum(len(sample.tokens) for sample in made.samples)
             self._drawn[number] += tokens / self._feeds[number].ingredient.share
 

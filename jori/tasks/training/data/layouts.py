@@ -29,8 +29,9 @@ def marked(text: str) -> list[str | None]:
     return [part for piece in text.split(IMAGE_MARK) for part in (None, piece) if part != ""][1:]
 
 
-def own_conversation(row: dict[str, Any]) -> Conversation:
-    return _checked([Turn(one["role"], marked(one["content"])) for one in row["messages"]], row["images"] or [])
+def own_conversation(row: dict[str, Any], *more: dict[str, str]) -> Conversation:
+    turns = [Turn(one["role"], marked(one["content"])) for one in (*row["messages"], *more)]
+    return _checked(turns, row["images"] or [])
 
 
 def users_conversation(row: dict[str, Any] | BadRow) -> Conversation:
@@ -42,21 +43,34 @@ def users_conversation(row: dict[str, Any] | BadRow) -> Conversation:
         raise Unfit(problem.detail) from None
 
 
-def _first(fields: dict[str, Any], *names: str) -> Any:
+def first_of(fields: dict[str, Any], *names: str) -> Any:
     return next((fields[name] for name in names if fields.get(name) is not None), None)
 
 
-def _users_conversation(row: dict[str, Any]) -> Conversation:
-    messages = parsed(_first(row, "messages", "conversations", "conversation"))
+def messages_of(row: dict[str, Any]) -> list[dict[str, Any]]:
+    messages = parsed(first_of(row, "messages", "conversations", "conversation"))
+    messages = as_messages(row.get("prompt"), "user") or None if messages is None else messages
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise Unfit("A row has no list of turns in `messages` or `conversations`.")
-    listed = parsed(_first(row, "images", "image")) or []
+        raise Unfit("A row has no list of turns in `messages`, `conversations` or `prompt`.")
+    return messages
+
+
+def as_messages(given: Any, role: str) -> list[dict[str, Any]]:
+    """From a text, a message or a list of them."""
+    listed = [] if given is None else given if isinstance(given, list) else [given]
+    return [one if isinstance(one, dict) else {"role": role, "content": one} for one in listed]
+
+
+def role_of(message: dict[str, Any]) -> str:
+    return _ROLES.get(str(first_of(message, "role", "from")).lower(), "")
+
+
+def _users_conversation(row: dict[str, Any]) -> Conversation:
+    messages = [*messages_of(row), *as_messages(row.get("completion"), "assistant")]
+    listed = parsed(first_of(row, "images", "image")) or []
     images = listed if isinstance(listed, list) else [listed]
     inline: list[Any] = []
-    turns = [
-        Turn(_ROLES.get(str(_first(one, "role", "from")).lower(), ""), _parts(_first(one, "content", "value"), inline))
-        for one in messages
-    ]
+    turns = [Turn(role_of(one), _parts(first_of(one, "content", "value"), inline)) for one in messages]
     images = inline or images
     if turns and images and not any(None in turn.parts for turn in turns):  # as LLaVA's loaders do
         next((turn for turn in turns if turn.role == "user"), turns[0]).parts[:0] = [None] * len(images)
@@ -75,7 +89,7 @@ def _parts(content: Any, inline: list[Any]) -> list[str | None]:
     for part in content:
         if part.get("type") in ("image", "image_url"):
             parts.append(None)
-            inline += filter(None, [_first(part, "image", "image_url", "url", "path")])
+            inline += filter(None, [first_of(part, "image", "image_url", "url", "path")])
         elif isinstance(part.get("text"), str):
             parts.append(part["text"])
         else:

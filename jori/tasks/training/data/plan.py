@@ -2,20 +2,28 @@
 
 import functools
 import itertools
+from collections import defaultdict
 
 from pydantic import BaseModel, ConfigDict
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.manifest import Manifest
-from jori.schemas.train import HeldOutSettings, Ingredient, TrainingStage, TrainSettings
+from jori.schemas.train import HeldOutSettings, Ingredient, Method, TrainingStage, TrainSettings
 from jori.tasks.images.roots import best_root
 from jori.tasks.training.data import files
 from jori.tasks.training.data.files import Dataset
-from jori.tasks.training.data.layouts import Unfit, users_conversation
+from jori.tasks.training.data.layouts import Unfit
+from jori.tasks.training.data.lessons import users_images
 
-_TRAINABLE = {"pdf": ("kept", "pages")}  # every other flow has only `kept`
-_NOT_DATA = ("train", "evaluate", "ablation")
+# By method and flow. The first is the default.
+_TABLES: dict[Method, dict[str, tuple[str, ...]]] = {
+    "sft": defaultdict(lambda: ("kept",), {"pdf": ("kept", "pages")}),
+    "dpo": defaultdict(tuple, {"reasoning": ("preferences",)}),
+    "grpo": defaultdict(tuple, {"reasoning": ("problems",), "gui": ("kept",), "multi-image": ("kept",)}),
+}
+_HOLDING = {"sft": "answers or documents", "dpo": "preference pairs", "grpo": "problems whose answers can be checked"}
+_NOT_DATA = ("train", "evaluate", "ablation", "pipeline")
 _COUNTED_BYTES, _TRIED_ROWS = 32 << 20, 1000
 _PRESET_LENGTHS, _WHOLE_PDF_SHARE = (9216, 32_768), 0.3
 _REPLAYED, _FEWEST_REPLAYED = 0.25, 1000
@@ -31,6 +39,7 @@ class PlannedIngredient(BaseModel):
 
 
 class PlannedStage(BaseModel):
+    method: Method = "sft"
     steps: int
     max_length: int
     learning_rate: float
@@ -43,7 +52,12 @@ class Plan(BaseModel):
     seed: int
     lanes: int
     held_out: HeldOutSettings
+    reply_tokens: int = 0  # the room that a prompt of GRPO must leave
     warnings: list[str] = []
+
+    @property
+    def held_out_seed(self) -> int:
+        return self.seed if self.held_out.seed is None else self.held_out.seed
 
 
 def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
@@ -52,28 +66,31 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
     head_of = functools.cache(lambda folder: None if storage.stat(folder) else versions.read_head(folder))
 
     @functools.cache
-    def dataset(source: str, table: str, image_root: str | None) -> Dataset:
+    def dataset(method: Method, source: str, table: str | None, image_root: str | None) -> Dataset:
         if head := head_of(source):
-            return _table(source, table, head.manifest, warnings)
-        return _users_files(source, image_root, output, warnings)
+            return _table(method, source, table, head.manifest, warnings)
+        return _users_files(method, source, image_root, output, warnings)
 
-    def planned(mixture: list[Ingredient]) -> list[PlannedIngredient]:
+    def planned(method: Method, mixture: list[Ingredient]) -> list[PlannedIngredient]:
         if not mixture:
             raise UserError("There is no data to train on. Give --source, or set `mixture`.")
-        return _scaled(
-            [_ingredient(one, dataset(storage.absolute(one.source), one.table, one.image_root)) for one in mixture], 1
-        )
+        datasets = [dataset(method, storage.absolute(one.source), one.table, one.image_root) for one in mixture]
+        return _scaled(list(map(_ingredient, mixture, datasets)), 1)
 
     mixture, given = _whole_runs_mixture(source, settings), settings.stages or [TrainingStage()]
     if settings.preset:
+        if any((stage.method or settings.method) != "sft" for stage in given):
+            raise UserError("preset=long-context is for method=sft.")
         if len(given) > len(_PRESET_LENGTHS) or any(stage.mixture for stage in given):
             raise UserError("With preset=long-context, `stages` may only set the steps, length and rate of two stages.")
         given = [*given, TrainingStage()][: len(_PRESET_LENGTHS)]
-        lengths, mixtures = list(_PRESET_LENGTHS), _long_context(planned(mixture))
+        lengths, mixtures = list(_PRESET_LENGTHS), _long_context(planned("sft", mixture))
     else:
-        lengths, mixtures = [settings.max_length] * len(given), [planned(one.mixture or mixture) for one in given]
+        lengths = [settings.max_length] * len(given)
+        mixtures = [planned(one.method or settings.method, one.mixture or mixture) for one in given]
     stages = [
         PlannedStage(
+            method=stage.method or settings.method,
             steps=stage.steps or settings.steps,
             max_length=stage.max_length or length,
             learning_rate=stage.learning_rate or settings.optimiser.learning_rate,
@@ -81,14 +98,30 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
         )
         for stage, length, ingredients in zip(given, lengths, mixtures, strict=True)
     ]
+    _check_grpo(stages, settings)
     return Plan(
         stages=stages,
         datasets=list(dict.fromkeys(one.dataset for stage in stages for one in stage.ingredients)),
         seed=settings.seed,
         lanes=settings.packs_a_step,
         held_out=settings.held_out,
+        reply_tokens=settings.grpo.max_tokens,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def _check_grpo(stages: list[PlannedStage], settings: TrainSettings) -> None:
+    grpo = settings.grpo
+    for stage in (stage for stage in stages if stage.method == "grpo"):
+        if grpo.max_tokens >= stage.max_length:
+            raise UserError(f"grpo.max_tokens leaves no room for a prompt in max_length={stage.max_length}.")
+        if not grpo.rewards.correctness + grpo.rewards.format + grpo.rewards.click:
+            raise UserError("With all of grpo.rewards at 0 there is nothing to learn from.")
+        if grpo.beta and any(other.method != "grpo" for other in stages[: stages.index(stage)]):
+            raise UserError(
+                "grpo.beta would pull the weights back to `model`, undoing the stages before. Train those in a run "
+                "of their own, and name its OUTPUT as the model."
+            )
 
 
 def _whole_runs_mixture(source: str | None, settings: TrainSettings) -> list[Ingredient]:
@@ -125,13 +158,18 @@ def _long_context(ingredients: list[PlannedIngredient]) -> list[list[PlannedIngr
     return [short, _scaled(whole, _WHOLE_PDF_SHARE) + _scaled(list(map(downsampled, short)), 1 - _WHOLE_PDF_SHARE)]
 
 
-def _table(source: str, table: str, manifest: Manifest, warnings: list[str]) -> Dataset:
+def _table(method: Method, source: str, table: str | None, manifest: Manifest, warnings: list[str]) -> Dataset:
     if manifest.flow == "benchmark":
         raise UserError(f"{source} is a benchmark. Training on it would spoil its scores.")
     if manifest.flow in _NOT_DATA:
         raise UserError(f"{source} is the output of `{manifest.flow}`, which holds no training data.")
-    if table not in (trainable := _TRAINABLE.get(manifest.flow, ("kept",))) or table not in manifest.tables:
-        raise UserError(f"{source} has no table `{table}` of answers or documents. Use {' or '.join(trainable)}.")
+    if not (trainable := _TABLES[method][manifest.flow]):
+        flows = " or ".join(flow for flow, tables in _TABLES[method].items() if tables)
+        raise UserError(
+            f"{source} holds no {_HOLDING[method]}. {method} takes your own files, or an OUTPUT of {flows}."
+        )
+    if (table := table or trainable[0]) not in trainable or table not in manifest.tables:
+        raise UserError(f"{source} has no table `{table}` of {_HOLDING[method]}. Use {' or '.join(trainable)}.")
     if not (listed := manifest.tables[table]).rows:
         raise UserError(f"The table `{table}` of {source} is empty.")
     if manifest.is_trial:
@@ -147,7 +185,7 @@ def _table(source: str, table: str, manifest: Manifest, warnings: list[str]) -> 
     )
 
 
-def _users_files(source: str, image_root: str | None, output: str, warnings: list[str]) -> Dataset:
+def _users_files(method: Method, source: str, image_root: str | None, output: str, warnings: list[str]) -> Dataset:
     output = storage.absolute(output)
     found = files.list_users_files(source, output)
     warnings += found.source([], []).warnings
@@ -156,11 +194,12 @@ def _users_files(source: str, image_root: str | None, output: str, warnings: lis
     references, problems = [], []
     for row in tried:
         try:
-            references += [image for image in users_conversation(row).images if isinstance(image, str)]
+            references += [image for image in users_images(method, row) if isinstance(image, str)]
         except Unfit as problem:
             problems.append(problem)
     if len(problems) == len(tried):
-        raise UserError(f"{source} does not hold conversations. {problems[0] if problems else 'It has no rows.'}")
+        wanted = "conversations" if method == "sft" else _HOLDING[method]
+        raise UserError(f"{source} does not hold {wanted}. {problems[0] if problems else 'It has no rows.'}")
     roots = [storage.absolute(image_root)] if image_root else [found.root, f"{found.root}/images"]
     root = best_root(roots, references)
     if references and not root:

@@ -14,9 +14,12 @@ from jori.infra import storage
 from jori.infra.errors import RunError
 from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
+from jori.schemas.train import Method
 from jori.tasks.gui.conventions import in_convention
 from jori.tasks.pdf.chunks import page_label
 from jori.tasks.readers.parquet import open_parquet
+from jori.tasks.readers.records import BadRow
+from jori.tasks.training.data import lessons
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import Sized, look_ahead, measure
 from jori.tasks.training.data.layouts import Conversation, Turn, Unfit, marked, own_conversation, users_conversation
@@ -24,6 +27,7 @@ from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.plan import PlannedIngredient
 from jori.tasks.training.data.text import Piece
 from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
+from jori.tasks.training.rewards import Problem
 
 _PAGES_AT_ONCE = 32
 
@@ -32,6 +36,11 @@ class Made(NamedTuple):
     samples: list[Sample]
     skipped: str | None = None  # one of SKIPS; a document that lost an image has samples as well
     detail: str = ""
+    together: bool = False  # whether its samples must share a pack
+
+    @property
+    def pieces(self) -> list[list[Sample]]:
+        return [self.samples] if self.together else [[sample] for sample in self.samples]
 
 
 class Maker(NamedTuple):
@@ -39,6 +48,8 @@ class Maker(NamedTuple):
     ingredient: PlannedIngredient
     max_length: int
     seed: int
+    method: Method = "sft"
+    reply_tokens: int = 0
 
     def make(self, entry: Entry, epoch: int) -> Made:
         try:
@@ -58,19 +69,31 @@ class Maker(NamedTuple):
                 images += row["images"] or []
             elif storage.is_remote(dataset.image_root):
                 with suppress(Unfit):
-                    images += users_conversation(row).images
+                    images += lessons.users_images(self.method, row)
         look_ahead(dataset, images)
 
     def _samples(self, entry: Entry, epoch: int) -> Made:
         row, flow = entry.row, self.ingredient.dataset.flow
-        if flow is None or not isinstance(row, dict):
+        if isinstance(row, BadRow):
+            raise Unfit(row.detail)
+        if self.method == "dpo":
+            return self._pair(
+                row["id"] if flow else entry.name, (lessons.own_pair if flow else lessons.users_pair)(row)
+            )
+        if flow is None and self.method == "grpo":
+            return self._problem(entry.name, *lessons.users_problem(row))
+        if flow is None:
             return self._conversation(entry.name, users_conversation(row))
         if "texts" in row:
             return self._document(row)
         if flow == "gui":
             width, height = self.encoder.vision.frame(row["width"], row["height"])
             written = in_convention(row | {"width": width, "height": height}, self.encoder.vision.convention)
+            if self.method == "grpo":
+                return self._problem(row["id"], *lessons.own_problem(written), row)
             return self._conversation(row["id"], own_conversation(written), row)
+        if self.method == "grpo":
+            return self._problem(row["id"], *lessons.own_problem(row))
         conversation = own_conversation(row)
         if flow == "reasoning" and row["kind"] == "corrected":
             conversation.turns[-1] = _without_opening(conversation.turns[-1], as_text(row["short"]))
@@ -79,12 +102,35 @@ class Maker(NamedTuple):
         return self._conversation(row["id"], conversation)
 
     def _use(self, image: str | bytes, size: dict[str, Any] | None = None) -> ImageUse:
+        return self.encoder.vision.use(self._sized(image, size))
+
+    def _sized(self, image: str | bytes, size: dict[str, Any] | None) -> Sized:
         dataset = self.ingredient.dataset
         if isinstance(image, str) and size and size["width"] and size["height"]:
-            sized = Sized(storage.resolve(dataset.image_root, image), size["width"], size["height"])
-        else:
-            sized = measure(dataset, image)
-        return self.encoder.vision.use(sized)
+            return Sized(storage.resolve(dataset.image_root, image), size["width"], size["height"])
+        return measure(dataset, image)
+
+    def _last_turn(self, id: str, turns: Sequence[Turn], images: Sequence[ImageUse]) -> Sample:
+        """Earlier answers are only context."""
+        sample = self.encoder.conversation(id, turns, images)
+        sample.learned[: np.flatnonzero(sample.learned[1:] & ~sample.learned[:-1])[-1]] = False
+        return sample
+
+    def _pair(self, id: str, pair: Sequence[Conversation]) -> Made:
+        images = [self._use(image) for image in pair[0].images]
+        samples = [self._last_turn(id, one.turns, images) for one in pair]
+        if (tokens := sum(len(sample.tokens) for sample in samples)) > self.max_length:
+            return Made([], "too_long", f"One pair takes {tokens:,} tokens.")
+        return Made(samples, together=True)
+
+    def _problem(self, id: str, asked: Conversation, problem: Problem, size: dict[str, Any] | None = None) -> Made:
+        sizes = [self._sized(image, size) for image in asked.images]
+        prompt = self.encoder.conversation(id, asked.turns, [self.encoder.vision.use(one) for one in sizes])
+        if len(prompt.tokens) + self.reply_tokens > self.max_length:
+            return Made([], "too_long", f"One takes {len(prompt.tokens):,} tokens, and grpo.max_tokens more.")
+        if problem.target:
+            problem = problem._replace(frame=self.encoder.vision.frame(sizes[-1].width, sizes[-1].height))
+        return Made([prompt._replace(learned=np.zeros_like(prompt.learned), problem=problem)])
 
     def _longest(self, build: Callable[[int], Sample], most: int) -> Made:
         """The last of the growing samples 0 to `most` that fits."""

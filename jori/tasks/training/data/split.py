@@ -5,7 +5,8 @@ from typing import Any
 import xxhash
 
 from jori.tasks.training.data.files import Dataset
-from jori.tasks.training.data.layouts import Unfit, users_conversation
+from jori.tasks.training.data.layouts import Unfit
+from jori.tasks.training.data.lessons import users_subject
 from jori.tasks.training.data.order import Entry
 
 
@@ -32,7 +33,6 @@ def _subject(dataset: Dataset, row: dict[str, Any]) -> str | bytes:
     if document := row.get("document"):
         return str(document)
     try:
-        turns, images = users_conversation(row)
+        return users_subject(row)
     except Unfit:
         return ""
-    return images[0] if images else repr([turn.parts for turn in turns])

@@ -41,14 +41,16 @@ class Speller:
         """The markup around the parts. The template never sees their text, so it cannot drop a <think> part."""
         text, image = {"type": "text", "text": _SLOT}, {"type": "image"}
         messages = [{"role": role, "content": [image if one else text for one in parts]} for role, parts in shape]
-        rendered = self.tokenizer.apply_chat_template(messages, tokenize=False)
+        rendered = self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=shape[-1][0] == "user"
+        )
         around = rendered.replace(self.image_mark, _SLOT).split(_SLOT)
         if len(around) != 1 + sum(len(parts) for _, parts in shape):
             raise UserError("The model's chat template does not show each text and image of a conversation once.")
         return around
 
     def conversation(self, turns: Sequence[Turn], images: Iterable[str]) -> list[Piece]:
-        """What is learned has the label 1. `images` are spelled as markup."""
+        """What is learned has the label 1. `images` are spelled as markup. A last question opens its answer."""
         around = self.frame(tuple((turn.role, tuple(part is None for part in turn.parts)) for turn in turns))
         parts = [(turn, part) for turn in turns for part in turn.parts]
         pieces: list[Piece] = []
@@ -64,6 +66,12 @@ class Speller:
                 start, end = turn.unlearned
                 pieces += [(part[:start], answered), (part[start:end], 0), (part[end:], answered)]
         return pieces + self._between(around[-1], answered)
+
+    @functools.cached_property
+    def end_of_answer(self) -> int:
+        if not (token := self.pattern.search(self.frame((("user", (False,)), ("assistant", (False,))))[-1])):
+            raise UserError("The model's chat template ends an answer with no special token.")
+        return self.special[token[0]]
 
     def _between(self, markup: str, ends_answer: bool) -> list[Piece]:
         end = token.end() if ends_answer and (token := self.pattern.search(markup)) else 0

@@ -1,0 +1,52 @@
+"""What the training loop asks of SFT, DPO and GRPO. Every rank makes the same calls."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.lanes import Lane, held_out_packs
+from jori.tasks.training.job import Job
+from jori.tasks.training.learner import Learner
+from jori.tasks.training.packs import Pack
+from jori.tasks.training.step import Loaded, Measured
+
+Figures = dict[str, Any]  # by the fields of StepRow
+
+
+class Method(ABC):
+    """It lasts for one stage."""
+
+    def __init__(
+        self, job: Job, stage: int, learner: Learner, encoder: Encoder, load: Callable[[Pack], Loaded]
+    ) -> None:
+        self.job, self.stage, self.learner, self.encoder, self.load = job, stage, learner, encoder, load
+        self.mesh, self.held_out_packs = learner.mesh, held_out_packs(job.plan, stage, encoder)
+        self.lanes = range(self.mesh.data_rank, job.plan.lanes, self.mesh.data)
+
+    def readers(self, states: dict[int, Any]) -> dict[int, Lane]:
+        return {lane: Lane(self.job.plan, self.stage, lane, self.encoder, states.get(lane)) for lane in self.lanes}
+
+    def held_out_turns(self) -> Iterator[tuple[Pack, bool]]:
+        """This group's packs, and whether each counts or only keeps the ranks in step."""
+        packs = self.held_out_packs
+        for place in (first + self.mesh.data_rank for first in range(0, len(packs), self.mesh.data)):
+            yield packs[place % len(packs)], place < len(packs)
+
+    def draw(self, lane: int, reader: Lane) -> tuple[Pack, Counter[str]]:
+        return reader.next_pack()
+
+    def prepare(self, packs: Sequence[Pack]) -> Any:
+        """Runs in a thread, during the step before."""
+        return list(map(self.load, packs))
+
+    @abstractmethod
+    def learn(self, prepared: Any, step: int) -> tuple[Measured, Figures]:
+        """Leaves the step's gradients."""
+
+    @abstractmethod
+    def held_out(self) -> Figures: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back what the stage held."""

@@ -1,0 +1,103 @@
+"""Group relative policy optimisation: sample replies, reward them, and move towards the better ones of each group."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.learner import Learner
+from jori.tasks.training.methods.base import Figures, Method
+from jori.tasks.training.methods.policy import Rollout, advantages, reinforce
+from jori.tasks.training.methods.sampling import Asked, LocalSampler, Reply
+from jori.tasks.training.methods.servers import ServerSampler
+from jori.tasks.training.models import load_weights
+from jori.tasks.training.packs import Pack, Sample
+from jori.tasks.training.rewards import Verdict, judge
+from jori.tasks.training.step import Measured, tally
+
+
+class Grpo(Method):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        learner, self.settings = self.learner, self.job.settings.grpo
+        self._sampler = (ServerSampler if self.settings.url else LocalSampler)(self.job, learner, self.encoder)
+        self._is_current, self._reference = False, None
+        if self.settings.beta:
+            alike = learner.settings.model_copy(update={"precision": learner.precision})
+            self._reference = Learner(load_weights(self.job.model), alike, self.mesh, frozen=True)
+        self._held = self._sampler.held_bytes + (self._reference.held_bytes() if self._reference else 0)
+        learner.room -= self._held
+
+    def close(self) -> None:
+        self.learner.room += self._held
+        del self._sampler, self._reference
+
+    def draw(self, lane: int, reader: Lane) -> tuple[Pack, Counter[str]]:
+        return reader.next_samples(len(range(lane, self.settings.problems, self.job.plan.lanes)))
+
+    def prepare(self, packs: Sequence[Pack]) -> list[tuple[tuple[int, int], Sample]]:
+        """Each prompt with its place in the step, which seeds its replies on any mesh."""
+        own = zip(self.lanes, packs, strict=True)
+        return [((lane, number), prompt) for lane, pack in own for number, prompt in enumerate(pack)]
+
+    def learn(self, prepared: list[tuple[tuple[int, int], Sample]], step: int) -> tuple[Measured, Figures]:
+        settings, prompts = self.settings, [prompt for _, prompt in prepared]
+        asked = [Asked(prompt, (self.job.settings.seed, step, *place)) for place, prompt in prepared]
+        groups = self._replies(asked, settings.samples, settings.temperature)
+        self._is_current = False
+        verdicts = [[self._judge(prompt, one) for one in group] for prompt, group in zip(prompts, groups, strict=True)]
+        rollouts = [
+            Rollout(self._continued(prompt, reply), advantage, reply.log_probs)
+            for prompt, group, own in zip(prompts, groups, verdicts, strict=True)
+            for reply, advantage in zip(group, advantages([verdict.reward for verdict in own]), strict=True)
+        ]
+        max_length = self.job.plan.stages[self.stage].max_length
+        loss, kl, tokens = reinforce(self.learner, self._reference, self.load, rollouts, max_length)
+        counts = tally(self.mesh, prompts, sum(not group for group in groups))
+        figures = self._means(list(itertools.chain(*groups)), list(itertools.chain(*verdicts)))
+        return Measured(loss, 1, tokens, *counts[1:]), figures | {"kl": kl}
+
+    def held_out(self) -> Figures:
+        """One greedy reply to each problem."""
+        if not self.held_out_packs:
+            return {}
+        prompts = list(itertools.chain(*self.held_out_packs))[self.mesh.data_rank :: self.mesh.data]
+        groups = self._replies([Asked(prompt, (0,)) for prompt in prompts], 1, 0)
+        verdicts = [self._judge(prompt, one) for prompt, group in zip(prompts, groups, strict=True) for one in group]
+        figures = self._means(list(itertools.chain(*groups)), verdicts)
+        return {f"held_out_{name}": figures[name] for name in ("reward", "accuracy")}
+
+    def _replies(self, asked: Sequence[Asked], count: int, temperature: float) -> list[list[Reply]]:
+        """The ranks of a sequence group share out the sampling. A prompt with an unreadable image gets no reply."""
+        mesh = self.mesh
+        if not self._is_current:
+            self._sampler.update()
+            self._is_current = True
+        groups = self._sampler.sample(asked[mesh.sequence_rank :: mesh.sequence], count, temperature)
+        if mesh.sequence_group is None:
+            return groups
+        shares: list[Iterator[list[Reply]]] = list(map(iter, mesh.gathered(groups, mesh.sequence_group)))
+        return [next(shares[number % mesh.sequence]) for number in range(len(asked))]
+
+    def _judge(self, prompt: Sample, reply: Reply) -> Verdict:
+        assert prompt.problem
+        if not reply.ended:
+            return Verdict(0, False)
+        text = self.encoder.speller.plain.decode(reply.tokens[:-1].tolist(), skip_special_tokens=False)
+        return judge(prompt.problem, text, self.encoder.vision.convention, self.settings.rewards)
+
+    def _continued(self, prompt: Sample, reply: Reply) -> Sample:
+        tokens = np.concatenate([prompt.tokens, reply.tokens])
+        return self.encoder.sample(prompt.id, tokens, np.arange(len(tokens)) >= len(prompt.tokens), prompt.images)
+
+    def _means(self, replies: Sequence[Reply], verdicts: Sequence[Verdict]) -> Figures:
+        sums = {
+            "reward": sum(verdict.reward for verdict in verdicts),
+            "accuracy": sum(verdict.right for verdict in verdicts),
+            "reply_tokens": sum(len(reply.tokens) for reply in replies),
+        }
+        count, *totals = self.mesh.total_of_groups(len(replies), *sums.values())
+        return {name: total / (count or 1) for name, total in zip(sums, totals, strict=True)}
