@@ -194,9 +194,10 @@ def test_gui_benchmarks_in_one_folder_each_count_in_their_own_space(tmp_path, se
     }
     for name, rows in files.items():
         (source / f"{name}.json").write_text(json.dumps(rows, indent=1), "utf-8-sig", newline="\r\n")
+    (source / "categories.json").write_text(json.dumps({"classified": {}}, indent=1))
     with pytest.raises(UserError, match=r"gui\.coordinates"):
         prepare(source, out, *served(server))
-    evaluate(source, out, *served(server), "gui.coordinates=qwen3-vl")
+    assert "categories.json" in evaluate(source, out, *served(server), "gui.coordinates=qwen3-vl").warnings[0]
     found = scores(out)
     for name in ("screenspot-v2", "screenspot-pro", "mmbench-gui", "ui-vision", "OSWorld-G"):
         assert found[name, "accuracy"] == 0.5, name
@@ -312,3 +313,13 @@ def test_a_folder_gives_its_loss_and_is_known_by_its_files(tmp_path):
     assert (first.tables["replies"].rows, again.version, again.work.measured) == (3, first.version, 0)
     (model / "jori.json").write_text("{}")
     assert evaluate(made, out, *settings).version != first.version
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_qwen_runs_embedded_and_its_config_says_how_it_points(tmp_path, family):
+    source = write_jsonl(tmp_path / "web.jsonl", [{"img_filename": "s.jpg", "bbox": [1, 1, 9, 9], "instruction": "Go"}])
+    (tmp_path / "s.jpg").write_bytes(photo())
+    model = f"models.default.name={tiny_model(tmp_path / 'model', family)}"
+    manifest = evaluate(source, tmp_path / "out", model, "max_tokens=3")
+    assert (manifest.stages[0].reasons, manifest.usage[0].output_tokens) == ({"cut_off": 1}, 3)
+    assert {"qwen3_vl": "qwen3-vl", "qwen2_5_vl": "qwen2.5-vl"}[family] in manifest.evaluation.notes[0]

@@ -22,6 +22,7 @@ from jori.tasks.images.find import locate_files, look_at
 from jori.tasks.images.roots import best_root
 from jori.tasks.interleaved.layouts import as_id
 from jori.tasks.readers.formats import read_chunks
+from jori.tasks.readers.jsonl import parse_object
 from jori.tasks.readers.records import BadRow, Part
 
 _CHUNK_BYTES = 32 << 20
@@ -79,9 +80,20 @@ def _rows(part: Part) -> Iterator[tuple[int, Fields | BadRow]]:
         before += chunk.span
 
 
+def _is_side_file(part: Part) -> bool:
+    """One JSON object that is no item, such as the table of categories beside OSWorld-G."""
+    file = part.files[0]
+    if part.kind != "jsonl" or not file.path.lower().endswith(".json") or file.size > _CHUNK_BYTES:
+        return False
+    fields = parse_object(storage.read(file.path))
+    return isinstance(fields, dict) and not recognise(fields)
+
+
 def _read_file(source: Input, store: str | None, part: Part) -> list[Item]:
     name, path = part.names[0], part.files[0].path
     layout: str | None = source.given.layout
+    if _is_side_file(part):
+        return []
     items, problems, held = [], [], dict[bytes, File]()
     for row, fields in _rows(part):
         try:
