@@ -4,7 +4,7 @@ import hashlib
 import re
 from pkgutil import resolve_name
 
-from jori.cli.flows import load
+from jori.flows.catalog import load
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.tasks.run import prepare_run, working

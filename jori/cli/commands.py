@@ -3,8 +3,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jori.cli.flows import FLOWS, load
 from jori.cli.review import review
+from jori.flows.catalog import FLOWS, load
 from jori.infra.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def run(
     output: OutputOption,
     source: Annotated[
         str | None,
-        typer.Option(help="A file, folder or quoted glob, local or s3://. For train, mixture may replace it."),
+        typer.Option(help="A file, folder or quoted glob, local or s3://. Flows that list their data need none."),
     ] = None,
     config: Config = None,
     assignments: Assignments = None,
@@ -44,7 +44,10 @@ def run(
     from jori.infra.settings import load_settings
 
     chosen = load_settings(load(flow, "settings"), config, assignments or ())
-    print_run(output, load(flow, "launch")(flow, source, output, chosen), as_json)
+
+    from jori.cli.launch import launch
+
+    print_run(output, launch(flow, source, output, chosen), as_json)
 
 
 def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
@@ -181,6 +184,10 @@ def _refuse_model(output: str, manifest: "Manifest", wanted: str) -> None:
         raise UserError(
             f"{output} holds an evaluation, and no {wanted}. Its tables `scores` and `replies` are Parquet files "
             f"under {output}/versions/{manifest.version}."
+        )
+    if manifest.parts:
+        raise UserError(
+            f"{output} holds a run of {manifest.flow}, and no {wanted}. `jori show {output}` lists the outputs in it."
         )
     if manifest.training:
         raise UserError(

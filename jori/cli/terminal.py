@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from jori.schemas.manifest import Evaluation, Manifest, Stage, Training, Usage
+from jori.schemas.manifest import Ablation, Comparison, Evaluation, Manifest, Stage, Training, Usage
 
 if TYPE_CHECKING:
     from jori.tasks.garbage import Sweep
@@ -94,6 +94,39 @@ def _print_evaluation(output: str, manifest: Manifest, evaluation: Evaluation) -
     print(*evaluation.notes, f"Report: {output}/{manifest.report}", sep="\n")
 
 
+def _print_ablation(ablation: Ablation) -> None:
+    scores = table(
+        "benchmark", "metric", "variant", " value", f" against {_printable(ablation.baseline)}", " 95% interval"
+    )
+    for (benchmark, metric), own in _grouped(ablation.scores).items():
+        for place, one in enumerate(own):
+            names = map(_printable, (benchmark * (not place), metric * (not place), one.variant))
+            difference = "" if one.difference is None else f"{one.difference:+.3f}"
+            interval = "" if one.difference_low is None else f"{one.difference_low:+.3f} to {one.difference_high:+.3f}"
+            scores.add_row(*names, f"{one.value:.3f}", difference, interval)
+    out.print(scores)
+    print()
+
+
+def _grouped(scores: Sequence[Comparison]) -> dict[tuple[str, str], list[Comparison]]:
+    groups: dict[tuple[str, str], list[Comparison]] = {}
+    for one in scores:
+        groups.setdefault((one.benchmark, one.metric), []).append(one)
+    return groups
+
+
+def _print_parts(output: str, manifest: Manifest) -> None:
+    parts = table("run", "flow", "output", "version")
+    for one in manifest.parts:
+        parts.add_row(_printable(one.name), one.flow, one.output, one.version)
+    out.print(parts)
+    print(
+        f"\nVersion {manifest.version}; measured {manifest.work.measured:,}; "
+        f"made {manifest.work.model_calls:,} model calls."
+    )
+    print(f"Report: {output}/{manifest.report}")
+
+
 def print_replies(rows: Sequence[dict[str, Any]]) -> None:
     for row in rows:
         scores = ", ".join(f"{one['metric']} {one['sum']:g}/{one['weight']:g}" for one in row["scores"])
@@ -104,6 +137,10 @@ def print_replies(rows: Sequence[dict[str, Any]]) -> None:
 
 
 def print_version(output: str, manifest: Manifest) -> None:
+    if manifest.ablation:
+        _print_ablation(manifest.ablation)
+    if manifest.parts:
+        return _print_parts(output, manifest)
     if manifest.evaluation:
         return _print_evaluation(output, manifest, manifest.evaluation)
     if manifest.training:

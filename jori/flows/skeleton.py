@@ -9,9 +9,14 @@ from prefect.artifacts import create_table_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 
+from jori.flows.catalog import load
+from jori.flows.checks import check
 from jori.infra.cluster import cluster
+from jori.infra.progress import console
+from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.run import AnySettings, Find, Run, find_shards, prepare_run, working
+from jori.tasks.subflows import Done
 
 Result = TypeVar("Result")
 
@@ -32,6 +37,13 @@ def step(function: Callable[..., Result], *arguments: Any) -> Result:
     as_task = task(name=function.__name__, cache_policy=NO_CACHE, persist_result=False)
     # Closed over, since Prefect would walk through every shard of every argument.
     return as_task(lambda: function(*arguments))()
+
+
+def subflow(name: str, flow: str, source: str | None, output: str, settings: FlowSettings) -> Done:
+    console.print(f"{flow}: {name}")
+    source, output, _ = check(flow, source, output, settings)
+    # A name is a format string to Prefect, unless a function gives it.
+    return name, output, load(flow, "flow").with_options(flow_run_name=lambda: name)(source, output, settings)
 
 
 def announce(output: str, manifest: Manifest) -> Manifest:

@@ -26,7 +26,12 @@ def load_settings(
     known = dict(_fields(schema))
     layers = [_read_config(config)] if config else []
     layers += [_parse_assignment(assignment, known) for assignment in assignments]
-    given = dict(base or {})
+    return overridden(schema, base or {}, layers)
+
+
+def overridden(schema: type[AnySettings], base: Mapping[str, Any], layers: Sequence[Mapping[Any, Any]]) -> AnySettings:
+    """Each layer replaces only the settings that it names, which it may do with dots."""
+    known, given = dict(_fields(schema)), dict(base)
     for layer in layers:
         given = merged(given, _nested(layer, known))
     try:
@@ -37,6 +42,10 @@ def load_settings(
         if first["type"] == "value_error":  # the value may be a secret
             raise UserError(f"Setting {name} is wrong: {first['ctx']['error']}.") from None
         raise UserError(f"Setting {name} cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def is_section(schema: type[BaseModel], name: str) -> bool:
+    return any(other.startswith(f"{name}.") for other, _ in _fields(schema))
 
 
 def as_yaml(settings: BaseModel, indent: str = "") -> str:

@@ -119,6 +119,39 @@ class Evaluation(BaseModel):
     notes: list[str]
 
 
+class Comparison(Score):
+    """A variant's mean over its seeds. `difference` is from the baseline, and `gain` from the model before training."""
+
+    variant: str
+    tokens: int
+    seeds: int
+    spread: float | None  # the standard deviation over seeds
+    difference: float | None
+    difference_low: float | None
+    difference_high: float | None
+    gain: float | None
+    gain_low: float | None
+    gain_high: float | None
+
+
+class Ablation(BaseModel):
+    baseline: str
+    scores: list[Comparison]  # of the group `all`
+
+
+class Part(BaseModel):
+    """A run of another flow that an ablation or a pipeline is made of."""
+
+    name: str
+    flow: str
+    output: str  # absolute, or relative to OUTPUT
+    version: str
+
+    @property
+    def is_inside(self) -> bool:
+        return not self.output.startswith(("/", "s3://"))
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     flow: str
@@ -136,6 +169,8 @@ class Manifest(BaseModel):
     gates: list[Scoring] = []
     training: Training | None = None
     evaluation: Evaluation | None = None
+    ablation: Ablation | None = None
+    parts: list[Part] = []
 
     @property
     def is_trial(self) -> bool:

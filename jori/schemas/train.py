@@ -117,6 +117,8 @@ class CheckpointSettings(Settings):
 
 
 class TrainSettings(FlowSettings):
+    """Fine-tunes a vision-language model."""
+
     OPERATIONAL: ClassVar[dict[str, Any]] = (
         FlowSettings.OPERATIONAL
         | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile"), True)

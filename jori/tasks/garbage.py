@@ -37,7 +37,17 @@ class Sweep(NamedTuple):
 
 
 def find_garbage(output: str, replies: bool = False) -> Sweep:
-    current = versions.current(output).version
+    """Also in the outputs that an ablation or a pipeline keeps inside its own."""
+    manifest = versions.current(output)
+    sweep = _own_garbage(output, manifest.version, replies)
+    for part in (part for part in manifest.parts if part.is_inside and versions.read_head(f"{output}/{part.output}")):
+        own = find_garbage(f"{output}/{part.output}", replies)
+        sweep.garbage.extend(Garbage(f"{item.what} in {part.output}", item.files) for item in own.garbage)
+        sweep.spared.extend(f"In {part.output}: {sentence}" for sentence in own.spared)
+    return sweep
+
+
+def _own_garbage(output: str, current: str, replies: bool) -> Sweep:
     cutoff = time.time() - SPARED_SECONDS
     scratch = _list(f"{output}/cache/scratch", "[0-9a-f]{32}/.+")
     if any(file.modified > cutoff for file in scratch):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from jori.cli.flows import load
+from jori.flows.catalog import load
 from jori.infra import versions
 from jori.infra.errors import UserError
 from jori.infra.settings import load_settings

@@ -77,6 +77,7 @@ class _Request(BaseModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[Literal["size"], dict[str, int]] = {}
 
     @property
     def image_urls(self) -> list[str]:
@@ -129,11 +130,10 @@ class EmbeddedModel:
         )
         pictures: dict[str, Any] = {}
         if images := [_open_image(url) for url in request.image_urls]:
-            pictures["images"] = [images]
+            pictures = {"images": [images], "size": request.mm_processor_kwargs.get("size", self._image_processor.size)}
             if self._tiles_on_cpu():
                 tile = self._image_processor.max_image_size["longest_edge"]
-                trained_at = self._image_processor.size["longest_edge"]
-                pictures["size"] = {"longest_edge": min(_longest_edge(images, tile), trained_at)}
+                pictures["size"] = {"longest_edge": min(_longest_edge(images, tile), pictures["size"]["longest_edge"])}
         inputs = self._processor(text=[prompt], add_special_tokens=False, return_tensors="pt", **pictures)
         if (length := inputs["input_ids"].shape[1]) >= self._context:
             raise ValueError(

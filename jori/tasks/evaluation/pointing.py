@@ -14,7 +14,7 @@ from jori.tasks.evaluation.model import Model
 from jori.tasks.gui import marks
 from jori.tasks.gui.conventions import CONVENTIONS, Convention, read_place
 from jori.tasks.gui.profiles import ANY_PLACE, first_place, frame_size, point_request, read_point
-from jori.tasks.gui.setup import _BY_NAME
+from jori.tasks.gui.setup import PROFILES_BY_NAME
 from jori.tasks.pdf.language import language_of
 from jori.tasks.prompts import Prompts, fill, fill_one_of, named
 
@@ -46,14 +46,14 @@ def choose_pointer(model: Model, settings: EvaluateSettings) -> Pointer:
     if profile and name:
         raise UserError("gui.profile and gui.coordinates both say how the model points. Set one of them.")
     if not (profile or name):
-        profile = next((one for one, pattern in _BY_NAME.items() if re.search(pattern, model.name, re.I)), None)
+        profile = next((one for one, pattern in PROFILES_BY_NAME.items() if re.search(pattern, model.name, re.I)), None)
         name = _BY_FAMILY.get(model.family or "") or "qwen2.5-vl" * ("qwen2.5-vl" in model.name.lower())
     if profile:
         return Pointer(Convention("qwen3-vl" if profile == "qwen3-vl" else "qwen2.5-vl"), profile)
     if not name:
         raise UserError(
             f"Say how {model.name} points: --set gui.coordinates= one of {', '.join(CONVENTIONS)}, "
-            f"or gui.profile= one of {', '.join(_BY_NAME)}."
+            f"or gui.profile= one of {', '.join(PROFILES_BY_NAME)}."
         )
     return Pointer(Convention(name, settings.max_pixels) if settings.max_pixels else Convention(name))
 

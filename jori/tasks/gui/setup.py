@@ -14,7 +14,7 @@ from jori.tasks.prompts import Prompts, load_prompts
 PROMPTS = Path(__file__).with_name("prompts")
 VERIFIERS = ("first", "second")
 # UI-Venus 1.5 answers in another form than the Ground models.
-_BY_NAME: dict[Profile, str] = {"ui-venus": r"ui-venus-ground", "gta1": r"gta1", "qwen3-vl": r"qwen3-vl"}
+PROFILES_BY_NAME: dict[Profile, str] = {"ui-venus": r"ui-venus-ground", "gta1": r"gta1", "qwen3-vl": r"qwen3-vl"}
 
 
 class Setup(NamedTuple):
@@ -65,9 +65,9 @@ def set_up(settings: GuiSettings) -> Setup:
 
 
 def _profile(name: str, role: Role) -> Profile:
-    for profile, pattern in _BY_NAME.items():
+    for profile, pattern in PROFILES_BY_NAME.items():
         if re.search(pattern, role.name or "", re.IGNORECASE):
             return profile
     if role.url == EMBEDDED:  # it resizes images itself, which only this profile's coordinates survive
         return "qwen3-vl"
-    raise UserError(f"Say how {role.name} points: --set models.{name}.profile= one of {', '.join(_BY_NAME)}.")
+    raise UserError(f"Say how {role.name} points: --set models.{name}.profile= one of {', '.join(PROFILES_BY_NAME)}.")

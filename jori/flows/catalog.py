@@ -1,4 +1,4 @@
-"""The flows that the command line knows, by name."""
+"""The flows by name. Importing this loads none of them, nor Prefect."""
 
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -10,30 +10,30 @@ class Flow(NamedTuple):
     """Each field names an object, which is imported only when it is needed."""
 
     settings: str
-    check_input: str | None
-    warm_up: str | None
     flow: str
-    rules: str | None
-    forecast: str | None
+    check_input: str | None = None
+    warm_up: str | None = None
+    rules: str | None = None
+    forecast: str | None = None
     find: str = "jori.tasks.run:find_shards"
     prompts: str | None = None
-    launch: str = "jori.cli.launch:launch"
+    check: str = "jori.flows.checks:check_curation"
 
 
 FLOWS = {
     "interleaved": Flow(
         "jori.schemas.interleaved:InterleavedSettings",
+        "jori.flows.interleaved:interleaved",
         "jori.tasks.interleaved.measure:check_input",
         "jori.tasks.interleaved.measure:warm_up",
-        "jori.flows.interleaved:interleaved",
         "jori.tasks.interleaved.rules:all_rules",
         "jori.tasks.interleaved.tune:forecast",
     ),
     "pdf": Flow(
         "jori.schemas.pdf:PdfSettings",
+        "jori.flows.pdf:pdf",
         "jori.tasks.pdf.recipe:check_input",
         "jori.tasks.pdf.staging:warm_up",
-        "jori.flows.pdf:pdf",
         "jori.tasks.pdf.recipe:all_rules",
         "jori.tasks.pdf.tune:forecast",
         "jori.tasks.pdf.sources:find_documents",
@@ -41,9 +41,9 @@ FLOWS = {
     ),
     "benchmark": Flow(
         "jori.schemas.pdf:BenchmarkSettings",
+        "jori.flows.benchmark:benchmark",
         "jori.tasks.pdf.version:check_input",
         "jori.tasks.pdf.staging:warm_up",
-        "jori.flows.benchmark:benchmark",
         "jori.tasks.pdf.version:document_rules",
         "jori.tasks.pdf.tune:forecast",
         "jori.tasks.pdf.sources:find_documents",
@@ -51,9 +51,9 @@ FLOWS = {
     ),
     "gui": Flow(
         "jori.schemas.gui:GuiSettings",
+        "jori.flows.gui:gui",
         "jori.tasks.gui.version:check_input",
         "jori.tasks.gui.screenshot:warm_up",
-        "jori.flows.gui:gui",
         "jori.tasks.gui.verdicts:all_rules",
         "jori.tasks.gui.tune:forecast",
         "jori.tasks.gui.sources:find_datasets",
@@ -61,9 +61,9 @@ FLOWS = {
     ),
     "reasoning": Flow(
         "jori.schemas.reasoning:ReasoningSettings",
+        "jori.flows.reasoning:reasoning",
         "jori.tasks.reasoning.version:check_input",
         "jori.tasks.reasoning.version:warm_up",
-        "jori.flows.reasoning:reasoning",
         "jori.tasks.reasoning.setup:all_rules",
         "jori.tasks.reasoning.tune:forecast",
         "jori.tasks.reasoning.sources:find_photo_files",
@@ -71,33 +71,30 @@ FLOWS = {
     ),
     "multi-image": Flow(
         "jori.schemas.multi_image:MultiImageSettings",
+        "jori.flows.multi_image:multi_image",
         "jori.tasks.multi_image.version:check_input",
         "jori.tasks.multi_image.measure:warm_up",
-        "jori.flows.multi_image:multi_image",
         "jori.tasks.multi_image.version:all_rules",
         "jori.tasks.multi_image.tune:forecast",
         "jori.tasks.readers.tables:find_tables",
         "jori.tasks.multi_image.setup:PROMPTS",
     ),
     "train": Flow(
-        "jori.schemas.train:TrainSettings",
-        check_input=None,
-        warm_up=None,
-        flow="jori.flows.train:train",
-        rules=None,
-        forecast=None,
-        launch="jori.cli.launch_training:launch",
+        "jori.schemas.train:TrainSettings", "jori.flows.train:train", check="jori.flows.checks:check_training"
     ),
     "evaluate": Flow(
         "jori.schemas.evaluate:EvaluateSettings",
+        "jori.flows.evaluate:evaluate",
         "jori.tasks.evaluation.version:check_input",
         "jori.tasks.evaluation.version:warm_up",
-        "jori.flows.evaluate:evaluate",
-        rules=None,
-        forecast=None,
         find="jori.tasks.evaluation.sources:find_benchmarks",
         prompts="jori.tasks.evaluation.setup:PROMPTS",
-        launch="jori.cli.launch_evaluation:launch",
+        check="jori.flows.checks:check_evaluation",
+    ),
+    "ablation": Flow(
+        "jori.schemas.ablation:AblationSettings",
+        "jori.flows.ablation:ablation",
+        check="jori.flows.checks:check_ablation",
     ),
 }
 

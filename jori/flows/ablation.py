@@ -1,0 +1,38 @@
+from prefect import flow
+
+from jori.flows.skeleton import announce, curation, step, subflow
+from jori.schemas.ablation import AblationSettings
+from jori.schemas.manifest import Manifest
+from jori.tasks.ablation.plan import START, Variant, evaluation, list_variants, start_evaluation
+from jori.tasks.ablation.tokens import with_equal_tokens
+from jori.tasks.ablation.version import Trial, seal_ablation
+from jori.tasks.publish import commit
+from jori.tasks.run import Run
+from jori.tasks.subflows import no_files
+
+
+@flow(name="ablation", persist_result=False)
+def ablation(source: str | None, output: str, settings: AblationSettings) -> Manifest:
+    """Train and score variants of one run side by side."""
+    with curation("ablation", source or "", output, settings, no_files) as run:
+        return announce(run.output, make_version(run))
+
+
+def make_version(run: Run[AblationSettings]) -> Manifest:
+    settings = run.settings
+    variants = list_variants(run.source.given, settings)
+    if settings.equal_tokens:
+        variants = step(with_equal_tokens, run.output, variants)
+    start = subflow(START, "evaluate", None, *start_evaluation(run.output, settings, variants))
+    trials = [try_out(run, variant, seed) for seed in settings.all_seeds for variant in variants]
+    return step(commit, run, step(seal_ablation, run, start, trials))
+
+
+def try_out(run: Run[AblationSettings], variant: Variant, seed: int) -> Trial:
+    name, model = f"{variant.name}, seed {seed}", variant.output(run.output, seed, "train")
+    own = variant.settings.model_copy(update={"seed": seed}) if run.settings.seeds else variant.settings
+    trained = subflow(name, "train", None, model, own)
+    scored = subflow(
+        name, "evaluate", None, variant.output(run.output, seed, "evaluate"), evaluation(run.settings, model)
+    )
+    return Trial(variant.name, trained, scored)

@@ -1,0 +1,84 @@
+"""All that a flow can refuse before it does any work. The command line calls these before any engine starts."""
+
+from typing import Any, NamedTuple
+
+from jori.flows.catalog import load
+from jori.infra import storage
+from jori.infra.cluster import is_private
+from jori.infra.errors import UserError, describe
+from jori.infra.progress import console
+from jori.schemas.ablation import AblationSettings
+from jori.schemas.base import FlowSettings
+from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.train import TrainSettings
+from jori.tasks.training.installed import check_installed
+
+
+class Checked(NamedTuple):
+    source: str | None
+    output: str
+    needs_ray: bool = True
+
+
+def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
+    try:
+        return load(flow, "check")(flow, source, output, settings)
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot read {describe(error)}") from None
+
+
+def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
+    from jori.tasks.run import prepare_run
+
+    if not source:
+        raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or s3://.")
+    run = prepare_run(flow, source, output, settings, load(flow, "find"))
+    load(flow, "check_input")(run)
+    console.print(f"Reading {len(run.source.stamps):,} file(s) from {run.source.given}")
+    return Checked(run.source.given, run.output)
+
+
+def check_evaluation(flow: str, source: str | None, output: str, settings: EvaluateSettings) -> Checked:
+    return check_curation(flow, source or next((one.source for one in settings.benchmarks), None), output, settings)
+
+
+def check_mesh(settings: TrainSettings) -> None:
+    check_installed(settings, "ray", "pandas")  # Ray Train imports pandas
+
+    import torch
+
+    from jori.tasks.training.mesh import count_ranks
+
+    # Another cluster's GPUs are known only once it is joined.
+    if is_private() or settings.parallel.data:
+        count_ranks(settings, torch.cuda.device_count() if is_private() else 0)
+
+
+def check_training(flow: str, source: str | None, output: str, settings: TrainSettings) -> Checked:
+    check_mesh(settings)
+
+    from jori.tasks.training.preparation import prepare_training
+
+    run = prepare_training(source, output, settings)
+    return Checked(run.job.source, run.job.output, not run.finished)
+
+
+def check_ablation(flow: str, source: str | None, output: str, settings: AblationSettings) -> Checked:
+    """Every variant is checked before the first trains."""
+    check_installed(settings.train)
+
+    from jori.tasks.ablation.plan import list_variants, start_evaluation
+    from jori.tasks.run import prepare_run
+    from jori.tasks.subflows import no_files
+
+    output = prepare_run(flow, "", output, settings, no_files).output
+    variants = list_variants(source, settings)
+    for variant in variants:
+        try:
+            check("train", None, variant.output(output, settings.all_seeds[0], "train"), variant.settings)
+        except UserError as error:
+            raise UserError(f"In the variant {variant.name}: {error}") from None
+    check("evaluate", None, *start_evaluation(output, settings, variants))
+    return Checked(source and storage.absolute(source), output)

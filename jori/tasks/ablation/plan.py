@@ -1,0 +1,110 @@
+"""From a base run and its overrides to the variants, and how each is scored."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jori.infra.errors import UserError
+from jori.infra.hashing import fingerprint
+from jori.infra.settings import is_section, overridden
+from jori.schemas.ablation import AblationSettings
+from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.models import VLLM
+from jori.schemas.train import TrainSettings
+from jori.tasks.subflows import evaluating
+from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.models import resolve_model
+
+START, _BASE = "start", "base"
+_MOST_VARIANTS = 256
+_Named = tuple[str, dict[str, Any]]
+
+
+class Variant(NamedTuple):
+    name: str
+    settings: TrainSettings
+
+    def output(self, output: str, seed: int, flow: str) -> str:
+        plain = re.sub("[^0-9a-z]+", "-", self.name.lower()).strip("-")[:60]
+        folder = plain if plain == self.name else f"{plain}-{fingerprint(self.name)[:6]}".lstrip("-")
+        return f"{output}/runs/{folder}/seed-{seed}/{flow}"
+
+
+def list_variants(source: str | None, settings: AblationSettings) -> list[Variant]:
+    """The first is what the others are compared with."""
+    base = settings.train.model_dump(mode="json")
+    base["workers"] = settings.train.workers or settings.workers
+    if source and settings.train.mixture:
+        raise UserError("Both --source and train.mixture name the base run's data. Leave out one of them.")
+    base["mixture"] = [{"source": source}] if source else base["mixture"]
+    # All hold out the same rows, whatever their seed.
+    base["held_out"]["seed"] = _held_out_seed(settings)
+    if START in settings.variants:
+        raise UserError(f"`{START}` names the model before training. Give that variant another name.")
+
+    axes = list(_axes(settings.grid))
+    if math.prod(map(len, axes)) * max(len(settings.variants), 1) > _MOST_VARIANTS:
+        raise UserError(f"An ablation may have {_MOST_VARIANTS} variants. Make the grid smaller.")
+    variants = []
+    for parts in itertools.product(*[list(settings.variants.items())] * bool(settings.variants), *axes):
+        name = ", ".join(name for name, _ in parts)
+        try:
+            variants.append(Variant(name, overridden(TrainSettings, base, [layer for _, layer in parts])))
+        except UserError as error:
+            raise UserError(f"In the variant {name}: {error}") from None
+    whole = TrainSettings.model_validate(base)
+    same = next((one for one in variants if one.settings == whole and one.name), None)
+    has_data = whole.mixture or (whole.stages and all(stage.mixture for stage in whole.stages))
+    first = [same or Variant(_BASE, whole)] if has_data else []
+    variants = [*first, *(one for one in variants if one is not same and one.name)]
+    if len(variants) < 2:
+        raise UserError("An ablation needs two runs to compare. Set `variants` or `grid`, and the base run's data.")
+    if len({one.name for one in variants}) < len(variants):
+        raise UserError(f"Two variants have one name. The base run's is `{_BASE}`.")
+    if len(settings.all_seeds) > 1 and any(one.settings.seed != whole.seed for one in variants):
+        raise UserError("A variant sets `seed`, which `seeds` would replace.")
+    return variants
+
+
+def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[list[_Named]]:
+    for key, values in grid.items():
+        if is_section(TrainSettings, name := prefix + key) and isinstance(values, Mapping):
+            yield from _axes(values, f"{name}.")
+        elif values and isinstance(values, Mapping):
+            yield [(label, {name: value}) for label, value in values.items()]
+        elif values and isinstance(values, list):
+            yield [
+                (f"{name}={json.dumps(value, ensure_ascii=False).strip(chr(34))}", {name: value}) for value in values
+            ]
+        else:
+            raise UserError(f"grid.{name} must list its values, or give them by name.")
+
+
+def _held_out_seed(settings: AblationSettings) -> int:
+    return settings.train.seed if settings.train.held_out.seed is None else settings.train.held_out.seed
+
+
+def evaluation(settings: AblationSettings, model: str, **fields: Any) -> EvaluateSettings:
+    own = settings.evaluate
+    if not own.benchmarks:
+        raise UserError("An ablation needs something to score. List it in evaluate.benchmarks.")
+    split = {"share": settings.train.held_out.share or 1, "seed": _held_out_seed(settings)}
+    held_out = own.held_out.model_copy(update=split | own.held_out.model_dump(exclude_none=True))
+    alike = own.model_copy(update={"held_out": held_out, "workers": own.workers or settings.workers})
+    return evaluating(alike, model, **fields)
+
+
+def start_evaluation(
+    output: str, settings: AblationSettings, variants: Sequence[Variant]
+) -> tuple[str, EvaluateSettings]:
+    """The OUTPUT and settings for the model before training, which is shown images as large as it will be after."""
+    first, role = variants[0].settings, settings.evaluate.models.default
+    model, fields = resolve_model(first), dict[str, Any]()
+    if first.images.max_pixels:
+        limits = Encoder(model, first).vision.limits
+        served = {"vllm_args": [*role.vllm_args, "--mm-processor-kwargs", json.dumps(limits)]}
+        fields = served if role.url == VLLM else {"extra": role.extra | {"mm_processor_kwargs": limits}}
+    return f"{output}/runs/{START}", evaluation(settings, model.name, revision=model.revision, **fields)

@@ -1,0 +1,71 @@
+"""Sets the variants' scores side by side."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from jori.infra import versions
+from jori.infra.dotted import dotted
+from jori.schemas.ablation import AblationSettings
+from jori.schemas.manifest import Ablation, Comparison, Manifest, Stage
+from jori.tasks.ablation.plan import START
+from jori.tasks.evaluation.compare import compare
+from jori.tasks.pieces import places, write_files
+from jori.tasks.publish import new_manifest, seal, version_id
+from jori.tasks.report.templating import write_page
+from jori.tasks.run import Run
+from jori.tasks.subflows import Done, take_over
+
+_UNEQUAL = 0.05
+_KINDS = dict.fromkeys(("variant", "benchmark", "group", "metric"), pa.string())
+_KINDS |= dict.fromkeys(("items", "tokens", "seeds"), pa.int64())
+_SCORES = pa.schema((name, _KINDS.get(name, pa.float64())) for name in Comparison.model_fields)
+_PAIRED = ("", "_low", "_high")
+
+
+class Trial(NamedTuple):
+    variant: str
+    trained: Done
+    scored: Done
+
+
+def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Trial]) -> Manifest:
+    parts = take_over(run, [start, *(done for trial in trials for done in trial[1:])])
+    by_variant = {name: [one for one in trials if one.variant == name] for name, *_ in trials}
+    tokens = {name: round(fmean(_tokens(one.trained[2]) for one in own)) for name, own in by_variant.items()}
+    first = trials[0].variant
+    if run.settings.equal_tokens:
+        run.warnings += [
+            f"{name} was trained on {count:,} tokens, and {first} on {tokens[first]:,}."
+            for name, count in tokens.items()
+            if abs(count - tokens[first]) > _UNEQUAL * tokens[first]
+        ]
+    if manifest := versions.finished(run.output, version := version_id(run, parts)):
+        return manifest
+
+    scored = {START: [start[1]]} | {name: [one.scored[1] for one in own] for name, own in by_variant.items()}
+    rows = []
+    for name, outputs in scored.items():
+        against_first = compare(outputs, [] if name in (START, first) else scored[first])
+        against_start = compare(outputs, [] if name == START else scored[START])
+        for row, other in zip(against_first, against_start, strict=True):
+            gains = {f"gain{end}": other[f"difference{end}"] for end in _PAIRED}
+            rows.append(Comparison(variant=name, tokens=tokens.get(name, 0), seeds=len(outputs), **row, **gains))
+    table = pa.Table.from_pylist([row.model_dump() for row in rows], _SCORES)
+    tables, files = write_files(places(run, version, ["all"])[0], {"scores": table})
+    manifest = new_manifest(
+        run, version, [Stage(name="train", unit="runs", entered=len(trials), rejected=0, reasons={})], tables
+    )
+    manifest.parts, manifest.ablation = (
+        parts,
+        Ablation(baseline=first, scores=[one for one in rows if one.group == "all"]),
+    )
+    settings = dotted(run.settings.model_dump(mode="json"))
+    write_page(run.output, manifest, "ablation.html.jinja", settings=settings, rows=rows, rule_anchors={})
+    return seal(run, manifest, files=files)
+
+
+def _tokens(trained: Manifest) -> int:
+    return trained.training.tokens if trained.training else 0

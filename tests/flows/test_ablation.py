@@ -1,0 +1,138 @@
+"""Variants, equal tokens and the comparison. Each run is made in this process, on a tiny model."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from jori.flows import ablation, evaluate
+from jori.flows.checks import check
+from jori.infra import versions
+from jori.infra.errors import UserError
+from jori.infra.runner import InProcess
+from jori.infra.settings import load_settings, overridden
+from jori.schemas.ablation import AblationSettings
+from jori.schemas.interleaved import InterleavedSettings
+from jori.tasks.ablation.plan import list_variants
+from jori.tasks.evaluation.sources import find_benchmarks
+from jori.tasks.garbage import find_garbage
+from jori.tasks.interleaved.rules import all_rules
+from jori.tasks.run import prepare_run, working
+from jori.tasks.subflows import no_files
+from jori.tasks.training.loop import train
+from jori.tasks.training.preparation import begin, prepare_training
+from jori.tasks.training.version import commit_training
+from tests.helpers import read_table, write_jsonl
+from tests.tasks.training.data_inputs import chat, model_folder, write_output
+from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
+
+EXAMPLES = Path(__file__).parents[2] / "examples/ablations"
+
+
+def settings_of(**given):
+    return overridden(AblationSettings, {}, [given])
+
+
+def names(source="data", **given):
+    return [variant.name for variant in list_variants(source, settings_of(**given))]
+
+
+def test_a_grid_multiplies_the_variants_and_the_base_run_comes_first():
+    grid = {"optimiser": {"learning_rate": [1e-5, 1e-4]}, "max_length": {"short": 4096, "long": 8192}}
+    assert names(grid=grid) == [
+        f"optimiser.learning_rate={rate}, {length}" for rate in ("1e-05", "0.0001") for length in ("short", "long")
+    ]
+    assert names(variants={"a": {"lora.rank": 4}}, grid={"average": ["token", "sample"]}) == [
+        "base",
+        "a, average=token",
+        "a, average=sample",
+    ]
+    base, changed = list_variants("data", settings_of(train={"lora": {"alpha": 3}}, variants={"a": {"lora.rank": 4}}))
+    assert (base.settings.lora.rank, changed.settings.lora.rank, changed.settings.lora.alpha) == (None, 4, 3)
+
+
+def test_names_that_read_alike_get_folders_of_their_own():
+    given = ["5:5", "5-5", "../..", "한국어", "A", "a"]
+    variants = list_variants("data", settings_of(variants={name: {"steps": n} for n, name in enumerate(given, 1)}))
+    folders = {Path(variant.output("/out", 0, "train")) for variant in variants}
+    assert len(folders) == 7 and all(folder.resolve().parents[2] == Path("/out/runs") for folder in folders)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "two runs to compare"),
+        ({"variants": {"a": {"max_lenght": 8}}}, "variant a: Unknown setting max_lenght. Did you mean max_length"),
+        ({"variants": {"start": {"steps": 1}}}, "before training"),
+        ({"variants": {"base": {"steps": 1}}}, "one name"),
+        ({"grid": {"steps": 3}}, "grid.steps must list"),
+        ({"grid": {"steps": list(range(1, 300))}}, "256 variants"),
+        ({"grid": {"seed": [1, 2]}, "seeds": [3, 4]}, "`seeds` would replace"),
+    ],
+)
+def test_mistakes_are_named(given, message):
+    with pytest.raises(UserError, match=message):
+        names(**given)
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
+def test_the_examples_are_ablations(file):
+    settings = load_settings(AblationSettings, file)
+    assert len(list_variants(None, settings)) == (4 if settings.grid else 2) and settings.evaluate.benchmarks
+
+
+def test_the_example_without_filters_leaves_only_the_rule_on_images():
+    rules = all_rules(load_settings(InterleavedSettings, EXAMPLES / "settings/no-filters.yaml"))
+    assert {rule.stage for rule in rules if rule.threshold is not None} == {"images"}
+
+
+def in_process(trained):
+    def subflow(name, flow, source, output, settings):
+        source = check(flow, source, output, settings).source
+        if flow == "evaluate":
+            with working(prepare_run(flow, source, output, settings, find_benchmarks), InProcess()) as run:
+                return name, output, evaluate.make_version(run)
+        begin(run := prepare_training(source, output, settings))
+        if not run.finished:
+            trained.append(name)
+            train(run.job, lambda row: None)
+        return name, output, commit_training(run)
+
+    return subflow
+
+
+def test_variants_see_equal_tokens_are_compared_and_are_not_redone(tmp_path, monkeypatch):
+    right = write_output(tmp_path / "right", "multi-image", [chat(str(n), f"{n}?", "It is red.") for n in range(80)])
+    wrong = write_jsonl(tmp_path / "wrong.jsonl", [chat(str(n), f"{n}?", "A page answer") for n in range(80)])
+    given = {"train": {"model": model_folder("qwen3_vl"), "steps": 8, "max_length": 64, "packs_a_step": 1}}
+    given |= {"train.optimiser.learning_rate": 0.01, "train.held_out.share": 0.25, "train.images.max_pixels": 4096}
+    given |= {"evaluate.benchmarks": [{"source": right, "layout": "loss"}], "seeds": [1, 2]}
+    given["variants"] = {"<b>wrong</b>": {"mixture": [{"source": str(wrong)}], "max_length": 128}}
+    output, trained = str(tmp_path / "out"), []
+    monkeypatch.setattr(ablation, "subflow", in_process(trained))
+
+    def run_it():
+        check("ablation", right, output, settings := settings_of(**given))
+        with working(prepare_run("ablation", right, output, settings, no_files), InProcess()) as run:
+            return ablation.make_version(run)
+
+    manifest = run_it()
+    start, base, other = read_table(output, "scores")
+    assert (start["variant"], base["variant"], base["seeds"], base["difference"]) == ("start", "base", 2, None)
+    assert other["tokens"] == pytest.approx(base["tokens"], rel=0.15) and base["spread"] > 0
+    assert other["difference"] == pytest.approx(other["value"] - base["value"]) and other["difference_low"] > 0
+    assert base["gain"] == pytest.approx(base["value"] - start["value"]) and base["gain_high"] < 0
+    page = Path(output, manifest.report).read_text()
+    assert page.count("<circle") == 3 and "<b>wrong" not in page and len(trained) == 4
+    assert any("In runs/base/seed-1/train" in sentence for sentence in find_garbage(output).spared)
+
+    assert run_it().version == manifest.version and len(trained) == 4
+    given["variants"]["slow"] = {"optimiser.learning_rate": 0.001}
+    assert run_it().version == versions.current(output).version != manifest.version
+    assert trained[4:] == ["slow, seed 1", "slow, seed 2"]
+
+    given["variants"] = {"late": {"steps": 3}, "broken": {"mixture": [{"source": str(tmp_path / "absent")}]}}
+    with pytest.raises(UserError, match=r"In the variant broken: .*absent"):
+        run_it()
+    assert len(trained) == 6
+    torch.distributed.destroy_process_group()
