@@ -91,7 +91,7 @@ def show(
     output, manifest = _open(output)
     if record is None:
         return print_json(manifest.model_dump()) if as_json else print_version(output, manifest)
-    if manifest.evaluation:
+    if manifest.flow == "evaluate":
         from jori.cli.terminal import print_replies
         from jori.tasks.evaluation.version import find_replies
 
@@ -180,7 +180,7 @@ def _open(output: str) -> tuple[str, "Manifest"]:
 
 
 def _refuse_model(output: str, manifest: "Manifest", wanted: str) -> None:
-    if manifest.evaluation:
+    if manifest.flow == "evaluate":
         raise UserError(
             f"{output} holds an evaluation, and no {wanted}. Its tables `scores` and `replies` are Parquet files "
             f"under {output}/versions/{manifest.version}."

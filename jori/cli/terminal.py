@@ -78,15 +78,20 @@ def _printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)  # a terminal would obey these
 
 
-def _print_evaluation(output: str, manifest: Manifest, evaluation: Evaluation) -> None:
+def _print_scores(evaluation: Evaluation) -> None:
     scores = table("benchmark", "group", "metric", " value", " 95% interval", " items")
     for one in evaluation.scores:
         if one.group == "all" or one.metric != "unparsed":
             names = map(_printable, (one.benchmark, one.group, one.metric))
             scores.add_row(*names, f"{one.value:.3f}", one.interval, f"{one.items:,}")
     out.print(scores)
+    print()
+
+
+def _print_evaluation(output: str, manifest: Manifest, evaluation: Evaluation) -> None:
+    _print_scores(evaluation)
     print(
-        f"\nScored {evaluation.model} on {_total(manifest.stages)} in version {manifest.version}; "
+        f"Scored {evaluation.model} on {_total(manifest.stages)} in version {manifest.version}; "
         f"made {manifest.work.model_calls:,} model calls."
     )
     if unparsed := manifest.stages[0].reasons:
@@ -116,9 +121,14 @@ def _grouped(scores: Sequence[Comparison]) -> dict[tuple[str, str], list[Compari
 
 
 def _print_parts(output: str, manifest: Manifest) -> None:
-    parts = table("run", "flow", "output", "version")
+    if manifest.ablation:
+        _print_ablation(manifest.ablation)
+    if manifest.evaluation:
+        _print_scores(manifest.evaluation)
+    totals = {one.name: f"{kept([one]):,} of {_total([one])}" for one in manifest.stages if not manifest.ablation}
+    parts = table("run", "flow", "output", "version", *[" kept"] * bool(totals))
     for one in manifest.parts:
-        parts.add_row(_printable(one.name), one.flow, one.output, one.version)
+        parts.add_row(_printable(one.name), one.flow, one.output, one.version, *filter(None, [totals.get(one.name)]))
     out.print(parts)
     print(
         f"\nVersion {manifest.version}; measured {manifest.work.measured:,}; "
@@ -137,8 +147,6 @@ def print_replies(rows: Sequence[dict[str, Any]]) -> None:
 
 
 def print_version(output: str, manifest: Manifest) -> None:
-    if manifest.ablation:
-        _print_ablation(manifest.ablation)
     if manifest.parts:
         return _print_parts(output, manifest)
     if manifest.evaluation:

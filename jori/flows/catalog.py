@@ -96,6 +96,11 @@ FLOWS = {
         "jori.flows.ablation:ablation",
         check="jori.flows.checks:check_ablation",
     ),
+    "pipeline": Flow(
+        "jori.schemas.pipeline:PipelineSettings",
+        "jori.flows.pipeline:pipeline",
+        check="jori.flows.checks:check_pipeline",
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """All that a flow can refuse before it does any work. The command line calls these before any engine starts."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from jori.flows.catalog import load
@@ -10,6 +11,7 @@ from jori.infra.progress import console
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings
 from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.installed import check_installed
 
@@ -81,4 +83,32 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
         except UserError as error:
             raise UserError(f"In the variant {variant.name}: {error}") from None
     check("evaluate", None, *start_evaluation(output, settings, variants))
+    return Checked(source and storage.absolute(source), output)
+
+
+def check_pipeline(flow: str, source: str | None, output: str, settings: PipelineSettings) -> Checked:
+    """All that does not need a step's result, so that no mistake waits for the curation to end."""
+    from jori.tasks.pipeline.steps import plan_steps
+    from jori.tasks.run import prepare_run
+    from jori.tasks.subflows import evaluating, no_files
+
+    output = prepare_run(flow, "", output, settings, no_files).output
+    steps = plan_steps(source, output, settings, partial(load, field="settings"))
+    check_mesh(settings.train)
+
+    from jori.tasks.pipeline.learning import check_training_data
+    from jori.tasks.training.models import resolve_model
+
+    model = resolve_model(settings.train)
+    check_training_data(output, settings, steps)
+    given = [one for one in settings.evaluate.benchmarks if one.source not in settings.curate]
+    scoring = settings.evaluate.model_copy(update={"benchmarks": given, "allow_shrink": True})
+    scoring = evaluating(scoring, model.name, revision=model.revision)
+    if given:
+        check("evaluate", None, f"{output}/evaluate", scoring)
+    for step in steps:
+        try:
+            check(step.flow, step.source, step.output, step.settings)
+        except UserError as error:
+            raise UserError(f"In the step {step.name}: {error}") from None
     return Checked(source and storage.absolute(source), output)

@@ -17,7 +17,7 @@ from jori.tasks.training.data.layouts import Unfit
 from jori.tasks.training.data.lessons import users_images
 
 # By method and flow. The first is the default.
-_TABLES: dict[Method, dict[str, tuple[str, ...]]] = {
+TABLES: dict[str, dict[str, tuple[str, ...]]] = {
     "sft": defaultdict(lambda: ("kept",), {"pdf": ("kept", "pages")}),
     "dpo": defaultdict(tuple, {"reasoning": ("preferences",)}),
     "grpo": defaultdict(tuple, {"reasoning": ("problems",), "gui": ("kept",), "multi-image": ("kept",)}),
@@ -163,8 +163,8 @@ def _table(method: Method, source: str, table: str | None, manifest: Manifest, w
         raise UserError(f"{source} is a benchmark. Training on it would spoil its scores.")
     if manifest.flow in _NOT_DATA:
         raise UserError(f"{source} is the output of `{manifest.flow}`, which holds no training data.")
-    if not (trainable := _TABLES[method][manifest.flow]):
-        flows = " or ".join(flow for flow, tables in _TABLES[method].items() if tables)
+    if not (trainable := TABLES[method][manifest.flow]):
+        flows = " or ".join(flow for flow, tables in TABLES[method].items() if tables)
         raise UserError(
             f"{source} holds no {_HOLDING[method]}. {method} takes your own files, or an OUTPUT of {flows}."
         )

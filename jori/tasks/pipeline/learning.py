@@ -1,0 +1,97 @@
+"""What a pipeline trains on and scores, once its steps have run."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from jori.infra.errors import UserError
+from jori.schemas.evaluate import Benchmark, EvaluateSettings
+from jori.schemas.pipeline import PipelineSettings
+from jori.schemas.train import Ingredient, TrainingStage, TrainSettings
+from jori.tasks.pipeline.steps import Planned
+from jori.tasks.run import Run
+from jori.tasks.subflows import Done, evaluating
+from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.plan import TABLES, plan_data
+from jori.tasks.training.models import resolve_model
+
+Sourced = TypeVar("Sourced", Ingredient, Benchmark)
+
+
+def _located(listed: Sequence[Sourced], outputs: Mapping[str, str]) -> list[Sourced]:
+    return [one.model_copy(update={"source": outputs.get(one.source, one.source)}) for one in listed]
+
+
+def check_training_data(output: str, settings: PipelineSettings, steps: Sequence[Planned]) -> None:
+    given, flows = settings.train, {step.name: step.flow for step in steps}
+    for stage in given.stages or [TrainingStage()]:
+        method, mixture = stage.method or given.method, stage.mixture or given.mixture
+        suiting = [name for name, flow in flows.items() if flow != "benchmark" and TABLES[method][flow]]
+        named = [one.source for one in mixture if one.source in flows]
+        if (unsuited := [name for name in named if name not in suiting]) or not (mixture or suiting):
+            raise UserError(f"{f'The step {unsuited[0]} makes no' if unsuited else 'No step makes'} data for {method}.")
+        if others := [one for one in mixture if one.source not in flows]:
+            alone = stage.model_copy(update={"mixture": others})
+            plan_data(None, f"{output}/train", given.model_copy(update={"stages": [alone], "preset": None}))
+
+
+def training(run: Run[PipelineSettings], curated: Sequence[Done]) -> TrainSettings:
+    """A stage without a mixture gets every step that has data for its method, in equal shares."""
+    given, outputs = run.settings.train, {name: output for name, output, _ in curated}
+
+    def whatever_suits(method: str) -> list[Ingredient]:
+        suiting = {
+            name: manifest.tables[tables[0]].rows
+            for name, _, manifest in curated
+            if manifest.flow != "benchmark" and (tables := TABLES[method][manifest.flow])
+        }
+        if not any(suiting.values()):
+            raise UserError(f"No step has kept anything to train on by {method}. See their reports under {run.output}.")
+        run.warnings += [f"{name} kept nothing to train on by {method}." for name, rows in suiting.items() if not rows]
+        return [Ingredient(source=outputs[name]) for name, rows in suiting.items() if rows]
+
+    mixture = _located(given.mixture, outputs)
+    if not mixture and (given.preset or not given.stages):
+        mixture = whatever_suits(given.method)
+    stages = [
+        stage.model_copy(update={"mixture": _located(stage.mixture, outputs)})
+        if stage.mixture
+        else stage.model_copy(update={"mixture": None if mixture else whatever_suits(stage.method or given.method)})
+        for stage in given.stages
+    ]
+    return given.model_copy(
+        update={"mixture": mixture, "stages": stages, "workers": given.workers or run.settings.workers}
+    )
+
+
+def evaluation(run: Run[PipelineSettings], curated: Sequence[Done], trained: Done) -> EvaluateSettings | None:
+    """Without `benchmarks`: the benchmark steps, and the loss on what training held out of the others."""
+    given, outputs = run.settings.evaluate, {name: output for name, output, _ in curated}
+    named = [
+        one.model_copy(update={"name": one.name or one.source}) if one.source in outputs else one
+        for one in given.benchmarks
+    ]
+    benchmarks = _located(named, outputs)
+    for name, output, manifest in curated if not benchmarks else ():
+        if manifest.flow != "benchmark":
+            benchmarks += [Benchmark(source=output, name=name, layout="loss")] * _has_held_out_rows(output, trained)
+        elif manifest.tables["items" if given.pages.unreviewed else "kept"].rows:
+            benchmarks.append(Benchmark(source=output, name=name))
+        else:
+            run.warnings.append(f"{name} has no reviewed item, so the model is not scored on it.")
+    if not benchmarks:
+        run.warnings.append("The model was not scored. List evaluate.benchmarks, or raise train.held_out.share.")
+        return None
+    own = {"benchmarks": benchmarks, "workers": given.workers or run.settings.workers}
+    # Its files are those of the steps' versions, whose own runs guard against a source that has shrunk.
+    return evaluating(given.model_copy(update=own | {"allow_shrink": True}), trained[1])
+
+
+def _has_held_out_rows(output: str, trained: Done) -> bool:
+    training = trained[2].training
+    if not training or not any(one.source == output and one.table == "kept" for one in training.datasets):
+        return False
+    alone = {"mixture": [{"source": output}], "stages": [], "preset": None, "method": "sft"}
+    settings = TrainSettings.model_validate(trained[2].settings | alone)
+    lane = Lane(plan_data(None, trained[1], settings), 0, None, Encoder(resolve_model(settings), settings))
+    return bool(lane.next_samples(1)[0])

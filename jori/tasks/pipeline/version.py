@@ -1,0 +1,31 @@
+"""A pipeline's version names those of its steps."""
+
+from collections.abc import Sequence
+
+from jori.infra import versions
+from jori.infra.dotted import dotted
+from jori.schemas.manifest import Manifest, Stage
+from jori.schemas.pipeline import PipelineSettings
+from jori.tasks.publish import new_manifest, seal, version_id
+from jori.tasks.report.templating import write_page
+from jori.tasks.run import Run
+from jori.tasks.subflows import Done, take_over
+
+
+def seal_pipeline(run: Run[PipelineSettings], done: Sequence[Done]) -> Manifest:
+    parts = take_over(run, done)
+    if manifest := versions.finished(run.output, version := version_id(run, parts)):
+        return manifest
+    manifest = new_manifest(run, version, [_summary(name, own) for name, _, own in done], {})
+    manifest.parts, manifest.evaluation = parts, done[-1][2].evaluation
+    settings = dotted(run.settings.model_dump(mode="json", exclude_defaults=True))
+    write_page(run.output, manifest, "pipeline.html.jinja", settings=settings, rule_anchors={})
+    return seal(run, manifest, files={})
+
+
+def _summary(name: str, manifest: Manifest) -> Stage:
+    """Of what its last stage counts."""
+    stages = [stage for stage in manifest.stages if stage.unit == manifest.stages[-1].unit]
+    kept, reasons = stages[-1].entered - stages[-1].rejected, {one.name: one.rejected for one in stages if one.rejected}
+    rejected = sum(reasons.values())
+    return Stage(name=name, unit=stages[-1].unit, entered=kept + rejected, rejected=rejected, reasons=reasons)

@@ -1,0 +1,33 @@
+"""The flows that run other flows, in this process and without engines."""
+
+from pkgutil import resolve_name
+
+from jori.flows.catalog import FLOWS, load
+from jori.flows.checks import check
+from jori.infra.runner import InProcess
+from jori.tasks.run import prepare_run, working
+from jori.tasks.subflows import no_files
+from jori.tasks.training.loop import train
+from jori.tasks.training.preparation import begin, prepare_training
+from jori.tasks.training.version import commit_training
+
+
+def run_here(monkeypatch, trained, flow, source, output, settings):
+    """Adds to `trained` the name of each run that does train."""
+
+    def subflow(name, flow, source, output, settings):
+        source = check(flow, source, output, settings).source
+        if flow == "train":
+            begin(run := prepare_training(source, output, settings))
+            if not run.finished:
+                trained.append(name)
+                train(run.job, lambda row: None)
+            return name, output, commit_training(run)
+        module = resolve_name(FLOWS[flow].flow.partition(":")[0])
+        if has_subflows := hasattr(module, "subflow"):
+            monkeypatch.setattr(module, "subflow", subflow)
+        prepared = prepare_run(flow, source or "", output, settings, no_files if has_subflows else load(flow, "find"))
+        with working(prepared, InProcess()) as run:
+            return name, output, module.make_version(run)
+
+    return subflow("", flow, source and str(source), str(output), settings)[2]
