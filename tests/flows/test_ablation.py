@@ -68,6 +68,7 @@ def test_names_that_read_alike_get_folders_of_their_own():
         ({"grid": {"steps": 3}}, "grid.steps must list"),
         ({"grid": {"steps": list(range(1, 300))}}, "256 variants"),
         ({"grid": {"seed": [1, 2]}, "seeds": [3, 4]}, "`seeds` would replace"),
+        ({"variants": {"a": {"held_out.share": 0}}}, "hold out the same rows"),
     ],
 )
 def test_mistakes_are_named(given, message):

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from jori.cli.commands import app
 from jori.flows.evaluate import make_version
-from jori.infra import versions
+from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
@@ -323,3 +323,17 @@ def test_a_qwen_runs_embedded_and_its_config_says_how_it_points(tmp_path, family
     manifest = evaluate(source, tmp_path / "out", model, "max_tokens=3")
     assert (manifest.stages[0].reasons, manifest.usage[0].output_tokens) == ({"cut_off": 1}, 3)
     assert {"qwen3_vl": "qwen3-vl", "qwen2_5_vl": "qwen2.5-vl"}[family] in manifest.evaluation.notes[0]
+
+
+def test_source_output_and_checkpoint_may_be_on_s3(tmp_path, bucket, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    muirbench(tmp_path / "up/in", "A", "C")
+    tiny_model(tmp_path / "up/model", "qwen3_vl")
+    for file in storage.list_files(str(tmp_path / "up")):
+        storage.write(bucket + file.path.removeprefix(str(tmp_path / "up")), storage.read(file.path))
+    hosted, host = [], InProcess.host
+    monkeypatch.setattr(InProcess, "host", lambda self, *given: hosted.append(given[1]) or host(self, *given))
+    limits = "models.default.extra={mm_processor_kwargs: {size: {shortest_edge: 1024, longest_edge: 4096}}}"
+    manifest = evaluate(f"{bucket}/in", f"{bucket}/out", f"models.default.name={bucket}/model", "max_tokens=2", limits)
+    assert hosted == [f"{bucket}/model"]  # an actor may share no disk with the flow
+    assert (manifest.tables["replies"].rows, manifest.usage[0].output_tokens) == (2, 4)

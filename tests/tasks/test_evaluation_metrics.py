@@ -229,3 +229,11 @@ def test_differences_are_paired_on_items_and_count_the_spread_of_seeds():
 def test_loss_is_a_mean_over_tokens():
     assert only([replies([{"loss": (2, 1)}, {"loss": (36, 9)}])])["value"] == pytest.approx(3.8)
     assert only([replies([{"loss": (2, 1)}])])["low"] is None
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [("<think>3</think> So \\boxed{42}.", "42"), ("<answer>1</answer><answer>2</answer>", ""), (" Seoul\n", "Seoul")],
+)
+def test_a_short_answer_is_read_as_it_is_rewarded(reply, answer):
+    assert answers.final_answer(reply) == answer

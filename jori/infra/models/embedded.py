@@ -1,11 +1,15 @@
 """`url=embedded`: a transformers model that answers chat requests as vLLM would. It needs the extra `all`."""
 
 import base64
+import fcntl
 import io
 import math
+import os
 import re
+import shutil
 from collections import OrderedDict
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Literal
 
 import llguidance.hf
@@ -19,6 +23,7 @@ from PIL import Image, ImageOps
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
+from jori.infra import storage
 from jori.infra.models.loading import Options, load
 from jori.infra.models.loops import is_looping
 
@@ -27,6 +32,7 @@ _CPU_TILES_A_REQUEST = 10
 _MOST_TILES_ALONG = 4  # as in training
 _REMEMBERED_IMAGE_SETS = 32
 _TOKENS_A_LOOP_CHECK = 32
+_DOWNLOAD_BYTES = 64 << 20
 _BREAK = "\ufdd0"  # a noncharacter, so no text needs it
 
 
@@ -89,6 +95,8 @@ class EmbeddedModel:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
+        if revision and storage.is_remote(name):
+            name = local_copy(name, revision)
         self._processor, self._model = load(name, revision, _from_pretrained)
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._image_processor: Any = getattr(self._processor, "image_processor", None)
@@ -130,10 +138,13 @@ class EmbeddedModel:
         )
         pictures: dict[str, Any] = {}
         if images := [_open_image(url) for url in request.image_urls]:
-            pictures = {"images": [images], "size": request.mm_processor_kwargs.get("size", self._image_processor.size)}
+            pictures["images"] = [images]
+            if size := request.mm_processor_kwargs.get("size"):
+                pictures["size"] = size
             if self._tiles_on_cpu():
                 tile = self._image_processor.max_image_size["longest_edge"]
-                pictures["size"] = {"longest_edge": min(_longest_edge(images, tile), pictures["size"]["longest_edge"])}
+                most = (size or self._image_processor.size)["longest_edge"]
+                pictures["size"] = {"longest_edge": min(_longest_edge(images, tile), most)}
         inputs = self._processor(text=[prompt], add_special_tokens=False, return_tensors="pt", **pictures)
         if (length := inputs["input_ids"].shape[1]) >= self._context:
             raise ValueError(
@@ -299,6 +310,21 @@ def _longest_edge(images: list[Image.Image], tile: int) -> int:
         if tiles <= _CPU_TILES_A_REQUEST:
             return along * tile
     return tile
+
+
+def local_copy(source: str, stamp: str) -> str:
+    """Of an s3:// folder, known by its files' stamp. Of a node's processes, one downloads it while the others wait."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "jori" / "models" / stamp
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for file in storage.list_files(source, depth=1):
+            if not (target := folder / file.path.rpartition("/")[2]).exists():
+                with storage.open_file(file) as original, (folder / ".partial").open("wb") as copy:
+                    shutil.copyfileobj(original, copy, _DOWNLOAD_BYTES)
+                (folder / ".partial").replace(target)
+    return str(folder)
 
 
 def _processor_class(config: Any) -> Any:

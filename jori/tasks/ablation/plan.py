@@ -66,6 +66,12 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
         raise UserError(f"Two variants have one name. The base run's is `{_BASE}`.")
     if len(settings.all_seeds) > 1 and any(one.settings.seed != whole.seed for one in variants):
         raise UserError("A variant sets `seed`, which `seeds` would replace.")
+    held_out = whole.held_out.share, whole.held_out.seed
+    for name, own in variants:
+        if (own.held_out.share, own.held_out.seed) != held_out:
+            raise UserError(
+                f"The variant {name} changes held_out.share or held_out.seed. All must hold out the same rows."
+            )
     return variants
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jori.tasks.choices import find_pick, read_choice
 from jori.tasks.multi_image.samples import ALPHABETS, Choices
 from jori.tasks.text.normal import nfc
+from jori.tasks.training import rewards
 
 _REFUSAL = re.compile(
     r"(?i)\b(?:can ?not|can['’]t|unable to|impossible to) (?:be )?(?:answer|determine|tell|pick|choose|say)"
@@ -33,9 +34,8 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def final_answer(reply: str) -> str:
-    """What follows its thinking; of that, what is in answer tags, if it has them."""
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
-    return nfc(said.rpartition("<answer>")[2].partition("</answer>")[0].strip())
+    """As GRPO rewards it; empty if it has none."""
+    return nfc(rewards.final_answer(reply) or "")
 
 
 def read_option(reply: str, choices: Choices) -> int | None:

@@ -16,7 +16,6 @@ from jori.infra.progress import progress
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.asking import converse
-from jori.tasks.evaluation.answers import final_answer
 from jori.tasks.evaluation.items import Item, Shown
 from jori.tasks.evaluation.model import loadable_roles
 from jori.tasks.evaluation.pictures import prepared
@@ -27,6 +26,7 @@ from jori.tasks.multi_image.wording import language_of_question
 from jori.tasks.pdf.chunks import page_label
 from jori.tasks.prompts import fill
 from jori.tasks.run import Run
+from jori.tasks.training.rewards import outside_thinking
 
 _MAX_TOKENS, _EXTRACTED_TOKENS = 1024, 1024
 _PROMPTS = {"choice": "choice", "open": "short", "short": "short", "slides": "short", "document": "document"}
@@ -76,9 +76,9 @@ class _Asker:
             reply = await self.client.ask(self.bill, "default", request, str)
         except BadReply as bad:
             return Answered(bad.said, bad.reason)
-        if item.kind != "document" or not self.setup.has_extractor or not final_answer(reply):
+        if item.kind != "document" or not self.setup.has_extractor or not (said := outside_thinking(reply).strip()):
             return Answered(reply)
-        text = fill(self.setup.prompts, "extract", "en", question=item.question, answer=final_answer(reply))
+        text = fill(self.setup.prompts, "extract", "en", question=item.question, answer=said)
         try:
             extracting = Request("extraction", [text], _EXTRACTED_TOKENS)
             return Answered(reply, None, await self.client.ask(self.bill, "extractor", extracting, str))

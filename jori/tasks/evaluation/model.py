@@ -1,18 +1,15 @@
 """The model to score: what its replies depend on, and what its files say of it."""
 
 import uuid
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
-from jori.infra import storage, versions
-from jori.infra.errors import UserError
+from jori.infra import storage
 from jori.infra.hashing import fingerprint
 from jori.infra.models.hosting import check_torch
 from jori.infra.models.roles import choose_roles, identities, is_named
 from jori.schemas.evaluate import EvaluateSettings
-from jori.schemas.models import EMBEDDED, Role
+from jori.schemas.models import EMBEDDED, VLLM, Role
+from jori.tasks.training.notes import read_notes, read_object
 
 
 class Model(NamedTuple):
@@ -45,52 +42,21 @@ def find_model(settings: EvaluateSettings) -> Model:
         return model._replace(notes=read_notes(name) if name.startswith("/") else {})
 
     check_torch("A checkpoint or a model name")
-    from transformers.utils import cached_file
+    from jori.tasks.training.models import locate_model
 
-    from jori.infra.models.loading import cached_first
-    from jori.tasks.training.models import folder_stamp
-
-    if is_folder := "://" in name or name.startswith(("/", ".", "~")) or Path(name).exists():
-        name = folder = _model_folder(storage.absolute(name))
-        revision = folder_stamp(folder)
-    else:
-        config = cached_first(name, revision, lambda name, options: cached_file(name, "config.json", **options))
-        folder, revision = (
-            str(Path(str(config)).parent),
-            Path(str(config)).parent.name,
-        )  # a snapshot's name is its commit
-    role = model.role.model_copy(update={"name": name, "revision": revision})
-    family = _read_object(f"{folder}/config.json").get("model_type")
-    return Model(model.roles | {"default": role}, is_folder, family, read_notes(folder))
-
-
-def _model_folder(folder: str) -> str:
-    if not storage.stat(f"{folder}/config.json") and (head := versions.read_head(folder)) and head.manifest.training:
-        folder = f"{folder}/{head.manifest.training.model}"
-    if not storage.stat(f"{folder}/config.json"):
-        raise UserError(f"The model {folder} is not a folder with a config.json, or a finished training run's OUTPUT.")
-    return folder
-
-
-def read_notes(folder: str) -> dict[str, Any]:
-    return _read_object(f"{folder}/jori.json") if storage.stat(f"{folder}/jori.json") else {}
-
-
-def _read_object(path: str) -> dict[str, Any]:
-    try:
-        return dict(orjson.loads(storage.read(path)))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} is not a JSON object.") from None
+    files, config = locate_model(name, revision)
+    role = model.role.model_copy(update={"name": files.name, "revision": files.stamp or files.revision})
+    family, notes = read_object(config).get("model_type"), read_notes(config.rpartition("/")[0])
+    return Model(model.roles | {"default": role}, bool(files.stamp), family, notes)
 
 
 def loadable_roles(model: Model) -> dict[str, Role]:
-    """Downloads a checkpoint that is on S3."""
-    if not model.is_folder:
+    """vLLM starts on this machine, and needs a copy of a checkpoint that is on S3. An actor fetches its own."""
+    if model.role.url != VLLM or not storage.is_remote(model.name):
         return model.roles
-    from jori.tasks.training.job import ModelFiles
-    from jori.tasks.training.models import local_folder_or_name
+    from jori.infra.models.embedded import local_copy
 
-    folder = local_folder_or_name(ModelFiles(name=model.name, stamp=model.role.revision))
+    folder = local_copy(model.name, model.role.revision or "")
     return model.roles | {"default": model.role.model_copy(update={"name": folder})}
 
 

@@ -17,14 +17,15 @@ from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.train import TrainSettings
 from jori.tasks.evaluation.answers import words
 from jori.tasks.evaluation.items import Item, as_list
-from jori.tasks.evaluation.model import Model, read_notes
+from jori.tasks.evaluation.model import Model
 from jori.tasks.images.find import locate_files
 from jori.tasks.training.data.files import Dataset, all_rows, files_of
 from jori.tasks.training.data.layouts import Unfit, users_conversation
 from jori.tasks.training.data.plan import plan_data
+from jori.tasks.training.notes import with_ancestors
 
 _NAMED_BY_HASH = re.compile(r"images/[0-9a-f]{2}/([0-9a-f]{32})\.\w+")
-_BYTES_A_TASK, _ROWS_AT_ONCE, _MOST_ANCESTORS = 256 << 20, 256, 32
+_BYTES_A_TASK, _ROWS_AT_ONCE = 256 << 20, 256
 
 
 class _Wanted(NamedTuple):
@@ -36,11 +37,9 @@ class _Wanted(NamedTuple):
 def training_data(model: Model, trained_on: Sequence[str], output: str) -> list[Dataset]:
     """Also that of the checkpoints that this one was trained from."""
     datasets = [one for source in trained_on for one in plan_data(source, output, TrainSettings()).datasets]
-    notes = model.notes
-    for _ in range(_MOST_ANCESTORS):
-        datasets += map(Dataset.model_validate, notes.get("datasets", ()))
-        base = notes.get("base_model") or ""
-        notes = read_notes(base) if base.startswith("/") or storage.is_remote(base) else {}
+    datasets += [
+        Dataset.model_validate(one) for notes in with_ancestors(model.notes) for one in notes.get("datasets", ())
+    ]
     return list(dict.fromkeys(datasets))
 
 

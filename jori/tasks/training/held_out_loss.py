@@ -3,10 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import orjson
 import torch
 
-from jori.infra import storage
 from jori.infra.runner import batches
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.encoder import Encoder
@@ -15,6 +13,7 @@ from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.models import load_weights, resolve_model
+from jori.tasks.training.notes import read_notes, unseen_split
 from jori.tasks.training.step import IMAGE_THREADS, load, sample_log_probs
 
 _MAX_LENGTH = 32_768
@@ -25,20 +24,14 @@ class HeldOutLoss:
     def __init__(self, name: str, revision: str | None) -> None:
         self._settings = settings = TrainSettings(model=name, revision=revision, max_length=_MAX_LENGTH, compile=False)
         model = resolve_model(settings)
-        notes = f"{model.name}/jori.json"
-        self._notes = orjson.loads(storage.read(notes)) if model.stamp and storage.stat(notes) else {}
+        self._notes = read_notes(model.name) if model.stamp else {}
         self._encoder = Encoder(model, settings)
         self._learner = Learner(load_weights(model), settings, join_mesh(settings.parallel, 1), frozen=True)
 
     @torch.no_grad()
     def measure(self, source: str, share: float | None, seed: int | None, rows: int) -> list[dict[str, Any]]:
         """By default on the rows that its training held out, or on any if it never saw this source."""
-        split, usual = self._notes.get("held_out", {}), self._settings.held_out
-        seen = any(one["source"] == storage.absolute(source) for one in self._notes.get("datasets", ()))
-        held_out = {
-            "share": (split.get("share", usual.share) if seen else 1) if share is None else share,
-            "seed": split.get("seed", 0) if seed is None else seed,
-        }
+        held_out, usual = unseen_split(self._notes, source, share, seed), self._settings.held_out
         plan = plan_data(source, "/", self._settings.model_copy(update={"held_out": usual.model_copy(update=held_out)}))
         lane, found = Lane(plan, 0, None, self._encoder), dict[str, dict[str, Any]]()
         with ThreadPoolExecutor(IMAGE_THREADS) as threads:

@@ -1,9 +1,6 @@
 """The model that a run starts from, and the one that it leaves."""
 
-import fcntl
-import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
+from jori.infra.models.embedded import local_copy
 from jori.infra.models.loading import Options, cached_first
 from jori.infra.runner import batches
 from jori.schemas.train import TrainSettings
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
     from jori.tasks.training.data.encoder import Encoder
     from jori.tasks.training.learner import Learner
 
-_FILE_BYTES, _DOWNLOAD_BYTES = 2 << 30, 64 << 20
+_FILE_BYTES = 2 << 30
 _CHOICES = (
     "Name the model to train with --set model=NAME: Qwen/Qwen3-VL-4B-Instruct or another Qwen3-VL, a Qwen2.5-VL, "
     "HuggingFaceTB/SmolVLM-256M-Instruct (small enough for a CPU), a folder with one of them, or the OUTPUT of an "
@@ -49,17 +47,25 @@ def trained_version(model: ModelFiles) -> list[tuple[str, str]]:
 
 
 def resolve_model(settings: TrainSettings) -> ModelFiles:
-    """In a form that means the same weights on every node and on a later day. Reads no weights."""
-    if not (name := settings.model):
+    """One that can be trained. Reads no weights."""
+    if not settings.model:
         raise UserError(_CHOICES)
+    model, config_file = locate_model(settings.model, settings.revision)
+    if model.stamp and settings.revision:
+        raise UserError(
+            f"revision is for a model on the Hugging Face Hub, and {storage.absolute(settings.model)} is a folder."
+        )
+    _check_trainable(model.name, config_file)
+    return model
+
+
+def locate_model(name: str, revision: str | None) -> tuple[ModelFiles, str]:
+    """In a form that means the same weights on every node and on a later day; and its config.json."""
     if "://" not in name and not name.startswith(("/", ".", "~")) and not Path(name).exists():
-        file = cached_first(name, settings.revision, _config_file)
-        _check_trainable(name, file)
-        return ModelFiles(name=name, revision=Path(file).parent.name)  # the cache names a snapshot by its commit
+        file = cached_first(name, revision, _config_file)
+        return ModelFiles(name=name, revision=Path(file).parent.name), file  # the cache names a snapshot by its commit
 
     folder = storage.absolute(name)
-    if settings.revision:
-        raise UserError(f"revision is for a model on the Hugging Face Hub, and {folder} is a folder.")
     if not storage.stat(f"{folder}/config.json") and (head := versions.read_head(folder)):
         if not head.manifest.training:
             raise UserError(f"The model {folder} is an output of the {head.manifest.flow} flow, not of train.")
@@ -69,8 +75,7 @@ def resolve_model(settings: TrainSettings) -> ModelFiles:
         raise UserError(f"The model {folder} is not a folder with a config.json, or a finished training run's OUTPUT.")
     if not any(name.endswith((".safetensors", ".bin")) for name in names):
         raise UserError(f"The model {folder} has no weights: no .safetensors file is in it.")
-    _check_trainable(folder, f"{folder}/config.json")
-    return ModelFiles(name=folder, stamp=folder_stamp(folder))
+    return ModelFiles(name=folder, stamp=folder_stamp(folder)), f"{folder}/config.json"
 
 
 def _config_file(name: str, options: Options) -> str:
@@ -98,20 +103,10 @@ def folder_stamp(folder: str) -> str:
 
 
 def local_folder_or_name(model: ModelFiles) -> str:
-    """What `from_pretrained` takes. Of a node's processes, one downloads an s3:// folder while the others wait."""
-    if not storage.is_remote(model.name):
-        return model.name
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "jori" / "models" / (model.stamp or folder_stamp(model.name))
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for file in _files(model.name):
-            if not (target := folder / file.path.rpartition("/")[2]).exists():
-                with storage.open_file(file) as source, (folder / ".partial").open("wb") as copy:
-                    shutil.copyfileobj(source, copy, _DOWNLOAD_BYTES)
-                (folder / ".partial").replace(target)
-    return str(folder)
+    """What `from_pretrained` takes."""
+    return (
+        local_copy(model.name, model.stamp or folder_stamp(model.name)) if storage.is_remote(model.name) else model.name
+    )
 
 
 def load_weights(model: ModelFiles) -> transformers.PreTrainedModel:

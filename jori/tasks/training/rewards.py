@@ -32,9 +32,13 @@ class Verdict(NamedTuple):
     right: bool
 
 
+def outside_thinking(reply: str) -> str:
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
 def final_answer(reply: str) -> str | None:
     """What it tags or boxes outside its thinking, or else all of that. Several different answers are none."""
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
+    said = outside_thinking(reply)
     answers = [inner for found in _FINAL.finditer(said) for inner in found.groups() if inner is not None] or [said]
     answers = [
         final_answer(one) or "" if one != said and "\\boxed{" in one and len(one) < 500 else one for one in answers
@@ -54,7 +58,7 @@ def judge(problem: Problem, reply: str, convention: Convention, rewards: Rewards
     else:
         answer = final_answer(reply)
         readable, worth = answer is not None, rewards.correctness
-        right = comparable(answer or "") == comparable(problem.answer)
+        right = readable and comparable(answer or "") == comparable(problem.answer)
     return Verdict(worth * right + rewards.format * (readable and _has_asked_tags(problem, reply)), right)
 
 
