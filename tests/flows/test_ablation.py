@@ -5,24 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from jori.flows import ablation, evaluate
-from jori.flows.checks import check
 from jori.infra import versions
 from jori.infra.errors import UserError
-from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.ablation.plan import list_variants
-from jori.tasks.evaluation.sources import find_benchmarks
 from jori.tasks.garbage import find_garbage
 from jori.tasks.interleaved.rules import all_rules
-from jori.tasks.run import prepare_run, working
-from jori.tasks.subflows import no_files
-from jori.tasks.training.loop import train
-from jori.tasks.training.preparation import begin, prepare_training
-from jori.tasks.training.version import commit_training
 from tests.helpers import read_table, write_jsonl
+from tests.subflows import run_here
 from tests.tasks.training.data_inputs import chat, model_folder, write_output
 from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
 
@@ -87,21 +79,6 @@ def test_the_example_without_filters_leaves_only_the_rule_on_images():
     assert {rule.stage for rule in rules if rule.threshold is not None} == {"images"}
 
 
-def in_process(trained):
-    def subflow(name, flow, source, output, settings):
-        source = check(flow, source, output, settings).source
-        if flow == "evaluate":
-            with working(prepare_run(flow, source, output, settings, find_benchmarks), InProcess()) as run:
-                return name, output, evaluate.make_version(run)
-        begin(run := prepare_training(source, output, settings))
-        if not run.finished:
-            trained.append(name)
-            train(run.job, lambda row: None)
-        return name, output, commit_training(run)
-
-    return subflow
-
-
 def test_variants_see_equal_tokens_are_compared_and_are_not_redone(tmp_path, monkeypatch):
     right = write_output(tmp_path / "right", "multi-image", [chat(str(n), f"{n}?", "It is red.") for n in range(80)])
     wrong = write_jsonl(tmp_path / "wrong.jsonl", [chat(str(n), f"{n}?", "A page answer") for n in range(80)])
@@ -110,12 +87,9 @@ def test_variants_see_equal_tokens_are_compared_and_are_not_redone(tmp_path, mon
     given |= {"evaluate.benchmarks": [{"source": right, "layout": "loss"}], "seeds": [1, 2]}
     given["variants"] = {"<b>wrong</b>": {"mixture": [{"source": str(wrong)}], "max_length": 128}}
     output, trained = str(tmp_path / "out"), []
-    monkeypatch.setattr(ablation, "subflow", in_process(trained))
 
     def run_it():
-        check("ablation", right, output, settings := settings_of(**given))
-        with working(prepare_run("ablation", right, output, settings, no_files), InProcess()) as run:
-            return ablation.make_version(run)
+        return run_here(monkeypatch, trained, "ablation", right, output, settings_of(**given))
 
     manifest = run_it()
     start, base, other = read_table(output, "scores")

@@ -1,15 +1,11 @@
 """`url=embedded`: a transformers model that answers chat requests as vLLM would. It needs the extra `all`."""
 
 import base64
-import fcntl
 import io
 import math
-import os
 import re
-import shutil
 from collections import OrderedDict
 from itertools import groupby
-from pathlib import Path
 from typing import Any, Literal
 
 import llguidance.hf
@@ -24,7 +20,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
 from jori.infra import storage
-from jori.infra.models.loading import Options, load
+from jori.infra.models.loading import Options, load, local_copy
 from jori.infra.models.loops import is_looping
 
 # A tile takes about two seconds of one core. This is one page at 1,536 px, two at 1,024, or more at 512.
@@ -32,7 +28,6 @@ _CPU_TILES_A_REQUEST = 10
 _MOST_TILES_ALONG = 4  # as in training
 _REMEMBERED_IMAGE_SETS = 32
 _TOKENS_A_LOOP_CHECK = 32
-_DOWNLOAD_BYTES = 64 << 20
 _BREAK = "\ufdd0"  # a noncharacter, so no text needs it
 
 
@@ -310,21 +305,6 @@ def _longest_edge(images: list[Image.Image], tile: int) -> int:
         if tiles <= _CPU_TILES_A_REQUEST:
             return along * tile
     return tile
-
-
-def local_copy(source: str, stamp: str) -> str:
-    """Of an s3:// folder, known by its files' stamp. Of a node's processes, one downloads it while the others wait."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "jori" / "models" / stamp
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for file in storage.list_files(source, depth=1):
-            if not (target := folder / file.path.rpartition("/")[2]).exists():
-                with storage.open_file(file) as original, (folder / ".partial").open("wb") as copy:
-                    shutil.copyfileobj(original, copy, _DOWNLOAD_BYTES)
-                (folder / ".partial").replace(target)
-    return str(folder)
 
 
 def _processor_class(config: Any) -> Any:

@@ -4,6 +4,7 @@ import fcntl
 import math
 import os
 import re
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,10 +19,12 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from jori.infra import storage
 from jori.infra.errors import UserError
 
 Options = dict[str, Any]  # for each from_pretrained
 Loaded = TypeVar("Loaded")
+_DOWNLOAD_BYTES = 64 << 20
 
 
 def load(
@@ -77,3 +80,18 @@ def _why_not(error: BaseException) -> str:
             return "it is not a folder or in the local cache, and the Hugging Face Hub did not supply it"
         cause = cause.__cause__
     return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
+
+
+def local_copy(source: str, stamp: str) -> str:
+    """Of an s3:// folder, known by its files' stamp. Of a node's processes, one downloads it while the others wait."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "jori" / "models" / stamp
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for file in storage.list_files(source, depth=1):
+            if not (target := folder / file.path.rpartition("/")[2]).exists():
+                with storage.open_file(file) as original, (folder / ".partial").open("wb") as copy:
+                    shutil.copyfileobj(original, copy, _DOWNLOAD_BYTES)
+                (folder / ".partial").replace(target)
+    return str(folder)

@@ -17,8 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
-from jori.infra.models.embedded import local_copy
-from jori.infra.models.loading import Options, cached_first
+from jori.infra.models.loading import Options, cached_first, local_copy
 from jori.infra.runner import batches
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.families import family_of

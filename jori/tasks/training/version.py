@@ -39,6 +39,11 @@ def _seal(run: TrainingRun) -> Manifest:
     last_stage = [row.held_out for row in held_out if row.stage == steps[-1].stage] or [{}]
     changes = {name: (last_stage[0][name], after) for name, after in last_stage[-1].items()}
     files, model = versions.files_of(job.output, job.version), model_folder(job.version)
+    if idle := sorted({row.stage + 1 for row in steps} - {row.stage + 1 for row in steps if row.grad_norm}):
+        run.warnings.append(
+            f"Stage {idle[0]} learned nothing. In GRPO that means that the replies to each problem all had one reward: "
+            "train by SFT first, or raise grpo.max_tokens."
+        )
     skipped = dict(progress.skipped.most_common())
     manifest = Manifest(
         flow="train",

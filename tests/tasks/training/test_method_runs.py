@@ -77,6 +77,11 @@ def test_grpo_raises_the_reward_and_resumes_exactly(tmp_path, source, monkeypatc
     assert losses(tmp_path / "stopped") == losses(tmp_path / "whole")
 
 
+def test_grpo_says_so_if_no_reply_was_ever_better_than_another(tmp_path, source, capsys):
+    assert train_here(source, tmp_path, model_folder(MODEL), *GRPO, "steps=1", "grpo.max_tokens=1") == 0
+    assert "Stage 1 learned nothing" in capsys.readouterr().err
+
+
 def test_grpo_samples_from_a_server_that_has_the_weights_of_each_step(tmp_path, source):
     with sampling_server(model_folder(MODEL)) as server:
         assert train_here(source, tmp_path / "out", model_folder(MODEL), *GRPO, f"grpo.url={server.url}/v1") == 0
