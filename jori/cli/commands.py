@@ -50,6 +50,13 @@ def run(
     print_run(output, launch(flow, source, output, chosen), as_json)
 
 
+@app.command()
+def demo(output: OutputOption = "jori-demo", assignments: Assignments = None, as_json: OnlyManifest = False) -> None:
+    """Run every recipe and a short training on the examples, with a small model. Takes a few minutes on a CPU."""
+    examples = (Path(__file__).parents[1] / "examples").resolve()
+    run("pipeline", output, str(examples), examples / "demo.yaml", assignments, as_json)
+
+
 def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
     from jori.cli.terminal import print_json, print_version, print_warnings
     from jori.infra import storage
