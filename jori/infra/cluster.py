@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, chdir, contextmanager, redirect_stdout
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -110,14 +110,12 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
         yield RayRunner(workers)
         return
     own = is_private()
-    # Ray reads these when it is imported.
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    _configure(loopback=own or _address().startswith(("127.0.0.1:", "localhost:")))
     if own:
-        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token")
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # local models share the cores, and idle threads spin
+        os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
-        # Training processes would talk over the address of the host's name. The first interface is loopback.
-        os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)))
+    elif "RAY_AUTH_TOKEN" in os.environ:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
 
     # Ray's socket paths must be short, so TMPDIR will not do.
     # It prints its warnings on stdout, which belongs to the command's result.
@@ -132,21 +130,47 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
             _shut_down()
 
 
+def _configure(loopback: bool) -> None:
+    """Ray reads these when it is imported, and its processes inherit them."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    if loopback:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # local models share the cores, and idle threads spin
+        # Training processes would talk over the address of the host's name. The first interface is loopback.
+        os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)))
+
+
+def _only_what_tasks_need() -> AbstractContextManager[Any]:
+    """Ray's API server asks the cloud metadata address where it runs, and no option stops it."""
+    from ray._private.node import Node
+
+    unwanted = ("start_api_server", "start_monitor", "start_log_monitor", "start_ray_client_server")
+    return patch.multiple(Node, **dict.fromkeys(unwanted, lambda *_, **__: None))  # type: ignore[call-overload]
+
+
 def _start(workers: int | None, folder: str) -> None:
     import ray
-    from ray._private.node import Node
     from ray._private.utils import get_num_cpus
 
     cpus = max(int(min(workers or get_num_cpus(), get_num_cpus())), 1)
-    # Ray's API server asks the cloud metadata address where it runs, even with usage reports off, and no option stops
-    # it. Tasks need neither it nor the autoscaler or the log monitor.
-    with patch.multiple(
-        Node,
-        start_api_server=lambda *_, **__: None,
-        start_monitor=lambda *_, **__: None,
-        start_log_monitor=lambda *_, **__: None,
-    ):
+    with _only_what_tasks_need():
         ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
+
+
+def run_node(flags: list[str]) -> None:
+    """Be a node of a lasting cluster, until a signal ends it."""
+    loopback = "--node-ip-address=127.0.0.1" in "=".join(flags)
+    _configure(loopback)
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+
+    from ray._private import ray_constants, services
+    from ray.scripts.scripts import start
+
+    if loopback:  # the switch that keeps Ray on loopback also forbids a second node
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
+    with _only_what_tasks_need():
+        start(["--block", *flags], "python -m jori.infra.node")
 
 
 def _join(address: str) -> None:
