@@ -17,6 +17,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SE
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 os.environ["GOMP_SPINCOUNT"] = "10000"  # two test processes share the cores, and torch's idle threads spin
 os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
+FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +27,18 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("../shared is absent")
     return folder
+
+
+# Not for the whole session: Playwright keeps an event loop running in this thread, where `asyncio.run` then fails.
+@pytest.fixture(scope="module")
+def chromium():
+    sync_api = pytest.importorskip("playwright.sync_api")
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    with sync_api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split())
+        yield browser
+        browser.close()
 
 
 def cached_model(name):

@@ -14,15 +14,19 @@ import psutil
 JORI = [Path(sys.executable).with_name("jori")]
 
 
-def start(source, output, *flags, flow="interleaved", command=JORI, cwd=None, **environment):
+def start(source, output, *flags, flow="interleaved", command=JORI, **options):
+    return spawn([*command, "run", flow, "--source", source, "--output", output, "--json", *flags], **options)
+
+
+def spawn(command, cwd=None, stderr=subprocess.PIPE, **environment):
     """The process, and a function that lists all that it started, wherever their parents have gone."""
     mark = uuid.uuid4().hex
     process = subprocess.Popen(
-        [*command, "run", flow, "--source", source, "--output", output, "--json", *flags],
+        command,
         env=os.environ | environment | {"JORI_TEST_RUN": mark, "SPT_NOENV": "1"},
         cwd=cwd,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         text=True,
         start_new_session=True,
     )
@@ -44,11 +48,11 @@ def finish(process):
     return json.loads(stdout)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def set_flags(*assignments):

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jori.cli.review import review
+from jori.cli.serve import serve
 from jori.flows.catalog import FLOWS, load
 from jori.infra.errors import UserError
 
@@ -177,6 +178,7 @@ def gc(
 
 
 app.command()(review)
+app.command()(serve)
 
 
 def _open(output: str) -> tuple[str, "Manifest"]:

@@ -1,6 +1,7 @@
 """Starts the engines around one run, once all that can be refused has been."""
 
 from contextlib import AbstractContextManager, nullcontext
+from uuid import UUID
 
 from jori.flows.catalog import load
 from jori.flows.checks import check
@@ -14,14 +15,20 @@ from jori.schemas.manifest import Manifest
 _WORTH_A_CLUSTER_BYTES = 4 << 20  # of Parquet; the images that it names are most of the work
 
 
-def launch(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
+def launch(flow: str, source: str | None, output: str, settings: FlowSettings, run_id: UUID | None = None) -> Manifest:
+    """`run_id` names a run that Prefect knows of already."""
     source, output, needs_ray = check(flow, source, output, settings)
     try:
-        with configured_prefect() as prefect, cluster(settings.workers) if needs_ray else nullcontext() as runner:
+        with (
+            configured_prefect(wait=run_id is not None) as prefect,
+            cluster(settings.workers) if needs_ray else nullcontext() as runner,
+        ):
             if runner and (warm_up := load(flow, "warm_up")):
                 runner.warm_up(warm_up)  # while Prefect starts
             with prefect:
-                return load(flow, "flow")(source, output, settings)
+                from jori.flows.skeleton import run_flow
+
+                return run_flow(flow, source, output, settings, run_id=run_id)
     except KeyboardInterrupt:
         kept = "the last checkpoint" if flow == "train" else "the finished shards"
         console.print(f"Stopped. The same command goes on from {kept}.")

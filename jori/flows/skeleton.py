@@ -1,17 +1,22 @@
 """What every curation flow is made of."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar, cast
+from uuid import UUID
 
-from prefect import get_run_logger, task
-from prefect.artifacts import create_table_artifact
+from prefect import Flow, State, get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
+from prefect.flow_engine import run_flow_sync
+from prefect.states import Cancelled, Failed
 
 from jori.flows.catalog import load
 from jori.flows.checks import check
+from jori.flows.display import show_result, showing_work
 from jori.infra.cluster import cluster
+from jori.infra.errors import RunError, UserError, describe
+from jori.infra.prefect_server import is_seen
 from jori.infra.progress import console
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
@@ -39,16 +44,53 @@ def step(function: Callable[..., Result], *arguments: Any) -> Result:
     return as_task(lambda: function(*arguments))()
 
 
+def run_flow(
+    flow: str,
+    source: str | None,
+    output: str,
+    settings: FlowSettings,
+    name: str | None = None,
+    run_id: UUID | None = None,
+) -> Manifest:
+    """Run a flow whose input is checked: as a new run, or as the one that a deployment made."""
+    recipe = load(flow, "flow")
+
+    def body(source: str | None, output: str, settings: Any) -> Manifest | State:
+        try:
+            with showing_work() if is_seen() else nullcontext():
+                return recipe.fn(source, output, settings)
+        except (UserError, RunError, OSError) as error:
+            get_run_logger().error(describe(error))
+            return Failed(message=describe(error), data=error)
+        except BaseException:
+            if run_id and _is_cancelling(run_id):  # Prefect would call it a crash
+                return Cancelled(data=KeyboardInterrupt())
+            raise
+
+    # A name is a format string to Prefect, unless a function gives it.
+    options: dict[str, Any] = {"flow_run_name": lambda: name} if name else {}
+    shown = Flow(body, name=recipe.name, persist_result=False, validate_parameters=False, **options)
+    parameters: dict[str, Any] = {"source": source, "output": output, "settings": settings}
+    deployed = None
+    if run_id:
+        with get_client(sync_client=True) as client:
+            client.update_flow_run(run_id, parameters=shown.serialize_parameters(parameters))  # as merged and resolved
+            deployed = client.read_flow_run(run_id)
+    return cast(Manifest, run_flow_sync(shown, deployed, parameters))
+
+
+def _is_cancelling(run_id: UUID) -> bool:
+    state = get_client(sync_client=True).read_flow_run(run_id).state
+    return state is not None and (state.is_cancelling() or state.is_cancelled())
+
+
 def subflow(name: str, flow: str, source: str | None, output: str, settings: FlowSettings) -> Done:
     console.print(f"{flow}: {name}")
     source, output, _ = check(flow, source, output, settings)
-    # A name is a format string to Prefect, unless a function gives it.
-    return name, output, load(flow, "flow").with_options(flow_run_name=lambda: name)(source, output, settings)
+    return name, output, run_flow(flow, source, output, settings, name)
 
 
 def announce(output: str, manifest: Manifest) -> Manifest:
-    for warning in manifest.warnings:
-        get_run_logger().warning(warning)
-    rows = [stage.model_dump(include={"name", "entered", "rejected"}) for stage in manifest.stages]
-    create_table_artifact(rows, f"{manifest.flow}-funnel", f"Report: {output}/{manifest.report}")
+    if is_seen():
+        show_result(output, manifest)
     return manifest

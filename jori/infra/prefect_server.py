@@ -1,5 +1,6 @@
-"""Prefect set-up: the server in PREFECT_API_URL, or a private one on loopback for the length of a run."""
+"""Prefect set-up: the server in PREFECT_API_URL, or a private one on loopback for a run or for `jori serve`."""
 
+import fcntl
 import gc
 import os
 import secrets
@@ -11,9 +12,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-from jori.infra.errors import RunError
+from jori.infra.errors import RunError, UserError
 from jori.infra.janitor import private_folder
+from jori.infra.ports import listen, url_of
 
 # Prefect reads its settings when it is imported.
 _ALWAYS = {
@@ -22,42 +25,101 @@ _ALWAYS = {
     "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
     # The command line reports failures itself, without tracebacks; the run's log in Prefect still has them.
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "PREFECT_CLIENT_MAX_RETRIES": "8",  # the waits double from 2 s
 }
-_PRIVATE = {
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+_SECONDS_OF_PATIENCE = 510  # as those waits add up
+_PRIVATE = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "false"}
+_UNSEEN = {
+    "JORI_PREFECT_UNSEEN": "true",
     "PREFECT_SERVER_UI_ENABLED": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "false",
+}
+_WITH_UI = {
+    "PREFECT_SERVER_UI_ENABLED": "true",
+    "PREFECT_SERVER_UI_API_URL": "/api",  # under whatever name or tunnel the browser came by
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "true",
 }
 
 
 @contextmanager
-def configured_prefect() -> Iterator[AbstractContextManager[None]]:
-    """Sets the environment, and yields the context in which Prefect is up.
+def configured_prefect(wait: bool = False) -> Iterator[AbstractContextManager[None]]:
+    """Sets the environment, and yields the context in which Prefect is up. With `wait`, it may be down at first.
 
     Enter this before Prefect is imported and before Ray starts: changing the environment under Ray's threads can
     crash the process.
     """
-    os.environ.update(_ALWAYS | {name: os.environ[name] for name in _ALWAYS if name in os.environ})
-    if address := os.environ.get("PREFECT_API_URL"):
-        yield _using(_named_server(address))
+    if _configure_client():
+        yield _using(_named_server(wait))
         return
-    with private_folder() as home, socket.create_server(("127.0.0.1", 0)) as listener:
-        database, template = home / "prefect.db", _template_path()
+    with private_folder() as home, listen("127.0.0.1", 0) as listener:
+        _configure_server(home, listener, _new_password(), _UNSEEN)
+        yield _using(_private_server(listener, home))
+
+
+@contextmanager
+def served_prefect(host: str, port: int) -> Iterator[tuple[AbstractContextManager[None], Path | None]]:
+    """The same for a server with a UI and a history. Also yields the file that holds a private one's password."""
+    if _configure_client():
+        yield _using(_named_server(wait=False)), None
+        return
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "jori"
+    home.mkdir(parents=True, exist_ok=True)
+    home.chmod(0o700)
+    (login := home / "password").touch(0o600)
+    with login.open("r+") as file, listen(host, port) as listener:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another `jori serve` is using {home}. Stop it, or set XDG_STATE_HOME.") from None
+        if not (password := file.read().strip()):
+            print(password := _new_password(), file=file, flush=True)
+        places = {
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+            "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url_of(listener),
+        }
+        _configure_server(home, listener, password, _WITH_UI | places)
+        yield _using(_private_server(listener, home)), login
+
+
+def is_seen() -> bool:
+    """Whether anyone can look at what Prefect is told."""
+    return "JORI_PREFECT_UNSEEN" not in os.environ
+
+
+def _new_password() -> str:
+    return f"jori:{secrets.token_hex(16)}"  # other users of this machine, and web pages, stay out
+
+
+def _configure_client() -> bool:
+    """Whether a server is named."""
+    os.environ.update(_ALWAYS | {name: os.environ[name] for name in _ALWAYS if name in os.environ})
+    address = os.environ.get("PREFECT_API_URL", "")
+    # Prefect shows its address in logs and errors.
+    scheme, _, rest = address.partition("://")
+    login, _, place = rest.rpartition("@")
+    if login:
+        os.environ.update(PREFECT_API_URL=f"{scheme}://{place}", PREFECT_API_AUTH_STRING=unquote(login))
+    if address and scheme not in ("http", "https"):
+        raise UserError("PREFECT_API_URL must look like http://host:4200/api.")
+    return bool(address)
+
+
+def _configure_server(home: Path, listener: socket.socket, password: str, more: dict[str, str]) -> None:
+    database, url = home / "prefect.db", url_of(listener)
+    if not database.exists():
         with suppress(OSError):
-            shutil.copyfile(template, database)
-        password = f"jori:{secrets.token_hex(16)}"  # other users of this machine stay out
-        os.environ.update(
-            _PRIVATE,
-            PREFECT_HOME=str(home),
-            PREFECT_API_URL=f"http://127.0.0.1:{listener.getsockname()[1]}/api",
-            PREFECT_API_AUTH_STRING=password,
-            PREFECT_SERVER_API_AUTH_STRING=password,
-            PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
-            PREFECT_SERVER_DATABASE_MIGRATE_ON_START=str(not database.exists()),
-            no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
-        )
-        yield _using(_private_server(listener, database, template))
+            shutil.copyfile(_template_path(), database)
+    direct = [urlsplit(url).hostname, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]
+    os.environ.update(
+        _PRIVATE | {"PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(not database.exists())} | more,
+        PREFECT_HOME=str(home),
+        PREFECT_API_URL=f"{url}/api",
+        PREFECT_API_AUTH_STRING=password,
+        PREFECT_SERVER_API_AUTH_STRING=password,
+        PREFECT_SERVER_DATABASE_CONNECTION_URL=f"sqlite+aiosqlite:///{database}",
+        no_proxy=",".join(filter(None, direct)),
+    )
 
 
 @contextmanager
@@ -73,13 +135,41 @@ def _using(server: AbstractContextManager[None]) -> Iterator[None]:
 
 
 @contextmanager
-def _named_server(address: str) -> Iterator[None]:
+def _named_server(wait: bool) -> Iterator[None]:
     from prefect import get_client
 
-    with get_client(sync_client=True) as client:
-        if problem := client.api_healthcheck():
-            raise RunError(f"Cannot reach the Prefect server at {address}: {problem}")
+    if not wait:
+        address = os.environ["PREFECT_API_URL"]
+        with without_retries(), get_client(sync_client=True) as client:
+            try:
+                client.hello()
+            except Exception as problem:
+                if getattr(getattr(problem, "response", None), "status_code", None) in (401, 403):
+                    hint = "Set PREFECT_API_AUTH_STRING to its user:password."
+                    raise UserError(f"The Prefect server at {address} refuses the login. {hint}") from None
+                reason = str(problem).partition("\n")[0]
+                raise RunError(f"Cannot reach the Prefect server at {address}: {reason}") from None
+    _outlast_restarts()
     yield
+
+
+def without_retries() -> AbstractContextManager[object]:
+    """In this thread, a request to Prefect fails at once."""
+    from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0})
+
+
+def _outlast_restarts() -> None:
+    from prefect.client.base import PrefectHttpxAsyncClient, PrefectHttpxSyncClient
+    from prefect.events.clients import PrefectEventsClient
+    from prefect.events.worker import EventsWorker, emit_events_to_cloud
+
+    # A client waits only for a server that it has reached before, and each subflow starts with a new client.
+    for client in (PrefectHttpxAsyncClient, PrefectHttpxSyncClient):
+        client._has_connected = property(lambda _: True, lambda *_: None)  # type: ignore[assignment]
+    if not emit_events_to_cloud():  # tasks' states travel as events, tried once a second
+        EventsWorker.set_client_override(PrefectEventsClient, reconnection_attempts=_SECONDS_OF_PATIENCE)
 
 
 def _template_path() -> Path:
@@ -88,20 +178,22 @@ def _template_path() -> Path:
 
 
 @contextmanager
-def _private_server(listener: socket.socket, database: Path, template: Path) -> Iterator[None]:
+def _private_server(listener: socket.socket, home: Path) -> Iterator[None]:
     """Served from a thread, so it cannot outlive this process and shares its imports."""
     import uvicorn
     from prefect.server.api.server import create_app
 
-    migrated = database.exists()
-    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True), log_config=None, timeout_graceful_shutdown=1))
+    database, template = home / "prefect.db", _template_path()
+    migrated, app = database.exists(), create_app(ephemeral=not is_seen())
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, args=([listener],), name="prefect-server", daemon=True)
     thread.start()
     try:
         while not server.started:
             thread.join(0.01)
             if not thread.is_alive():
-                raise RunError(f"The private Prefect server did not start. Deleting {template} may help.")
+                suspect = database if is_seen() else template
+                raise RunError(f"The private Prefect server did not start. Deleting {suspect} may help.")
         if not migrated:
             _save_template(database, template)
         yield

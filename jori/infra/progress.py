@@ -1,14 +1,54 @@
-"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+"""Progress on stderr: a bar on a terminal, and a line now and then in a log. A watcher gets the same."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, Task, TimeElapsedColumn
 
 _SECONDS_A_LOG_LINE = 30
-console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+class Watcher(NamedTuple):
+    """Neither function may block. A bar is handed over as it starts, to be read whenever the watcher likes."""
+
+    hear: Callable[[str], object]
+    follow: Callable[[Task], object]
+
+
+# Not a context variable, since other threads print too. The innermost watcher gets everything.
+_watchers: list[Watcher] = []
+_unheard: deque[str] = deque(maxlen=100)
+
+
+class _Console(Console):
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*objects, **options)
+        for line in objects:
+            if isinstance(line, str):  # and not a bar being drawn
+                (_watchers[-1].hear if _watchers else _unheard.append)(line)
+
+
+console = _Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    """It first hears what was said before there was a watcher."""
+    while _unheard:
+        watcher.hear(_unheard.popleft())
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.pop()
+
+
+def status(bar: Task) -> str:
+    return f"{bar.description}: {bar.completed:.0f} of {bar.total} {bar.fields['unit']}"
 
 
 @contextmanager
@@ -16,7 +56,9 @@ def progress(label: str, total: int, unit: str = "tasks") -> Iterator[Callable[.
     """Yields the function to call after each finished one, or with the number finished."""
     columns = (SpinnerColumn(), *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=total)
+    task = bar.add_task(label, total=total, unit=unit)
+    if _watchers:
+        _watchers[-1].follow(bar.tasks[0])
     logged = time.monotonic()
 
     def advance(steps: int = 1) -> None:
@@ -24,7 +66,7 @@ def progress(label: str, total: int, unit: str = "tasks") -> Iterator[Callable[.
         bar.advance(task, steps)
         if not console.is_terminal and time.monotonic() - logged > _SECONDS_A_LOG_LINE:
             logged = time.monotonic()
-            console.print(f"{label}: {bar.tasks[0].completed:.0f} of {total} {unit}")
+            console.print(status(bar.tasks[0]))
 
     if console.is_terminal:
         bar.start()

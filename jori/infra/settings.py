@@ -24,16 +24,16 @@ def load_settings(
 ) -> AnySettings:
     """Defaults, then `base`, then the file, then each assignment."""
     known = dict(_fields(schema))
-    layers = [_read_config(config)] if config else []
+    layers = [read_config(config)] if config else []
     layers += [_parse_assignment(assignment, known) for assignment in assignments]
     return overridden(schema, base or {}, layers)
 
 
 def overridden(schema: type[AnySettings], base: Mapping[str, Any], layers: Sequence[Mapping[Any, Any]]) -> AnySettings:
     """Each layer replaces only the settings that it names, which it may do with dots."""
-    known, given = dict(_fields(schema)), dict(base)
+    given = dict(base)
     for layer in layers:
-        given = merged(given, _nested(layer, known))
+        given = merged(given, undotted(schema, layer))
     try:
         return schema.model_validate(given)
     except ValidationError as error:
@@ -42,6 +42,10 @@ def overridden(schema: type[AnySettings], base: Mapping[str, Any], layers: Seque
         if first["type"] == "value_error":  # the value may be a secret
             raise UserError(f"Setting {name} is wrong: {first['ctx']['error']}.") from None
         raise UserError(f"Setting {name} cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def undotted(schema: type[BaseModel], layer: Mapping[Any, Any]) -> dict[str, Any]:
+    return _nested(layer, dict(_fields(schema)))
 
 
 def is_section(schema: type[BaseModel], name: str) -> bool:
@@ -109,7 +113,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin} is not valid UTF-8 YAML: {problem}{place}.") from None
 
 
-def _read_config(path: Path) -> Mapping[Any, Any]:
+def read_config(path: Path) -> Mapping[Any, Any]:
     try:
         content = _parse_yaml(path.read_bytes(), str(path))
     except OSError as error:

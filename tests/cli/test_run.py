@@ -139,7 +139,8 @@ def test_a_named_prefect_server_records_the_run_with_its_steps_and_funnel(tmp_pa
             wait_until(lambda: stored("flows") == [])
             finish(start(EXAMPLE, tmp_path / "out", PREFECT_API_URL=api)[0])
             assert [run["state_type"] for run in stored("flow_runs")] == ["COMPLETED"]
-            assert json.loads(stored("artifacts")[0]["data"])[0] == {"name": "read", "in": 17, "rejected": 1}
+            (funnel,) = (one for one in stored("artifacts") if one["key"] == "interleaved-funnel")
+            assert json.loads(funnel["data"])[0] == {"name": "read", "in": 17, "rejected": 1}
             wait_until(
                 lambda: {"measure_documents", "commit"} <= {t["name"].split("-")[0] for t in stored("task_runs")}
             )

@@ -1,5 +1,4 @@
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,20 +14,6 @@ from jori.infra import storage, versions
 from jori.schemas.manifest import Manifest, Table, Work
 from jori.schemas.pdf_tables import ITEMS
 from tests.helpers import photo
-
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
-
-
-# Not for the whole session: Playwright keeps an event loop running in this thread, where `asyncio.run` then fails.
-@pytest.fixture(scope="module")
-def chromium():
-    sync_api = pytest.importorskip("playwright.sync_api")
-    if not shutil.which("chromium"):
-        pytest.skip("Chromium is not installed")
-    with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS.split())
-        yield browser
-        browser.close()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import importlib
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from jori.infra.errors import UserError
 from jori.infra.storage import local
 from jori.infra.storage.files import File
+from jori.schemas.serve import PASSWORD_IN_ADDRESS
 
 __all__ = ["File"]
 
@@ -29,6 +31,8 @@ def _store(path: str) -> Any:
 
 def absolute(path: str) -> str:
     """A path as a user gave it, in the form that means the same in every worker."""
+    if re.search(PASSWORD_IN_ADDRESS, path):
+        raise UserError("An address is stored with the run, so it cannot hold a key. Use the AWS_* variables.")
     if is_remote(path):
         if not path.split("/")[2]:
             raise UserError(f"{path} names no bucket.")

@@ -1,9 +1,7 @@
 """The local server behind `jori review`."""
 
 import asyncio
-import errno
 import re
-import socket
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.hashing import fingerprint
+from jori.infra.ports import listen, url_of
 from jori.tasks.benchmark.reviews import Review, read_reviews, reviewer_name, save_review, standing, withdraw_review
 from jori.tasks.images.load import clean_image
 from jori.tasks.readers.parquet import open_parquet
@@ -61,8 +60,8 @@ def serve_reviews(output: str, port: int, reviewer: str | None) -> None:
     reviewer = None if reviewer is None else reviewer_name(reviewer)
     benchmark = _load_benchmark(output)
     read_reviews(output)  # so that a damaged file is reported before anyone starts
-    with _listen(port) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+    with listen("127.0.0.1", port) as listener:
+        address = f"{url_of(listener)}/"
         greeting = f"Review {len(benchmark.items):,} items at {address} (Ctrl-C stops)"
         app = _make_app(benchmark, reviewer)
         web.run_app(app, sock=listener, shutdown_timeout=5, print=lambda _: print(greeting, flush=True))
@@ -100,16 +99,6 @@ def _add_items(benchmark: _Benchmark, page_set_of: dict[str, str], batch: pa.Rec
             page_set_of[document] = fingerprint(benchmark.output, pages)
             benchmark.page_sets[page_set_of[document]] = dict(pages)
         benchmark.items[batch["review_key"][row].as_py()] = item | {"page_set": page_set_of[document]}
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-            raise
-        why = "is taken" if error.errno == errno.EADDRINUSE else "needs privileges"
-        raise UserError(f"Port {port} {why}. Choose another with --port, or 0 for any free one.") from None
 
 
 def _make_app(benchmark: _Benchmark, reviewer: str | None) -> web.Application:

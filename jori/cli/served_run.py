@@ -1,0 +1,26 @@
+"""One run of a deployment, in the process that `jori serve` starts for it."""
+
+from uuid import UUID
+
+from jori.cli import main
+from jori.flows.catalog import load
+from jori.infra.errors import RunError, UserError, describe
+from jori.infra.run_process import take_job
+from jori.infra.settings import overridden
+
+
+def app(arguments: list[str], prog_name: str) -> None:
+    job = take_job(int(arguments[0]))
+
+    from jori.cli.launch import launch
+
+    try:
+        settings = overridden(load(job["flow"], "settings"), job["settings"], [job["override"]])
+        launch(job["flow"], job["source"], job["output"], settings, UUID(job["id"]))
+    except (UserError, RunError, OSError) as error:
+        print(describe(error))  # the run's message, if it failed before Prefect was reached
+        raise
+
+
+if __name__ == "__main__":
+    main("jori.cli.served_run:app")
