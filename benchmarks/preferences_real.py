@@ -4,11 +4,11 @@ import random
 import shutil
 import sys
 
-from benchmarks.measuring import work_folder
+from benchmarks.measuring import JORI, timed, work_folder
 from benchmarks.shapes import draw_pictures
 from jori.schemas.models import EMBEDDED_MODEL
 from tests.helpers import read_table, write_jsonl
-from tests.processes import finish, set_flags, start
+from tests.processes import set_flags
 
 WORK = work_folder() / "preferences-real"
 SHARED = [f"model={EMBEDDED_MODEL}", "freeze=vision", "images.max_pixels=262144", "optimiser.learning_rate=2e-5"]
@@ -27,7 +27,8 @@ if __name__ == "__main__":
         rows.append(asked | {"chosen": f"{picture.count}.", "rejected": f"{wrong}."})
     source = write_jsonl(WORK / "data/discs.jsonl", rows)
     for method in sys.argv[1:] or OWN:
-        finish(start(source, WORK / method, *set_flags(f"method={method}", *SHARED, *OWN[method]), flow="train")[0])
+        flags = set_flags(f"method={method}", *SHARED, *OWN[method])
+        timed(JORI, "run", "train", "--source", source, "--output", WORK / method, *flags)
         figure = "margin" if method == "dpo" else "reward"
         print(method, figure, [round(row[figure], 3) for row in read_table(WORK / method, "steps")])
         for name in (f"held_out_{figure}", "held_out_accuracy"):
