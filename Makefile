@@ -27,6 +27,11 @@ pin: .venv/installed-dev  ## Rewrite the pins after a change to the dependencies
 	$(PIN) pyproject.toml --all-extras -o constraints.txt
 	echo vllm==$(VLLM_VERSION) | $(PIN) - --python-platform x86_64-manylinux_2_31 -o requirements-vllm.txt
 
+docker/.env:  ## Write random secrets for docker/compose.yaml, once
+	umask 077 && $(PYTHON) -c 'import secrets, sys; [print(f"{name}={secrets.token_hex(20)}") for name in sys.argv[1:]]' \
+	  POSTGRES_PASSWORD PREFECT_PASSWORD RAY_AUTH_TOKEN S3_ACCESS_KEY S3_SECRET_KEY VLLM_API_KEY > $@.new
+	mv $@.new $@
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
