@@ -17,7 +17,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SE
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
 os.environ["GOMP_SPINCOUNT"] = "10000"  # two test processes share the cores, and torch's idle threads spin
 os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from uuid import UUID
 from prefect import Flow, State, get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
+from prefect.exceptions import CancelledRun
 from prefect.flow_engine import run_flow_sync
 from prefect.states import Cancelled, Failed
 
@@ -64,7 +65,7 @@ def run_flow(
             return Failed(message=describe(error), data=error)
         except BaseException:
             if run_id and _is_cancelling(run_id):  # Prefect would call it a crash
-                return Cancelled(data=KeyboardInterrupt())
+                return Cancelled()
             raise
 
     # A name is a format string to Prefect, unless a function gives it.
@@ -76,7 +77,10 @@ def run_flow(
         with get_client(sync_client=True) as client:
             client.update_flow_run(run_id, parameters=shown.serialize_parameters(parameters))  # as merged and resolved
             deployed = client.read_flow_run(run_id)
-    return cast(Manifest, run_flow_sync(shown, deployed, parameters))
+    try:
+        return cast(Manifest, run_flow_sync(shown, deployed, parameters))
+    except CancelledRun:
+        raise KeyboardInterrupt from None
 
 
 def _is_cancelling(run_id: UUID) -> bool:
