@@ -13,6 +13,17 @@ from tests.seaweed import free_ports
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
+class _Patient(httpx.HTTPTransport):
+    """Prefect answers 503 while its SQLite is locked, and its own clients ask again."""
+
+    def handle_request(self, request):
+        for _ in range(20):
+            if (response := super().handle_request(request)).status_code != 503:
+                break
+            response.read()
+        return response
+
+
 class Served:
     def __init__(self, folder, deployments, **environment):
         self.folder, self.deployments, self.environment = folder, deployments, environment
@@ -29,7 +40,9 @@ class Served:
         self.greeting = "".join(self.process.stdout.readline() for _ in range(3))
         assert self.url in self.greeting, self.log.read_text()
         self.password = (self.folder / re.search(r"line in (\S+)\.", self.greeting)[1]).read_text().strip()
-        self.client = httpx.Client(base_url=f"{self.url}/api", auth=tuple(self.password.split(":")), timeout=60)
+        self.client = httpx.Client(
+            base_url=f"{self.url}/api", auth=tuple(self.password.split(":")), timeout=60, transport=_Patient()
+        )
 
     def close(self):
         for member in self.family():
