@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jori.infra import storage
-from jori.infra.runner import retrying
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,7 +41,7 @@ async def together(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]
 async def in_store(where: str, function: Callable[..., Result], *arguments: Any) -> Result:
     """Call a function that mostly waits on the store of `where`. On local disk, a thread would only slow it."""
     if storage.is_remote(where):
-        return await asyncio.to_thread(retrying, function, *arguments)
+        return await asyncio.to_thread(function, *arguments)
     return function(*arguments)
 
 

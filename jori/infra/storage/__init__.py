@@ -76,6 +76,17 @@ def swap(path: str, content: bytes, expected: bytes | None) -> bool:
     return _store(path).swap(path, content, expected)
 
 
+def check_writable(folder: str) -> None:
+    """Leaves nothing behind."""
+    try:
+        _store(folder).check_writable(folder)
+    except ConnectionError:
+        raise
+    except OSError as error:
+        where = folder if is_remote(folder) else error.filename
+        raise UserError(f"Cannot write the output to {where}: {error.strerror}") from None
+
+
 def link(source: str, target: str) -> None:
     """Give an immutable file a second name, without moving its bytes through this machine where that can be done."""
     _store(target).link(source, target)

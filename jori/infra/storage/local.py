@@ -1,5 +1,6 @@
 """The local store. It works on path strings, since pathlib costs more than reading a small file."""
 
+import errno
 import fcntl
 import io
 import os
@@ -88,6 +89,10 @@ def _appearing_at(path: str) -> Iterator[str]:
     try:
         yield hidden
         os.replace(hidden, path)
+    except OSError as error:
+        if error.filename in (None, hidden):  # a full disk names no file
+            error.filename = path
+        raise
     finally:
         with suppress(FileNotFoundError):
             os.unlink(hidden)
@@ -103,8 +108,21 @@ def write(path: str, content: bytes | memoryview, durable: bool) -> None:
 
 def append(path: str, content: bytes) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "ab") as stream:
-        stream.write(content)
+    try:
+        with open(path, "ab") as stream:
+            stream.write(content)
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+def check_writable(folder: str) -> None:
+    while not os.path.lexists(folder):
+        folder = os.path.dirname(folder)
+    if not os.path.isdir(folder):
+        raise OSError(errno.ENOTDIR, "it is not a folder", folder)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise OSError(errno.EACCES, "it is read-only", folder)
 
 
 def swap(path: str, content: bytes, expected: bytes | None) -> bool:

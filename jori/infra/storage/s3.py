@@ -5,33 +5,41 @@ import functools
 import io
 import itertools
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from operator import methodcaller
+from typing import Any, TypeVar
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, IncompleteReadError
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError, IncompleteReadError, NoCredentialsError
 from botocore.exceptions import ConnectionError as NoConnection
+from botocore.handlers import add_expect_header
 
 from jori.infra.errors import UserError
 from jori.infra.storage.files import File, changed_while_read
+from jori.infra.storage.outages import Hiccup, answered, patiently
 
+Result = TypeVar("Result")
 _CONNECTING = threading.Lock()
 _DELETES_A_REQUEST = 1000
 _MOST_BYTES_A_REQUEST = 1 << 30  # S3 refuses over 5 GB
+_TRIES_A_PART = 6
+_ERRNOS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 507: errno.ENOSPC}
+_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
 
 class _StampMismatch(OSError):
     pass
 
 
-@functools.cache
-def _new_client() -> Any:
+def _connect(tries: int) -> Any:
     config = Config(
         max_pool_connections=64,
-        connect_timeout=10,
-        retries={"mode": "standard", "max_attempts": 4},
+        connect_timeout=4,
+        read_timeout=30,
+        retries={"mode": "standard", "total_max_attempts": tries},
         # Not every S3-compatible store takes the newer checksums.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
@@ -42,33 +50,63 @@ def _new_client() -> Any:
         raise UserError(f"The AWS settings are wrong. {error}. An endpoint starts with http:// or https://.") from None
 
 
-@contextmanager
-def _request(path: str) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Yields the client and the address of `path`, and turns failures into the OSErrors that a disk would give."""
+@functools.cache
+def _new_client() -> Any:
+    client = _connect(tries=1)
+    client.meta.events.unregister("before-call.s3", add_expect_header)  # it costs each write a second round trip
+    return client
+
+
+def _address(path: str) -> dict[str, str]:
     bucket, _, key = path.removeprefix("s3://").partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+def _request(path: str, send: Callable[[Any], Result], connect: Callable[[], Any] = _new_client) -> Result:
+    """`send` takes the client, and is called again until the store is back."""
+    with _CONNECTING, _as_on_disk(path, ""):
+        client = connect()
+    endpoint = client.meta.endpoint_url.rpartition("@")[2]
+
+    def once() -> Result:
+        with _as_on_disk(path, endpoint):
+            result = send(client)
+        answered.add(endpoint)
+        return result
+
+    return patiently(endpoint, once)
+
+
+@contextmanager
+def _as_on_disk(path: str, endpoint: str) -> Iterator[None]:
+    """Turns failures into the OSErrors that a disk would give."""
     try:
-        with _CONNECTING:
-            client = _new_client()
-        yield client, {"Bucket": bucket, "Key": key}
+        yield
     except ClientError as error:
-        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-        message = error.response["Error"].get("Message") or error.response["Error"].get("Code")
+        answered.add(endpoint)
+        status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
+        message = error.response["Error"].get("Message") or code
         if status in (409, 412):
             raise _StampMismatch(errno.ESTALE, message, path) from None
-        numbers = {400: errno.EINVAL, 401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT}
-        raise OSError(numbers.get(status, errno.ECONNABORTED), message, path) from None
+        # A copy can fail after its status was sent.
+        if status in (200, 408, 429) or (status >= 500 and status not in (501, 507)) or code == "RequestTimeout":
+            raise Hiccup(errno.ECONNABORTED, f"{status} {message}", path) from None
+        if status in (401, 403):
+            message = f"{message.rstrip('.')}. Check {_KEYS}, and what they may do."
+        raise OSError(_ERRNOS.get(status, errno.EINVAL), message, path) from None
     except (NoConnection, HTTPClientError, IncompleteReadError) as error:
-        raise OSError(errno.ECONNABORTED, str(error), path) from None
+        raise Hiccup(errno.ECONNABORTED, str(error).splitlines()[0].partition(' URL: "')[0], path) from None
+    except NoCredentialsError:
+        raise OSError(errno.EINVAL, f"There are no AWS credentials. Set {_KEYS}.", path) from None
     except BotoCoreError as error:
         raise OSError(errno.EINVAL, str(error).splitlines()[0], path) from None
 
 
 def stat(path: str) -> File | None:
+    if not _address(path)["Key"]:
+        return None
     try:
-        with _request(path) as (client, address):
-            if not address["Key"]:
-                return None
-            head = client.head_object(**address)
+        head = _request(path, lambda client: client.head_object(**_address(path)))
     except FileNotFoundError:
         return None
     # Some stores answer for a folder as if it were an object.
@@ -78,21 +116,24 @@ def stat(path: str) -> File | None:
 
 
 def list_files(folder: str, wanted: Callable[[str], bool], depth: int | None) -> Iterator[File]:
-    with _request(f"{folder}/") as (client, address):
-        query = {"Bucket": address["Bucket"], "Prefix": address["Key"]} | ({"Delimiter": "/"} if depth == 1 else {})
-        for page in client.get_paginator("list_objects_v2").paginate(**query):
-            for entry in page.get("Contents", ()):
-                name = entry["Key"].removeprefix(address["Key"])
-                visible = name and not name.endswith("/") and "/." not in f"/{name}"
-                if visible and (depth is None or name.count("/") < depth) and wanted(name):
-                    yield File(f"{folder}/{name}", entry["Size"], entry["ETag"], entry["LastModified"].timestamp())
+    bucket, prefix = _address(f"{folder}/").values()
+    query = {"Bucket": bucket, "Prefix": prefix} | ({"Delimiter": "/"} if depth == 1 else {})
+    while True:
+        page = _request(f"{folder}/", lambda client: client.list_objects_v2(**query))
+        for entry in page.get("Contents", ()):
+            name = entry["Key"].removeprefix(prefix)
+            visible = name and not name.endswith("/") and "/." not in f"/{name}"
+            if visible and (depth is None or name.count("/") < depth) and wanted(name):
+                yield File(f"{folder}/{name}", entry["Size"], entry["ETag"], entry["LastModified"].timestamp())
+        if not page.get("IsTruncated"):
+            return
+        query["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def read(path: str, start: int, length: int, **conditions: str) -> bytes:
     if start or length >= 0:
         conditions["Range"] = f"bytes={start}-{start + length - 1 if length >= 0 else ''}"
-    with _request(path) as (client, address):
-        return client.get_object(**address, **conditions)["Body"].read()
+    return _request(path, lambda client: client.get_object(**_address(path), **conditions)["Body"].read())
 
 
 class _Ranges(io.RawIOBase):
@@ -131,41 +172,58 @@ def open_file(file: File) -> io.RawIOBase:
     return _Ranges(file)
 
 
-def write(path: str, content: bytes | memoryview, durable: bool, **conditions: str) -> None:
-    with _request(path) as (client, address):
-        if len(content) > _MOST_BYTES_A_REQUEST and not conditions:
-            client.upload_fileobj(io.BytesIO(content), **address)
-        else:
-            client.put_object(**address, **conditions, Body=bytes(content))
+def write(path: str, content: bytes | memoryview, durable: bool) -> None:
+    if len(content) > _MOST_BYTES_A_REQUEST:  # one part's hiccup should not undo the others
+        connect = functools.partial(_connect, _TRIES_A_PART)
+        _request(path, lambda client: client.upload_fileobj(io.BytesIO(content), **_address(path)), connect)
+    else:
+        _request(path, lambda client: client.put_object(**_address(path), Body=bytes(content)))
 
 
 def swap(path: str, content: bytes, expected: bytes | None) -> bool:
-    condition = {"IfNoneMatch": "*"}
+    condition, tries = {"IfNoneMatch": "*"}, 0
+
+    def put(client: Any) -> None:
+        nonlocal tries
+        tries += 1
+        client.put_object(**_address(path), **condition, Body=content)
+
     try:
         if expected is not None:
             present = stat(path)
             if present is None or read(path, 0, -1, IfMatch=present.stamp) != expected:
                 return False
             condition = {"IfMatch": present.stamp}
-        write(path, content, True, **condition)
+        _request(path, put)
     except _StampMismatch:
-        return False
+        # An earlier try may have landed, with only its answer lost.
+        return tries > 1 and read(path, 0, -1) == content
     return True
 
 
+def check_writable(folder: str) -> None:
+    # Some stores would make a misspelt bucket at the first write.
+    bucket, prefix = _address(f"{folder}/").values()
+    _request(folder, lambda client: client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1))
+    probe = f"{folder}/.{uuid.uuid4().hex}"
+    write(probe, b"", False)
+    with suppress(PermissionError):  # a run can do without deleting
+        delete([probe])
+
+
 def link(source: str, target: str) -> None:
-    with _request(source) as (_, origin), _request(target) as (client, address):
-        client.copy_object(**address, CopySource=origin)
+    _request(target, lambda client: client.copy_object(**_address(target), CopySource=_address(source)))
 
 
 def delete(paths: Sequence[str]) -> None:
-    keys = iter(path.split("/", 3)[3] for path in paths)
+    bucket, keys = _address(paths[0])["Bucket"], iter(_address(path)["Key"] for path in paths)
     while batch := [{"Key": key} for key in itertools.islice(keys, _DELETES_A_REQUEST)]:
-        with _request(paths[0]) as (client, address):
-            reply = client.delete_objects(Bucket=address["Bucket"], Delete={"Objects": batch, "Quiet": True})
+        send = methodcaller("delete_objects", Bucket=bucket, Delete={"Objects": batch, "Quiet": True})
+        reply = _request(paths[0], send)
         for failure in reply.get("Errors", ()):
-            raise OSError(errno.EACCES, failure["Message"], f"s3://{address['Bucket']}/{failure['Key']}")
+            raise OSError(errno.EACCES, failure["Message"], f"s3://{bucket}/{failure['Key']}")
 
 
 def delete_folder(folder: str) -> None:
-    delete([file.path for file in list_files(folder, bool, None)])
+    if paths := [file.path for file in list_files(folder, bool, None)]:
+        delete(paths)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.infra.errors import RunError, describe
+from jori.infra.storage.outages import StoreDown
 from jori.tasks.images.check import check_image
 from jori.tasks.images.find import locate_files
 from jori.tasks.images.formats import open_image, sniff_format
@@ -42,7 +43,7 @@ def _read(path: str) -> bytes:
         except OSError as error:
             if error.errno in _NO_SUCH_FILE:
                 raise UnreadableImage(f"{path} is missing.") from None
-            if (wait := next(waits, None)) is None:
+            if isinstance(error, StoreDown) or (wait := next(waits, None)) is None:
                 raise RunError(f"An image cannot be fetched. {describe(error)}") from None
             time.sleep(wait)
 
