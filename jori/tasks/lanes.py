@@ -50,5 +50,5 @@ def plan_lanes(wanted: Mapping[str, tuple[Part, Sequence[int]]], chunk_bytes: in
             count = max(1, min(round(workers * part.size / total), _MOST_LANES, len(numbers)))
             # Packed bytes stand for about four of text.
             lanes += [Lane(key, part, numbers[first::count], 4 * part.size / count) for first in range(count)]
-    lanes.sort(key=lambda lane: -lane.size)
+    lanes.sort(key=lambda lane: -max(lane.size, _FILE_BYTES))  # small files keep their order, and so their neighbours
     return shares(lanes, lambda lane: lane.size + _FILE_BYTES * len(lane.part.files), chunk_bytes, workers)

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -197,6 +198,17 @@ def first_keys(groups: Sequence[Sequence[Shard]]) -> np.ndarray:
 
 def group_of(keys: np.ndarray, first: np.ndarray) -> np.ndarray:
     return np.searchsorted(first, keys, side="right") - 1
+
+
+def load_signals_again(output: str, scratch: str, shards: Sequence[Shard]) -> pa.Table:
+    """For groups that several steps load. On S3, the first leaves many small shards to the others as one file."""
+    if not storage.is_remote(output) or sum(shard.rows for shard in shards) > _SHARD_ROWS * (len(shards) - 1):
+        return load_signals(output, shards)
+    key = fingerprint([(shard.number, shard.signals) for shard in shards])
+    with suppress(FileNotFoundError):
+        return cache.get(scratch, cache.entry_name("signals", key, "0"))
+    cache.put(scratch, "signals", key, "0", table := load_signals(output, shards))
+    return table
 
 
 def load_signals(output: str, shards: Sequence[Shard]) -> pa.Table:
