@@ -35,6 +35,16 @@ class Node:
         assert self.process.poll() is None, self.log.read_text()
         return "Ray runtime started" in self.log.read_text()
 
+    def stop(self):
+        """The cluster hears of it at once."""
+        if self.process.poll() is None:
+            raylets = [one for one in psutil.Process(self.process.pid).children() if one.name() == "raylet"]
+            for raylet in raylets:
+                raylet.terminate()
+            with suppress(psutil.NoSuchProcess):
+                wait_until(lambda: all(raylet.status() == psutil.STATUS_ZOMBIE for raylet in raylets))
+        self.kill()
+
     def kill(self):
         """As a power cut would: no process gets to say goodbye."""
         if self.process.poll() is None:

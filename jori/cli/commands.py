@@ -170,10 +170,7 @@ def gc(
     from jori.infra import storage
     from jori.tasks.garbage import find_garbage
 
-    sweep = find_garbage(storage.absolute(output), replies)
-    if delete:
-        for item in sweep.garbage:
-            storage.delete([file.path for file in item.files])
+    sweep = find_garbage(storage.absolute(output), replies, delete)
     print_sweep(sweep, delete)
 
 

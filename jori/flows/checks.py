@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from jori.flows.catalog import load
 from jori.infra import storage
-from jori.infra.cluster import is_private
 from jori.infra.errors import UserError, describe
 from jori.infra.progress import console
+from jori.infra.ray_address import check_address, is_private
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings
 from jori.schemas.evaluate import EvaluateSettings
@@ -23,8 +23,11 @@ class Checked(NamedTuple):
 
 
 def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
+    check_address()
     try:
-        return load(flow, "check")(flow, source, output, settings)
+        checked = load(flow, "check")(flow, source, output, settings)
+        storage.check_writable(checked.output)
+        return checked
     except ConnectionError:
         raise
     except OSError as error:

@@ -3,7 +3,9 @@ from functools import partial
 from prefect import flow
 
 from jori.flows.skeleton import announce, step
+from jori.infra import storage
 from jori.infra.cluster import cluster
+from jori.infra.leases import lease, new_scratch
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.job import Job
@@ -16,16 +18,20 @@ from jori.tasks.training.version import commit_training
 @flow(name="train", persist_result=False)
 def train(source: str | None, output: str, settings: TrainSettings) -> Manifest:
     """Fine-tune a vision-language model on jori outputs and conversation files."""
-    run = prepare_training(source, output, settings)
-    step(begin, run)
-    if not run.finished:
-        step(train_on_cluster, run.job)
-    return announce(run.job.output, step(commit_training, run))
+    output = storage.absolute(output)
+    with lease(output, new_scratch(output)) as alive:
+        run = prepare_training(source, output, settings)
+        step(begin, run)
+        if not run.finished:
+            step(train_on_cluster, run.job, alive)
+        return announce(output, step(commit_training, run))
 
 
-def train_on_cluster(job: Job) -> None:
+def train_on_cluster(job: Job, alive: str) -> None:
     with cluster(job.settings.workers) as runner:
         from jori.infra.train_launcher import cluster_gpus, run_ranks
 
-        ranks = count_ranks(job.settings, cluster_gpus())
-        run_ranks(partial(run_rank, job), ranks, runner.workers, partial(print_step, job))
+        runner.require([alive, *job.places])
+        parallel = job.settings.parallel
+        ranks = count_ranks(job.settings, cluster_gpus((parallel.data or 1) * parallel.sequence))
+        run_ranks(runner, partial(run_rank, job), ranks, partial(print_step, job))

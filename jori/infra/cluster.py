@@ -7,18 +7,24 @@ import secrets
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, chdir, contextmanager, redirect_stdout
+from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
 
+from jori.infra import entrance, ray_address
 from jori.infra.errors import RunError, UserError
+from jori.infra.hashing import code_version
 from jori.infra.janitor import private_folder
-from jori.infra.progress import progress
+from jori.infra.progress import console, progress
+from jori.infra.ray_address import is_private, unusable
 from jori.infra.runner import RETRIES, Host, Hosted, retrying
+from jori.infra.witnesses import witness_of, witnessed
 
 Result = TypeVar("Result")
-_SECONDS_TO_STOP = 3
+_SECONDS_TO_STOP, _SECONDS_A_COUNT = 3, 2
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -29,6 +35,8 @@ def _plain_errors(label: str) -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, entrance.Refusal):
+            raise UserError(str(error.cause)) from None
         if isinstance(error.cause, UserError | RunError | OSError):
             raise error.cause from None
         raise
@@ -37,17 +45,20 @@ def _plain_errors(label: str) -> Iterator[None]:
 
 
 class _Actor:
-    def __init__(self, class_name: str, arguments: Sequence[Any]) -> None:
+    def __init__(self, class_name: str, entry: tuple[str | None, bytes]) -> None:
         import ray
 
-        # It reserves no CPU, or a few models would leave a small machine none for tasks.
-        options = {"num_cpus": 0, "max_restarts": RETRIES, "max_task_retries": RETRIES}
+        # It holds no CPU, or a few models would leave a small machine none for tasks. With no number at all, Ray still
+        # starts it only where a CPU is free, and so never on a head that has none.
+        options = {"max_restarts": RETRIES, "max_task_retries": RETRIES} | ({"num_cpus": 0} if is_private() else {})
         self._name = class_name
-        self._handle: Any = ray.remote(Host).options(**options).remote(class_name, arguments)
+        self._handle: Any = ray.remote(entrance.Resident).options(**options).remote(*entry)
 
     async def call(self, method: str, *arguments: Any) -> Any:
+        from ray import cloudpickle
+
         with _plain_errors(self._name):
-            return await self._handle.call.remote(method, *arguments)
+            return await self._handle.call.remote(cloudpickle.dumps((method, *arguments)))
 
     def close(self) -> None:
         import ray
@@ -55,20 +66,67 @@ class _Actor:
         ray.kill(self._handle)
 
 
+def _count_cpus() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("CPU", 0))
+
+
 class RayRunner:
     def __init__(self, workers: int | None) -> None:
         import ray
 
-        cpus = max(int(ray.cluster_resources().get("CPU", 0)), 1)
-        self.workers = workers or cpus
-        # A queue hides the time between tasks, but under a cap Ray would run the queue too.
-        self.in_flight = workers if workers and workers < cpus else 2 * self.workers
-        self._task = ray.remote(retrying).options(max_retries=RETRIES)  # those are for a process that died
+        ray.cloudpickle.register_pickle_by_value(entrance)
+        self._cap, self._witnesses = workers, tuple[str, ...]()
+        self._task = ray.remote(max_retries=RETRIES)(entrance.enter)  # those are for a process that died
+        if not is_private() and not _count_cpus():
+            console.print("Waiting for the Ray cluster to get a node with CPUs")
+            with _plain_errors("start"):
+                ray.get(self._submit(int))  # which is what makes an autoscaler add one
+        self._cpus, self._counted = max(_count_cpus(), 1), time.monotonic()
+        self.workers = workers or self._cpus
+
+    @property
+    def in_flight(self) -> int:
+        """Follows a cluster that grows or shrinks."""
+        if time.monotonic() - self._counted > _SECONDS_A_COUNT:
+            self._cpus, self._counted = max(_count_cpus(), 1), time.monotonic()
+        # A queue hides the time between tasks and shows an autoscaler demand, but under a cap Ray would run it too.
+        return self._cap if self._cap and self._cap < self._cpus else 2 * (self._cap or self._cpus)
+
+    def entry(self, function: Callable[..., Any], *arguments: Any) -> tuple[str | None, bytes]:
+        """The arguments with which `entrance.enter` makes this call on a node, if that is fit for it."""
+        from ray import cloudpickle
+
+        call = partial(witnessed, self._witnesses, function, *arguments)
+        return None if is_private() else code_version(), cloudpickle.dumps(call)
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._task.remote(*self.entry(retrying, function, *arguments))
+
+    def _watch(self, places: Iterable[str]) -> None:
+        if not is_private():
+            self._witnesses = tuple(dict.fromkeys((*self._witnesses, *filter(None, map(witness_of, places)))))
+
+    def require(self, places: Iterable[str]) -> None:
+        """Every call checks its node. Those that are there now are asked at once, so that no work is half done."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        if is_private():
+            return
+        self._watch(places)
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        strategies = [NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes]  # one may be leaving
+        with _plain_errors("check the nodes"):
+            ray.get(
+                [self._task.options(num_cpus=0, scheduling_strategy=one).remote(*self.entry(int)) for one in strategies]
+            )
 
     def warm_up(self, function: Callable[[], object]) -> None:
         """Have idle workers call a function that loads what they will need, without waiting for them."""
         for _ in range(self.workers):
-            self._task.remote(function)
+            self._submit(function)
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """A failure leaves tasks in flight to end with the connection: cancelling one as it finishes aborts Ray."""
@@ -79,8 +137,8 @@ class RayRunner:
         running: dict[Any, int] = {}
         with progress(label, len(results)) as advance, _plain_errors(label):
             while True:
-                for index, call in itertools.islice(waiting, self.in_flight - len(running)):
-                    running[self._task.remote(function, *call)] = index
+                for index, call in itertools.islice(waiting, max(self.in_flight - len(running), 0)):
+                    running[self._submit(function, *call)] = index
                 if not running:
                     return results
                 for finished in ray.wait(list(running), timeout=1)[0]:
@@ -89,18 +147,11 @@ class RayRunner:
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         with _plain_errors(function.__name__):
-            return await self._task.remote(function, *arguments)
+            return await self._submit(function, *arguments)
 
     def host(self, class_name: str, *arguments: Any) -> Hosted:
-        return _Actor(class_name, arguments)
-
-
-def _address() -> str:
-    return os.environ.get("RAY_ADDRESS", "").strip()
-
-
-def is_private() -> bool:
-    return _address() in ("", "local")
+        self._watch(one for one in arguments if isinstance(one, str) and one.startswith("/"))  # a model's folder
+        return _Actor(class_name, self.entry(Host, class_name, arguments))
 
 
 @contextmanager
@@ -110,12 +161,13 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
         yield RayRunner(workers)
         return
     own = is_private()
-    _configure(loopback=own or _address().startswith(("127.0.0.1:", "localhost:")))
+    ray_address.check_address()
+    _configure(loopback=own)
     if own:
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
-    elif "RAY_AUTH_TOKEN" in os.environ:
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    else:
+        _configure_joining()
 
     # Ray's socket paths must be short, so TMPDIR will not do.
     # It prints its warnings on stdout, which belongs to the command's result.
@@ -124,7 +176,7 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
             # Ray's processes start in the driver's folder and import from it, where a user's files could shadow any
             # module. Ray also takes SIGTERM for itself, which it has no need of.
             with chdir(folder), patch("ray._private.utils.set_sigterm_handler"):
-                _start(workers, str(folder)) if own else _join(_address())
+                _start(workers, str(folder)) if own else _join()
             yield RayRunner(workers)
         finally:
             _shut_down()
@@ -133,11 +185,23 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
 def _configure(loopback: bool) -> None:
     """Ray reads these when it is imported, and its processes inherit them."""
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the first failure is reported, and the tasks beside it share it
     if loopback:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # local models share the cores, and idle threads spin
         # Training processes would talk over the address of the host's name. The first interface is loopback.
         os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)))
+
+
+def _configure_joining() -> None:
+    if "RAY_AUTH_TOKEN" in os.environ:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    if ray_address.is_loopback():  # Ray would put this machine's public address in its place
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Something listens there, but if that is not Ray, one short try shows it.
+    os.environ.setdefault("RAY_gcs_server_port_wait_time_s", "1")
+    os.environ.setdefault("RAY_gcs_rpc_server_connect_timeout_s", "1")
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(ray_address.SECONDS_TO_ANSWER))
 
 
 def _only_what_tasks_need() -> AbstractContextManager[Any]:
@@ -173,13 +237,20 @@ def run_node(flags: list[str]) -> None:
         start(["--block", *flags], "python -m jori.infra.node")
 
 
-def _join(address: str) -> None:
+def _join() -> None:
     import ray
+    from ray._private.services import find_node_ids
 
+    if not find_node_ids():
+        raise unusable("this machine is not one of its nodes. Make it one; it needs no CPUs")
     try:
-        ray.init(address, **_QUIET)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise RunError(f"Cannot use the Ray cluster at {address}: {str(error).splitlines()[0]}") from None
+        ray.init(ray_address.address(), **_QUIET)
+    except ray.exceptions.AuthenticationError:
+        raise unusable("it wants another token than this run has. Set RAY_AUTH_TOKEN") from None
+    except ConnectionError:
+        raise unusable("no Ray head with a node on this machine answers there") from None
+    except (ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise unusable(" ".join(str(error).split())[:300].rstrip(".")) from None
 
 
 def _shut_down() -> None:

@@ -5,9 +5,10 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any, Protocol, TypeVar
+
+from jori.infra.storage.outages import StoreDown
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,7 +25,13 @@ class Hosted(Protocol):
 
 class Runner(Protocol):
     workers: int
-    in_flight: int  # calls that keep the workers busy
+
+    @property
+    def in_flight(self) -> int:
+        """How many calls keep the workers busy."""
+
+    def require(self, places: Iterable[str]) -> None:
+        """Refuse workers, present or future, that do not see these files and folders."""
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Like the built-in map. Calls may run anywhere, at once, and more than once."""
@@ -66,6 +73,9 @@ class InProcess:
     def __init__(self, workers: int = 1) -> None:
         self.workers = self.in_flight = workers
 
+    def require(self, places: Iterable[str]) -> None:
+        """This process sees what it sees."""
+
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         return [function(*call) for call in zip(*arguments, strict=True)]
 
@@ -79,9 +89,12 @@ class InProcess:
 def retrying(function: Callable[..., Result], *arguments: Any) -> Result:
     """Of errors, only a lost connection is worth another try."""
     for attempt in range(RETRIES):
-        with suppress(ConnectionError, TimeoutError):
+        try:
             return function(*arguments)
-        time.sleep(2**attempt)
+        except StoreDown:
+            raise
+        except (ConnectionError, TimeoutError):
+            time.sleep(2**attempt)
     return function(*arguments)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import socket
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 import ray
 import ray.train
 import torch
+from ray._private.state import state
 from ray.train.torch import TorchConfig
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
 from ray.train.v2._internal.callbacks import WorkingDirectorySetupCallback
@@ -22,29 +24,44 @@ from ray.train.v2.api.config import RunConfig, ScalingConfig
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.queue import Empty, Queue
 
-from jori.infra.cluster import is_private
+from jori.infra.cluster import RayRunner
+from jori.infra.entrance import Refusal, enter
 from jori.infra.errors import RunError, UserError
 from jori.infra.janitor import private_folder
 from jori.infra.progress import console
+from jori.infra.ray_address import is_private
 from jori.infra.runner import RETRIES
+from jori.infra.storage.outages import StoreDown
 
 Report = Callable[[Any], None]
 
 
 @dataclass
-class _OneNodeConfig(TorchConfig):
-    """Ranks meet in a file, since torch's TCP store listens on every interface."""
+class _Config(TorchConfig):
+    """torch's TCP store would listen on every interface. Ranks meet in a file, or at the first one's own address."""
 
     @property
     def backend_cls(self) -> type:
-        return _OneNodeBackend
+        return _Backend
 
 
-class _OneNodeBackend(_TorchBackend):
+class _Backend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        def open_meeting_place() -> str:
+            """Nested, so that it travels by value: its node has yet to show that it has this jori."""
+            host = ray.util.get_node_ip_address()
+            listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            port = listener.getsockname()[1]
+            # torch's own store on that port shares this one's server, which must live as long as the process.
+            vars(torch.distributed)["jori_store"] = torch.distributed.TCPStore(
+                host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+            )
+            return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
         worker_group.execute(_set_torch_distributed_env_vars)
         size, join = len(worker_group), partial(worker_group.execute_single_async, fn=_setup_torch_process_group)
-        shared = {"backend": backend_config.backend, "init_method": backend_config.init_method, "world_size": size}
+        place = backend_config.init_method or worker_group.execute_single(0, open_meeting_place)
+        shared = {"backend": backend_config.backend, "init_method": place, "world_size": size}
         ray.get([join(rank, world_rank=rank, **shared) for rank in range(size)])
 
 
@@ -54,29 +71,32 @@ class _Trainer(TorchTrainer):
 
     def _create_default_callbacks(self) -> list[Any]:
         # The janitor knows processes by their folder. The cleaner would search this machine for a Ray API server.
-        unwanted = (WorkingDirectorySetupCallback, PlacementGroupCleanerCallback) if is_private() else ()
+        unwanted = (WorkingDirectorySetupCallback, PlacementGroupCleanerCallback)
         return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
 
 
-def cluster_gpus() -> int:
-    # Ray also counts cards that this build of torch cannot use.
-    return int(ray.cluster_resources().get("GPU", 0)) if not is_private() or torch.cuda.is_available() else 0
+def cluster_gpus(least: int) -> int:
+    """Those that it has, or the `least` that a run needs if an autoscaler would add them."""
+    present = int(ray.cluster_resources().get("GPU", 0))
+    if is_private():  # Ray also counts cards that this build of torch cannot use
+        return present if torch.cuda.is_available() else 0
+    return max(present, min(least, (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)))
 
 
-def run_ranks(function: Callable[[Report], None], ranks: int, cpus: int, report: Report) -> None:
+def run_ranks(runner: RayRunner, function: Callable[[Report], None], ranks: int, report: Report) -> None:
     """What a rank reports comes to `report` here. After a rank's death all start again, so `function` must resume."""
-    gpu = cluster_gpus() > 0
-    cpu = min(math.floor(100 * cpus / ranks) / 100, 1)
+    gpu = cluster_gpus(ranks) > 0
+    cpu = min(math.floor(100 * runner.workers / ranks) / 100, 1)
     scaling = ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu})
     backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     with private_folder() as folder, _relayed(report) as queue:
         for attempt in range(RETRIES + 1):
             name = uuid.uuid4().hex
-            group = _OneNodeConfig(backend, f"file://{folder}/{name}.store") if is_private() else TorchConfig(backend)
+            group = _Config(backend, f"file://{folder}/{name}.store" if is_private() else "")
             try:
                 _Trainer(
-                    partial(_rank, function, cpus, queue),
+                    partial(enter, *runner.entry(_rank, function, runner.workers, queue)),
                     torch_config=group,
                     scaling_config=scaling,
                     run_config=RunConfig(name=name, storage_path=str(folder)),
@@ -100,6 +120,8 @@ def _raise_unless_passing(error: ray.train.WorkerGroupError) -> None:
     """One rank's failure breaks the others' collectives, so the most telling one counts."""
     failures = error.worker_failures.values()
     for failure in failures:
+        if isinstance(failure, Refusal):
+            raise UserError(str(failure)) from None
         if isinstance(failure, UserError | RunError | OSError) and not _is_passing(failure):
             raise failure from None
     if not any(map(_is_passing, failures)):
@@ -107,6 +129,8 @@ def _raise_unless_passing(error: ray.train.WorkerGroupError) -> None:
 
 
 def _is_passing(failure: Exception) -> bool:
+    if isinstance(failure, StoreDown):
+        return False
     lost = WorkerHealthCheckFailedError | ConnectionError | TimeoutError | torch.distributed.DistError
     # A rank may notice another's death before Ray does, and gloo has no class of error for that.
     return isinstance(failure, lost) or (type(failure) is RuntimeError and " by peer" in str(failure))

@@ -4,7 +4,7 @@ import itertools
 import re
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,15 @@ import pyarrow.parquet as pq
 import xxhash
 
 from jori.infra import cache, storage, versions
+from jori.infra.leases import claim
 from jori.infra.models.replies import LOG_NAME
+from jori.infra.runner import batches
 from jori.infra.storage import File
 from jori.tasks.images.remote import is_url, receipt_key
 from jori.tasks.images.survey import with_stored_looks
 
 SPARED_SECONDS = 24 * 3600
+_FILES_AT_ONCE = 1000  # a run that starts waits for as many
 _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
 _STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies")
@@ -36,24 +39,42 @@ class Sweep(NamedTuple):
     spared: list[str]  # sentences on what stays, and why
 
 
-def find_garbage(output: str, replies: bool = False) -> Sweep:
+def find_garbage(output: str, replies: bool = False, delete: bool = False) -> Sweep:
     """Also in the outputs that an ablation or a pipeline keeps inside its own."""
     manifest = versions.current(output)
-    sweep = _own_garbage(output, manifest.version, replies)
+    if delete:
+        with claim(output) as delete_unopposed:
+            sweep = _deleted(_own_garbage(output, replies), delete_unopposed)
+    else:
+        sweep = _own_garbage(output, replies)
     for part in (part for part in manifest.parts if part.is_inside and versions.read_head(f"{output}/{part.output}")):
-        own = find_garbage(f"{output}/{part.output}", replies)
+        own = find_garbage(f"{output}/{part.output}", replies, delete)
         sweep.garbage.extend(Garbage(f"{item.what} in {part.output}", item.files) for item in own.garbage)
         sweep.spared.extend(f"In {part.output}: {sentence}" for sentence in own.spared)
     return sweep
 
 
-def _own_garbage(output: str, current: str, replies: bool) -> Sweep:
+def _deleted(sweep: Sweep, delete: Callable[[Sequence[str]], bool]) -> Sweep:
+    gone = []
+    for what, files in sweep.garbage:
+        count = 0
+        for batch in batches(files, lambda _: 1, _FILES_AT_ONCE):
+            if not delete([file.path for file in batch]):
+                gone += [Garbage(f"part of {what}", files[:count])] * bool(count)
+                return Sweep(gone, ["Everything else stays: a run has started meanwhile."])
+            count += len(batch)
+        gone.append(Garbage(what, files))
+    return Sweep(gone, sweep.spared)
+
+
+def _own_garbage(output: str, replies: bool) -> Sweep:
     cutoff = time.time() - SPARED_SECONDS
     scratch = _list(f"{output}/cache/scratch", "[0-9a-f]{32}/.+")
     if any(file.modified > cutoff for file in scratch):
         # A run may go back to any old version, cache entry or image without touching it.
         return Sweep([], ["Everything stays: a run is under way, or was killed less than a day ago."])
 
+    current = versions.current(output)  # only now, since a run may have just committed
     pinned = {_name_below(f"{output}/pins", file) for file in storage.list_files(f"{output}/pins")}
     by_version = defaultdict(list)
     for file in _list(f"{output}/versions", _IN_A_VERSION):
@@ -61,7 +82,7 @@ def _own_garbage(output: str, current: str, replies: bool) -> Sweep:
     garbage, spared, staying = [], [], []
     for version, files in by_version.items():
         young = any(file.modified > cutoff for file in files)
-        why = "current" if version == current else "pinned" if version in pinned else "under a day old" * young
+        why = "current" if version == current.version else "pinned" if version in pinned else "under a day old" * young
         if why:
             staying.append(version)
             spared.append(f"Version {version} stays: it is {why}.")
@@ -83,7 +104,7 @@ def _own_garbage(output: str, current: str, replies: bool) -> Sweep:
     partial = [file for version in staying for file in by_version[version] if file.path.endswith(".partial")]
     paths = (file.path for version in staying for file in by_version[version])
     receipts, images = _unused_images(output, [path for path in paths if re.search(r"/signals/\d+\.parquet$", path)])
-    if versions.current(output).is_trial:  # its tables name only some of the images that its cache does
+    if current.is_trial:  # its tables name only some of the images that its cache does
         images = []
     others = {
         "unused cache": [*(file for file in cached if file.path not in used), *receipts],

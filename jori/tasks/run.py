@@ -1,24 +1,23 @@
 """One run of a curation flow: what it reads, where it writes and who does the work."""
 
-import threading
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
+from jori.infra.leases import lease, new_scratch
 from jori.infra.models.hosting import Hosting
 from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Work
+from jori.tasks.places import places_of
 from jori.tasks.sources import Source, find_source
 
 AnySettings = TypeVar("AnySettings", bound=FlowSettings)
 Find = Callable[[str, str, Any], Source]  # takes the source, the output and the settings
-_SECONDS_A_SIGN_OF_LIFE = 3600
 
 
 @dataclass
@@ -63,27 +62,13 @@ def prepare_run(
                 f"The source lacks {len(lacking)} of the {len(previous.inputs)} files in the current version of "
                 f"{output}, such as {min(lacking)}. If that is meant, add --set allow_shrink=true."
             )
-    scratch = f"{output}/cache/scratch/{uuid.uuid4().hex}"
+    scratch = new_scratch(output)
     return Run(flow, found, output, settings, head, previous, InProcess(), scratch, list(found.warnings))
 
 
 @contextmanager
 def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]:
-    """While a run works, a fresh file in its scratch folder keeps `jori gc` away."""
     run.runner = runner
-    done = threading.Event()
-
-    def keep_fresh() -> None:
-        while not done.wait(_SECONDS_A_SIGN_OF_LIFE):
-            with suppress(OSError):
-                storage.write(f"{run.scratch}/alive", b"")
-
-    storage.write(f"{run.scratch}/alive", b"")
-    threading.Thread(target=keep_fresh, daemon=True).start()
-    try:
-        with run.hosting:
-            yield run
-    finally:
-        done.set()
-        with suppress(OSError):  # `jori gc` takes what a failing store keeps
-            storage.delete_folder(run.scratch)
+    with lease(run.output, run.scratch) as alive, run.hosting:
+        runner.require([alive, *places_of(run.source, run.settings)])
+        yield run

@@ -2,12 +2,14 @@
 
 import asyncio
 import importlib.util
+import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
+from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.gates import together
 from jori.infra.models.vllm import check_vllm, vllm_servers
@@ -56,6 +58,8 @@ class Hosting(ExitStack):
 
     async def local(self, runner: Runner, copies: int, class_name: str, name: str, *arguments: Any) -> Hosted:
         """A transformers model in actors, once it has loaded."""
+        if os.path.isdir(name):  # noqa: PTH112  an actor has another working folder
+            name = storage.absolute(name)
         if (model := (class_name, name, *arguments)) not in self._local:
             check_torch(name)
             console.print(f"Loading {name}")

@@ -29,6 +29,12 @@ class Job(BaseModel):
         return sum(stage.steps for stage in self.plan.stages)
 
     @property
+    def places(self) -> list[str]:
+        """What every rank reads."""
+        data = [place for one in self.plan.datasets for place in (one.source, one.image_root)]
+        return data + [self.model.name] * bool(self.model.stamp)
+
+    @property
     def board(self) -> str:
         """The folder of its TensorBoard logs, relative to OUTPUT."""
         return f"versions/{self.version}/tensorboard"
