@@ -120,6 +120,7 @@ services:
       - >-
         (python -m jori.infra.node --address=ray-head:6379 --num-cpus=0
         --node-manager-port=6380 --object-store-memory=1000000000; kill $$$$) &
+        until (: </dev/tcp/$$HOSTNAME/6380) 2>/dev/null; do sleep 1; done;
         exec jori serve --config=/etc/jori/serve.yaml
         --host=0.0.0.0 --report-port=4201 --report-url=http://127.0.0.1:4201
     environment:
@@ -137,7 +138,7 @@ services:
       ray-head: {condition: service_healthy}
     healthcheck:
       <<: *health
-      test: [CMD, bash, -c, ": </dev/tcp/$$HOSTNAME/6380 </dev/tcp/127.0.0.1/4201"]
+      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/4201"]
 
   gpu-worker:
     <<: *node

@@ -27,6 +27,8 @@ spec:
               - {name: AWS_ACCESS_KEY_ID, valueFrom: {secretKeyRef: {name: jori, key: aws_access_key_id}}}
               - {name: AWS_SECRET_ACCESS_KEY, valueFrom: {secretKeyRef: {name: jori, key: aws_secret_access_key}}}
               - {name: AWS_DEFAULT_REGION, value: us-east-1}
+              # On the head KubeRay would name loopback, by which jori knows a cluster on one machine.
+              - {name: RAY_ADDRESS, value: "jori-head-svc:6379"}
             # KubeRay's own probes ask an HTTP agent that only ray[default] has.
             readinessProbe: {tcpSocket: {port: 6380}}
             livenessProbe: {tcpSocket: {port: 6380}, initialDelaySeconds: 60, failureThreshold: 6}
