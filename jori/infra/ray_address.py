@@ -4,6 +4,8 @@ import os
 import socket
 from urllib.parse import urlsplit
 
+import psutil
+
 from jori.infra.errors import UserError
 
 SECONDS_TO_ANSWER = 3
@@ -18,7 +20,9 @@ def is_private() -> bool:
 
 
 def is_loopback() -> bool:
-    return address().startswith(("127.0.0.1:", "localhost:"))
+    """Whether the cluster keeps to loopback. One that spans machines is also reached by 127.0.0.1 from its head."""
+    wanted = {"--node_ip_address=127.0.0.1", f"--gcs-address={address().replace('localhost', '127.0.0.1')}"}
+    return any(wanted <= set(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
 
 
 def unusable(reason: str) -> UserError:
