@@ -15,7 +15,7 @@ from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.interleaved.measure import check_input
+from jori.tasks.interleaved.recipe import check_input
 from jori.tasks.run import prepare_run, working
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "interleaved"

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from pkgutil import resolve_name
 
 from jori.flows.catalog import load
 from jori.infra.runner import InProcess
@@ -72,7 +71,7 @@ def run_flow(flow, source, output, *assignments, runner=None):
     run = prepare_run(flow, str(source), str(output), settings, load(flow, "find"))
     load(flow, "check_input")(run)
     with working(run, runner or InProcess(2)):
-        return read_result(output, resolve_name(f"jori.flows.{flow.replace('-', '_')}:make_version")(run))
+        return read_result(output, load(flow, "make_version")(run))
 
 
 def run_pdf(source, output, server, *assignments, flow="pdf"):

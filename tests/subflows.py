@@ -1,8 +1,8 @@
 """The flows that run other flows, in this process and without engines."""
 
-from pkgutil import resolve_name
+from inspect import getmodule
 
-from jori.flows.catalog import FLOWS, load
+from jori.flows.catalog import load
 from jori.flows.checks import check
 from jori.infra.runner import InProcess
 from jori.tasks.run import prepare_run, working
@@ -23,10 +23,10 @@ def run_here(monkeypatch, trained, flow, source, output, settings):
                 trained.append(name)
                 train(run.job, lambda row: None)
             return name, output, commit_training(run)
-        module = resolve_name(FLOWS[flow].flow.partition(":")[0])
-        if has_subflows := hasattr(module, "subflow"):
+        module = getmodule(load(flow, "make_version"))
+        if hasattr(module, "subflow"):
             monkeypatch.setattr(module, "subflow", subflow)
-        prepared = prepare_run(flow, source or "", output, settings, no_files if has_subflows else load(flow, "find"))
+        prepared = prepare_run(flow, source or "", output, settings, load(flow, "find") or no_files)
         with working(prepared, InProcess()) as run:
             return name, output, module.make_version(run)
 

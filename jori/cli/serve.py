@@ -23,7 +23,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve the Prefect UI with every flow deployed, and run the file's schedules."""
-    from jori.flows.serve_config import plan_deployments, read_serve_config
+    from jori.flows.serving.config import plan_deployments, read_serve_config
     from jori.infra.ports import listen, url_of
     from jori.infra.prefect_server import served_prefect
     from jori.infra.report_server import serving_reports
@@ -35,8 +35,8 @@ def serve(
     with served_prefect(host, port) as (prefect, login), listen(host, report_port, "--report-port") as listener:
         plan = plan_deployments(chosen, config.parent if config else Path())  # loads Prefect, so not earlier
         with prefect, suppress(KeyboardInterrupt):
-            from jori.flows.deployments import connected, deploy, output_of
-            from jori.flows.dispatcher import Dispatcher
+            from jori.flows.serving.deployments import connected, deploy, output_of
+            from jori.flows.serving.dispatcher import Dispatcher
 
             password = os.environ.get("PREFECT_API_AUTH_STRING")
             with connected() as client, serving_reports(listener, output_of, password):

@@ -1,23 +1,15 @@
-from prefect import flow
+"""Train and score variants of one run side by side."""
 
-from jori.flows.skeleton import announce, curation, step, subflow
+from jori.flows.skeleton import committing, step, subflow
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.ablation.plan import START, Variant, evaluation, list_variants, start_evaluation
 from jori.tasks.ablation.tokens import with_equal_tokens
 from jori.tasks.ablation.version import Trial, seal_ablation
-from jori.tasks.publish import commit
 from jori.tasks.run import Run
-from jori.tasks.subflows import no_files
 
 
-@flow(name="ablation", persist_result=False)
-def ablation(source: str | None, output: str, settings: AblationSettings) -> Manifest:
-    """Train and score variants of one run side by side."""
-    with curation("ablation", source or "", output, settings, no_files) as run:
-        return announce(run.output, make_version(run))
-
-
+@committing
 def make_version(run: Run[AblationSettings]) -> Manifest:
     settings = run.settings
     variants = list_variants(run.source.given, settings)
@@ -25,7 +17,7 @@ def make_version(run: Run[AblationSettings]) -> Manifest:
         variants = step(with_equal_tokens, run.output, variants)
     start = subflow(START, "evaluate", None, *start_evaluation(run.output, settings, variants))
     trials = [try_out(run, variant, seed) for seed in settings.all_seeds for variant in variants]
-    return step(commit, run, step(seal_ablation, run, start, trials))
+    return step(seal_ablation, run, start, trials)
 
 
 def try_out(run: Run[AblationSettings], variant: Variant, seed: int) -> Trial:

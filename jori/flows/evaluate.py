@@ -1,23 +1,15 @@
-from prefect import flow
+"""Score a checkpoint, a model name or a server on benchmark files."""
 
-from jori.flows.skeleton import announce, curation, step
+from jori.flows.skeleton import step
 from jori.infra import versions
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.evaluation.asking import ask_all
 from jori.tasks.evaluation.loss import measure_losses
 from jori.tasks.evaluation.model import begin_sitting, end_sitting
-from jori.tasks.evaluation.sources import find_benchmarks
 from jori.tasks.evaluation.version import evaluation_version, read_benchmarks, score_replies, seal_evaluation
 from jori.tasks.publish import commit
 from jori.tasks.run import Run
-
-
-@flow(name="evaluate", persist_result=False)
-def evaluate(source: str, output: str, settings: EvaluateSettings) -> Manifest:
-    """Score a checkpoint, a model name or a server on benchmark files."""
-    with curation("evaluate", source, output, settings, find_benchmarks) as run:
-        return announce(run.output, make_version(run))
 
 
 def make_version(run: Run[EvaluateSettings]) -> Manifest:

@@ -1,6 +1,6 @@
-from prefect import flow
+"""Filter, deduplicate and mask interleaved image-text documents."""
 
-from jori.flows.skeleton import announce, curation, step
+from jori.flows.skeleton import committing, step
 from jori.infra import versions
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
@@ -9,26 +9,20 @@ from jori.tasks.interleaved.judge import judge
 from jori.tasks.interleaved.measure import measure_documents
 from jori.tasks.interleaved.rules import STAGES, all_rules
 from jori.tasks.interleaved.write import write_documents
-from jori.tasks.publish import commit, seal_version, version_id
+from jori.tasks.publish import seal_version, version_id
 from jori.tasks.run import Run
 
 
-@flow(name="interleaved", persist_result=False)
-def interleaved(source: str, output: str, settings: InterleavedSettings) -> Manifest:
-    """Filter, deduplicate and mask interleaved image-text documents."""
-    with curation("interleaved", source, output, settings) as run:
-        return announce(run.output, make_version(run))
-
-
+@committing
 def make_version(run: Run[InterleavedSettings]) -> Manifest:
     measured = step(measure_documents, run)
     images = step(look_at_images, run, measured)
     version = version_id(run, images.digest)
-    manifest = versions.finished(run.output, version)
+    made = versions.finished(run.output, version)
     # Only writing can bring back an embedded image that has gone from OUTPUT.
-    if manifest is None or images.embedded:
-        judged = step(judge, run.runner, run.output, run.scratch, images.shards, run.settings)
-        written = step(write_documents, run, version, measured, judged)
-        rules = all_rules(run.settings)
-        manifest = manifest or step(seal_version, run, version, measured, written, STAGES, "documents", rules)
-    return step(commit, run, manifest)
+    if made and not images.embedded:
+        return made
+    judged = step(judge, run.runner, run.output, run.scratch, images.shards, run.settings)
+    written = step(write_documents, run, version, measured, judged)
+    rules = all_rules(run.settings)
+    return made or step(seal_version, run, version, measured, written, STAGES, "documents", rules)

@@ -1,26 +1,18 @@
+"""Curate, train on the result and score the model, redoing only what changed."""
+
 from functools import partial
 
-from prefect import flow
-
 from jori.flows.catalog import load
-from jori.flows.skeleton import announce, curation, step, subflow
+from jori.flows.skeleton import committing, step, subflow
 from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import PipelineSettings
 from jori.tasks.pipeline.learning import evaluation, training
 from jori.tasks.pipeline.steps import plan_steps, sparing_benchmarks
 from jori.tasks.pipeline.version import seal_pipeline
-from jori.tasks.publish import commit
 from jori.tasks.run import Run
-from jori.tasks.subflows import no_files
 
 
-@flow(name="pipeline", persist_result=False)
-def pipeline(source: str | None, output: str, settings: PipelineSettings) -> Manifest:
-    """Curate, train on the result and score the model, redoing only what changed."""
-    with curation("pipeline", source or "", output, settings, no_files) as run:
-        return announce(run.output, make_version(run))
-
-
+@committing
 def make_version(run: Run[PipelineSettings]) -> Manifest:
     steps = plan_steps(run.source.given, run.output, run.settings, partial(load, field="settings"))
     curated = [
@@ -30,4 +22,4 @@ def make_version(run: Run[PipelineSettings]) -> Manifest:
     done = [*curated, subflow("train", "train", None, f"{run.output}/train", training(run, curated))]
     if scoring := evaluation(run, curated, done[-1]):
         done.append(subflow("evaluate", "evaluate", None, f"{run.output}/evaluate", scoring))
-    return step(commit, run, step(seal_pipeline, run, done))
+    return step(seal_pipeline, run, done)

@@ -1,7 +1,8 @@
-"""What every curation flow is made of."""
+"""What every flow is made of. `run_flow` makes the Prefect flow, and `step` its tasks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
@@ -14,26 +15,36 @@ from prefect.states import Cancelled, Failed
 
 from jori.flows.catalog import load
 from jori.flows.checks import check
-from jori.flows.display import show_result, showing_work
+from jori.flows.serving.display import show_result, showing_work
 from jori.infra.cluster import cluster
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.prefect_server import is_seen
 from jori.infra.progress import console
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.run import AnySettings, Find, Run, find_shards, prepare_run, working
-from jori.tasks.subflows import Done
+from jori.tasks.publish import commit
+from jori.tasks.run import AnySettings, Run, prepare_run, working
+from jori.tasks.subflows import Done, no_files
 
 Result = TypeVar("Result")
 
 
-@contextmanager
-def curation(
-    flow: str, source: str, output: str, settings: AnySettings, find: Find = find_shards
-) -> Iterator[Run[AnySettings]]:
-    run = prepare_run(flow, source, output, settings, find)
+def curate(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
+    """All that goes around a flow's `make_version`."""
+    make_version = load(flow, "make_version")
+    run = prepare_run(flow, source or "", output, settings, load(flow, "find") or no_files)
     with cluster(settings.workers) as runner, working(run, runner):
-        yield run
+        return announce(run.output, make_version(run))
+
+
+def committing(make: Callable[[Run[AnySettings]], Manifest]) -> Callable[[Run[AnySettings]], Manifest]:
+    """Makes the version that a flow returns the current one, whether it is new or was made earlier."""
+
+    @wraps(make)
+    def make_and_commit(run: Run[AnySettings]) -> Manifest:
+        return step(commit, run, make(run))
+
+    return make_and_commit
 
 
 def step(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -54,12 +65,12 @@ def run_flow(
     run_id: UUID | None = None,
 ) -> Manifest:
     """Run a flow whose input is checked: as a new run, or as the one that a deployment made."""
-    recipe = load(flow, "flow")
+    start = load(flow, "start")
 
     def body(source: str | None, output: str, settings: Any) -> Manifest | State:
         try:
             with showing_work() if is_seen() else nullcontext():
-                return recipe.fn(source, output, settings)
+                return start(flow, source, output, settings)
         except (UserError, RunError, OSError) as error:
             get_run_logger().error(describe(error))
             return Failed(message=describe(error), data=error)
@@ -70,7 +81,7 @@ def run_flow(
 
     # A name is a format string to Prefect, unless a function gives it.
     options: dict[str, Any] = {"flow_run_name": lambda: name} if name else {}
-    shown = Flow(body, name=recipe.name, persist_result=False, validate_parameters=False, **options)
+    shown = Flow(body, name=flow, persist_result=False, validate_parameters=False, **options)
     parameters: dict[str, Any] = {"source": source, "output": output, "settings": settings}
     deployed = None
     if run_id:

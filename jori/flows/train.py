@@ -1,6 +1,6 @@
-from functools import partial
+"""Fine-tune a vision-language model on jori outputs and conversation files."""
 
-from prefect import flow
+from functools import partial
 
 from jori.flows.skeleton import announce, step
 from jori.infra import storage
@@ -15,9 +15,8 @@ from jori.tasks.training.rank import print_step, run_rank
 from jori.tasks.training.version import commit_training
 
 
-@flow(name="train", persist_result=False)
-def train(source: str | None, output: str, settings: TrainSettings) -> Manifest:
-    """Fine-tune a vision-language model on jori outputs and conversation files."""
+def train(flow: str, source: str | None, output: str, settings: TrainSettings) -> Manifest:
+    """In place of `curate`: a finished training needs no cluster."""
     output = storage.absolute(output)
     with lease(output, new_scratch(output)) as alive:
         run = prepare_training(source, output, settings)

@@ -3,32 +3,24 @@
 import pyarrow as pa
 
 from jori.schemas.conversations import CONVERSATIONS
-from jori.schemas.tables import IMAGE, VERDICT, extended
+from jori.schemas.tables import IMAGE, PARSED, VERDICT, extended
 
 PLACE = pa.list_(pa.float64())
 
 # A question as it was read, in the step cache. `target`, and the marks in `action`, are still in `space`.
-GUI_SAMPLES = pa.schema(
-    {
-        "id": pa.string(),
-        "id_suffix": pa.string(),  # tells the questions of one row apart
-        "source_file": pa.string(),
-        "source_row": pa.int64(),
-        "problem": pa.string(),
-        "detail": pa.string(),
-        "content_hash": pa.uint64(),
-        "dataset": pa.string(),
-        "image_root": pa.string(),
-        "images": pa.list_(pa.string()),  # its one screenshot, as the source names it
-        "task": pa.string(),  # grounding, action or referring
-        "domain": pa.string(),
-        "instruction": pa.string(),  # for referring, the description that is its answer
-        "target": PLACE,
-        "action": pa.string(),
-        "space": pa.string(),  # 0-1, pixels or resized
-        "max_pixels": pa.int64(),
-        "unchecked": pa.string(),  # why there is nothing to cross-check
-    }
+GUI_SAMPLES = extended(
+    PARSED.insert(1, pa.field("id_suffix", pa.string())),  # tells the questions of one row apart
+    dataset=pa.string(),
+    image_root=pa.string(),
+    images=pa.list_(pa.string()),  # its one screenshot, as the source names it
+    task=pa.string(),  # grounding, action or referring
+    domain=pa.string(),
+    instruction=pa.string(),  # for referring, the description that is its answer
+    target=PLACE,
+    action=pa.string(),
+    space=pa.string(),  # 0-1, pixels or resized
+    max_pixels=pa.int64(),
+    unchecked=pa.string(),  # why there is nothing to cross-check
 )
 
 # From here on, places run from 0 to 1. `type` is A, B, C, D or A/C, and null if the sample was not classified.

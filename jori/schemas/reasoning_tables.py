@@ -3,27 +3,20 @@
 import pyarrow as pa
 
 from jori.schemas.conversations import CONVERSATIONS, MESSAGE
-from jori.schemas.tables import IMAGE, VERDICT, extended
+from jori.schemas.tables import IMAGE, PARSED, VERDICT, extended
 
 _TEXTS = pa.list_(pa.string())
 # A box is [x1, y1, x2, y2].
 OBJECT = pa.struct({"tag": pa.string(), "box": pa.list_(pa.float64())})
 
 # An image as it was read, in the step cache. `objects` is null if none were given, and empty if there are none.
-PHOTOS = pa.schema(
-    {
-        "id": pa.string(),
-        "source_file": pa.string(),
-        "source_row": pa.int64(),
-        "problem": pa.string(),
-        "detail": pa.string(),
-        "content_hash": pa.uint64(),
-        "image_root": pa.string(),
-        "images": _TEXTS,  # its one image, as the source names it
-        "caption": pa.string(),
-        "objects": pa.list_(OBJECT),
-        "in_pixels": pa.bool_(),  # of the upright image; otherwise its boxes run from 0 to 1
-    }
+PHOTOS = extended(
+    PARSED,
+    image_root=pa.string(),
+    images=_TEXTS,  # its one image, as the source names it
+    caption=pa.string(),
+    objects=pa.list_(OBJECT),
+    in_pixels=pa.bool_(),  # of the upright image; otherwise its boxes run from 0 to 1
 )
 
 # `level` is single or composed. `answer` is a letter. `messages` is the user's turn alone in `problems` and

@@ -10,6 +10,19 @@ def extended(schema: pa.Schema, /, **columns: pa.DataType) -> pa.Schema:
 PERMUTATIONS = 128
 SIGNATURE = pa.binary(4 * PERMUTATIONS)
 
+# How the rows that a recipe parses into the step cache begin. `problem` and `detail` say why one could not be read.
+PARSED = pa.schema(
+    {
+        "id": pa.string(),
+        "source_file": pa.string(),
+        "source_row": pa.int64(),
+        "problem": pa.string(),
+        "detail": pa.string(),
+        "content_hash": pa.uint64(),
+    }
+)
+LAST_IN_ANY_TIE = 2**64 - 1  # the content hash of a row that could not be read
+
 # Where a record came from, and what was decided. `stage` and what follows are null for a kept record.
 VERDICT = pa.schema(
     {

@@ -8,7 +8,8 @@ from jori.infra.gates import run_loop
 from jori.infra.models.client import COUNTED, Bill, Client, model_client
 from jori.infra.models.hosting import check_installed
 from jori.infra.placeholders import as_text
-from jori.schemas.manifest import Usage
+from jori.schemas.lineage import Shard
+from jori.schemas.manifest import Estimate, Manifest, Usage
 from jori.schemas.models import Role
 from jori.tasks.run import Run
 
@@ -58,9 +59,22 @@ def usage(bill: Bill, roles: Mapping[str, Role]) -> list[Usage]:
     ]
 
 
-def scaled(one: Usage, factor: float) -> Usage:
-    counts = one.model_dump(include=set(COUNTED))
-    return one.model_copy(update={what: round(count * factor) for what, count in counts.items()})
+def estimate(records: int, used: Sequence[Usage], factor: Callable[[Usage], float]) -> Estimate:
+    def scaled(one: Usage) -> Usage:
+        return one.model_copy(update={what: round(getattr(one, what) * factor(one)) for what in COUNTED})
+
+    return Estimate(records=records, usage=list(map(scaled, used)))
+
+
+def estimate_by_rows(trial: Manifest, shards: Sequence[Shard], **most_rows: int) -> Estimate:
+    """`most_rows` names the purposes that only a sample of the rows is asked for."""
+    whole, tried = sum(shard.rows for shard in shards), trial.stages[0].entered
+
+    def factor(one: Usage) -> float:
+        most = most_rows.get(one.purpose, whole)
+        return min(whole, most) / min(tried, most)
+
+    return estimate(whole, trial.usage, factor)
 
 
 def exchange(marks: Sequence[str], question: str, answer: str) -> list[dict[str, str]]:

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from jori.infra import versions
+from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
 from jori.infra.hashing import code_version
+from jori.schemas.base import FlowSettings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest, Stage
 
@@ -24,6 +26,16 @@ def refuse_changes(before: Mapping[str, object], after: Mapping[str, object]) ->
                 f"Stored signals cannot tell what another {name} would keep: it changes what is measured, not a "
                 "threshold. Use `jori run`."
             )
+
+
+def refuse_changes_except(before: FlowSettings, after: FlowSettings, *tunable: str) -> None:
+    """Takes the dotted names of settings, or of whole sections."""
+    free = tuple(f"{name}." for name in ("workers", "allow_shrink", *tunable))
+
+    def fixed(settings: FlowSettings) -> dict[str, object]:
+        return {name: own for name, own in dotted(settings.model_dump()).items() if not f"{name}.".startswith(free)}
+
+    refuse_changes(fixed(before), fixed(after))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jori.cli import exit_status
+from jori.cli.funnel import print_funnel
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
@@ -207,3 +208,9 @@ def test_show_tune_report_and_every_export_work(tmp_path, capsys):
     for format in ("jsonl", "webdataset", "huggingface", "llama-factory", "ms-swift"):
         assert exit_status(["export", str(output), "--format", format, "--to", str(tmp_path / format)]) == 0
         assert f"Exported {len(result.kept)} rows" in capsys.readouterr().out
+
+
+def test_the_summary_counts_the_originals_too(tmp_path, capsys):
+    result = run_twins(write_source(tmp_path / "in", mixed_rows(20)), tmp_path / "out")
+    print_funnel(str(tmp_path / "out"), result.manifest)
+    assert f" twins ({len(result.kept)} rows in all) in version" in capsys.readouterr().out

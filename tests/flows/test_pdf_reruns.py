@@ -8,10 +8,11 @@ import time
 import pytest
 
 from jori.cli import exit_status
-from jori.infra import storage, versions
+from jori.infra import cache, storage, versions
 from jori.infra.errors import RunError
+from jori.infra.runner import InProcess
 from jori.tasks.garbage import find_garbage
-from jori.tasks.pdf import render, version
+from jori.tasks.pdf import render, stale, version
 from jori.tasks.pdf.render import render_pages
 from tests.helpers import read_table
 from tests.model_server import ModelServer, error
@@ -155,3 +156,17 @@ def test_a_page_that_lacked_a_font_is_drawn_again_once_there_is_one(source, tmp_
     (tmp_path / "fonts/noto").mkdir(parents=True)
     second = run_pdf(source, tmp_path / "out", server)
     assert not second.rejected and second.manifest.work.measured == 1
+
+
+def test_after_a_listing_only_the_image_that_has_gone_is_looked_for(source, tmp_path, server, monkeypatch):
+    run_pdf(source, tmp_path / "out", server)
+    gone = min((tmp_path / "out" / "images").rglob("*.jpg"))
+    gone.unlink()
+    looked_for, stat = set(), storage.stat
+    monkeypatch.setattr(stale, "_is_worth_listing", lambda *_: True)
+    monkeypatch.setattr(storage, "stat", lambda path: looked_for.add(path) or stat(path))
+    entries = list(cache.finished(str(tmp_path / "out"), "pages").values())
+    assert len(stale.stale_keys(InProcess(2), str(tmp_path / "out"), entries, False)) == 1
+    assert looked_for == {str(gone)}
+    assert run_pdf(source, tmp_path / "out", server).manifest.work.measured == 1
+    assert gone.exists()

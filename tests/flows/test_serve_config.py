@@ -8,8 +8,8 @@ from prefect.utilities.schema_tools import is_valid_schema, validate
 
 from jori.cli import exit_status
 from jori.flows.catalog import FLOWS
-from jori.flows.form import form_schema
-from jori.flows.serve_config import plan_deployments, read_serve_config
+from jori.flows.serving.config import plan_deployments, read_serve_config
+from jori.flows.serving.form import form_schema
 from jori.infra.errors import UserError
 from jori.infra.settings import overridden
 from jori.schemas.interleaved import InterleavedSettings
@@ -44,6 +44,11 @@ def untouched(field):
         ({"flow": "interleave"}, "Unknown flow interleave"),
         ({"settings": {"dedup.treshold": 1}}, "Did you mean dedup.threshold?"),
         ({"settings": {"language": {"min_score": 2}}}, "language.min_score cannot be 2"),
+        ({"flow": "pipeline", "settings": {"curate.pdf.settings.edu.min_scor": 1}}, "step pdf: Unknown setting"),
+        (
+            {"flow": "pipeline", "settings": {"curate.pdf.settings.models.default.api_key_env": "sk-hunter2"}},
+            "step pdf",
+        ),
         ({"settings": "absent.yaml"}, "absent.yaml"),
         ({"schedule": "daily"}, "weekly.schedule is wrong. The keys are: flow"),
         ({"output": None}, "needs an output"),

@@ -15,8 +15,8 @@ from jori.infra.runner import InProcess
 from jori.schemas.pdf import QUESTION_TYPES, PdfSettings
 from jori.tasks.benchmark.reviews import Review, save_review
 from jori.tasks.pdf import judge
-from jori.tasks.pdf.recipe import all_rules
 from jori.tasks.pdf.report import write_report
+from jori.tasks.pdf.rules import all_rules
 from jori.tasks.report import summary
 from jori.tasks.report.images import Picture
 from jori.tasks.report.markdown import rendered

@@ -12,7 +12,7 @@ from jori.schemas.pdf import QUESTION_TYPES, BenchmarkSettings
 from jori.schemas.pdf_tables import ITEMS, PAGES, PDF_DOCUMENTS, PDF_SIGNALS
 from jori.schemas.tables import REJECTED
 from jori.tasks.benchmark.reviews import Review, standing
-from jori.tasks.pdf.answering import Recipe
+from jori.tasks.pdf.answering import Questioning
 from jori.tasks.pdf.chunks import chunk_id, chunks_of
 from jori.tasks.pdf.questions import Sitting, kind_of
 from jori.tasks.pdf.records import Attempt, Document, Outcome, Topic
@@ -23,7 +23,6 @@ from jori.tasks.run import Run
 from jori.tasks.text.normal import nfc
 from jori.tasks.verdict import Verdict
 
-STAGES = {"questions": "items", "review": "items"}
 _TABLES = {
     "kept": ITEMS,
     "rejected": REJECTED,
@@ -47,8 +46,10 @@ class Item(BaseModel):
     answer: str
 
 
-def item_recipe(run: Run[BenchmarkSettings], setup: Setup, reviews: Mapping[str, list[Review]]) -> Recipe:
-    return Recipe(partial(item_topics, run.settings), write_item, partial(item_rows, setup, reviews), "items", _TABLES)
+def item_questioning(run: Run[BenchmarkSettings], setup: Setup, reviews: Mapping[str, list[Review]]) -> Questioning:
+    return Questioning(
+        partial(item_topics, run.settings), write_item, partial(item_rows, setup, reviews), "items", _TABLES
+    )
 
 
 def item_topics(settings: BenchmarkSettings, document: Document) -> list[Topic]:

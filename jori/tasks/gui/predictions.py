@@ -1,7 +1,7 @@
 """A verifier's predictions from files, joined to the samples by id."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,10 +31,12 @@ def find_predictions(run: Run, setup: Setup) -> dict[str, Source]:
     return {name: find_tables(path, run.output, run.settings) for name, path in setup.files.items()}
 
 
-def join_predictions(run: Run, setup: Setup, groups: Sequence[RowGroup]) -> list[dict[str, Inbox]]:
+def join_predictions(
+    run: Run, setup: Setup, sources: Mapping[str, Source], groups: Sequence[RowGroup]
+) -> list[dict[str, Inbox]]:
     """For each group and verifier, the `key`, `point` and `reply` of the samples that have a prediction."""
     joined: list[dict[str, Inbox]] = [{} for _ in groups]
-    if sources := find_predictions(run, setup):
+    if sources:
         partitions = partition_count([shard for group in groups for shard in group.shards], run.runner.workers)
         ids = route(run.runner.map("predictions", partial(_send_ids, run.output, run.scratch, partitions), groups))
     for name, source in sources.items():

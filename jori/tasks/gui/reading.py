@@ -22,7 +22,7 @@ from jori.tasks.gui.sources import Claim, claim_of
 from jori.tasks.images.roots import best_root
 from jori.tasks.readers.records import Part, Record
 from jori.tasks.run import Run
-from jori.tasks.shards import Recipe, first_records, opening_records
+from jori.tasks.shards import Measured, Recipe, first_records, measure_source, opening_records
 
 _BATCH_ROWS = 4096
 _BUNDLE_RECORDS = 4  # each has dozens of questions, and there are hundreds of bundles
@@ -43,6 +43,10 @@ class _Opened(NamedTuple):
             path.rpartition("/")[0],
             self.claim.name if self.part.kind == "json_lists" else stem_of(path),
         )
+
+
+def read_samples(run: Run[GuiSettings]) -> Measured:
+    return measure_source(run, reading_recipe(run))
 
 
 def reading_recipe(run: Run[GuiSettings]) -> Recipe:

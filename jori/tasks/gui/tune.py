@@ -3,31 +3,23 @@
 from collections import Counter
 from typing import Any
 
-from jori.infra.dotted import dotted
 from jori.schemas.gui import GuiSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.forecast import Forecast, refuse_changes
+from jori.tasks.forecast import Forecast, refuse_changes_except
 from jori.tasks.gui import verdicts
 from jori.tasks.gui.balance import allowances
+from jori.tasks.gui.rules import STAGES
 from jori.tasks.gui.verdicts import Decision
 from jori.tasks.ledger import Reasons, funnel
 from jori.tasks.report.rows import read_rows
 
-_FREE = {
-    "screenshot": True,
-    "cross_check": True,
-    "balance": True,
-    "translate": True,
-    "workers": True,
-    "allow_shrink": True,
-}
 _COLUMNS = ("stage", "reason", "domain", "target", "unchecked", "std", "entropy", "first_point", "second_point")
 _UNKNOWN = Decision(type="unknown")
 
 
 def forecast(output: str, manifest: Manifest, settings: GuiSettings) -> Forecast:
     before = GuiSettings.model_validate(manifest.settings)
-    refuse_changes(*(dotted(one.model_dump(exclude=_FREE)) for one in (before, settings)))
+    refuse_changes_except(before, settings, "screenshot", "cross_check", "balance", "translate")
     reasons: Reasons = Counter()
     passing: Counter[str] = Counter()
     unknown = 0
@@ -41,7 +33,7 @@ def forecast(output: str, manifest: Manifest, settings: GuiSettings) -> Forecast
     if surplus := sum(passing[domain] - count for domain, count in allowances(settings.balance, passing).items()):
         reasons.update({("balance", "surplus"): surplus, (None, None): -surplus})
     sentence = f"{unknown:,} samples would need a point that this version does not hold. They are counted as passing."
-    return Forecast(funnel(verdicts.STAGES, "samples", reasons), [sentence] * bool(unknown))
+    return Forecast(funnel(STAGES, "samples", reasons), [sentence] * bool(unknown))
 
 
 def _decide(settings: GuiSettings, row: dict[str, Any]) -> Decision:

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from jori.schemas.gui import GuiSettings, ScreenshotSettings
 from jori.tasks.images.resize import smart_resize
-from jori.tasks.rules import Rule
 
-STAGES = ("read", "screenshot", "label", "cross_check", "balance")
 # A verifier's point is None if it was not asked, and empty if it gave none.
 Point = Sequence[float] | None
 _FACTOR, _LEAST_PIXELS = 28, 3136
@@ -25,15 +23,6 @@ class Decision(NamedTuple):
 
 
 OFF_SCREEN = Decision("label", "off_screen")
-
-
-def all_rules(settings: GuiSettings) -> list[Rule]:
-    check = settings.cross_check
-    return [
-        Rule("screenshot.min_std", "std", "low_std", settings.screenshot.min_std),
-        Rule("screenshot.min_entropy", "entropy", "low_entropy", settings.screenshot.min_entropy),
-        Rule("cross_check.distance", "distance", "type_d", check.distance if check.enabled else None),
-    ]
 
 
 def too_plain(settings: ScreenshotSettings, std: float, entropy: float) -> Decision | None:

@@ -1,23 +1,22 @@
 """From a gui run's input to its version's id, and from its tables to its manifest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jori.infra.errors import UserError
 from jori.infra.models.roles import identities
 from jori.schemas.gui import GuiSettings
-from jori.schemas.manifest import Estimate, Manifest
-from jori.tasks.asking import check_servers_for_new_input, scaled, usage
-from jori.tasks.gui.predictions import find_predictions
-from jori.tasks.gui.reading import reading_recipe
+from jori.schemas.manifest import Manifest
+from jori.tasks.asking import estimate_by_rows, usage
 from jori.tasks.gui.report import write_report
+from jori.tasks.gui.rules import STAGES, all_rules
 from jori.tasks.gui.screens import Partition
-from jori.tasks.gui.setup import Setup, set_up
-from jori.tasks.gui.verdicts import STAGES, all_rules
+from jori.tasks.gui.setup import Setup
 from jori.tasks.ledger import funnel
 from jori.tasks.pieces import Piece, seal_pieces
 from jori.tasks.publish import new_manifest, version_id
 from jori.tasks.run import Run
-from jori.tasks.shards import Measured, measure_source, peek_at_source
+from jori.tasks.shards import Measured
+from jori.tasks.sources import Source
 
 _SUSPICIOUS_SHARE = 0.1
 _SUSPECTS = {
@@ -28,22 +27,10 @@ _SUSPECTS = {
 }
 
 
-def check_input(run: Run[GuiSettings]) -> None:
-    setup = set_up(run.settings)
-    find_predictions(run, setup)
-    peek_at_source(run, reading_recipe(run), even_unchanged=True)
-    check_servers_for_new_input(run, setup.roles)
-
-
-def read_samples(run: Run[GuiSettings]) -> Measured:
-    return measure_source(run, reading_recipe(run))
-
-
-def samples_version(run: Run[GuiSettings], setup: Setup, partitions: Sequence[Partition]) -> str:
-    files = {
-        name: (source.stamps, getattr(run.settings.models, name).name)
-        for name, source in find_predictions(run, setup).items()
-    }
+def version_of(
+    run: Run[GuiSettings], setup: Setup, predictions: Mapping[str, Source], partitions: Sequence[Partition]
+) -> str:
+    files = {name: (source.stamps, getattr(run.settings.models, name).name) for name, source in predictions.items()}
     models = identities(setup.roles), setup.profiles, run.settings.models.attempts, files
     return version_id(run, models, setup.prompts, str(sum(partition.digest for partition in partitions)))
 
@@ -59,9 +46,6 @@ def seal_samples(run: Run[GuiSettings], setup: Setup, version: str, measured: Me
     manifest = new_manifest(run, version, stages, written.tables)
     manifest.usage = usage(written.bill, setup.roles)
     if run.settings.limit:
-        whole = sum(shard.rows for shard in measured.shards)
-        manifest.estimate = Estimate(
-            records=whole, usage=[scaled(one, whole / manifest.stages[0].entered) for one in manifest.usage]
-        )
+        manifest.estimate = estimate_by_rows(manifest, measured.shards)
     write_report(run.runner, run.output, manifest, all_rules(run.settings))
     return seal_pieces(run, manifest, measured, written)

@@ -13,18 +13,17 @@ import xxhash
 from jori.infra.errors import UserError
 from jori.infra.runner import batches
 from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
-from jori.schemas.tables import SIGNATURE
+from jori.schemas.tables import LAST_IN_ANY_TIE, PARSED, SIGNATURE, extended
 from jori.tasks.images.survey import MENTION, mention
 from jori.tasks.interleaved.columns import check_mapping
 from jori.tasks.interleaved.documents import canonical, joined
 from jori.tasks.interleaved.layouts import read_document, read_id
 from jori.tasks.readers.records import BadRow, Record
 from jori.tasks.run import Run
-from jori.tasks.shards import Measured, Recipe, measure_source, peek_at_source
+from jori.tasks.shards import Measured, Recipe, measure_source
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
 _TOO_MANY_BAD_ROWS = 5
-_LAST_IN_ANY_TIE = 2**64 - 1
 
 
 class Measuring(NamedTuple):
@@ -42,12 +41,12 @@ class _Row(NamedTuple):
     source_row: int
     problem: str | None = None
     detail: str | None = None
-    content_hash: int = _LAST_IN_ANY_TIE
+    content_hash: int = LAST_IN_ANY_TIE
     images: Sequence[dict[str, Any]] = ()
     text: str = ""
 
 
-_TYPES = (pa.string(), pa.string(), pa.int64(), pa.string(), pa.string(), pa.uint64(), pa.list_(MENTION))
+_DESCRIBED = extended(PARSED, images=pa.list_(MENTION))  # a _Row, less its text
 
 
 def measuring(settings: InterleavedSettings) -> Measuring:
@@ -56,18 +55,8 @@ def measuring(settings: InterleavedSettings) -> Measuring:
     )
 
 
-def check_input(run: Run[InterleavedSettings]) -> None:
-    from jori.tasks.text.fasttext_file import load_model
-
-    code = run.settings.language.code
-    if code not in ("ko", "en") and code not in load_model().languages:
-        raise UserError(f"language.code cannot be {code!r}. Choose from: {' '.join(sorted(load_model().languages))}.")
-    remapped = run.head is not None and run.head.manifest.settings["columns"] != run.settings.columns.model_dump()
-    peek_at_source(run, _recipe(run.settings), even_unchanged=remapped)
-
-
-def _recipe(settings: InterleavedSettings) -> Recipe:
-    how = measuring(settings)
+def reading_recipe(run: Run[InterleavedSettings]) -> Recipe:
+    how = measuring(run.settings)
     return Recipe(partial(measure_records, how), partial(_check_opening, how.columns), how)
 
 
@@ -76,7 +65,7 @@ def warm_up() -> None:
 
 
 def measure_documents(run: Run[InterleavedSettings]) -> Measured:
-    return measure_source(run, _recipe(run.settings))
+    return measure_source(run, reading_recipe(run))
 
 
 def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
@@ -90,8 +79,7 @@ def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
             signals[name].append(values)
 
     columns = {
-        name: pa.array([row[place] for row in described], kind)
-        for place, (name, kind) in enumerate(zip(_Row._fields, _TYPES, strict=False))
+        field.name: pa.array([row[place] for row in described], field.type) for place, field in enumerate(_DESCRIBED)
     }
     unread = columns["problem"].is_valid().to_numpy(zero_copy_only=False)
     signatures = np.concatenate(signals.pop("signature"))

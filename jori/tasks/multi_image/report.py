@@ -7,7 +7,7 @@ from jori.infra.runner import Runner
 from jori.schemas.manifest import Manifest, Table
 from jori.schemas.multi_image import METHODS
 from jori.tasks.multi_image import guessers
-from jori.tasks.multi_image.measure import TWIN_SUFFIX
+from jori.tasks.multi_image.reading import TWIN_SUFFIX
 from jori.tasks.report.fetch import fetch_rows, shortened
 from jori.tasks.report.images import Picture
 from jori.tasks.report.render import render_report

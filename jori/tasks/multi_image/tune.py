@@ -2,21 +2,18 @@
 
 from collections import Counter
 
-from jori.infra.dotted import dotted
 from jori.schemas.manifest import Manifest
 from jori.schemas.multi_image import MultiImageSettings
-from jori.tasks.forecast import Forecast, refuse_changes
+from jori.tasks.forecast import Forecast, refuse_changes_except
 from jori.tasks.ledger import Reasons
 from jori.tasks.pieces import mixed_funnel
 from jori.tasks.report.rows import read_rows
-
-_FREE = {"share", "workers", "allow_shrink"}
 
 
 def forecast(output: str, manifest: Manifest, settings: MultiImageSettings) -> Forecast:
     """A row's twin is the same at every share that draws it, so a lower share is exact."""
     before = MultiImageSettings.model_validate(manifest.settings)
-    refuse_changes(*(dotted(one.model_dump(exclude=_FREE)) for one in (before, settings)))
+    refuse_changes_except(before, settings, "share")
     rows: Reasons = Counter()
     twins: Reasons = Counter()
     undrawn = 0

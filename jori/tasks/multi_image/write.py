@@ -9,8 +9,8 @@ import pyarrow as pa
 from jori.schemas.multi_image_tables import TABLES
 from jori.tasks.ledger import Reasons
 from jori.tasks.multi_image.drafts import Twin, draft_twin
-from jori.tasks.multi_image.measure import TWIN_SUFFIX
 from jori.tasks.multi_image.originals import is_answerable, original_exchanges
+from jori.tasks.multi_image.reading import TWIN_SUFFIX
 from jori.tasks.multi_image.replacements import Pool
 from jori.tasks.multi_image.rows import Row, load_table, rows_of
 from jori.tasks.multi_image.setup import Setup

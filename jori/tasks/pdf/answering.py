@@ -26,7 +26,7 @@ from jori.tasks.run import Run
 STEP = "questions"
 
 
-class Recipe(NamedTuple):
+class Questioning(NamedTuple):
     """What differs between the pdf and benchmark flows."""
 
     topics: Callable[[Document], list[Topic]]
@@ -46,10 +46,10 @@ class _Job(NamedTuple):
         return cache.entry_name(STEP, self.key, "0")
 
 
-def ask_questions(run: Run, setup: Setup, version: str, groups: Sequence[Group], recipe: Recipe) -> Piece:
+def ask_questions(run: Run, setup: Setup, version: str, groups: Sequence[Group], questioning: Questioning) -> Piece:
     settings = setup.settings
     how = fingerprint(
-        identities(setup.roles), settings.models.attempts, settings.questions, setup.prompts, recipe.depends_on
+        identities(setup.roles), settings.models.attempts, settings.questions, setup.prompts, questioning.depends_on
     )
     jobs = list(zip(groups, places(run, version, [group.name for group in groups]), strict=True))
 
@@ -59,20 +59,22 @@ def ask_questions(run: Run, setup: Setup, version: str, groups: Sequence[Group],
         async def ask_document(job: _Job) -> None:
             document = await in_store(run.output, cache.get_record, run.output, job.document, Document)
             sitting = Sitting(client, setup, run.output, document, Counter())
-            answers = Answers(outcomes=await topics.map(partial(recipe.settle, sitting), job.topics), bill=sitting.bill)
+            answers = Answers(
+                outcomes=await topics.map(partial(questioning.settle, sitting), job.topics), bill=sitting.bill
+            )
             await in_store(run.output, cache.put_record, run.output, STEP, job.key, "0", answers)
             advance()
 
         async def ask_group(job: tuple[Group, Place]) -> Piece:
-            unanswered = await client.compute(_unanswered, run.output, how, recipe, job[0])
+            unanswered = await client.compute(_unanswered, run.output, how, questioning, job[0])
             advance(len(job[0].entries) - len(unanswered))
             await documents.map(ask_document, unanswered)
-            return await client.compute(_write, setup, how, recipe, *job)
+            return await client.compute(_write, setup, how, questioning, *job)
 
         with progress("questions", sum(len(group.entries) for group in groups), "documents") as advance:
             return await Gate(client.window).map(ask_group, jobs)
 
-    return join_pieces(run.output, version, converse(run, setup.roles, ask_all), recipe.schemas)
+    return join_pieces(run.output, version, converse(run, setup.roles, ask_all), questioning.schemas)
 
 
 def _job(how: str, entry: str, topics: list[Topic]) -> _Job | None:
@@ -81,22 +83,22 @@ def _job(how: str, entry: str, topics: list[Topic]) -> _Job | None:
     return _Job(entry, asked, fingerprint(how, entry, asked)) if asked else None
 
 
-def _unanswered(output: str, how: str, recipe: Recipe, group: Group) -> list[_Job]:
+def _unanswered(output: str, how: str, questioning: Questioning, group: Group) -> list[_Job]:
     pairs = zip(group.entries, judged_documents(output, group), strict=True)
-    jobs = [job for entry, one in pairs if not one.verdict and (job := _job(how, entry, recipe.topics(one)))]
+    jobs = [job for entry, one in pairs if not one.verdict and (job := _job(how, entry, questioning.topics(one)))]
     found = storage.overlapped(output, lambda job: storage.stat(f"{output}/{job.entry}"), jobs)
     return [job for job, file in zip(jobs, found, strict=True) if file is None]
 
 
-def _write(setup: Setup, how: str, recipe: Recipe, group: Group, place: Place) -> Piece:
+def _write(setup: Setup, how: str, questioning: Questioning, group: Group, place: Place) -> Piece:
     documents = judged_documents(place.output, group)
-    topics = [[] if document.verdict else recipe.topics(document) for document in documents]
+    topics = [[] if document.verdict else questioning.topics(document) for document in documents]
     jobs = [_job(how, *pair) for pair in zip(group.entries, topics, strict=True)]
 
     def load(job: _Job | None) -> Answers:
         return cache.get_record(place.output, job.entry, Answers) if job else Answers(outcomes=[], bill=Counter())
 
-    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in recipe.schemas}
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in questioning.schemas}
     bill: Counter[str] = Counter()
     for document, own, answers in zip(documents, topics, storage.overlapped(place.output, load, jobs), strict=True):
         bill += document.bill + answers.bill
@@ -112,9 +114,9 @@ def _write(setup: Setup, how: str, recipe: Recipe, group: Group, place: Place) -
         )
         if verdict := shown_numbers("\n\n".join(filter(None, said)), setup.settings.pii.reject, "A question on it"):
             document, settled = Document(id=document.id, source_file=document.source_file, verdict=verdict), []
-        for table, row in [*document_rows(setup, document), *recipe.rows(document, settled)]:
+        for table, row in [*document_rows(setup, document), *questioning.rows(document, settled)]:
             rows[table].append(row)
 
-    tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in recipe.schemas.items()}
+    tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in questioning.schemas.items()}
     entries = [*group.entries, *(job.entry for job in jobs if job)]
     return Piece(*write_files(place, tables), count_rows(rows["signals"]), bill, entries)

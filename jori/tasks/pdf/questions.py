@@ -120,6 +120,11 @@ def first_problem(verified: Attempt, pages: list[int], min_confidence: float | N
     return next((name for name, holds in problems.items() if holds), None)
 
 
+def falls_back(kind: str, problem: str | None) -> bool:
+    """Whether a basic question is to follow this one. Pages that are too long would be so for it too."""
+    return kind == "reasoning" and problem not in (None, "too_long")
+
+
 def too_low(score: float, least: float | None) -> Verdict | None:
     if least is not None and score < least:
         return Verdict(stage="edu", reason="low_score", value=score, threshold=least)
@@ -159,6 +164,6 @@ async def _question(sitting: Sitting, pages: list[int]) -> list[Outcome]:
             attempt.problem, detail = bad.reason, bad.detail
         outcome.attempts.append(attempt)
         outcome.verdict = sitting.failure(attempt, detail) if attempt.problem else None
-        if attempt.problem in (None, "too_long"):
+        if not falls_back(kind, attempt.problem):
             break
     return [outcome]

@@ -1,7 +1,6 @@
 """Every page to Markdown. Workers draw ahead, while this keeps the reader busy."""
 
 import asyncio
-import itertools
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -15,12 +14,12 @@ from jori.infra.models.requests import Picture, Request
 from jori.infra.models.roles import identity
 from jori.infra.models.service import BadReply
 from jori.infra.progress import progress
-from jori.infra.runner import shares
 from jori.tasks.asking import converse
 from jori.tasks.pdf import staging
 from jori.tasks.pdf.language import language_of
 from jori.tasks.pdf.records import Document, Metadata, Page
 from jori.tasks.pdf.setup import Setup
+from jori.tasks.pdf.stale import stale_keys
 from jori.tasks.prompts import fill, named
 from jori.tasks.readers.records import Part
 from jori.tasks.run import Run
@@ -34,7 +33,6 @@ _REFUSAL = re.compile(
     r"(?=.{0,300}(?:assist|help|transcribe|process|도와|옮겨|처리|변환)).{0,300}",
     re.IGNORECASE | re.DOTALL,
 )
-_PAGES_A_CHECK = 20_000
 _METADATA_TOKENS = 2048
 
 
@@ -67,12 +65,8 @@ def read_documents(run: Run, setup: Setup, only_restore: bool) -> dict[str, cach
     """Each document's cache entry, by its id. With `only_restore`, none is read but those whose images have gone."""
     parts = _keys(run, setup)
     entries = {key: entry for key, entry in cache.finished(run.output, staging.STEP).items() if key in parts}
-    groups = shares(list(entries.values()), lambda entry: int(entry.note) + 1, _PAGES_A_CHECK, run.runner.workers)
-    names = [[entry.name for entry in group] for group in groups]
-    lost = itertools.chain(
-        *run.runner.map("images", partial(staging.to_read_again, run.output, not only_restore), names)
-    )
-    unread = set(map(cache.key_of, lost)) | (set() if only_restore else parts.keys() - entries.keys())
+    stale = stale_keys(run.runner, run.output, list(entries.values()), not only_restore)
+    unread = stale | (set() if only_restore else parts.keys() - entries.keys())
     if wanted := [(key, part) for key, part in parts.items() if key in unread]:
         entries |= converse(run, setup.roles, lambda client: _Reading(run, setup, client).read_all(wanted))
         run.work.measured += len(wanted)

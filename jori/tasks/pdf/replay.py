@@ -11,7 +11,7 @@ from jori.tasks.benchmark.reviews import read_reviews
 from jori.tasks.ledger import Reasons
 from jori.tasks.pdf.chunks import chunks_of
 from jori.tasks.pdf.gate import gated_topics
-from jori.tasks.pdf.questions import first_problem, too_low
+from jori.tasks.pdf.questions import falls_back, first_problem, too_low
 from jori.tasks.pdf.records import Attempt, Document, Outcome
 from jori.tasks.pdf.setup import Setup, roles_of
 from jori.tasks.verdict import Verdict
@@ -117,7 +117,7 @@ class Replay:
         problems = [self._problem(attempt, row.pages) for attempt in attempts]
         if None in problems:
             return None
-        if attempts[-1].kind == "reasoning" and problems[-1] != "too_long":
+        if falls_back(attempts[-1].kind, problems[-1]):
             self._unknown["fallback"] += 1
             return None
         return Verdict(stage="questions", reason=str(problems[-1]))

@@ -114,17 +114,3 @@ def signature(text: str) -> str | None:
     from jori.tasks.text import characters, tokens
 
     return sign(tokens.scan(characters.pack([text])))[0].tobytes().hex() if any(map(str.isalnum, text)) else None
-
-
-def to_read_again(output: str, new_fonts_may_help: bool, names: list[str]) -> list[str]:
-    """The entries whose images are no longer all there, and those that lacked a font."""
-    documents = storage.overlapped(output, lambda name: cache.get_record(output, name, Document), names)
-    pages = [(name, page) for name, document in zip(names, documents, strict=True) for page in document.pages]
-
-    def is_lost(page: Page) -> bool:
-        if page.image:
-            return storage.stat(f"{output}/{page.image}") is None
-        return new_fonts_may_help and page.verdict is not None and page.verdict.reason == "missing_font"
-
-    lost = storage.overlapped(output, is_lost, [page for _, page in pages])
-    return [name for (name, _), is_gone in zip(pages, lost, strict=True) if is_gone]

@@ -1,68 +1,43 @@
 """From a run's input to its version's id, and from its tables to its manifest."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jori.infra.models.roles import identities
 from jori.schemas.manifest import Estimate, Manifest, Usage
-from jori.schemas.pdf import DocumentSettings
-from jori.tasks.asking import check_servers, scaled, usage
-from jori.tasks.pdf.reading import has_unread, sampled
+from jori.tasks.asking import estimate, usage
+from jori.tasks.pdf.exclusion import page_digests
+from jori.tasks.pdf.reading import sampled
 from jori.tasks.pdf.report import write_report
-from jori.tasks.pdf.setup import Setup, set_up
+from jori.tasks.pdf.rules import all_rules, all_stages
+from jori.tasks.pdf.setup import Setup
 from jori.tasks.pdf.staging import count_pages
 from jori.tasks.pieces import Piece, mixed_funnel
 from jori.tasks.publish import new_manifest, seal, version_id
-from jori.tasks.rules import Rule
 from jori.tasks.run import Run
 
-DOCUMENT_STAGES = {
-    "read": "documents",
-    "pii": "documents",
-    "pages": "pages",
-    "markdown": "documents",
-    "exclude": "documents",
-    "dedup": "documents",
-}
 _DOCUMENTS_TO_COUNT = 500
 _FONT_FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")  # where PDFium looks for those that a PDF lacks
 
 
-def document_rules(settings: DocumentSettings) -> list[Rule]:
-    return [
-        Rule("markdown.max_unread_share", "unread_share", "unread_pages", settings.markdown.max_unread_share),
-        Rule("questions.min_confidence", "confidence", "low_confidence", settings.questions.min_confidence),
-    ]
-
-
-def documents_version(run: Run, setup: Setup, *other_inputs: Any) -> str:
+def version_of(run: Run, setup: Setup, *other_inputs: Any) -> str:
     models = identities(setup.roles), setup.settings.models.attempts
     fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
-    return version_id(run, models, setup.prompts, setup.benchmarks, fonts, *other_inputs)
+    return version_id(run, models, setup.prompts, page_digests(setup.benchmarks), fonts, *other_inputs)
 
 
-def check_input(run: Run) -> None:
-    """A run that has nothing to read may need no server at all, and checks each when it first does."""
-    setup = set_up(run.settings)
-    if has_unread(run, setup):
-        check_servers(run, setup.roles)
-
-
-def seal_documents(
-    run: Run, setup: Setup, version: str, written: Piece, stages: Mapping[str, str], rules: list[Rule], **fields: Any
-) -> Manifest:
+def seal_documents(run: Run, setup: Setup, version: str, written: Piece, **fields: Any) -> Manifest:
     if lacking := written.reasons["pages"]["pages", "missing_font"]:
         run.warnings.append(
             f"{lacking:,} page(s) use a font that neither their PDF nor this machine has. "
             "Install one that covers their script, such as fonts-noto-cjk, and run again."
         )
-    manifest = new_manifest(run, version, mixed_funnel(DOCUMENT_STAGES | dict(stages), written.reasons), written.tables)
+    manifest = new_manifest(run, version, mixed_funnel(all_stages(run.settings), written.reasons), written.tables)
     manifest = manifest.model_copy(update=fields | {"usage": usage(written.bill, setup.roles)})
     if run.settings.limit:
         manifest.estimate = _estimate(run, manifest.usage)
-    write_report(run.runner, run.output, manifest, rules)
+    write_report(run.runner, run.output, manifest, all_rules(run.settings))
     return seal(run, manifest, files=written.files, entries=written.entries)
 
 
@@ -86,4 +61,4 @@ def _estimate(run: Run, used: list[Usage]) -> Estimate:
             else by_pages
         )
 
-    return Estimate(records=len(parts), usage=[scaled(one, factor(one)) for one in used])
+    return estimate(len(parts), used, factor)

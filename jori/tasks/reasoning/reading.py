@@ -12,16 +12,20 @@ from jori.infra.lenient_json import without_surrogates
 from jori.infra.runner import batches
 from jori.schemas.reasoning import ReasoningSettings
 from jori.schemas.reasoning_tables import PHOTOS
+from jori.schemas.tables import LAST_IN_ANY_TIE
 from jori.tasks.images.find import look_at, store_image
 from jori.tasks.interleaved.layouts import as_id
 from jori.tasks.readers.records import BadRow, Record
 from jori.tasks.reasoning.layouts import read_given
 from jori.tasks.reasoning.sources import Reading, reading_of
 from jori.tasks.run import Run
-from jori.tasks.shards import Recipe
+from jori.tasks.shards import Measured, Recipe, measure_source
 
 _BATCH_ROWS = 4096
-_LAST_IN_ANY_TIE = 2**64 - 1
+
+
+def read_photos(run: Run[ReasoningSettings]) -> Measured:
+    return measure_source(run, reading_recipe(run))
 
 
 def reading_recipe(run: Run[ReasoningSettings]) -> Recipe:
@@ -50,7 +54,7 @@ def _row(reading: Reading, output: str, record: Record) -> dict[str, Any]:
     try:
         return origin | _photo(reading, output, fields)
     except BadRow as bad:
-        unread = {"content_hash": _LAST_IN_ANY_TIE, "image_root": reading.image_root, "images": [], "in_pixels": False}
+        unread = {"content_hash": LAST_IN_ANY_TIE, "image_root": reading.image_root, "images": [], "in_pixels": False}
         return origin | unread | {"problem": bad.reason, "detail": bad.detail}
 
 

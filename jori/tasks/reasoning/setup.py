@@ -1,4 +1,4 @@
-"""The models, prompts and rules of a reasoning run."""
+"""The models and prompts of a reasoning run."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,20 +7,8 @@ from jori.infra.models.roles import choose_roles, identities
 from jori.schemas.models import Role
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.prompts import Prompts, load_prompts
-from jori.tasks.rules import Rule
 
 PROMPTS = Path(__file__).with_name("prompts")
-STAGES = {
-    "read": "images",
-    "image": "images",
-    "objects": "images",
-    "caption": "images",
-    "questions": "problems",
-    "dedup": "problems",
-    "compose": "problems",
-    "rollouts": "problems",
-    "traces": "traces",
-}
 
 
 class Setup(NamedTuple):
@@ -40,11 +28,3 @@ def set_up(settings: ReasoningSettings) -> Setup:
     captioner = ["captioner"] * bool(models.captioner.url or models.default.url)
     roles = choose_roles(models, [*captioner, "writer", "solver", "thinker"])
     return Setup(settings, roles, load_prompts(PROMPTS, settings.prompts))
-
-
-def all_rules(settings: ReasoningSettings) -> list[Rule]:
-    return [
-        Rule("dedup.max_similarity", "similarity", "near_duplicate", settings.dedup.max_similarity),
-        Rule("compose.min_agreement", "agreement", "inconsistent", settings.compose.min_agreement),
-        Rule("rollouts.max_solve_rate", "solve_rate", "too_easy", settings.rollouts.max_solve_rate),
-    ]

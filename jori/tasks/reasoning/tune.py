@@ -4,14 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
 from jori.schemas.manifest import Manifest
 from jori.schemas.reasoning import ReasoningSettings
-from jori.tasks.forecast import Forecast, refuse_changes
+from jori.tasks.forecast import Forecast, refuse_changes_except
 from jori.tasks.ledger import Reasons
 from jori.tasks.pieces import mixed_funnel
-from jori.tasks.reasoning.setup import STAGES, all_rules
+from jori.tasks.reasoning.rules import STAGES, all_rules
 from jori.tasks.report.rows import read_rows
 from jori.tasks.rules import Rule
 
@@ -49,10 +48,7 @@ def forecast(output: str, manifest: Manifest, settings: ReasoningSettings) -> Fo
 
 
 def _refuse_what_was_not_measured(before: ReasoningSettings, after: ReasoningSettings) -> None:
-    free = {"workers", "allow_shrink", *(rule.setting for rule in all_rules(before))}
-    refuse_changes(
-        *({name: own for name, own in dotted(one.model_dump()).items() if name not in free} for one in (before, after))
-    )
+    refuse_changes_except(before, after, *(rule.setting for rule in all_rules(before)))
     old, new = before.dedup.max_similarity, after.dedup.max_similarity
     if old != new and (old is None or new is None or new > old):
         raise UserError(

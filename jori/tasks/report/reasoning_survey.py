@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Table
-from jori.tasks.reasoning.setup import STAGES
+from jori.tasks.reasoning.rules import STAGES
 from jori.tasks.report.gui_survey import counted
 from jori.tasks.report.summary import Stretch, Survey, file_groups, read_columns
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from jori.schemas.tables import LAST_IN_ANY_TIE
 from jori.tasks.gui.layouts.actions import action_text, aimed_at, as_plain_text
 from jori.tasks.gui.layouts.domains import domain_named
 from jori.tasks.gui.layouts.known import LAYOUTS
@@ -21,7 +22,6 @@ _SPELLED_PLACE = re.compile(
     r"(?: at)?(?: the)?(?: (?:coordinates?|position|location|point):?)? ?(?:<(?:point|box)>)?[\[({]{0,2}"
     rf"(?<![0-9.]){NUMBERS}[\])}}]{{0,2}}(?:</(?:point|box)>)?"
 )
-_LAST_IN_ANY_TIE = 2**64 - 1
 
 
 class Reading(NamedTuple):
@@ -74,7 +74,7 @@ def sample_rows(reading: Reading, record: Record) -> Iterator[tuple[Any, ...]]:
 
 def _unread(reading: Reading, bad: BadRow, domain: str | None) -> tuple[Any, ...]:
     described = reading.dataset, reading.image_root, (), None, domain or reading.likely_domain
-    return bad.reason, bad.detail, _LAST_IN_ANY_TIE, *described, None, (), None, "0-1", reading.max_pixels, None
+    return bad.reason, bad.detail, LAST_IN_ANY_TIE, *described, None, (), None, "0-1", reading.max_pixels, None
 
 
 def _read(reading: Reading, question: Question, domain: str | None) -> tuple[Any, ...]:

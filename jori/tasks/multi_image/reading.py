@@ -7,6 +7,7 @@ import pyarrow as pa
 import xxhash
 
 from jori.infra.errors import UserError
+from jori.schemas.tables import LAST_IN_ANY_TIE, PARSED, extended
 from jori.tasks.images.survey import MENTION, mention
 from jori.tasks.multi_image.layouts import read_id, read_sample
 from jori.tasks.multi_image.wording import language_of_question
@@ -15,25 +16,17 @@ from jori.tasks.run import Run
 from jori.tasks.shards import Measured, Recipe, measure_source
 
 TWIN_SUFFIX = "#twin"
-_LAST_IN_ANY_TIE = 2**64 - 1
 _LISTED_FIELDS = 30
-_PARSED = pa.schema(
-    {
-        "id": pa.string(),
-        "source_file": pa.string(),
-        "source_row": pa.int64(),
-        "problem": pa.string(),
-        "detail": pa.string(),
-        "content_hash": pa.uint64(),
-        "images": pa.list_(MENTION),
-        "language": pa.string(),
-        "sample": pa.large_binary(),
-    }
+_SAMPLES = extended(
+    PARSED,
+    images=pa.list_(MENTION),
+    language=pa.string(),
+    sample=pa.large_binary(),
 )
 
 
 def _parsed(record: Record) -> dict[str, Any]:
-    row = {"source_file": record.file, "source_row": record.row, "content_hash": _LAST_IN_ANY_TIE, "images": []}
+    row = {"source_file": record.file, "source_row": record.row, "content_hash": LAST_IN_ANY_TIE, "images": []}
     if isinstance(record.fields, BadRow):
         return row | {"id": record.fields.id, "problem": record.fields.reason, "detail": record.fields.detail}
     id = read_id(record.fields)
@@ -53,7 +46,7 @@ def _parsed(record: Record) -> dict[str, Any]:
 
 
 def _parse_records(records: Iterator[Record]) -> pa.Table:
-    return pa.Table.from_pylist(list(map(_parsed, records)), _PARSED)
+    return pa.Table.from_pylist(list(map(_parsed, records)), _SAMPLES)
 
 
 def _check_opening(records: Iterator[Record]) -> None:

@@ -19,8 +19,8 @@ from prefect.client.schemas.responses import FlowRunResponse
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, Failed, Pending
 
-from jori.flows.deployments import TAG
-from jori.flows.serve_config import Planned
+from jori.flows.serving.config import Planned
+from jori.flows.serving.deployments import TAG
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.prefect_server import without_retries

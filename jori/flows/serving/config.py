@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from zoneinfo import available_timezones
@@ -14,10 +15,12 @@ from pydantic import ValidationError
 from jori.flows.catalog import FLOWS, load
 from jori.flows.checks import check_curation
 from jori.infra import storage
-from jori.infra.errors import UserError
+from jori.infra.errors import UserError, within
 from jori.infra.settings import overridden, read_config, undotted
 from jori.schemas.base import FlowSettings
+from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.serve import PASSWORD_IN_ADDRESS, Deployment, ServeConfig
+from jori.tasks.pipeline.steps import check_steps
 
 
 class Planned(NamedTuple):
@@ -43,10 +46,8 @@ def plan_deployments(config: ServeConfig, folder: Path) -> list[Planned]:
     """One named `default` for each flow, and the file's. Settings files lie in `folder`."""
     planned = {}
     for name, one in [*(("default", Deployment(flow=flow)) for flow in FLOWS), *config.deployments.items()]:
-        try:
+        with within(f"the deployment {name}"):
             planned[one.flow, name] = _plan(name, one, folder)
-        except UserError as error:
-            raise UserError(f"In the deployment {name}: {error}") from None
     return list(planned.values())
 
 
@@ -54,6 +55,8 @@ def _plan(name: str, one: Deployment, folder: Path) -> Planned:
     schema = load(one.flow, "settings")
     given = undotted(schema, read_config(folder / one.settings) if isinstance(one.settings, str) else one.settings)
     settings = overridden(schema, given, [])
+    if isinstance(settings, PipelineSettings):
+        check_steps(settings, partial(load, field="settings"))
     given = _only(settings.model_dump(mode="json"), given)
     if re.search(PASSWORD_IN_ADDRESS, json.dumps([one.source, one.output, given])):
         raise UserError("An address holds a password, which Prefect would store. Put it in the environment.")

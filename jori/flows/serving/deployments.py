@@ -13,9 +13,9 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.variables import Variable
 
-from jori.flows.display import REPORT_URL
-from jori.flows.form import form_schema
-from jori.flows.serve_config import Planned
+from jori.flows.serving.config import Planned
+from jori.flows.serving.display import REPORT_URL
+from jori.flows.serving.form import form_schema
 from jori.infra.errors import RunError
 from jori.infra.prefect_server import without_retries
 
