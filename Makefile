@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIN := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
 VLLM_VERSION := 0.36.0
 
-.PHONY: run test test-models lint pin vllm
+.PHONY: run test test-models lint pin settings vllm
 
 run: .venv/installed  ## Clean the example corpus into output/
 	$(BIN)/jori run interleaved --source examples/interleaved --output output/interleaved
@@ -26,6 +26,9 @@ lint: .venv/installed-dev
 pin: .venv/installed-dev  ## Rewrite the pins after a change to the dependencies or to VLLM_VERSION
 	$(PIN) pyproject.toml --all-extras -o constraints.txt
 	echo vllm==$(VLLM_VERSION) | $(PIN) - --python-platform x86_64-manylinux_2_31 -o requirements-vllm.txt
+
+settings: .venv/installed  ## Rewrite docs/settings.md after a change to jori/schemas
+	$(BIN)/python -m docs.make_settings > docs/settings.md
 
 docker/.env:  ## Write random secrets for docker/compose.yaml, once
 	umask 077 && $(PYTHON) -c 'import secrets, sys; [print(f"{name}={secrets.token_hex(20)}") for name in sys.argv[1:]]' \

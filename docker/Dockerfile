@@ -15,7 +15,7 @@ END
 
 FROM slim AS wheel
 WORKDIR /source
-COPY README.md constraints.txt pyproject.toml ./
+COPY LICENSE README.md constraints.txt pyproject.toml ./
 # jori/examples links to it.
 COPY examples examples
 COPY jori jori

@@ -150,7 +150,7 @@ def test_a_named_prefect_server_records_the_run_with_its_steps_and_funnel(tmp_pa
 
 def test_installed_elsewhere_it_runs_from_a_folder_with_modules_of_its_own(tmp_path):
     shutil.copytree(CHECKOUT / "jori", tmp_path / "project/jori", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "LICENSE", "README.md"):
         shutil.copy(CHECKOUT / name, tmp_path / "project")
     site = tmp_path / "site"
     install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
