@@ -59,7 +59,8 @@ def demo(output: OutputOption = "jori-demo", assignments: Assignments = None, as
 
 
 def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
-    from jori.cli.terminal import print_json, print_version, print_warnings
+    from jori.cli.results import print_version
+    from jori.cli.terminal import print_json, print_warnings
     from jori.infra import storage
 
     print_warnings(manifest.warnings)
@@ -94,13 +95,13 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Print the funnel; or one record, its signals and why it was kept or rejected."""
-    from jori.cli.terminal import print_json, print_version
+    from jori.cli.results import print_replies, print_version
+    from jori.cli.terminal import print_json
 
     output, manifest = _open(output)
     if record is None:
         return print_json(manifest.model_dump()) if as_json else print_version(output, manifest)
     if manifest.flow == "evaluate":
-        from jori.cli.terminal import print_replies
         from jori.tasks.evaluation.version import find_replies
 
         return (print_json if as_json else print_replies)(find_replies(output, manifest, record))
@@ -117,7 +118,8 @@ def show(
 @app.command()
 def tune(output: Output, config: Config = None, assignments: Assignments = None, as_json: AsJson = False) -> None:
     """Print what other thresholds would keep, from stored signals. Writes nothing."""
-    from jori.cli.terminal import kept, print_forecast, print_json
+    from jori.cli.funnel import kept, print_forecast
+    from jori.cli.terminal import print_json
     from jori.infra.settings import load_settings
 
     output, manifest = _open(output)
@@ -148,13 +150,13 @@ def export(
     from jori.cli.launch import runner_for
     from jori.cli.terminal import print_warnings
     from jori.infra import storage
-    from jori.tasks.export.write import check_export
-    from jori.tasks.export.write import export as write_export
+    from jori.tasks.export.write import prepare_export, write_export
 
     (output, manifest), to = _open(output), storage.absolute(to)
     _refuse_model(output, manifest, "data to export")
-    with runner_for(check_export(output, format, to, table, coordinates, max_pixels)) as runner:
-        exported = write_export(runner, output, format, to, table, coordinates, max_pixels)
+    prepared = prepare_export(output, format, to, table, coordinates, max_pixels)
+    with runner_for(prepared.size) as runner:
+        exported = write_export(runner, prepared)
     print_warnings(exported.warnings)
     print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
 
@@ -166,7 +168,7 @@ def gc(
     replies: Annotated[bool, typer.Option("--replies", help="Also the model replies, which were paid for.")] = False,
 ) -> None:
     """List, or remove, old versions and unused cache."""
-    from jori.cli.terminal import print_sweep
+    from jori.cli.sweep import print_sweep
     from jori.infra import storage
     from jori.tasks.garbage import find_garbage
 

@@ -4,15 +4,13 @@ What is printed goes by a record's columns and not by its flow, so a new flow ne
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jori.cli.terminal import out, table
+from jori.cli.terminal import print_table, printable, table
 from jori.schemas.tables import VERDICT
 from jori.tasks.rules import Rule
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Columns that have a place of their own.
 _LAID_OUT = {*VERDICT.names, "unit", "images", "image_info", "texts", "markdown", "messages", "excerpt"}
 
@@ -21,7 +19,7 @@ def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[R
     # In a flow of several units, such as documents and chunks, a row's number is a page and most rules judge others.
     mixed = "unit" in signals
     place = "" if mixed else f", row {signals['source_row']}"
-    print(_plain(f"{signals['id']}\nfrom {signals['source_file']}{place}\n{_verdict(signals)}"))
+    print(printable(f"{signals['id']}\nfrom {signals['source_file']}{place}\n{_verdict(signals)}"))
     if signals["stage"] in ("read", "pii"):
         return
     if judging := [rule for rule in rules if not mixed or signals.get(rule.signal) is not None]:
@@ -32,12 +30,7 @@ def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[R
     columns = {name: value for name, value in (signals | row).items() if name not in hidden}
     for lines in (_fields(columns), _parts(row) if is_document else _images(signals, row), *_content(row)):
         if text := "\n".join(lines):
-            print(_plain(f"\n{text}"))
-
-
-def _plain(text: object) -> str:
-    """A document or a model must not be able to send escape codes to the terminal."""
-    return _CONTROLS.sub("\ufffd", str(text))
+            print(printable(f"\n{text}"))
 
 
 def _verdict(signals: dict[str, Any]) -> str:
@@ -60,7 +53,7 @@ def _print_rules(signals: dict[str, Any], rules: Sequence[Rule]) -> None:
         measured.add_row(
             rule.setting, threshold, shown, "breaks it" if value is not None and rule.breaks(value) else ""
         )
-    out.print(measured)
+    print_table(measured)
 
 
 def _fields(columns: Mapping[str, Any]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jori.flows.catalog import load
 from jori.infra import storage
-from jori.infra.errors import UserError, describe
+from jori.infra.errors import UserError, reading_input, within
 from jori.infra.progress import console
 from jori.infra.ray_address import check_address, is_private
 from jori.schemas.ablation import AblationSettings
@@ -24,14 +24,10 @@ class Checked(NamedTuple):
 
 def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
     check_address()
-    try:
+    with reading_input():
         checked = load(flow, "check")(flow, source, output, settings)
         storage.check_writable(checked.output)
         return checked
-    except ConnectionError:
-        raise
-    except OSError as error:
-        raise UserError(f"Cannot read {describe(error)}") from None
 
 
 def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
@@ -81,10 +77,8 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
     output = prepare_run(flow, "", output, settings, no_files).output
     variants = list_variants(source, settings)
     for variant in variants:
-        try:
+        with within(f"the variant {variant.name}"):
             check("train", None, variant.output(output, settings.all_seeds[0], "train"), variant.settings)
-        except UserError as error:
-            raise UserError(f"In the variant {variant.name}: {error}") from None
     check("evaluate", None, *start_evaluation(output, settings, variants))
     return Checked(source and storage.absolute(source), output)
 
@@ -110,8 +104,6 @@ def check_pipeline(flow: str, source: str | None, output: str, settings: Pipelin
     if given:
         check("evaluate", None, f"{output}/evaluate", scoring)
     for step in steps:
-        try:
+        with within(f"the step {step.name}"):
             check(step.flow, step.source, step.output, step.settings)
-        except UserError as error:
-            raise UserError(f"In the step {step.name}: {error}") from None
     return Checked(source and storage.absolute(source), output)

@@ -1,5 +1,8 @@
 """The failures that get one plain message instead of a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """Wrong usage, settings or input. Trying again unchanged cannot help."""
@@ -11,3 +14,23 @@ class RunError(Exception):
 
 def describe(error: Exception) -> str:
     return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+
+
+@contextmanager
+def within(part: str) -> Iterator[None]:
+    """Says which part of the settings a mistake is in."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In {part}: {error}") from None
+
+
+@contextmanager
+def reading_input() -> Iterator[None]:
+    """Before any work, a file that cannot be read is the user's to mend. A store that has gone away is not."""
+    try:
+        yield
+    except ConnectionError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot read {describe(error)}") from None

@@ -17,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 from jori.infra.errors import RunError, UserError
 from jori.infra.janitor import private_folder
 from jori.infra.ports import listen, url_of
+from jori.infra.user_folders import cache_folder, state_folder
 
 # Prefect reads its settings when it is imported.
 _ALWAYS = {
@@ -63,7 +64,7 @@ def served_prefect(host: str, port: int) -> Iterator[tuple[AbstractContextManage
     if _configure_client():
         yield _using(_named_server(wait=False)), None
         return
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "jori"
+    home = state_folder()
     home.mkdir(parents=True, exist_ok=True)
     home.chmod(0o700)
     (login := home / "password").touch(0o600)
@@ -173,8 +174,7 @@ def _outlast_restarts() -> None:
 
 
 def _template_path() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "jori" / f"prefect-{version('prefect')}.db"
+    return cache_folder() / f"prefect-{version('prefect')}.db"
 
 
 @contextmanager

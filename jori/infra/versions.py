@@ -36,6 +36,12 @@ def read_head(output: str) -> Head | None:
     return _read(f"{output}/manifest.json")
 
 
+def manifest_if_output(source: str) -> Manifest | None:
+    """None for a file, a glob or any other folder, though it may have a manifest.json of its own."""
+    has_manifest = not storage.stat(source) and storage.stat(f"{source}/manifest.json")
+    return current(source) if has_manifest and storage.list_files(f"{source}/versions", depth=2) else None
+
+
 def head_to_replace(output: str, flow: str) -> Head | None:
     """Refuses an output that is not this flow's to write."""
     if storage.stat(output):

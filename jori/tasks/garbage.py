@@ -27,6 +27,8 @@ _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
 _STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies")
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
+_UNDER_WAY = "Everything stays: a run is under way, or was killed less than a day ago."
+_STARTED = "Everything else stays: a run has started meanwhile."
 
 
 class Garbage(NamedTuple):
@@ -47,6 +49,8 @@ def find_garbage(output: str, replies: bool = False, delete: bool = False) -> Sw
             sweep = _deleted(_own_garbage(output, replies), delete_unopposed)
     else:
         sweep = _own_garbage(output, replies)
+    if sweep.spared in ([_UNDER_WAY], [_STARTED]):  # that run is also at work on the outputs inside
+        return sweep
     for part in (part for part in manifest.parts if part.is_inside and versions.read_head(f"{output}/{part.output}")):
         own = find_garbage(f"{output}/{part.output}", replies, delete)
         sweep.garbage.extend(Garbage(f"{item.what} in {part.output}", item.files) for item in own.garbage)
@@ -61,7 +65,7 @@ def _deleted(sweep: Sweep, delete: Callable[[Sequence[str]], bool]) -> Sweep:
         for batch in batches(files, lambda _: 1, _FILES_AT_ONCE):
             if not delete([file.path for file in batch]):
                 gone += [Garbage(f"part of {what}", files[:count])] * bool(count)
-                return Sweep(gone, ["Everything else stays: a run has started meanwhile."])
+                return Sweep(gone, [_STARTED])
             count += len(batch)
         gone.append(Garbage(what, files))
     return Sweep(gone, sweep.spared)
@@ -72,7 +76,7 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
     scratch = _list(f"{output}/cache/scratch", "[0-9a-f]{32}/.+")
     if any(file.modified > cutoff for file in scratch):
         # A run may go back to any old version, cache entry or image without touching it.
-        return Sweep([], ["Everything stays: a run is under way, or was killed less than a day ago."])
+        return Sweep([], [_UNDER_WAY])
 
     current = versions.current(output)  # only now, since a run may have just committed
     pinned = {_name_below(f"{output}/pins", file) for file in storage.list_files(f"{output}/pins")}

@@ -10,7 +10,7 @@ from PIL import Image
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.runner import InProcess
-from jori.tasks.export.write import export
+from jori.tasks.export.write import prepare_export, write_export
 from jori.tasks.pdf.chunks import even_chunks
 from tests.helpers import article, photo, read_table
 from tests.model_server import ModelServer, error, reply
@@ -86,7 +86,8 @@ def test_tables_hold_what_training_needs(tmp_path):
     assert usage["markdown"] == ("reader", 7, 700, 70) and usage["verify"] == ("verifier", 2, 200, 20)
 
     for table, rows in (("kept", 2), ("pages", 7)):
-        assert export(InProcess(), str(out), "llama-factory", str(tmp_path / table), table).rows == rows
+        export = prepare_export(str(out), "llama-factory", str(tmp_path / table), table)
+        assert write_export(InProcess(), export).rows == rows
 
 
 def test_the_writer_sees_everything_and_the_verifier_only_pixels(tmp_path):

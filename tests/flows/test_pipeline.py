@@ -9,9 +9,12 @@ import torch
 from jori.cli import exit_status
 from jori.infra import versions
 from jori.infra.errors import UserError
+from jori.infra.leases import lease, new_scratch
 from jori.infra.settings import overridden
 from jori.schemas.pipeline import PipelineSettings
-from tests.helpers import article, document, read_result, write_jsonl
+from jori.tasks.benchmark.reviews import Review, save_review
+from jori.tasks.garbage import find_garbage
+from tests.helpers import article, document, read_result, read_table, write_jsonl
 from tests.model_server import ModelServer
 from tests.pdf_runs import script, write_pdfs
 from tests.subflows import run_here
@@ -61,6 +64,10 @@ def test_only_what_changed_is_done_again(run, tmp_path, capsys):
     assert exit_status(["show", f"{tmp_path}/out"]) == 0 and "15 of 15 documents" in capsys.readouterr().out
     assert exit_status(["tune", f"{tmp_path}/out"]) == 2 and "lists the outputs" in capsys.readouterr().err
 
+    with lease(output := f"{tmp_path}/out", new_scratch(output)):  # gc keeps out of the outputs inside, too
+        (sentence,) = find_garbage(output, delete=True).spared
+    assert "a run is under way" in sentence
+
 
 def test_a_benchmarks_documents_are_never_trained_on(run, tmp_path):
     write_pdfs(tmp_path / "in/pdfs", a=2, b=2)
@@ -74,7 +81,14 @@ def test_a_benchmarks_documents_are_never_trained_on(run, tmp_path):
             "pdf": {"source": "pdfs", "settings": small},
             "test": {"flow": "benchmark", "source": "pdfs/a.pdf", "settings": small},
         }
-        manifest = run(models=models, curate=steps)
+        listed = {"benchmarks": [{"source": "test"}]}
+        manifest = run(models=models, curate=steps, evaluate=listed)
+        # One review makes a new version of the benchmark, and leaves its pages as they were.
+        item = read_table(tmp_path / "out/test", "items")[0]
+        save_review(f"{tmp_path}/out/test", item["review_key"], Review("A", False, "typo"))
+        reviewed = run(models=models, curate=steps, evaluate=listed)
+    assert reviewed.parts[0].version != manifest.parts[0].version
+    assert reviewed.parts[1:] == manifest.parts[1:] and run.trained == ["train"]
     assert [part.name for part in manifest.parts][:4] == ["test", "web", "pdf", "train"]
     result = read_result(tmp_path / "out/pdf")
     assert result.reasons["a.pdf"][0] == "exclude" and {row["document"] for row in result.kept} == {"b.pdf"}

@@ -20,7 +20,7 @@ from jori.schemas.manifest import Manifest, Stage, Table, Work
 from jori.schemas.tables import DOCUMENTS
 from jori.tasks.export import write
 from jori.tasks.export.formats import FORMATS
-from jori.tasks.export.write import check_export
+from jori.tasks.export.write import prepare_export
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl
 
 WITH_PROVENANCE = CONVERSATIONS.append(pa.field("source", pa.struct({"pages": pa.list_(pa.int32())})))
@@ -39,7 +39,7 @@ def datasets(tmp_path_factory, monkeypatch):
 
 
 def export(output, format, to, table="kept", runner=None):
-    return write.export(runner or InProcess(), str(output), format, str(to), table)
+    return write.write_export(runner or InProcess(), prepare_export(str(output), format, str(to), table))
 
 
 def version(output, schema, *files, settings=None, images=None):
@@ -167,7 +167,7 @@ def test_other_tables_are_plain_rows(curated, tmp_path, datasets, format, table,
     assert export(curated, format, tmp_path / "to", table) == (rows, 0, 1, [])
     assert datasets.load_dataset(str(tmp_path / "to"))["train"][-1]["id"] == "short"
     with pytest.raises(UserError, match="jsonl or huggingface"):
-        check_export(str(curated), "ms-swift", str(tmp_path / "to"), table)
+        prepare_export(str(curated), "ms-swift", str(tmp_path / "to"), table)
 
 
 @pytest.mark.parametrize("format", ["jsonl", "huggingface", "ms-swift"])
@@ -373,16 +373,16 @@ def test_mistakes_are_refused_up_front(small, tmp_path, output, format, to, tabl
     (tmp_path / "link").symlink_to(small)
     version(tmp_path / "empty", DOCUMENTS, [])
     with pytest.raises(UserError, match=message):
-        check_export(str(tmp_path / output), format, str(tmp_path / to), table)
+        prepare_export(str(tmp_path / output), format, str(tmp_path / to), table)
 
 
 def test_check_gives_the_tables_size_and_writes_nothing(small, tmp_path):
     file = next(small.rglob("*.parquet"))
-    assert check_export(str(small), "jsonl", f"{small}2", "kept") == file.stat().st_size
+    assert prepare_export(str(small), "jsonl", f"{small}2", "kept").size == file.stat().st_size
     assert not Path(f"{small}2").exists()
     file.write_bytes(b"not parquet")
     with pytest.raises(UserError, match="damaged"):
-        check_export(str(small), "jsonl", f"{small}2", "kept")
+        prepare_export(str(small), "jsonl", f"{small}2", "kept")
 
 
 def test_the_card(tmp_path):

@@ -27,7 +27,9 @@ def said(row):
 
 
 def export(output, format, *options):
-    write.export(InProcess(), str(output), format, str(output.parent / "to"), "kept", *options)
+    write.write_export(
+        InProcess(), write.prepare_export(str(output), format, str(output.parent / "to"), "kept", *options)
+    )
     return read_jsonl(output.parent / "to"), (output.parent / "to/README.md").read_text()
 
 

@@ -7,7 +7,7 @@ import pytest
 from jori.infra.errors import UserError
 from jori.infra.runner import InProcess
 from jori.schemas.interleaved import ColumnSettings
-from jori.tasks.export.write import export
+from jori.tasks.export.write import prepare_export, write_export
 from jori.tasks.interleaved.columns import check_mapping
 from jori.tasks.interleaved.documents import Document, Picture
 from jori.tasks.interleaved.layouts import read_document, read_id
@@ -159,7 +159,7 @@ def test_what_jori_wrote_reads_back_the_same(tmp_path, format):
         (source.parent / name).write_bytes(photo(seed=seed))
     first = curate(source, tmp_path / "out")
     if format:
-        export(InProcess(), str(tmp_path / "out"), format, str(again := tmp_path / "export"))
+        write_export(InProcess(), prepare_export(str(tmp_path / "out"), format, str(again := tmp_path / "export")))
     else:
         again = (tmp_path / "out" / first.manifest.tables["kept"].files[0]).parent
     second = curate(again, tmp_path / "second", *([] if format else [f"images.root={source.parent}"]))

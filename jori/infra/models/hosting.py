@@ -1,7 +1,6 @@
 """The models that a run starts itself. Each starts when it is first needed, and stays until the run ends."""
 
 import asyncio
-import importlib.util
 import os
 import threading
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from jori.infra import storage
-from jori.infra.errors import UserError
+from jori.infra.extras import check_torch
 from jori.infra.gates import together
 from jori.infra.models.vllm import check_vllm, vllm_servers
 from jori.infra.progress import console
@@ -18,15 +17,10 @@ from jori.infra.runner import Hosted, Runner
 from jori.schemas.models import EMBEDDED, VLLM, Role
 
 
-def check_torch(needing: str) -> None:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "llguidance"))):
-        raise UserError(f"{needing} needs torch and transformers. In jori's checkout, run: pip install '.[all]'")
-
-
 def check_installed(roles: Mapping[str, Role]) -> None:
     urls = [role.url for role in roles.values()]
     if EMBEDDED in urls:
-        check_torch("url=embedded")
+        check_torch("url=embedded", "llguidance")
     if VLLM in urls:
         check_vllm()
 
@@ -61,7 +55,7 @@ class Hosting(ExitStack):
         if os.path.isdir(name):  # noqa: PTH112  an actor has another working folder
             name = storage.absolute(name)
         if (model := (class_name, name, *arguments)) not in self._local:
-            check_torch(name)
+            check_torch(f"The model {name}", "llguidance")
             console.print(f"Loading {name}")
             self._local[model] = _Copies([runner.host(*model) for _ in range(copies)])
             self.callback(self._local[model].close)

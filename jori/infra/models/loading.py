@@ -21,6 +21,7 @@ from huggingface_hub.errors import (
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.infra.user_folders import cache_folder
 
 Options = dict[str, Any]  # for each from_pretrained
 Loaded = TypeVar("Loaded")
@@ -84,8 +85,7 @@ def _why_not(error: BaseException) -> str:
 
 def local_copy(source: str, stamp: str) -> str:
     """Of an s3:// folder, known by its files' stamp. Of a node's processes, one downloads it while the others wait."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "jori" / "models" / stamp
+    folder = cache_folder() / "models" / stamp
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

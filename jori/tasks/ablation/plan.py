@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jori.infra.errors import UserError
+from jori.infra.errors import UserError, within
 from jori.infra.hashing import fingerprint
 from jori.infra.settings import is_section, overridden
 from jori.schemas.ablation import AblationSettings
@@ -51,10 +51,8 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
     variants = []
     for parts in itertools.product(*[list(settings.variants.items())] * bool(settings.variants), *axes):
         name = ", ".join(name for name, _ in parts)
-        try:
+        with within(f"the variant {name}"):
             variants.append(Variant(name, overridden(TrainSettings, base, [layer for _, layer in parts])))
-        except UserError as error:
-            raise UserError(f"In the variant {name}: {error}") from None
     whole = TrainSettings.model_validate(base)
     same = next((one for one in variants if one.settings == whole and one.name), None)
     has_data = whole.mixture or (whole.stages and all(stage.mixture for stage in whole.stages))

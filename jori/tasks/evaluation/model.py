@@ -4,8 +4,8 @@ import uuid
 from typing import Any, NamedTuple
 
 from jori.infra import storage
+from jori.infra.extras import check_torch
 from jori.infra.hashing import fingerprint
-from jori.infra.models.hosting import check_torch
 from jori.infra.models.roles import choose_roles, identities, is_named
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.models import EMBEDDED, VLLM, Role

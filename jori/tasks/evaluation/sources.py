@@ -45,10 +45,8 @@ def _input(given: Benchmark, output: str, settings: EvaluateSettings) -> Input:
     source = storage.absolute(given.source)
     root = given.image_root and storage.absolute(given.image_root)
     given = given.model_copy(update={"source": source, "image_root": root})
-    # A benchmark's folder may have a manifest.json of its own.
-    is_output = not storage.stat(source) and storage.stat(f"{source}/manifest.json")
-    if is_output and storage.list_files(f"{source}/versions", depth=2):
-        return _output(given, versions.current(source), settings.pages.unreviewed)
+    if manifest := versions.manifest_if_output(source):
+        return _output(given, manifest, settings.pages.unreviewed)
     if given.layout and given.layout not in FILE_LAYOUTS:
         raise UserError(f"layout={given.layout} is for the OUTPUT of a jori flow, and {source} is none.")
     return Input(given, find_tables(source, output, settings))

@@ -19,6 +19,19 @@ from jori.tasks.gui.conventions import Convention
 SHARD_BYTES = 128 << 20
 
 
+class Export(NamedTuple):
+    output: str
+    format: str
+    to: str
+    table: Table
+    convention: Convention | None
+
+    @property
+    def size(self) -> int:
+        """The table's bytes, which leave out images."""
+        return sum(file.size for file in self.table.files)
+
+
 class Exported(NamedTuple):
     rows: int
     images: int  # an image counts each time that a row uses it
@@ -26,38 +39,23 @@ class Exported(NamedTuple):
     warnings: list[str]
 
 
-def check_export(
+def prepare_export(
     output: str,
     format: str,
     to: str,
     table: str = "kept",
     coordinates: str | None = None,
     max_pixels: int | None = None,
-) -> int:
-    """Raises for each mistake that shows without reading rows. Returns the table's bytes, which leave out images."""
-    found, _ = _checked(output, format, to, table, coordinates, max_pixels)
-    return sum(file.size for file in found.files)
+) -> Export:
+    """Raises for each mistake that shows without reading rows. Writes nothing."""
+    found = find_table(output, table)
+    check_format(format, found)
+    check_folder(output, found.manifest.source, to)
+    return Export(output, format, to, found, convention_for(found, format, coordinates, max_pixels))
 
 
-def _checked(
-    output: str, format: str, to: str, name: str, coordinates: str | None, max_pixels: int | None
-) -> tuple[Table, Convention | None]:
-    table = find_table(output, name)
-    check_format(format, table)
-    check_folder(output, table.manifest.source, to)
-    return table, convention_for(table, format, coordinates, max_pixels)
-
-
-def export(
-    runner: Runner,
-    output: str,
-    format: str,
-    to: str,
-    table: str = "kept",
-    coordinates: str | None = None,
-    max_pixels: int | None = None,
-) -> Exported:
-    found, convention = _checked(output, format, to, table, coordinates, max_pixels)
+def write_export(runner: Runner, export: Export) -> Exported:
+    output, format, to, found, convention = export
     shards = plan_shards(runner, output, found, to, SHARD_BYTES)
     rows_with_images = sum(piece.rows_with_images for shard in shards for piece in shard)
     layout = choose_layout(format, found, rows_with_images, convention)
@@ -71,7 +69,7 @@ def export(
     examples = {what: example for shard in reversed(written) for what, example in shard.examples.items()}
     warnings = [f"Left out {what}: {count:,}, such as {examples[what]}." for what, count in left_out.items()]
     if not rows:
-        raise UserError(" ".join([f"No row of the table {table} can be exported as {format}.", *warnings]))
+        raise UserError(" ".join([f"No row of the table {found.name} can be exported as {format}.", *warnings]))
     if is_within(to, found.manifest.source) and not is_within(to, output):
         warnings.append(f"{to} is inside the source, so the next run may read this export as input.")
 

@@ -36,6 +36,15 @@ def benchmark_pages(settings: ExcludeSettings) -> tuple[str, ...]:
     return tuple(f"{output}/{name}" for output, one in found.items() for name in one.tables["pages"].files)
 
 
+def page_digests(files: tuple[str, ...]) -> list[str]:
+    """A review gives a benchmark a new version with the same pages, which is no reason for new training data."""
+    digests: dict[str, str] = {}
+    for output, _, version in {path.rsplit("/", 2)[0].rpartition("/versions/") for path in files}:
+        if lineage := versions.read_lineage(output, version):
+            digests |= {f"{output}/{name}": digest for digest, name in lineage.files.items()}
+    return [digests.get(path, path) for path in files]
+
+
 @functools.lru_cache(1)
 def _held(files: tuple[str, ...]) -> _Held:
     """Signatures are made afresh from the Markdown, so a benchmark from any release will do."""

@@ -1,7 +1,6 @@
 """What a pipeline trains on and scores, once its steps have run."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from jori.infra.errors import UserError
 from jori.schemas.evaluate import Benchmark, EvaluateSettings
@@ -15,10 +14,8 @@ from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.data.plan import TABLES, plan_data
 from jori.tasks.training.models import resolve_model
 
-Sourced = TypeVar("Sourced", Ingredient, Benchmark)
 
-
-def _located(listed: Sequence[Sourced], outputs: Mapping[str, str]) -> list[Sourced]:
+def _located(listed: Sequence[Ingredient], outputs: Mapping[str, str]) -> list[Ingredient]:
     return [one.model_copy(update={"source": outputs.get(one.source, one.source)}) for one in listed]
 
 
@@ -67,18 +64,20 @@ def training(run: Run[PipelineSettings], curated: Sequence[Done]) -> TrainSettin
 def evaluation(run: Run[PipelineSettings], curated: Sequence[Done], trained: Done) -> EvaluateSettings | None:
     """Without `benchmarks`: the benchmark steps, and the loss on what training held out of the others."""
     given, outputs = run.settings.evaluate, {name: output for name, output, _ in curated}
-    named = [
-        one.model_copy(update={"name": one.name or one.source}) if one.source in outputs else one
-        for one in given.benchmarks
+    manifests = {name: manifest for name, _, manifest in curated}
+    listed = given.benchmarks or [
+        Benchmark(source=name, layout=None if manifest.flow == "benchmark" else "loss")
+        for name, output, manifest in curated
+        if manifest.flow == "benchmark" or _has_held_out_rows(output, trained)
     ]
-    benchmarks = _located(named, outputs)
-    for name, output, manifest in curated if not benchmarks else ():
-        if manifest.flow != "benchmark":
-            benchmarks += [Benchmark(source=output, name=name, layout="loss")] * _has_held_out_rows(output, trained)
-        elif manifest.tables["items" if given.pages.unreviewed else "kept"].rows:
-            benchmarks.append(Benchmark(source=output, name=name))
+    table, benchmarks = "items" if given.pages.unreviewed else "kept", []
+    for one in listed:
+        if not (made := manifests.get(one.source)):
+            benchmarks.append(one)
+        elif made.flow == "benchmark" and not made.tables[table].rows:  # as in any first run, which made its items
+            run.warnings.append(f"{one.source} has no reviewed item, so the model is not scored on it.")
         else:
-            run.warnings.append(f"{name} has no reviewed item, so the model is not scored on it.")
+            benchmarks.append(one.model_copy(update={"name": one.name or one.source, "source": outputs[one.source]}))
     if not benchmarks:
         run.warnings.append("The model was not scored. List evaluate.benchmarks, or raise train.held_out.share.")
         return None

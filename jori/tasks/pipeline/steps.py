@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from jori.infra import storage, versions
-from jori.infra.errors import UserError
+from jori.infra.errors import UserError, within
 from jori.infra.settings import is_section, overridden
 from jori.schemas.pipeline import Curation, PipelineSettings, Step
 
@@ -26,16 +26,29 @@ def plan_steps(source: str | None, output: str, settings: PipelineSettings, sche
         raise UserError("A pipeline needs a step, such as --set curate.interleaved.source=posts/.")
     steps = []
     for name, step in settings.curate.items():
-        try:
+        with within(f"the step {name}"):
             steps.append(_plan(name, step, source, output, settings, schemas))
-        except UserError as error:
-            raise UserError(f"In the step {name}: {error}") from None
     if len({step.output for step in steps}) < len(steps):
         raise UserError("Two steps have one output.")
     roles = {role for flow in get_args(Curation) for role in _roles(schemas(flow))}
     if unknown := sorted(settings.models.keys() - roles):
         raise UserError(f"No flow has the role models.{unknown[0]}. The roles are: {', '.join(sorted(roles))}.")
     return sorted(steps, key=lambda step: step.flow != "benchmark")
+
+
+def check_steps(settings: PipelineSettings, schemas: Schemas) -> None:
+    """What needs no source. To the pipeline's own schema a step's settings are any JSON, a pasted key included."""
+    for name, step in settings.curate.items():
+        with within(f"the step {name}"):
+            overridden(schemas(_flow_of(name, step)), {}, [step.settings])
+
+
+def _flow_of(name: str, step: Step) -> str:
+    if (flow := step.flow or name) not in get_args(Curation):
+        raise UserError(f"Set its flow to one of: {', '.join(get_args(Curation))}.")
+    if name in _TAKEN:
+        raise UserError("The pipeline has a folder of its own with that name. Choose another.")
+    return flow
 
 
 def _roles(schema: Any) -> list[str]:
@@ -48,10 +61,7 @@ def _roles(schema: Any) -> list[str]:
 def _plan(
     name: str, step: Step, root: str | None, output: str, settings: PipelineSettings, schemas: Schemas
 ) -> Planned:
-    if (flow := step.flow or name) not in get_args(Curation):
-        raise UserError(f"Set its flow to one of: {', '.join(get_args(Curation))}.")
-    if name in _TAKEN:
-        raise UserError("The pipeline has a folder of its own with that name. Choose another.")
+    flow = _flow_of(name, step)
     if not (source := step.source or root):
         raise UserError("It has no source, and there is no --source.")
     if root and step.source and not step.source.startswith("~"):
@@ -79,6 +89,5 @@ def sparing_benchmarks(step: Planned, steps: Sequence[Planned], settings: Pipeli
 
 
 def _is_a_benchmark(source: str) -> bool:
-    # Other people's benchmarks may have a manifest.json of their own.
-    head = not storage.stat(source) and storage.list_files(f"{source}/versions", depth=2) and versions.read_head(source)
-    return bool(head and head.manifest.flow == "benchmark")
+    manifest = versions.manifest_if_output(source)
+    return manifest is not None and manifest.flow == "benchmark"

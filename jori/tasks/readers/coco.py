@@ -11,7 +11,7 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.tasks.readers.encoding import other_encoding
 from jori.tasks.readers.json_members import NotJson, list_elements
-from jori.tasks.readers.records import BadRow, Chunk, Part, Record
+from jori.tasks.readers.records import BadRow, Chunk, Part, Record, one_chunk
 from jori.tasks.readers.streams import open_stream
 
 
@@ -51,8 +51,7 @@ def _path(image: dict[str, Any]) -> Any:
 
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
     """One chunk, since annotations come in any order."""
-    if 0 in itertools.islice(numbers, 1):
-        yield Chunk(0, 1, True, _records(part))
+    return one_chunk(numbers, _records(part))
 
 
 def _records(part: Part) -> Iterator[Record]:

@@ -1,10 +1,9 @@
 """A bundle of image files. A file is a record that only names it, so nothing is opened here."""
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from jori.tasks.readers.records import Chunk, Part, Record
+from jori.tasks.readers.records import Chunk, Part, Record, one_chunk
 
 _ENDING = re.compile(r"\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|avif)$", re.IGNORECASE)
 # The output of another run may lie inside the source.
@@ -16,5 +15,4 @@ def is_image_file(path: str) -> bool:
 
 
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
-    if 0 in itertools.islice(numbers, 1):
-        yield Chunk(0, 1, True, (Record(name, 1, {"id": name, "image": name}) for name in part.names))
+    return one_chunk(numbers, (Record(name, 1, {"id": name, "image": name}) for name in part.names))

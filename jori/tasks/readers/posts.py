@@ -1,6 +1,5 @@
 """Markdown and HTML posts. A file is a record, and a bundle of them is one chunk."""
 
-import itertools
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,8 @@ from typing import Any
 
 from jori.infra import storage
 from jori.tasks.readers.blocks import Image
-from jori.tasks.readers.records import BadRow, Chunk, Part, Record
+from jori.tasks.readers.bundles import read_files
+from jori.tasks.readers.records import BadRow, Chunk, Part, Record, one_chunk
 
 # Parsing takes many times a post's size in memory.
 MAX_POST_BYTES = 16 << 20
@@ -16,21 +16,17 @@ _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*:", re.IGNORECASE)
 
 
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
-    if 0 in itertools.islice(numbers, 1):
-        yield Chunk(0, 1, True, _records(part))
+    return one_chunk(numbers, _records(part))
 
 
 def _records(part: Part) -> Iterator[Record]:
-    for start in range(0, len(part.files), storage.REQUESTS_AT_ONCE):
-        batch = slice(start, start + storage.REQUESTS_AT_ONCE)
-        contents = storage.overlapped(part.files[0].path, _read, part.files[batch])
-        for name, content in zip(part.names[batch], contents, strict=True):
-            fields: dict[str, Any] | BadRow
-            try:
-                fields = _fields(name, content)
-            except BadRow as bad:
-                fields = BadRow(bad.reason, bad.detail, id=name)
-            yield Record(name, 1, fields)
+    for name, _, content in read_files(part, _read):
+        fields: dict[str, Any] | BadRow
+        try:
+            fields = _fields(name, content)
+        except BadRow as bad:
+            fields = BadRow(bad.reason, bad.detail, id=name)
+        yield Record(name, 1, fields)
 
 
 def _read(file: storage.File) -> bytes | None:

@@ -1,6 +1,7 @@
 """What every reader takes and gives."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jori.infra.storage import File
@@ -51,3 +52,9 @@ def too_large(what: str) -> BadRow:
 
 def cut_short() -> BadRow:
     return BadRow("file_cut_short", "The file ends in mid-stream; whatever followed this row is lost.")
+
+
+def one_chunk(numbers: Iterable[int], records: Iterator[Record]) -> Iterator[Chunk]:
+    """For a part that is not divided. `records` must be lazy, since its chunk may not be asked for."""
+    if 0 in itertools.islice(numbers, 1):
+        yield Chunk(0, 1, True, records)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from jori.infra import storage, versions
 from jori.infra.dotted import dotted
-from jori.infra.errors import UserError, describe
+from jori.infra.errors import UserError, reading_input
 from jori.infra.hashing import code_version, fingerprint
 from jori.infra.progress import console
 from jori.schemas.manifest import Manifest
@@ -32,7 +32,7 @@ class TrainingRun(NamedTuple):
 def prepare_training(source: str | None, output: str, settings: TrainSettings) -> TrainingRun:
     """Loads no weights and writes nothing."""
     output, source = storage.absolute(output), source and storage.absolute(source)
-    try:
+    with reading_input():
         head = versions.head_to_replace(output, "train")
         model = resolve_model(settings)
         if head and settings.model and not model.revision and storage.absolute(settings.model) == output:
@@ -42,10 +42,6 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
         plan = plan_data(source, output, settings)
         if not storage.is_remote(model.name):  # that would download its weights
             Encoder(model, settings)
-    except ConnectionError:
-        raise
-    except OSError as error:
-        raise UserError(f"Cannot read {describe(error)}") from None
     version = fingerprint("train", code_version(), _deciding(settings), model, plan)[: versions.ID_LENGTH]
     job = Job(output=output, version=version, source=source, settings=settings, model=model, plan=plan)
     finished, notes = versions.finished(output, version), list[str]()
