@@ -16,9 +16,9 @@ _OPENING = """<!-- Written by `make settings` from jori/schemas. Change it there
 
 # Settings
 
-Give these with `--set` or in a `--config` file, as [Commands](commands.md#settings) describes. `jori settings FLOW` prints
-them as such a file. Each flow also takes those of [every flow](#every-flow), and each that has `models.default` those of
-[flows that call models](#flows-that-call-models). `null` turns a threshold off."""
+Give these with `--set` or in a `--config` file, as [Commands](commands.md#settings) describes. `jori settings FLOW`
+prints them as such a file. Each flow also takes those of [every flow](#every-flow), and each that has model roles of
+its own those of [flows that call models](#flows-that-call-models). `null` turns a threshold off."""
 _SHARED = {"Every flow": FlowSettings, "A model role": Role, "Flows that call models": ModelFlowSettings}
 _KINDS = {"integer": "whole number", "string": "text", "boolean": "true, false", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
