@@ -12,6 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 EXTRA = "huggingface_hub llguidance pandas peft safetensors scipy tensorboard tokenizers torch transformers".split()
 TRAINING = ("train", "ablation", "pipeline")
+PARTS = ("check", "start", "find", "check_input", "warm_up", "make_version", "rules", "forecast", "prompts")
 ADVICE = "pip install 'jori[all]'"
 
 
@@ -87,9 +88,9 @@ def _the_rest_works():
     import jori.flows
     from jori.flows.catalog import FLOWS, load
 
-    for flow, parts in FLOWS.items():
+    for flow in FLOWS:
         assert _jori("settings", flow) == (0, "")
-        for field in parts._fields if flow not in TRAINING else ():
+        for field in PARTS if flow not in TRAINING else ():
             load(flow, field)
     # All that `jori serve` and its runs import.
     for package in (jori.flows, jori.cli):
