@@ -170,3 +170,18 @@ def test_a_run_waits_for_a_deletion_that_is_under_way(folder, old_version, monke
     with ThreadPoolExecutor(1) as pool:
         assert exit_status(["gc", folder, "--delete"]) == 0
     assert runs[0].result()[1:] == old_version[1:] and versions.finished(folder, old_version.manifest.version)
+
+
+def test_a_deletion_that_the_store_is_too_busy_for_is_tried_again(bucket, monkeypatch):
+    storage.write(path := f"{bucket}/old", b"")
+    client, failures = s3._new_client(), ["SlowDown", "AccessDenied"]
+    delete = client.delete_objects
+
+    def failing(**request):
+        return {"Errors": [{"Key": "old", "Code": failures.pop(), "Message": "No"}]} if failures else delete(**request)
+
+    monkeypatch.setattr(client, "delete_objects", failing)
+    with pytest.raises(PermissionError):
+        storage.delete([path])
+    storage.delete([path])
+    assert not failures and not storage.stat(path)

@@ -8,7 +8,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from operator import methodcaller
 from typing import Any, TypeVar
 
 import boto3
@@ -218,10 +217,16 @@ def link(source: str, target: str) -> None:
 def delete(paths: Sequence[str]) -> None:
     bucket, keys = _address(paths[0])["Bucket"], iter(_address(path)["Key"] for path in paths)
     while batch := [{"Key": key} for key in itertools.islice(keys, _DELETES_A_REQUEST)]:
-        send = methodcaller("delete_objects", Bucket=bucket, Delete={"Objects": batch, "Quiet": True})
-        reply = _request(paths[0], send)
-        for failure in reply.get("Errors", ()):
-            raise OSError(errno.EACCES, failure["Message"], f"s3://{bucket}/{failure['Key']}")
+        _request(paths[0], functools.partial(_delete_batch, bucket, batch))
+
+
+def _delete_batch(bucket: str, batch: list[dict[str, str]], client: Any) -> None:
+    """The answer is 200 even if the store is too busy for some keys."""
+    for failure in client.delete_objects(Bucket=bucket, Delete={"Objects": batch, "Quiet": True}).get("Errors", ()):
+        path = f"s3://{bucket}/{failure['Key']}"
+        if failure.get("Code") in ("InternalError", "ServiceUnavailable", "SlowDown"):
+            raise Hiccup(errno.ECONNABORTED, failure["Message"], path)
+        raise OSError(errno.EACCES, failure["Message"], path)
 
 
 def delete_folder(folder: str) -> None:
