@@ -84,6 +84,11 @@ def read_table(output, table, manifest=None):
     return pa.concat_tables(map(pq.read_table, files)).to_pylist()
 
 
+def column_by_file(output, manifest, column):
+    files = [pa.BufferReader(storage.read(f"{output}/{name}")) for name in manifest.tables["signals"].files]
+    return [pq.read_table(file, columns=[column])[column].to_pylist() for file in files]
+
+
 def curate(source, output, *assignments, runner=None):
     from jori.flows.interleaved import make_version
 

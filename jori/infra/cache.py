@@ -1,35 +1,65 @@
 """The step cache: finished tables under OUTPUT/cache, by key.
 
 An entry's name carries a short note, so one listing tells the driver all that it needs, and it opens none of them.
+Small entries share one file, a pack. Their keys and notes are in its schema, so the driver reads only its head.
 """
 
+import itertools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
+import orjson
 import pyarrow as pa
 from pydantic import BaseModel
 
 from jori.infra import storage
 from jori.infra.errors import RunError
+from jori.infra.hashing import fingerprint
 
 Record = TypeVar("Record", bound=BaseModel)
-ENTRY_NAME = r"[0-9a-f]{32}[0-9-]*_[0-9a-f-]+\.arrow"
+ENTRY_NAME = r"[0-9a-f]{32}[0-9-]*_(?:[0-9a-f-]+|pack)\.arrow"
+_HEAD_BYTES = 64 << 10  # holds the schema of a pack with several hundred entries
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class Entry(NamedTuple):
-    name: str  # relative to OUTPUT
+    name: str  # its file, relative to OUTPUT; in a pack, followed by #key:first row:rows
     note: str
+
+
+Contents = Sequence[tuple[str, str, int]]  # the key, note and row count of each entry in a pack
 
 
 def finished(output: str, step: str) -> dict[str, Entry]:
     """The newest entry of each key."""
-    entries = {}
     files = storage.list_files(f"{output}/cache/{step}", lambda name: bool(re.fullmatch(ENTRY_NAME, name)))
-    for file in sorted(files, key=lambda file: file.modified):
-        note = file.path.removesuffix(".arrow").rpartition("_")[2]
-        entries[key_of(file.path)] = Entry(file.path.removeprefix(f"{output}/"), note)
+    names = [file.path.removeprefix(f"{output}/") for file in sorted(files, key=lambda file: file.modified)]
+    packs = [name for name in names if name.endswith("_pack.arrow")]
+    contents = dict(zip(packs, storage.overlapped(output, lambda pack: _contents(output, pack), packs), strict=True))
+    entries = {}
+    for name in names:
+        if name in contents:
+            entries.update(_packed_entries(name, contents[name]))
+        else:
+            entries[key_of(name)] = Entry(name, name.removesuffix(".arrow").rpartition("_")[2])
     return entries
+
+
+def _contents(output: str, pack: str) -> Contents:
+    head = storage.read(f"{output}/{pack}", 0, _HEAD_BYTES)
+    try:
+        return orjson.loads(pa.ipc.open_stream(head).schema.metadata[b"contents"])
+    except (pa.ArrowInvalid, OSError):
+        raise _damaged(output, pack) from None
+
+
+def _packed_entries(pack: str, contents: Contents) -> dict[str, Entry]:
+    starts = itertools.accumulate((rows for _, _, rows in contents), initial=0)
+    return {
+        key: Entry(f"{pack}#{key}:{start}:{rows}", note)
+        for (key, note, rows), start in zip(contents, starts, strict=False)
+    }
 
 
 def entry_name(step: str, key: str, note: str) -> str:
@@ -45,11 +75,35 @@ def put(output: str, step: str, key: str, note: str, table: pa.Table) -> Entry:
     return Entry(name, note)
 
 
-def get(output: str, name: str) -> pa.Table:
-    content = storage.read(f"{output}/{name}")
+def put_all(output: str, step: str, contents: Contents, table: pa.Table) -> dict[str, Entry]:
+    """Up to a few hundred entries in one file, by key. `table` has the rows of one after another."""
+    if len(contents) < 2:
+        return {key: put(output, step, key, note, table) for key, note, _ in contents}
+    table = table.replace_schema_metadata({"contents": orjson.dumps(contents)})
+    return _packed_entries(put(output, step, fingerprint(contents), "pack", table).name, contents)
+
+
+def get(output: str, file: str) -> pa.Table:
+    content = storage.read(f"{output}/{file}")
     if not content.endswith(_END_OF_STREAM):
-        raise RunError(f"The cache entry {output}/{name} is damaged. Delete it, and run the flow again.")
-    return pa.ipc.open_stream(content).read_all()
+        raise _damaged(output, file)
+    return pa.ipc.open_stream(content).read_all().replace_schema_metadata()
+
+
+def get_each(output: str, names: Sequence[str]) -> list[pa.Table]:
+    """Reads a pack once, however many of its entries are named."""
+    files = list(dict.fromkeys(map(file_of, names)))
+    tables = dict(zip(files, storage.overlapped(output, lambda file: get(output, file), files), strict=True))
+
+    def rows_of(name: str) -> pa.Table:
+        file, _, place = name.partition("#")
+        return tables[file].slice(*map(int, place.split(":")[1:])) if place else tables[file]
+
+    return [rows_of(name) for name in names]
+
+
+def _damaged(output: str, file: str) -> RunError:
+    return RunError(f"The cache entry {output}/{file} is damaged. Delete it, and run the flow again.")
 
 
 def put_record(output: str, step: str, key: str, note: str, record: BaseModel) -> Entry:
@@ -60,5 +114,11 @@ def get_record(output: str, name: str, schema: type[Record]) -> Record:
     return schema.model_validate_json(get(output, name)["json"][0].as_py())
 
 
+def file_of(name: str) -> str:
+    return name.partition("#")[0]
+
+
 def key_of(name: str) -> str:
-    return name.rpartition("/")[2].partition("_")[0]
+    """Unlike its name, an entry's key does not depend on what it was packed with."""
+    file, _, place = name.partition("#")
+    return place.partition(":")[0] or file.rpartition("/")[2].partition("_")[0]

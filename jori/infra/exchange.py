@@ -3,7 +3,6 @@
 Each sender writes one file, ordered by receiver; each receiver reads its own byte range of every file.
 """
 
-import functools
 import itertools
 import uuid
 from collections.abc import Sequence
@@ -13,8 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from jori.infra import storage
-
-_BLOCK_BYTES = 256 << 10
 
 
 class Outbox(NamedTuple):
@@ -59,20 +56,10 @@ def stash(scratch: str, table: pa.Table) -> Inbox:
     return route([scatter(scratch, table, np.zeros(len(table), np.int8), 1)])[0]
 
 
-@functools.lru_cache(4)
-def _block(path: str, number: int) -> bytes:
-    return storage.read(path, number * _BLOCK_BYTES, _BLOCK_BYTES)
-
-
 def gather(inbox: Inbox) -> pa.Table:
     def fetch(sender: int) -> pa.RecordBatch:
         start, end = int(inbox.starts[sender]), int(inbox.ends[sender])
-        path, (block, within) = inbox.paths[sender], divmod(start, _BLOCK_BYTES)
-        # A task with many small shards takes one small range after another from a lone sender.
-        if len(inbox.paths) == 1 and storage.is_remote(path) and within + end - start <= _BLOCK_BYTES:
-            content = _block(path, block)[within : within + end - start]
-        else:
-            content = storage.read(path, start, end - start)
+        content = storage.read(inbox.paths[sender], start, end - start)
         return pa.ipc.read_record_batch(pa.py_buffer(content), inbox.schema)
 
     received = storage.overlapped(inbox.paths[0], fetch, np.flatnonzero(inbox.ends > inbox.starts).tolist())

@@ -19,6 +19,7 @@ class Shard:
     signals: str  # its cache entry
     cut_short: bool
     looks: str | None = None  # the cache entry of what is known about its images
+    joins_next: bool = False  # whether the next shard is in the same bundle of tiny files
 
 
 class Lineage(BaseModel):

@@ -19,7 +19,7 @@ from jori.infra.models.replies import LOG_NAME
 from jori.infra.runner import batches
 from jori.infra.storage import File
 from jori.tasks.images.remote import is_url, receipt_key
-from jori.tasks.images.survey import with_stored_looks
+from jori.tasks.images.survey import with_stored_entries
 
 SPARED_SECONDS = 24 * 3600
 _FILES_AT_ONCE = 1000  # a run that starts waits for as many
@@ -100,8 +100,8 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
     garbage, spared = garbage + checkpoints.garbage, spared + checkpoints.spared
 
     lineages = list(filter(None, (versions.read_lineage(output, version) for version in staying)))
-    shards = with_stored_looks(output, [shard for lineage in lineages for shard in lineage.shards])
-    used = {f"{output}/{name}" for shard in shards for name in (shard.signals, shard.looks)}
+    shards = with_stored_entries(output, [shard for lineage in lineages for shard in lineage.shards])
+    used = {f"{output}/{cache.file_of(name)}" for shard in shards for name in (shard.signals, shard.looks) if name}
     used |= {f"{output}/{name}" for lineage in lineages for name in lineage.entries}
     entry = f"{cache.ENTRY_NAME}|{_PARTIAL}"
     cached = [file for step in _STEPS for file in _list(f"{output}/cache/{step}", entry)]

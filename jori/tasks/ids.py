@@ -17,7 +17,7 @@ import xxhash
 from jori.infra.exchange import Inbox, Outbox, gather, route, scatter
 from jori.infra.runner import Runner
 from jori.schemas.lineage import Shard
-from jori.tasks.shards import first_keys, group_of, load_signals_again
+from jori.tasks.shards import first_keys, group_of, load_signals
 
 
 def make_ids_unique(
@@ -29,7 +29,7 @@ def make_ids_unique(
 
 
 def _send_ids(output: str, scratch: str, partitions: int, shards: Sequence[Shard]) -> Outbox:
-    table = load_signals_again(output, scratch, shards).select(["key", "id", "content_hash"])
+    table = load_signals(output, shards).select(["key", "id", "content_hash"])
     # An id meets those that a suffix could turn it into, as when a run's own output is read again.
     stems = pc.replace_substring_regex(table["id"], "(~[0-9a-f]{8})+$", "").cast(pa.binary()).to_pylist()
     receivers = np.fromiter(map(xxhash.xxh32_intdigest, stems), np.int64, len(stems)) % partitions

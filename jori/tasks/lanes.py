@@ -10,7 +10,7 @@ from jori.tasks.readers.streams import compression
 
 # Each lane of a compressed file inflates all of it, and beyond this many that is all they would do.
 _MOST_LANES = 32
-_FILE_BYTES = 64 << 10  # what opening a file costs, in bytes of reading
+FILE_BYTES = 64 << 10  # what opening a file costs, in bytes of reading
 ENDLESS = range(1 << 40)
 
 
@@ -31,6 +31,11 @@ def all_chunks(part: Part, chunk_bytes: int) -> range:
     return range(max(-(-part.size // chunk_bytes), 1)) if _can_jump(part) else ENDLESS
 
 
+def text_bytes(part: Part) -> int:
+    """Packed bytes stand for about four of text."""
+    return part.size if _can_jump(part) else 4 * part.size
+
+
 def _can_jump(part: Part) -> bool:
     return part.kind == "jsonl" and not compression(part.names[0])
 
@@ -48,7 +53,6 @@ def plan_lanes(wanted: Mapping[str, tuple[Part, Sequence[int]]], chunk_bytes: in
             lanes += [Lane(key, part, [n], min(part.size - n * chunk_bytes, chunk_bytes)) for n in numbers]
         else:
             count = max(1, min(round(workers * part.size / total), _MOST_LANES, len(numbers)))
-            # Packed bytes stand for about four of text.
-            lanes += [Lane(key, part, numbers[first::count], 4 * part.size / count) for first in range(count)]
-    lanes.sort(key=lambda lane: -max(lane.size, _FILE_BYTES))  # small files keep their order, and so their neighbours
-    return shares(lanes, lambda lane: lane.size + _FILE_BYTES * len(lane.part.files), chunk_bytes, workers)
+            lanes += [Lane(key, part, numbers[first::count], text_bytes(part) / count) for first in range(count)]
+    lanes.sort(key=lambda lane: -max(lane.size, FILE_BYTES))  # small files keep their order, and so their neighbours
+    return shares(lanes, lambda lane: lane.size + FILE_BYTES * len(lane.part.files), chunk_bytes, workers)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jori.infra import storage
+from jori.infra import cache, storage
 from jori.infra.exchange import Inbox, gather, route, scatter
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import batches
@@ -17,6 +17,7 @@ from jori.schemas.lineage import Shard
 from jori.schemas.manifest import Stage
 from jori.schemas.tables import VERDICT
 from jori.tasks.shards import values_at, with_columns
+from jori.tasks.tiny import bundles_of
 
 Reasons = Counter[tuple[str | None, str | None]]  # rows by stage and reason; both are None for the kept
 
@@ -31,7 +32,9 @@ class Judged(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    shard: Shard
+    """The verdicts that go into one file of each table."""
+
+    shards: list[Shard]  # one, or a bundle of tiny ones
     table: Inbox
     rows: dict[str, int]  # of each table in the version
     digests: dict[str, str]  # equal digests mean equal files
@@ -55,19 +58,21 @@ def count_reasons(table: pa.Table) -> Reasons:
 
 def settle(output: str, scratch: str, writing_settings: Any, judged: Judged) -> tuple[list[Ledger], Reasons]:
     table = final_table(judged)
-    counts = [shard.rows for shard in judged.shards]
+    bundles = list(bundles_of(judged.shards))
+    counts = [sum(shard.rows for shard in shards) for shards in bundles]
     inboxes = route([scatter(scratch, table, np.repeat(np.arange(len(counts)), counts), len(counts))])
     rows = zip(*table.select([*VERDICT.names, "images"]).to_pydict().values(), strict=True)
     stage = VERDICT.names.index("stage")
     ledgers = []
-    for shard, inbox in zip(judged.shards, inboxes, strict=True):
-        own = list(itertools.islice(rows, shard.rows))
+    for shards, count, inbox in zip(bundles, counts, inboxes, strict=True):
+        own = list(itertools.islice(rows, count))
         kept, rejected = [row for row in own if not row[stage]], [row[:-1] for row in own if row[stage]]
         contents = {"kept": (kept, writing_settings), "rejected": (rejected, writing_settings), "signals": (own, None)}
         sizes = {name: len(content[0]) for name, content in contents.items()}
-        digests = {name: fingerprint(name, shard.signals, content) for name, content in contents.items()}
+        measured = [cache.key_of(shard.signals) for shard in shards]
+        digests = {name: fingerprint(name, measured, content) for name, content in contents.items()}
         images = [image for row in kept for image in row[-1] if not image["reference"] and not image["problem"]]
-        ledgers.append(Ledger(shard, inbox, sizes, digests, _all_stored(output, images)))
+        ledgers.append(Ledger(shards, inbox, sizes, digests, _all_stored(output, images)))
     return ledgers, count_reasons(table)
 
 

@@ -13,12 +13,14 @@ import pyarrow.parquet as pq
 from jori.infra import storage, versions
 from jori.infra.exchange import gather
 from jori.infra.hashing import code_version, fingerprint
-from jori.infra.runner import batches
+from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Lineage, Shard
 from jori.schemas.manifest import Manifest, Stage, Table
+from jori.tasks import tiny
 from jori.tasks.lanes import Lane, plan_lanes
 from jori.tasks.ledger import Judged, Ledger, Reasons, funnel, settle
-from jori.tasks.readers.records import Record
+from jori.tasks.readers.formats import read_chunks
+from jori.tasks.readers.records import Part, Record
 from jori.tasks.report.page import write_report
 from jori.tasks.rules import Rule
 from jori.tasks.run import Run
@@ -28,7 +30,7 @@ TABLES = ("kept", "rejected", "signals")
 TEXT_ROW_GROUP = 1024  # one record can be fetched without reading its whole file
 _LINKS_A_TASK = 1000
 
-# Takes a shard's records, its ledger and the names of the wanted tables, out of kept and rejected.
+# Takes records, their ledger and the names of the wanted tables, out of kept and rejected.
 Build = Callable[[Iterator[Record], pa.Table, Collection[str]], dict[str, pa.Table]]
 
 
@@ -42,6 +44,11 @@ class Written(NamedTuple):
 class _Job(NamedTuple):
     ledger: Ledger
     paths: dict[str, str]  # of the tables to build
+
+    @property
+    def needs_source(self) -> bool:
+        """The signals table holds no text, so it alone is no reason to read the source."""
+        return self.paths.keys() != {"signals"}
 
 
 def version_id(run: Run, *other_inputs: Any) -> str:
@@ -67,43 +74,59 @@ def write_tables(
     reusable = reusable_files(run)
 
     tables, files, links = {}, {}, []
-    unbuilt: dict[Shard, dict[str, str]] = defaultdict(dict)
+    unbuilt: dict[int, _Job] = {}
     for table in TABLES:
         # Empty files trip some readers, so only a table without any rows has one, for its schema.
         filled = [ledger for ledger in ledgers if ledger.rows[table]] or ledgers[:1]
-        names = [f"versions/{version}/{table}/{ledger.shard.number:05}.parquet" for ledger in filled]
+        names = [f"versions/{version}/{table}/{ledger.shards[0].number:05}.parquet" for ledger in filled]
         tables[table] = Table(rows=sum(ledger.rows[table] for ledger in filled), files=names)
         for ledger, name in zip(filled, names, strict=True):
             files[digest := ledger.digests[table]] = name
             at_hand = name in done or digest in reusable
             if not at_hand or (table == "kept" and not ledger.images_stored):
-                unbuilt[ledger.shard][table] = f"{run.output}/{name}"
+                unbuilt.setdefault(ledger.shards[0].number, _Job(ledger, {})).paths[table] = f"{run.output}/{name}"
             elif name not in done:
                 links.append((f"{run.output}/{reusable[digest]}", f"{run.output}/{name}"))
 
     run.runner.map("link", storage.link_all, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
-    _build_all(run, measured, build, [_Job(ledgers[shard.number], paths) for shard, paths in unbuilt.items()])
-    return Written([ledger.shard for ledger in ledgers], tables, files, sum((r for _, r in settled), Counter()))
+    jobs = [unbuilt[number] for number in sorted(unbuilt)]
+    _build_shards(run, measured, build, [job for job in jobs if len(job.ledger.shards) == 1])
+    _build_bundles(run, measured, build, [job for job in jobs if len(job.ledger.shards) > 1])
+    shards = [shard for ledger in ledgers for shard in ledger.shards]
+    return Written(shards, tables, files, sum((reasons for _, reasons in settled), Counter()))
 
 
-def _build_all(run: Run, measured: Measured, build: Build, jobs: list[_Job]) -> None:
+def _build_shards(run: Run, measured: Measured, build: Build, jobs: list[_Job]) -> None:
     by_chunk: dict[str, dict[int, list[_Job]]] = defaultdict(lambda: defaultdict(list))
-    for job in sorted(jobs, key=lambda job: job.ledger.shard.number):
-        by_chunk[job.ledger.shard.part][job.ledger.shard.chunk].append(job)
+    for job in jobs:
+        (shard,) = job.ledger.shards
+        by_chunk[shard.part][shard.chunk].append(job)
     wanted = {key: (measured.parts[key], list(own)) for key, own in by_chunk.items()}
     tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
     work = [[(lane, {n: by_chunk[lane.key][n] for n in lane.numbers}) for lane in task] for task in tasks]
-    run.runner.map("write", partial(_build, build, run.chunk_bytes), work)
+    run.runner.map("write", partial(_build_from_lanes, build, run.chunk_bytes), work)
 
 
-def _build(build: Build, chunk_bytes: int, lanes: list[tuple[Lane, dict[int, list[_Job]]]]) -> None:
+def _build_from_lanes(build: Build, chunk_bytes: int, lanes: list[tuple[Lane, dict[int, list[_Job]]]]) -> None:
     for lane, jobs in lanes:
-        # The signals table holds no text, so it alone is no reason to read the source.
-        unread = {number for number, own in jobs.items() if all(job.paths.keys() == {"signals"} for job in own)}
+        unread = {number for number, own in jobs.items() if not any(job.needs_source for job in own)}
         for number in unread:
             _build_chunk(build, iter(()), jobs[number])
         for chunk in lane.chunks(chunk_bytes, skip=unread) if len(unread) < len(jobs) else ():
             _build_chunk(build, chunk.records, jobs[chunk.number])
+
+
+def _build_bundles(run: Run, measured: Measured, build: Build, jobs: list[_Job]) -> None:
+    work = [(job, [measured.parts[shard.part] for shard in job.ledger.shards]) for job in jobs]
+    tasks = shares(work, lambda one: sum(map(tiny.weight, one[1])), run.chunk_bytes, run.runner.workers)
+    run.runner.map("write", partial(_build_from_tiny_files, build, run.chunk_bytes), tasks)
+
+
+def _build_from_tiny_files(build: Build, chunk_bytes: int, bundles: list[tuple[_Job, list[Part]]]) -> None:
+    for job, parts in bundles:
+        loaded = tiny.preloaded(parts) if job.needs_source else []
+        chunks = (chunk for part in loaded for chunk in read_chunks(part, [0], chunk_bytes))
+        _build_chunk(build, (record for chunk in chunks for record in chunk.records), [job])
 
 
 def _build_chunk(build: Build, records: Iterator[Record], jobs: list[_Job]) -> None:
@@ -111,7 +134,7 @@ def _build_chunk(build: Build, records: Iterator[Record], jobs: list[_Job]) -> N
     for ledger, paths in jobs:
         signals = gather(ledger.table)
         if with_text := paths.keys() - {"signals"}:
-            skipped = ledger.shard.piece * ROWS_A_SHARD - passed
+            skipped = ledger.shards[0].piece * ROWS_A_SHARD - passed
             own = itertools.islice(records, skipped, skipped + len(signals))
             passed += skipped + len(signals)
             for name, table in build(own, signals, with_text).items():

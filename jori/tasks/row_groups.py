@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from jori.infra import cache
 from jori.infra.exchange import Inbox, gather
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import batches
@@ -16,7 +17,7 @@ from jori.tasks.ids import make_ids_unique
 from jori.tasks.run import Run
 from jori.tasks.shards import Measured, load_signals, partition_count, values_at, with_columns
 
-_SHARD_ROWS = 100  # what opening a shard costs, in rows
+_SHARD_ROWS, _PACKED_SHARD_ROWS = 100, 5  # what opening a shard costs, in rows
 
 
 class RowGroup(NamedTuple):
@@ -27,12 +28,12 @@ class RowGroup(NamedTuple):
 
     @property
     def name(self) -> str:
-        return fingerprint(self.shards[0].signals)
+        return fingerprint(cache.key_of(self.shards[0].signals))
 
 
 def group_rows(run: Run, measured: Measured, most_rows: int) -> list[RowGroup]:
     """The groups do not depend on the workers. `run.settings` has a `seed` and a `limit`."""
-    grouped = list(batches(measured.shards, lambda shard: shard.rows + _SHARD_ROWS, most_rows))
+    grouped = list(batches(measured.shards, _weight, most_rows))
     partitions = partition_count(measured.shards, run.runner.workers)
     renamed = make_ids_unique(run.runner, run.output, run.scratch, grouped, partitions)
     groups = [RowGroup(*pair, run.settings.seed) for pair in zip(grouped, renamed, strict=True)]
@@ -40,6 +41,10 @@ def group_rows(run: Run, measured: Measured, most_rows: int) -> list[RowGroup]:
         lowest = np.sort(np.concatenate(run.runner.map("sample", partial(_lowest, run.output, limit), groups)))
         groups = [group._replace(highest_draw=int(lowest[:limit][-1])) for group in groups]
     return groups
+
+
+def _weight(shard: Shard) -> int:
+    return shard.rows + (_PACKED_SHARD_ROWS if shard.joins_next else _SHARD_ROWS)
 
 
 def _lowest(output: str, count: int, group: RowGroup) -> np.ndarray:

@@ -1,9 +1,8 @@
 """Measures a source shard by shard, once, and loads what was measured."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jori.infra import cache, storage
+from jori.infra import cache
 from jori.infra.errors import UserError
 from jori.infra.hashing import code_version, fingerprint
-from jori.infra.runner import shares
+from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Shard
+from jori.tasks import tiny
 from jori.tasks.lanes import ENDLESS, Lane, all_chunks, plan_lanes
 from jori.tasks.readers.formats import read_chunks
-from jori.tasks.readers.records import Part, Record
+from jori.tasks.readers.records import Chunk, Part, Record
 from jori.tasks.run import Run
 
 ROWS_A_SHARD, ROWS_A_TASK = 100_000, 250_000
@@ -30,7 +30,7 @@ _SHARD_ROWS = 200  # what opening a shard costs, in rows
 
 class Recipe(NamedTuple):
     # Gives a row for each record, or several that differ in `id_suffix`, with at least: id (or null), source_file,
-    # source_row, problem and detail (why it could not be read), content_hash and images.
+    # source_row, problem and detail (why it could not be read), content_hash and images. It may be given several files.
     measure: Callable[[Iterator[Record]], pa.Table]
     # Takes the first records of a file, and raises if they show that it is wrong as a whole.
     check_opening: Callable[[Iterator[Record]], None]
@@ -108,16 +108,21 @@ def measure_source(run: Run, recipe: Recipe) -> Measured:
         files = [(file.path, file.stamp) for file in part.files]
         parts[fingerprint(code_version(), run.flow, run.chunk_bytes, settings, part.names, files)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
-    new = _measure_the_rest(run, recipe, parts, _whole_chunks(entries))
+    small = tiny.tiny_parts(parts)
+    new = _measure_the_rest(run, recipe, parts, small, _whole_chunks(entries))
 
     known = _whole_chunks(entries | new)
+    single = {key: pieces[0][1] for key in small for number, pieces in known[key].items() if number == 0}
+    bundled = {key for key, one in single.items() if one.ends_chunk and one.ends_file and one.span <= tiny.MOST_ROWS}
+    joining = tiny.joining_next(parts, bundled)
     shards: list[Shard] = []
     for key in parts:
         rows_before = 0
         for chunk, pieces in sorted(known[key].items()):
             for piece, (name, note) in enumerate(pieces):
+                place = len(shards), key, chunk, piece, rows_before
                 cut = bool(note.cut_short and note.ends_chunk)
-                shards.append(Shard(len(shards), key, chunk, piece, rows_before, note.rows, note.images, name, cut))
+                shards.append(Shard(*place, note.rows, note.images, name, cut, joins_next=key in joining))
             rows_before += note.span
     fresh = {shard.number for shard in shards if cache.key_of(shard.signals) in new}
     run.work.measured += sum(shards[number].rows for number in fresh)
@@ -131,7 +136,7 @@ def measure_source(run: Run, recipe: Recipe) -> Measured:
 
 
 def _measure_the_rest(
-    run: Run, recipe: Recipe, parts: dict[str, Part], known: dict[str, dict[int, Pieces]]
+    run: Run, recipe: Recipe, parts: dict[str, Part], small: set[str], known: dict[str, dict[int, Pieces]]
 ) -> dict[str, cache.Entry]:
     wanted = {}
     for key, part in parts.items():
@@ -144,30 +149,70 @@ def _measure_the_rest(
             wanted[key] = part, numbers
     tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
     done = [{lane.key: set(known[lane.key]) if len(lane.numbers) > 1 else set() for lane in task} for task in tasks]
-    results = run.runner.map("measure", partial(_measure, recipe, run.output, run.chunk_bytes), tasks, done)
+    own_small = [{lane.key for lane in task} & small for task in tasks]
+    results = run.runner.map("measure", partial(_measure, recipe, run.output, run.chunk_bytes), tasks, done, own_small)
     return {key: entry for entries in results for key, entry in entries.items()}
 
 
 def _measure(
-    recipe: Recipe, output: str, chunk_bytes: int, lanes: list[Lane], done: dict[str, set[int]]
+    recipe: Recipe, output: str, chunk_bytes: int, lanes: list[Lane], done: dict[str, set[int]], small: set[str]
 ) -> dict[str, cache.Entry]:
     entries = {}
-    for lane in lanes:
+    together = [lane for lane in lanes if lane.key in small and 0 in lane.numbers[:1] and not done[lane.key]]
+    for some in batches(together, lambda lane: tiny.weight(lane.part), tiny.MOST_BUNDLE_BYTES):
+        entries.update(_measure_together(recipe, output, chunk_bytes, {lane.key: lane.part for lane in some}))
+    for lane in [lane for lane in lanes if f"{lane.key}-0-0" not in entries]:
         for chunk in lane.chunks(chunk_bytes, skip=done[lane.key]):
             following: list[Record] = []
             for piece in itertools.count():
                 table = recipe.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_A_SHARD))
-                if chunk.number == piece == 0 and not table["problem"][:_OPENING_ROWS].null_count:
-                    recipe.check_opening(opening_records(lane.part))
+                if chunk.number == piece == 0:
+                    _check_if_unread(recipe, lane.part, table)
                 following = list(itertools.islice(chunk.records, 1))
-                images = pc.sum(pc.list_value_length(table["images"])).as_py() or 0
-                garbled = len(table["problem"].filter(pc.is_in(table["problem"], pa.array(_GARBLED))))
-                note = _Note(len(table), garbled, images, chunk.span, not following, chunk.last, chunk.cut_short)
                 key = f"{lane.key}-{chunk.number}-{piece}"
-                entries[key] = cache.put(output, "signals", key, "-".join(str(int(field)) for field in note), table)
+                entries[key] = cache.put(output, "signals", key, _note(_counts(table), chunk, not following), table)
                 if not following:
                     break
     return entries
+
+
+def _measure_together(recipe: Recipe, output: str, chunk_bytes: int, parts: dict[str, Part]) -> dict[str, cache.Entry]:
+    """Tiny files, in one pass and into one pack. Those that turn out to be long are left out."""
+    taken: list[tuple[str, Part, Chunk]] = []
+
+    def records() -> Iterator[Record]:
+        for key, part in zip(parts, tiny.preloaded(list(parts.values())), strict=True):
+            for chunk in read_chunks(part, [0], chunk_bytes):
+                if chunk.last and chunk.span <= tiny.MOST_ROWS:
+                    taken.append((key, part, chunk._replace(records=iter(()))))
+                    yield from chunk.records
+
+    table = recipe.measure(records())
+    counts, rows_by_file = _counts(table), Counter(table["source_file"].to_pylist())
+    contents, start = [], 0
+    for key, part, chunk in taken:
+        rows = rows_by_file[part.names[0]]
+        _check_if_unread(recipe, part, table.slice(start, rows))
+        contents.append((f"{key}-0-0", _note(counts[start : start + rows], chunk, True), rows))
+        start += rows
+    return cache.put_all(output, "signals", contents, table)
+
+
+def _check_if_unread(recipe: Recipe, part: Part, first_shard: pa.Table) -> None:
+    if not first_shard["problem"][:_OPENING_ROWS].null_count:
+        recipe.check_opening(opening_records(part))
+
+
+def _counts(table: pa.Table) -> np.ndarray:
+    """For each row, whether it is garbled, and its images."""
+    garbled = pc.is_in(table["problem"], pa.array(_GARBLED))
+    return np.column_stack([garbled.to_numpy(), pc.list_value_length(table["images"]).fill_null(0).to_numpy()])
+
+
+def _note(counts: np.ndarray, chunk: Chunk, ends_chunk: bool) -> str:
+    garbled, images = counts.sum(axis=0)
+    note = _Note(len(counts), garbled, images, chunk.span, ends_chunk, chunk.last, chunk.cut_short)
+    return "-".join(str(int(field)) for field in note)
 
 
 def _report_cut_files(run: Run, names: list[str]) -> None:
@@ -182,8 +227,13 @@ def _report_cut_files(run: Run, names: list[str]) -> None:
 
 
 def group_shards(shards: Sequence[Shard], workers: int) -> list[list[Shard]]:
-    """Consecutive shards whose signals fit one task."""
-    return shares(shards, lambda shard: shard.rows + shard.images + _SHARD_ROWS, ROWS_A_TASK, workers)
+    """Consecutive shards whose signals fit one task, in whole bundles."""
+
+    def weight(bundle: list[Shard]) -> int:
+        return sum(shard.rows + shard.images for shard in bundle) + _SHARD_ROWS
+
+    groups = shares(list(tiny.bundles_of(shards)), weight, ROWS_A_TASK, workers)
+    return [list(itertools.chain.from_iterable(group)) for group in groups]
 
 
 def partition_count(shards: Sequence[Shard], workers: int) -> int:
@@ -200,21 +250,9 @@ def group_of(keys: np.ndarray, first: np.ndarray) -> np.ndarray:
     return np.searchsorted(first, keys, side="right") - 1
 
 
-def load_signals_again(output: str, scratch: str, shards: Sequence[Shard]) -> pa.Table:
-    """For groups that several steps load. On S3, the first leaves many small shards to the others as one file."""
-    if not storage.is_remote(output) or sum(shard.rows for shard in shards) > _SHARD_ROWS * (len(shards) - 1):
-        return load_signals(output, shards)
-    key = fingerprint([(shard.number, shard.signals) for shard in shards])
-    with suppress(FileNotFoundError):
-        return cache.get(scratch, cache.entry_name("signals", key, "0"))
-    cache.put(scratch, "signals", key, "0", table := load_signals(output, shards))
-    return table
-
-
 def load_signals(output: str, shards: Sequence[Shard]) -> pa.Table:
     """The rows of these shards, with their rising `key`, their row in the file, and an id where they had none."""
-    tables = storage.overlapped(output, lambda shard: cache.get(output, shard.signals), shards)
-    table = pa.concat_tables(tables).combine_chunks()
+    table = pa.concat_tables(cache.get_each(output, [shard.signals for shard in shards])).combine_chunks()
     counts = [shard.rows for shard in shards]
     starts = itertools.accumulate(counts, initial=0)
     shifts = np.array([(shard.number << 32) - start for shard, start in zip(shards, starts, strict=False)])

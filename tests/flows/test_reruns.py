@@ -14,7 +14,7 @@ from jori.infra.runner import InProcess
 from jori.infra.storage import s3
 from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.run import prepare_run, working
-from tests.helpers import TEXT_ONLY, article, curate, document, read_result, write_jsonl
+from tests.helpers import TEXT_ONLY, article, column_by_file, curate, document, read_result, write_jsonl
 
 
 def shard_rows(shard):
@@ -216,11 +216,14 @@ def test_one_shard_added_to_a_thousand_on_s3_downloads_only_what_it_touches(real
     assert first.manifest.work.measured == len(first.kept) == 1001
 
     upload(0, document("new", article("new")), document("displacing", article(500)))
-    fetched = set()
+    fetched = []
     s3._new_client().meta.events.register(
-        "provide-client-params.s3.GetObject", lambda params, **_: fetched.add(params["Key"])
+        "provide-client-params.s3.GetObject", lambda params, **_: fetched.append(params["Key"])
     )
     second = curate(f"{real_bucket}/in", f"{real_bucket}/out", TEXT_ONLY)
-    assert {key for key in fetched if key.startswith("in/")} == {"in/0000.jsonl", "in/0500.jsonl"}
+    bundles = [set(names) for names in column_by_file(f"{real_bucket}/out", second.manifest, "source_file")]
+    touched = [names for names in bundles if names & {"0000.jsonl", "0500.jsonl"}]
+    assert {key[3:] for key in fetched if key.startswith("in/")} == set.union(*touched) and len(bundles) > 10
+    assert len([key for key in fetched if key.startswith("out/cache/signals")]) < 50
     assert second.manifest.work.measured == 2 and len(second.kept) == 1002
     assert [(row["id"], row["duplicate_of"]) for row in second.rejected] == [("old500", "displacing")]

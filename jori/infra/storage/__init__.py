@@ -66,6 +66,11 @@ def open_file(file: File) -> io.RawIOBase:
     return _store(file.path).open_file(file)
 
 
+def preloaded(file: File) -> File:
+    """A small file that can be opened and read without another request."""
+    return file._replace(content=open_file(file).read()) if is_remote(file.path) else file
+
+
 def write(path: str, content: bytes | memoryview, durable: bool = True) -> None:
     """A file that is not `durable` may be damaged by a power cut."""
     _store(path).write(path, content, durable)

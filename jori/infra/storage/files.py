@@ -8,6 +8,7 @@ class File(NamedTuple):
     size: int
     stamp: str  # changes with the content: an ETag, or the size and time of a local file
     modified: float
+    content: bytes | None = None  # if it was preloaded
 
 
 def changed_while_read(file: File) -> RunError:

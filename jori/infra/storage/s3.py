@@ -154,12 +154,17 @@ class _Ranges(io.RawIOBase):
         size = left if size < 0 else min(size, left)
         if size <= 0:
             return b""
-        try:
-            content = read(self.file.path, self.position, size, IfMatch=self.file.stamp)
-        except _StampMismatch:
-            raise changed_while_read(self.file) from None
+        content = self._fetch(self.position, size)
         self.position += len(content)
         return content
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        if self.file.content is not None:
+            return self.file.content[start : start + size]
+        try:
+            return read(self.file.path, start, size, IfMatch=self.file.stamp)
+        except _StampMismatch:
+            raise changed_while_read(self.file) from None
 
     def readinto(self, buffer: Any) -> int:
         content = self.read(len(buffer))

@@ -113,8 +113,8 @@ def _measure(readings: dict[str, Reading], records: Iterator[Record]) -> pa.Tabl
     def rows() -> Iterator[tuple]:
         reading = None
         for record in records:
-            # The records are those of one part, from its first file on.
-            reading = reading or readings[record.file]
+            # A part's reading goes by the name of its first file.
+            reading = readings.get(record.file, reading) if reading else readings[record.file]
             yield from sample_rows(reading, record)
 
     tables = [

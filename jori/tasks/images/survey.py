@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from jori.infra import cache, storage
 from jori.infra.hashing import fingerprint
-from jori.infra.runner import shares
+from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Shard
 from jori.schemas.steps import ImageSettings
 from jori.schemas.tables import IMAGE
@@ -25,6 +25,7 @@ from jori.tasks.shards import Measured, with_columns
 LOOKS = pa.schema([("row", pa.int64()), *IMAGE, ("stamp", pa.string())])
 MENTION = pa.struct({"reference": pa.string(), "url": pa.string(), "embedded": pa.struct(list(LOOKS)[2:])})
 _IMAGES_A_TASK = 20_000
+_ROWS_A_PACK, _SHARD_ROWS = 2000, 6  # small shards are surveyed together, at most 250 of them
 
 
 class Survey(NamedTuple):
@@ -38,7 +39,6 @@ class Survey(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    entry: str | None
     digest: str
     rows_measured: int
     found: int
@@ -65,15 +65,17 @@ def survey_images(
     root = storage.absolute(settings.root) if settings.root else run.source.root
     entries = cache.finished(run.output, "images")
     shards = [shard for shard in measured.shards if shard.images and (only is None or shard.number in only)]
-    keys = {shard: fingerprint(shard.signals, root) for shard in shards}
+    keys = {shard: fingerprint(cache.key_of(shard.signals), root) for shard in shards}
     jobs = [_Job(shard, key, entries.get(key), only[shard.number] if only else None) for shard, key in keys.items()]
     tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_A_TASK, run.runner.workers)
     results = run.runner.map("images", partial(_survey, run.output, root, rules, settings), tasks)
-    seen = dict(zip(keys, (one for result in results for one in result), strict=True))
+    seen = dict(zip(keys, (one for own, _ in results for one in own), strict=True))
+    entries |= {key: entry for _, new in results for key, entry in new.items()}
+    looks = {shard: entries[key].name for shard, key in keys.items() if key in entries}
 
     run.work.measured += sum(one.rows_measured for shard, one in seen.items() if shard.number not in measured.fresh)
     return Survey(
-        [dataclasses.replace(shard, looks=seen[shard].entry) if shard in seen else shard for shard in measured.shards],
+        [dataclasses.replace(shard, looks=looks[shard]) if shard in looks else shard for shard in measured.shards],
         root,
         fingerprint([one.digest for one in seen.values()]),
         sum(one.found for one in seen.values()),
@@ -83,34 +85,49 @@ def survey_images(
     )
 
 
-def _survey(output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]) -> list[_Seen]:
-    def survey_shard(job: _Job) -> _Seen:
-        return _survey_shard(output, root, rules, settings, *job)
+def _survey(
+    output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]
+) -> tuple[list[_Seen], dict[str, cache.Entry]]:
+    """Also gives the cache entries that it made."""
+    seen, entries = [], {}
+    for some in batches(jobs, lambda job: job.shard.rows + job.shard.images + _SHARD_ROWS, _ROWS_A_PACK):
+        own, changed = zip(*_survey_together(output, root, rules, settings, some), strict=True)
+        seen += own
+        contents = [(job.key, fingerprint(new), len(new)) for job, new in zip(some, changed, strict=True) if new]
+        if images := [image for new in changed for image in new]:
+            table = pa.table(list(map(list, zip(*images, strict=True))), schema=LOOKS)
+            entries.update(cache.put_all(output, "images", contents, table))
+    return seen, entries
+
+
+def _survey_together(
+    output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]
+) -> list[tuple[_Seen, list[tuple]]]:
+    signals = cache.get_each(output, [job.shard.signals for job in jobs])
+    passed = passing(pa.concat_tables(signals).combine_chunks(), rules)
+    passes = np.split(passed, np.cumsum([job.shard.rows for job in jobs])[:-1])
+    stored = {job.key: job.entry.name for job in jobs if job.entry}
+    earlier = dict(zip(stored, cache.get_each(output, list(stored.values())), strict=True))
+
+    def survey_shard(place: int) -> tuple[_Seen, list[tuple]]:
+        job, rows = jobs[place], np.flatnonzero(passes[place])
+        rows = rows if job.only is None else np.intersect1d(rows, job.only)
+        before = list(zip(*earlier[job.key].to_pydict().values(), strict=True)) if job.entry else []
+        return _survey_shard(output, root, settings, signals[place], rows, before)
 
     # Small shards wait on the store more than they work. With downloads, side by side would lift the limit a host.
     if settings.download or max(job.shard.images for job in jobs) > 20:
-        return [survey_shard(job) for job in jobs]
-    return storage.overlapped(output, survey_shard, jobs)
+        return [survey_shard(place) for place in range(len(jobs))]
+    return storage.overlapped(root, survey_shard, range(len(jobs)))
 
 
 def _survey_shard(
-    output: str,
-    root: str,
-    rules: Sequence[Rule],
-    settings: ImageSettings,
-    shard: Shard,
-    key: str,
-    entry: cache.Entry | None,
-    only: np.ndarray | None,
-) -> _Seen:
-    signals = cache.get(output, shard.signals)
-    rows = np.flatnonzero(passing(signals, rules))
-    rows = rows if only is None else np.intersect1d(rows, only)
+    output: str, root: str, settings: ImageSettings, signals: pa.Table, rows: np.ndarray, before: list[tuple]
+) -> tuple[_Seen, list[tuple]]:
+    """Also gives the rows of its cache entry, if they are not those of `before`."""
     lists = signals["images"].take(rows).combine_chunks()
     rows = rows[lists.value_parent_indices().to_numpy()].tolist()
     images = lists.flatten().to_pylist()
-    earlier = cache.get(output, entry.name) if entry else LOOKS.empty_table()
-    before = list(zip(*earlier.to_pydict().values(), strict=True))
 
     known = {image[1]: Look(*image[2:]) for image in before}
     needed = [
@@ -121,13 +138,9 @@ def _survey_shard(
     # What an earlier, looser run saw stays, so that loosening again opens nothing.
     needed_rows = set(rows)
     every = sorted([*needed, *(image for image in before if image[0] not in needed_rows)], key=lambda image: image[0])
-    if every != before:
-        table = pa.table(list(map(list, zip(*every, strict=True))), schema=LOOKS)
-        entry = cache.put(output, "images", key, fingerprint(every), table)
     opened = [image for image in needed if image[1] and image[-1] is not None and image[2:] != known.get(image[1])]
     unfound = [image for image in needed if image[-1] is None]
-    return _Seen(
-        entry.name if entry else None,
+    seen = _Seen(
         fingerprint([image[:-1] for image in needed]),
         len({image[0] for image in opened}),
         len(needed) - len(unfound),
@@ -135,6 +148,7 @@ def _survey_shard(
         Counter(str(image[-2]) for image in unfound),
         {image[-2]: image[1] for image in reversed(unfound)},
     )
+    return seen, every if every != before else []
 
 
 def _look_for(
@@ -161,27 +175,30 @@ def mention(source: str | bytes, url: str | None) -> dict[str, Any]:
     return {"reference": source, "url": url}
 
 
-def with_stored_looks(output: str, shards: Sequence[Shard]) -> list[Shard]:
-    """A version's shards. Where the cache was cleared since, a rerun has put what it saw under the same key."""
-    stored = {file.path for file in storage.list_files(f"{output}/cache/images")}
-    newest = cache.finished(output, "images")
+def with_stored_entries(output: str, shards: Sequence[Shard]) -> list[Shard]:
+    """A version's shards. Where the cache was cleared since, a rerun has put its entries under the same keys."""
 
-    def stand_in(shard: Shard) -> Shard:
-        entry = newest.get(cache.key_of(shard.looks or ""))
-        return dataclasses.replace(shard, looks=entry.name) if entry else shard
+    def stand_ins(step: str, names: list[str]) -> dict[str | None, str]:
+        stored = {file.path for file in storage.list_files(f"{output}/cache/{step}")}
+        gone = {name: cache.key_of(name) for name in names if f"{output}/{cache.file_of(name)}" not in stored}
+        newest = cache.finished(output, step) if gone else {}
+        return {name: newest[key].name for name, key in gone.items() if key in newest}
 
-    return [shard if f"{output}/{shard.looks}" in stored else stand_in(shard) for shard in shards]
+    moved = stand_ins("signals", [shard.signals for shard in shards])
+    moved |= stand_ins("images", [shard.looks for shard in shards if shard.looks])
+    return [
+        dataclasses.replace(one, signals=moved.get(one.signals, one.signals), looks=moved.get(one.looks, one.looks))
+        for one in shards
+    ]
 
 
 def load_looks(output: str, shards: Sequence[Shard]) -> pa.Table:
     """The images of these shards' rows, by the rows' rising `key`."""
-
-    def load(shard: Shard) -> pa.Table:
-        table = cache.get(output, shard.looks) if shard.looks else LOOKS.empty_table()
-        return with_columns(table, key=(table["row"].to_numpy() + (shard.number << 32)).astype(np.uint64))
-
-    surveyed = [shard for shard in shards if shard.looks] or shards[:1]
-    return pa.concat_tables(storage.overlapped(output, load, surveyed)).combine_chunks()
+    names = {shard.number: shard.looks for shard in shards if shard.looks}
+    tables = cache.get_each(output, list(names.values()))
+    table = pa.concat_tables(tables or [LOOKS.empty_table()]).combine_chunks()
+    numbers = np.repeat(np.array(list(names), np.int64), np.array([len(own) for own in tables], np.int64))
+    return with_columns(table, key=(table["row"].to_numpy() + (numbers << 32)).astype(np.uint64))
 
 
 def explain(cause: str, survey: Survey) -> str:

@@ -18,7 +18,7 @@ from jori.tasks.interleaved.images import with_images
 from jori.tasks.interleaved.rules import all_rules, text_rules
 from jori.tasks.ledger import Judged
 from jori.tasks.rules import passing, verdicts
-from jori.tasks.shards import first_keys, group_shards, load_signals_again, partition_count, values_at, with_columns
+from jori.tasks.shards import first_keys, group_shards, load_signals, partition_count, values_at, with_columns
 
 
 def judge(
@@ -47,7 +47,7 @@ def _apply_rules(
     shards: list[Shard],
     renamed: Inbox,
 ) -> tuple[Inbox, Entrants]:
-    table = load_signals_again(output, scratch, shards)
+    table = load_signals(output, shards)
     table = with_columns(table, id=pc.coalesce(values_at(table["key"].to_numpy(), gather(renamed), "id"), table["id"]))
     needed = passing(table, text_rules(settings))
     logos = [gather(inbox) for inbox in repeated]

@@ -9,7 +9,7 @@ from jori.infra.runner import InProcess
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.forecast import Forecast, refuse_changes, stored_lineage
-from jori.tasks.images.survey import with_stored_looks
+from jori.tasks.images.survey import with_stored_entries
 from jori.tasks.interleaved.judge import judge
 from jori.tasks.interleaved.measure import measuring
 from jori.tasks.interleaved.rules import STAGES
@@ -21,7 +21,7 @@ def forecast(output: str, manifest: Manifest, settings: InterleavedSettings) -> 
     reasons: Reasons = Counter()
     unopened = kept_unopened = 0
     with stored_lineage(output, manifest) as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
-        groups = judge(InProcess(), output, scratch, with_stored_looks(output, lineage.shards), settings)
+        groups = judge(InProcess(), output, scratch, with_stored_entries(output, lineage.shards), settings)
         for table in map(final_table, groups):
             reasons += count_reasons(table)
             stages = table["stage"].filter(table["usable_images"].is_null())

@@ -1,4 +1,4 @@
-"""Builds the kept and rejected rows of a shard from its source, masked."""
+"""Builds the kept and rejected rows from their source, masked."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
