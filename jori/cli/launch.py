@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from uuid import UUID
 
 from jori.flows.catalog import load
-from jori.flows.checks import check
+from jori.flows.checks import check_aloud
 from jori.infra.cluster import cluster
 from jori.infra.prefect_server import configured_prefect
 from jori.infra.progress import console
@@ -17,7 +17,7 @@ _WORTH_A_CLUSTER_BYTES = 4 << 20  # of Parquet; the images that it names are mos
 
 def launch(flow: str, source: str | None, output: str, settings: FlowSettings, run_id: UUID | None = None) -> Manifest:
     """`run_id` names a run that Prefect knows of already."""
-    source, output, needs_ray = check(flow, source, output, settings)
+    source, output, needs_ray, _ = check_aloud(flow, source, output, settings)
     try:
         with (
             configured_prefect(wait=run_id is not None) as prefect,

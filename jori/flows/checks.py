@@ -20,6 +20,7 @@ class Checked(NamedTuple):
     source: str | None
     output: str
     needs_ray: bool = True
+    files: int | None = None  # in the source
 
 
 def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
@@ -30,6 +31,14 @@ def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
         return checked
 
 
+def check_aloud(flow: str, source: str | None, output: str, settings: Any) -> Checked:
+    """For a run that is about to start."""
+    checked = check(flow, source, output, settings)
+    if checked.files is not None:
+        console.print(f"Reading {checked.files:,} file(s) from {checked.source}")
+    return checked
+
+
 def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
     from jori.tasks.run import prepare_run
 
@@ -37,8 +46,7 @@ def check_curation(flow: str, source: str | None, output: str, settings: FlowSet
         raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or s3://.")
     run = prepare_run(flow, source, output, settings, load(flow, "find"))
     load(flow, "check_input")(run)
-    console.print(f"Reading {len(run.source.stamps):,} file(s) from {run.source.given}")
-    return Checked(run.source.given, run.output)
+    return Checked(run.source.given, run.output, files=len(run.source.stamps))
 
 
 def check_evaluation(flow: str, source: str | None, output: str, settings: EvaluateSettings) -> Checked:

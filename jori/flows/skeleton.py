@@ -14,7 +14,7 @@ from prefect.flow_engine import run_flow_sync
 from prefect.states import Cancelled, Failed
 
 from jori.flows.catalog import load
-from jori.flows.checks import check
+from jori.flows.checks import check_aloud
 from jori.flows.serving.display import show_result, showing_work
 from jori.infra.cluster import cluster
 from jori.infra.errors import RunError, UserError, describe
@@ -100,8 +100,8 @@ def _is_cancelling(run_id: UUID) -> bool:
 
 
 def subflow(name: str, flow: str, source: str | None, output: str, settings: FlowSettings) -> Done:
-    console.print(f"{flow}: {name}")
-    source, output, _ = check(flow, source, output, settings)
+    console.print(f"Running {flow}" + f" for {name}" * (name != flow))
+    source, output, *_ = check_aloud(flow, source, output, settings)
     return name, output, run_flow(flow, source, output, settings, name)
 
 
