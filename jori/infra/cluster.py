@@ -186,6 +186,8 @@ def _configure(loopback: bool) -> None:
     """Ray reads these when it is imported, and its processes inherit them."""
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
     os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the first failure is reported, and the tasks beside it share it
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a process whose warnings nothing here reads
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # also how long a finished run goes unnoticed
     if loopback:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # local models share the cores, and idle threads spin

@@ -1,11 +1,12 @@
-"""Runs one function on every rank of a process group, with Ray Train. Import it once `cluster` is connected."""
+"""Runs one function on every rank of a process group. Import it once `cluster` is connected."""
 
 import logging
 import math
+import os
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ import torch
 from ray._private.state import state
 from ray.train.torch import TorchConfig
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
-from ray.train.v2._internal.callbacks import WorkingDirectorySetupCallback
+from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2.api.config import RunConfig, ScalingConfig
@@ -34,6 +35,7 @@ from jori.infra.runner import RETRIES
 from jori.infra.storage.outages import StoreDown
 
 Report = Callable[[Any], None]
+_DEATHS = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
 
 
 @dataclass
@@ -71,7 +73,8 @@ class _Trainer(TorchTrainer):
 
     def _create_default_callbacks(self) -> list[Any]:
         # The janitor knows processes by their folder. The cleaner would search this machine for a Ray API server.
-        unwanted = (WorkingDirectorySetupCallback, PlacementGroupCleanerCallback)
+        # The last starts a process to hand out data, which the ranks read themselves.
+        unwanted = (WorkingDirectorySetupCallback, PlacementGroupCleanerCallback, DatasetsCallback)
         return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
 
 
@@ -86,24 +89,19 @@ def cluster_gpus(least: int) -> int:
 def run_ranks(runner: RayRunner, function: Callable[[Report], None], ranks: int, report: Report) -> None:
     """What a rank reports comes to `report` here. After a rank's death all start again, so `function` must resume."""
     gpu = cluster_gpus(ranks) > 0
-    cpu = min(math.floor(100 * runner.workers / ranks) / 100, 1)
-    scaling = ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu})
-    backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
-    logging.getLogger("ray.train").setLevel(logging.ERROR)
-    with private_folder() as folder, _relayed(report) as queue:
+    with _relayed(report) as queue:
         for attempt in range(RETRIES + 1):
-            name = uuid.uuid4().hex
-            group = _Config(backend, f"file://{folder}/{name}.store" if is_private() else "")
             try:
-                _Trainer(
-                    partial(enter, *runner.entry(_rank, function, runner.workers, queue)),
-                    torch_config=group,
-                    scaling_config=scaling,
-                    run_config=RunConfig(name=name, storage_path=str(folder)),
-                ).fit()
-                return
+                if ranks == 1:  # Ray Train's own processes take ten seconds to start, and would have nothing to do
+                    task = ray.remote(num_gpus=int(gpu), max_calls=1, max_retries=0)(enter)
+                    return ray.get(task.remote(*runner.entry(_only_rank, function, runner.workers, queue)))
+                return _fit(runner, runner.entry(_rank, function, runner.workers, queue), ranks, gpu)
             except ray.train.WorkerGroupError as error:
-                _raise_unless_passing(error)
+                _raise_unless_passing(error, error.worker_failures.values())
+            except ray.exceptions.RayTaskError as error:
+                _raise_unless_passing(error, [error.cause])
+            except _DEATHS:
+                pass
             except (ray.train.ControllerError, ray.exceptions.RayError) as error:
                 raise RunError(f"Ray could not run the training: {' '.join(str(error).split())[:500]}") from None
             if attempt < RETRIES:
@@ -116,9 +114,20 @@ def run_ranks(runner: RayRunner, function: Callable[[Report], None], ranks: int,
     )
 
 
-def _raise_unless_passing(error: ray.train.WorkerGroupError) -> None:
+def _fit(runner: RayRunner, entry: tuple[str | None, bytes], ranks: int, gpu: bool) -> None:
+    cpu = min(math.floor(100 * runner.workers / ranks) / 100, 1)
+    logging.getLogger("ray.train").setLevel(logging.ERROR)
+    with private_folder() as folder:
+        _Trainer(
+            partial(enter, *entry),
+            torch_config=_Config("cpu:gloo,cuda:nccl" if gpu else "gloo", f"file://{folder}/store" * is_private()),
+            scaling_config=ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu}),
+            run_config=RunConfig(name=uuid.uuid4().hex, storage_path=str(folder)),
+        ).fit()
+
+
+def _raise_unless_passing(error: Exception, failures: Collection[BaseException]) -> None:
     """One rank's failure breaks the others' collectives, so the most telling one counts."""
-    failures = error.worker_failures.values()
     for failure in failures:
         if isinstance(failure, Refusal):
             raise UserError(str(failure)) from None
@@ -128,7 +137,7 @@ def _raise_unless_passing(error: ray.train.WorkerGroupError) -> None:
         raise error
 
 
-def _is_passing(failure: Exception) -> bool:
+def _is_passing(failure: BaseException) -> bool:
     if isinstance(failure, StoreDown):
         return False
     lost = WorkerHealthCheckFailedError | ConnectionError | TimeoutError | torch.distributed.DistError
@@ -136,10 +145,16 @@ def _is_passing(failure: Exception) -> bool:
     return isinstance(failure, lost) or (type(failure) is RuntimeError and " by peer" in str(failure))
 
 
+def _only_rank(function: Callable[[Report], None], cpus: int, queue: Queue) -> None:
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    _rank(function, cpus, queue)
+
+
 def _rank(function: Callable[[Report], None], cpus: int, queue: Queue) -> None:
     here = ray.get_runtime_context().get_node_id()
     cores = next(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["NodeID"] == here)
-    torch.set_num_threads(max(min(cores, cpus) // ray.train.get_context().get_local_world_size(), 1))
+    torch.set_num_threads(max(min(cores, cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
     function(queue.put)
 
 

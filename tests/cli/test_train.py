@@ -94,9 +94,13 @@ def test_a_checkpoint_resumes_on_another_mesh(chats, model, unbroken, tmp_path, 
         assert row == pytest.approx(expected, rel=1e-3)
 
 
-def test_ctrl_c_leaves_no_process(chats, model, tmp_path):
-    process, family = start(chats, tmp_path, *set_flags(f"model={model}", *SMALL, "steps=100000"), flow="train")
-    assert any(line.startswith("Step 1 of 100,000: loss") for line in process.stderr)
+def test_a_lone_process_is_started_again_and_ctrl_c_leaves_none(chats, model, tmp_path):
+    flags = set_flags(f"model={model}", *SMALL, "steps=100000", "checkpoints.every=2")
+    process, family = start(chats, tmp_path, *flags, flow="train")
+    assert any(line.startswith("Step 4 of 100,000: loss") for line in process.stderr)
+    next(member for member in family() if member.name().startswith("ray::enter")).kill()
+    assert any("Starting again from the last checkpoint" in line for line in process.stderr)
+    assert not next(line for line in process.stderr if line.startswith("Step")).startswith(("Step 0 ", "Step 1 "))
     os.killpg(process.pid, signal.SIGINT)
     stderr = process.communicate(timeout=60)[1]
     assert process.returncode == 130 and "Traceback" not in stderr

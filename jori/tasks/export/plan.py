@@ -12,6 +12,7 @@ from jori.tasks.export.samples import image_gone, image_paths
 from jori.tasks.export.table import Kind, Table, read_rows
 
 _PIECES_A_SHARD = 8
+_REMEMBERED_SIZES = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -46,6 +47,7 @@ def _weigh_files(output: str, kind: Kind, to: str, piece_bytes: float, files: li
 def _weigh_rows(output: str, kind: Kind, to: str, file: storage.File) -> Iterator[tuple[float, bool]]:
     would_be_replaced = functools.cache(lambda folder: is_within(folder, to))
 
+    @functools.lru_cache(_REMEMBERED_SIZES)
     def image_size(path: str) -> int:
         if would_be_replaced(path.rpartition("/")[0]):
             raise UserError(f"The table reads its image {path} from {to}. Export to another folder.")

@@ -65,9 +65,10 @@ def write_shard(
 def _samples(
     output: str, kind: Kind, layout: Layout, convention: Convention | None, piece: Piece, written: Written
 ) -> Iterator[Sample]:
-    for rows in read_rows(piece.file, piece.start, piece.end):
-        paths = [image_paths(output, kind, row) for row, _ in rows]
-        contents = read_images(path for own in paths for path in own)
+    piece_rows = list(read_rows(piece.file, piece.start, piece.end))
+    piece_paths = [[image_paths(output, kind, row) for row, _ in rows] for rows in piece_rows]
+    contents = read_images(path for paths in piece_paths for own in paths for path in own)
+    for rows, paths in zip(piece_rows, piece_paths, strict=True):
         clean_once = functools.cache(clean)  # neighbouring rows often ask about one image
         for (row, size), own in zip(rows, paths, strict=True):
             try:

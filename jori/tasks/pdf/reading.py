@@ -1,10 +1,11 @@
 """Every page to Markdown. Workers draw ahead, while this keeps the reader busy."""
 
 import asyncio
+import functools
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from jori.infra import cache
 from jori.infra.gates import Gate
@@ -99,7 +100,7 @@ class _Reading:
     async def read(self, folder: str, part: Part, said: dict[int, str]) -> Document:
         """A document is drawn whole first, so that no call is spent on one that is then refused."""
         document = Document(id=part.name, source_file=part.names[0])
-        draw = partial(self.client.compute, staging.draw, folder, self.settings, part)
+        draw = functools.partial(self.client.compute, staging.draw, folder, self.settings, part)
         async with self.drawing:
             batches = [await draw(1)]
             later = range(1 + staging.PAGES_A_TASK, batches[0].page_count + 1, staging.PAGES_A_TASK)
@@ -113,10 +114,13 @@ class _Reading:
 
         async def read_page(pair: tuple[Page, str]) -> Page:
             page, language = pair
+            pictures = functools.cache(lambda image: Picture.stored(staging.waiting_path(folder, image)))
             if page.image and page.markdown is None:
-                page, said[page.number] = await self.transcribe(document.bill, folder, page, self.language(language))
+                page, said[page.number] = await self.transcribe(
+                    document.bill, folder, pictures, page, self.language(language)
+                )
             if page.number == opening:
-                document.metadata = await self.describe(document.bill, folder, page)
+                document.metadata = await self.describe(document.bill, pictures(page.image), page)
                 said[page.number] += "\n\n".join(["", *dict(document.metadata or ()).values()])
             return page
 
@@ -126,13 +130,15 @@ class _Reading:
     def language(self, guessed: str) -> str:
         return guessed if self.settings.language == "auto" else self.settings.language
 
-    async def transcribe(self, bill: Bill, folder: str, drawn: Page, language: str) -> tuple[Page, str]:
+    async def transcribe(
+        self, bill: Bill, folder: str, pictures: Callable[[str | None], Picture], drawn: Page, language: str
+    ) -> tuple[Page, str]:
         """Also gives what the reader said."""
 
         async def ask(page: Page, may_turn: bool) -> str:
             sideways = fill(self.setup.prompts, "sideways", language) if may_turn else ""
             prompt = fill(self.setup.prompts, "markdown", language, sideways=sideways).strip()
-            request = Request("markdown", [_picture(folder, page), prompt], self.settings.markdown.max_tokens)
+            request = Request("markdown", [pictures(page.image), prompt], self.settings.markdown.max_tokens)
             return await self.client.ask(bill, "reader", request, _markdown)
 
         page, tried = drawn, {0}
@@ -153,16 +159,12 @@ class _Reading:
             return drawn.model_copy(update={"verdict": verdict}), bad.said
         return page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"}), text
 
-    async def describe(self, bill: Bill, folder: str, page: Page) -> Metadata | None:
+    async def describe(self, bill: Bill, picture: Picture, page: Page) -> Metadata | None:
         prompt = fill(self.setup.prompts, "metadata", self.language(language_of(page.markdown or "")))
-        request = Request("metadata", [_picture(folder, page), prompt], _METADATA_TOKENS)
+        request = Request("metadata", [picture, prompt], _METADATA_TOKENS)
         with suppress(BadReply):  # questions can do without it
             return await self.client.ask_for(bill, "reader", request, Metadata)
         return None
-
-
-def _picture(folder: str, page: Page) -> Picture:
-    return Picture.stored(staging.waiting_path(folder, page.image))
 
 
 def _markdown(reply: str) -> str:

@@ -99,12 +99,16 @@ def finish(
         document.signature = signature(text)
 
     def keep(location: str) -> None:
-        if not storage.stat(f"{output}/{location}"):
+        if storage.is_remote(output) or not storage.stat(f"{output}/{location}"):  # asking S3 costs as much as copying
             storage.link(waiting_path(folder, location), f"{output}/{location}")
 
-    storage.overlapped(output, keep, {page.image for page in document.pages if page.image})
+    images = {page.image for page in document.pages if page.image}
+    storage.overlapped(output, keep, images)
     entry = cache.put_record(output, STEP, key, str(len(document.pages)), document)
-    storage.delete_folder(folder)
+    if verdict:
+        storage.delete_folder(folder)
+    else:  # with no listing; a page as it was before turning goes when the run ends
+        storage.delete([waiting_path(folder, image) for image in images])
     return entry
 
 
