@@ -3,14 +3,17 @@ BIN := .venv/bin
 PIN := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
 VLLM_VERSION := 0.36.0
 
-.PHONY: run test test-models lint pin settings vllm
+.PHONY: run test test-slow test-models lint pin settings vllm
 
 run: .venv/installed  ## Clean the example corpus into output/
 	$(BIN)/jori run interleaved --source examples/interleaved --output output/interleaved
 
 test: .venv/installed-dev
 	@$(MAKE) --no-print-directory test-models || echo "The tests of models that are not in the cache will skip."
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: test-models  ## The pdf and reasoning flows on real inputs and real small models
+	$(BIN)/pytest -m slow
 
 test-models: .venv/installed-dev  ## Download the small models that the tests run, 0.8 GB, since tests stay offline
 	$(BIN)/python -m tests.small_models

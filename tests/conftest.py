@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -9,6 +10,9 @@ import pytest
 
 from tests.seaweed import KEY, seaweedfs
 from tests.small_models import DETECTOR, EMBEDDER, LM, VLM, is_cached
+
+# Started in the background, this process ignores Ctrl-C, and so would the runs that the tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tests talk to loopback only, whatever the developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "RAY_"))]:

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from jori.cli import exit_status
 from jori.infra.runner import InProcess
 from tests.gui_runs import sample, write_samples
@@ -41,6 +43,7 @@ def test_a_killed_reasoning_run_repeats_no_answered_call(tmp_path):
         assert read_result(output)[1:] == run_reasoning(source, tmp_path / "plain", server, *own)[1:]
 
 
+@pytest.mark.slow
 def test_three_real_photos_go_through_on_real_small_models(
     shared, small_vlm, small_lm, small_detector, small_embedder, tmp_path
 ):

@@ -54,6 +54,7 @@ def test_a_wrong_model_is_named_before_anything_starts(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_two_real_pdfs_go_through_on_the_embedded_model(shared, small_vlm, tmp_path):
     (tmp_path / "in").mkdir()
     for name in ("en_scan_book.pdf", "ko_press_1page.pdf"):

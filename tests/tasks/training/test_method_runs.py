@@ -27,7 +27,7 @@ def source(tmp_path):
     """Every method can read it."""
     rows = [
         {"prompt": f"What is {number}?", "images": [picture(tmp_path / f"data/{number}.png", 20 + number, 20)]}
-        | {"completion": "red", "chosen": "red", "rejected": "page", "answer": "red"}
+        | {"completion": ("red", "page")[number % 2], "chosen": "red", "rejected": "page", "answer": "red"}
         for number in range(20)
     ]
     return write_jsonl(tmp_path / "data/rows.jsonl", rows)
@@ -64,7 +64,7 @@ def test_dpo_after_sft_has_its_reference_once_and_resumes_exactly(tmp_path, sour
 
 
 def test_grpo_raises_the_reward_and_resumes_exactly(tmp_path, source, monkeypatch):
-    assert train_here(source, tmp_path / "sft", model_folder(MODEL), "steps=9", "optimiser.final_factor=1") == 0
+    assert train_here(source, tmp_path / "sft", model_folder(MODEL), "steps=30", "optimiser.learning_rate=0.005") == 0
     own = [*GRPO, "steps=8", "grpo.max_tokens=5", "checkpoints.every=2", "lora.rank=4", "grpo.beta=0.001"]
     own.append("optimiser.learning_rate=0.004")
     assert train_here(source, tmp_path / "whole", tmp_path / "sft", *own) == 0
