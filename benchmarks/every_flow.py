@@ -31,6 +31,7 @@ from tests.tiny_models import tiny_model
 WORK = work_folder() / "every-flow"
 MODEL = WORK / "model"
 SIZES, STORES = (1, 10), ("disk", "S3")
+DEPLOYED = (("disk", 1), ("S3", 10))
 
 
 class Case(NamedTuple):
@@ -148,7 +149,9 @@ def print_tables(cases: list[Case], times: dict[tuple[str, str, str, str, int], 
         found = [times.get((case.flow, case.name, what, store, size)) for size in SIZES]
         return " → ".join(f"{one:,.{0 if what == 'MB' else 1}f}" for one in found if one is not None)
 
-    print("\n| flow | input | disk | S3 | deployed, disk | deployed, S3 | largest process, MB |\n" + "|---" * 7 + "|")
+    print(
+        "\n| flow | input | disk | S3 | deployed: small, disk | large, S3 | largest process, MB |\n" + "|---" * 7 + "|"
+    )
     for case in cases:
         ways = [cell(case, what, store) for what in ("run", "deployed") for store in STORES]
         counts = f"{case.count:,} → {10 * case.count:,} {case.name}"
@@ -181,7 +184,8 @@ def main(words: list[str]) -> None:
             note(case, store, size, on_the_command_line(case, parameters(case, size, store, servers)))
         with closing(Served(Path(folder), {})) as served:
             served.start()
-            for case, store, size in (run for run in runs if run[0].everywhere):
+            # Being deployed costs the same for any input, so the lightest and the heaviest run will do.
+            for case, store, size in (run for run in runs if run[0].everywhere and run[1:] in DEPLOYED):
                 note(
                     case,
                     store,

@@ -18,10 +18,11 @@ class _Patient(httpx.HTTPTransport):
 
     def handle_request(self, request):
         for _ in range(20):
-            if (response := super().handle_request(request)).status_code != 503:
-                break
-            response.read()
-        return response
+            with suppress(httpx.RemoteProtocolError, httpx.ReadError):  # it closes a connection that has been idle
+                if (response := super().handle_request(request)).status_code != 503:
+                    return response
+                response.read()
+        return super().handle_request(request)
 
 
 class Served:
