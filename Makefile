@@ -12,7 +12,7 @@ test: .venv/installed-dev
 	@$(MAKE) --no-print-directory test-models || echo "The tests of models that are not in the cache will skip."
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
-test-slow: test-models  ## The pdf and reasoning flows on real inputs and real small models
+test-slow: test-models  ## Whole flows on real small models
 	$(BIN)/pytest -m slow
 
 test-models: .venv/installed-dev  ## Download the small models that the tests run, 0.8 GB, since tests stay offline

@@ -15,6 +15,7 @@ from tests.processes import finish, set_flags, start, wait_until
 from tests.reasoning_runs import MODELS, purpose, run_reasoning, script, servers, write_photos
 
 
+@pytest.mark.slow
 def test_gui_runs_on_the_embedded_model_and_exports(small_vlm, tmp_path):
     rows = [sample("point"), sample("what", task="referring")]
     models = set_flags("models.default.url=embedded", "models.second.url=embedded", "models.attempts=1")

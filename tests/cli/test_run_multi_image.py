@@ -1,11 +1,14 @@
 """`jori run multi-image` as users start it, with real engines."""
 
+import pytest
+
 from jori.cli import exit_status
 from tests.helpers import read_result
 from tests.multi_image_runs import mixed_rows, write_source
 from tests.processes import finish, set_flags, start
 
 
+@pytest.mark.slow
 def test_twins_go_through_the_embedded_verifier_and_export(small_vlm, tmp_path, capsys):
     source, output = write_source(tmp_path / "in", mixed_rows(2)), tmp_path / "out"
     flags = set_flags("share=1", "models.verifier.url=embedded", "models.attempts=1", "verify.max_tokens=60")

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import transformers
 from PIL import Image
 
@@ -10,6 +11,7 @@ from tests.processes import finish, start
 from tests.recipe_outputs import curate_all
 
 
+@pytest.mark.slow
 def test_held_out_loss_falls_and_the_result_generates(shared, small_vlm, tmp_path):
     mixture = curate_all(shared / "data", tmp_path)
     settings = {"model": small_vlm, "mixture": mixture, "steps": 4, "max_length": 384, "packs_a_step": 2}
