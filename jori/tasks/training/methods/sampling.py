@@ -72,14 +72,11 @@ class LocalSampler:
         groups: list[list[Reply]] = []
         for batch in batches(asked, lambda _: count, self._settings.at_once):
             reads = [self._read(one.prompt) for one in batch]
-            rows = [
-                (read, np.random.default_rng([number, *one.seed]))
-                for one, read in zip(batch, reads, strict=True)
-                for number in range(count if read else 0)
-                if read
-            ]
-            replies = iter(self._continue(*zip(*rows, strict=True), temperature) if rows else ())  # type: ignore[call-arg, arg-type]
-            groups += [[next(replies) for _ in range(count if read else 0)] for read in reads]
+            readable = [(read, one.seed) for one, read in zip(batch, reads, strict=True) if read]
+            rows = [read for read, _ in readable for _ in range(count)]
+            dice = [np.random.default_rng([number, *seed]) for _, seed in readable for number in range(count)]
+            replies = iter(self._continue(rows, dice, temperature) if rows else ())
+            groups += [[next(replies) for _ in range(count)] if read else [] for read in reads]
         return groups
 
     def _read(self, prompt: Sample) -> _Read | None:
