@@ -132,9 +132,9 @@ def test_thumbnails_are_small_jpegs_with_the_right_colours(name):
 
 
 @pytest.mark.parametrize("name", PLAIN)
-def test_plain_files_are_left_as_they_are(name):
-    data = PLAIN[name][0]
-    assert clean_image(data) == (data, name.split("-")[0])
+def test_plain_files_are_left_as_they_are_but_for_their_metadata(name):
+    data = PLAIN["jpg-rgb" if name.endswith("exif") else name][0]
+    assert clean_image(PLAIN[name][0]) == (data, name.split("-")[0])
 
 
 @pytest.mark.parametrize("name", TRICKY)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from jori.tasks.images.formats import open_image, sniff_format
+from jori.tasks.images.metadata import strip_metadata
 from jori.tasks.images.orientation import image_orientation
 
 _TO_UPRIGHT = {
@@ -37,11 +38,15 @@ def thumbnail(data: bytes, side: int) -> bytes:
 
 
 def clean_image(data: bytes) -> tuple[bytes, str]:
-    """Bytes, and their extension, that a bare `Image.open(...).convert("RGB")` reads as `load_image` does."""
+    """Bytes, and their extension, that a bare `Image.open(...).convert("RGB")` reads as `load_image` does.
+
+    They carry no metadata. The pixels are encoded again only if such a reader would get them wrong.
+    """
     extension = sniff_format(data)
     image = _decode(data)
     if extension in ("jpg", "png", "webp") and _is_plain(image):
-        return data, extension
+        with suppress(ValueError):
+            return strip_metadata(data), extension
     # A JPEG has lost detail already, and would grow severalfold as a PNG.
     if extension == "jpg":
         return _encode(_upright_rgb(image), "JPEG", quality=95, subsampling=0), "jpg"
@@ -72,7 +77,6 @@ def _is_plain(image: Image.Image) -> bool:
     return (
         image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
         and not getattr(image, "is_animated", False)
-        and "mp" not in image.info  # a JPEG with further pictures appended
         and image_orientation(image) == 1
         and (not image.has_transparency_data or image.convert("RGBA").getchannel("A").getextrema() == (255, 255))
     )
