@@ -150,13 +150,11 @@ def export(
     from jori.cli.launch import runner_for
     from jori.cli.terminal import print_warnings
     from jori.infra import storage
-    from jori.tasks.export.write import prepare_export, write_export
+    from jori.tasks.export.write import export_table
 
     (output, manifest), to = _open(output), storage.absolute(to)
     _refuse_model(output, manifest, "data to export")
-    prepared = prepare_export(output, format, to, table, coordinates, max_pixels)
-    with runner_for(prepared.size) as runner:
-        exported = write_export(runner, prepared)
+    exported = export_table(runner_for, output, format, to, table, coordinates, max_pixels)
     print_warnings(exported.warnings)
     print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
 

@@ -9,18 +9,34 @@ from typing import Any
 import pyarrow as pa
 from ruamel.yaml import YAML
 
+from jori.schemas.manifest import Manifest
 from jori.tasks.export.folder import DATA, REWARD_MODULE
 from jori.tasks.export.formats import TRAINERS, Layout
+from jori.tasks.export.privacy import public_settings
 from jori.tasks.export.table import Table
 from jori.tasks.gui.conventions import CONVENTIONS, Convention
 
-_LOCATION = re.compile(r"^(/|~|\.\.?/)|://")
-_LOCATION_SETTING = re.compile(r"(^|_)(root|path|file|folder|dir|source|predictions)s?$")
 _MASKED = (
-    "Personal data in the text is masked with the tokens under `pii` in the settings. Masking goes by patterns and "
-    "can miss some. Names, ids, URLs and images, with their EXIF data, are not masked."
+    "Personal data in {what} is masked: identity, phone, card and account numbers, and e-mail, IP and street "
+    "addresses. Masking goes by patterns and can miss some. Names of people are not masked."
 )
-_NOT_MASKED = "The flow that made this data does not mask personal data."
+_NOT_MASKED = "Personal data is not masked."
+_ONLY_EXCERPTS = "Only the column `excerpt` is searched for personal data. In the other columns it is not masked."
+_REJECTED_DOCUMENTS = (
+    "A document was rejected whole if a number of one of these kinds was found in it: {kinds}. The search goes by "
+    "patterns and can miss some. Anything else stays, such as names, phone numbers and addresses."
+)
+_IMAGES = "Images carry no EXIF or other metadata. Their pixels are not masked."
+_TEST_SET = "This is a test set, from a benchmark made with jori. Do not train on it."
+_BENCHMARK_TABLES = {
+    "kept": "Two reviewers accepted each of these items, and none rejected it.",
+    "items": "These are all drafted items, also those that reviewers rejected or have not seen. The table `kept` has "
+    "the accepted ones.",
+}
+_AUDIT_TABLES = {
+    "rejected": "The records that jori rejected, each with its reason. They are not training data.",
+    "signals": "What jori measured and decided for each record, kept or rejected. This is not training data.",
+}
 _HOLDS = {
     "dpo": "Prompts, each with a chosen and a rejected reply, curated with jori. They are for DPO, after SFT.",
     "grpo": "Prompts without replies, each with its right letter, curated with jori. They are for GRPO, not for SFT.",
@@ -62,26 +78,54 @@ def dataset_card(
         **{f"Left out, {what}": f"{count:,}" for what, count in left_out.items()},
     }
     # No line of JSON starts with a backtick, so no setting can close the fence around it.
-    settings = json.dumps(_without_locations(manifest.settings), indent=2, ensure_ascii=False)
+    settings = json.dumps(public_settings(manifest.settings), indent=2, ensure_ascii=False)
     paths = " Paths of images are relative to it." if images and layout.container.images_beside else ""
     reward = _REWARD if f"{REWARD_MODULE}.py" in layout.extra_files else ""
     advice = _BEFORE_TRAINING.get((format, table.method), "")
     sections = [
-        f"---\n{_front_matter(layout, digest)}---",
-        f"# {_text(manifest.flow)}: {_text(table.name)}",
-        _HOLDS.get(table.method, f"{table.kind.capitalize()} curated with jori."),
+        f"---\n{_front_matter(layout, table.split, digest)}---",
+        f"# {_text(manifest.flow)}: {_text(table.name)}{' (trial)' if manifest.is_trial else ''}",
+        _contents(table),
         "\n".join(f"- {name}: {_text(value)}" for name, value in facts.items()),
         "## How to train" if format in TRAINERS else "## How to load",
         f"Run this in the dataset's folder.{paths}{reward} {advice}".rstrip(),
         f"```\n{layout.usage}\n```",
         "## Personal data",
-        _MASKED if "pii" in manifest.settings else _NOT_MASKED,
+        f"{_personal_data(table)} {_IMAGES}" if images else _personal_data(table),
         "## Funnel",
         "\n".join(funnel),
         "## Settings",
         f"```json\n{settings}\n```",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def trial_notice(manifest: Manifest) -> str:
+    limit = manifest.settings["limit"]
+    return f"This is a trial: the run was limited to {limit:,} record{'' if limit == 1 else 's'} of its source."
+
+
+def _contents(table: Table) -> str:
+    sentences = [trial_notice(table.manifest)] if table.manifest.is_trial else []
+    if table.split == "test":
+        sentences += [_TEST_SET, _BENCHMARK_TABLES.get(table.name) or _AUDIT_TABLES.get(table.name, "")]
+    elif table.kind == "rows":
+        sentences.append(_AUDIT_TABLES.get(table.name, "Facts about what jori curated. This is not training data."))
+    else:
+        sentences.append(_HOLDS.get(table.method, f"{table.kind.capitalize()} curated with jori."))
+    return " ".join(sentences).rstrip()
+
+
+def _personal_data(table: Table) -> str:
+    manifest = table.manifest
+    if manifest.flow == "interleaved":
+        if table.kind == "documents":
+            return _MASKED.format(what="the text and alt text") + " Ids and URLs are not masked."
+        return _ONLY_EXCERPTS if "excerpt" in table.schema.names else _NOT_MASKED
+    masking = _ONLY_EXCERPTS if "excerpt" in table.schema.names else _NOT_MASKED
+    if kinds := manifest.settings.get("pii", {}).get("reject"):
+        return f"{masking} {_REJECTED_DOCUMENTS.format(kinds=_text(', '.join(kinds)))}"
+    return masking
 
 
 def _described(convention: Convention) -> str:
@@ -98,17 +142,8 @@ def _text(value: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(value.split()))
 
 
-def _without_locations(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {_without_locations(key): _without_locations(inner, key) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_locations(inner, name) for inner in value]
-    is_location = isinstance(value, str) and (_LOCATION.search(value) or _LOCATION_SETTING.search(name))
-    return "(location left out)" if is_location else value
-
-
-def _front_matter(layout: Layout, digest: str) -> str:
-    files = [{"split": "train", "path": f"{DATA}/*.{layout.container.extension}"}]
+def _front_matter(layout: Layout, split: str, digest: str) -> str:
+    files = [{"split": split, "path": f"{DATA}/*.{layout.container.extension}"}]
     # `datasets` keys its cache on this and not on the files, so without the digest it would load an earlier export.
     config = {"config_name": "default", "description": f"digest {digest}", "data_files": files}
     matter: dict[str, Any] = {"tags": ["jori"], "configs": [config]}

@@ -1,25 +1,58 @@
-"""The folder exported to: which files in it are jori's, and the order in which they go and come."""
+"""The folder exported to: which files in it are jori's, and how a new export replaces the earlier one.
+
+The new export is first written in full to a hidden staging folder. The record then lists the staged files, which
+commits it: from there on, the swap can be finished by this export or, if it is killed, by the next.
+"""
 
 import os
+import posixpath
 import re
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
-import orjson
 import xxhash
+from pydantic import BaseModel, Field, ValidationError
 
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.runner import Runner, batches
+from jori.infra.storage.outages import StoreDown
+from jori.tasks.export.locks import Confirm, folder_lock
 
 DATA, CARD, INDEX = "data", "README.md", "dataset_info.json"
 REWARD_MODULE = "choice_reward"
 # Hidden names, which no loader takes for data.
-STAGING = ".jori-unfinished"
-_RECORD = ".jori-export"  # lists a file before it is written, so that the next export can clear a stopped one
+_STAGING, _RECORD = ".jori-unfinished", ".jori-export"
 # Images are too many to list, so they are known by their names, which are shorter than those under an OUTPUT.
 _IMAGE_NAME = re.compile(r"images/[0-9a-f]{2}/[0-9a-f]{30}\.(jpg|png|webp)")
-_LINKS_A_TASK = 32
+# What a killed process leaves of a file that it was writing.
+_PARTIAL_NAME = re.compile(rf"({DATA}/|images/[0-9a-f]{{2}}/)?_[0-9a-f]{{32}}\.partial")
+_IMAGE_FOLDERS = list(batches((f"images/{prefix:02x}" for prefix in range(256)), lambda _: 1, 16))
+
+# A record may have come with a downloaded folder, so it must not name a file outside.
+_Name = Annotated[str, Field(pattern=rf"^({DATA}/)?\w[\w.-]*$")]
+_StagedName = Annotated[str, Field(pattern=r"^[0-9a-f]{32}/\w[\w.-]*$")]
+
+
+class _Record(BaseModel):
+    files: list[_Name]  # those that jori wrote, apart from images
+    staged: dict[_Name, _StagedName] = {}  # the files of a complete export that has yet to take their place, in order
+
+
+class Staging(NamedTuple):
+    """Where a new export is written."""
+
+    to: str
+    name: str
+    image_root: str
+
+    @property
+    def folder(self) -> str:
+        return f"{self.to}/{_STAGING}/{self.name}"
 
 
 def image_name(content: bytes, extension: str) -> str:
@@ -36,19 +69,20 @@ def check_folder(output: str, source: str, to: str) -> None:
     for folder, role in ((output, "output"), (source, "source")):
         if is_within(folder, to):
             raise UserError(f"{to} is, or holds, the run's {role}. Export to another folder.")
-    if any(is_within(to, f"{output}/{own}") for own in ("versions", "images", "cache")):
+    if any(is_within(to, f"{output}/{managed}") for managed in ("versions", "images", "cache")):
         raise UserError(f"{to} is among the files that jori manages in {output}. Export to another folder.")
     if not storage.is_remote(to):
         nearest = next(folder for folder in (Path(to), *Path(to).parents) if os.path.lexists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot export to {to}: {nearest} is not a folder that you may write in.")
-    own = _recorded(to)
+    record = _read_record(to)
+    recorded = {*record.files, *record.staged} if record else set()
 
-    def is_own(name: str) -> bool:
+    def is_exported(name: str) -> bool:
         is_left_by_training = name.startswith(f"__pycache__/{REWARD_MODULE}.")
-        return own is not None and bool(name in own or _IMAGE_NAME.fullmatch(name) or is_left_by_training)
+        return record is not None and bool(name in recorded or _IMAGE_NAME.fullmatch(name) or is_left_by_training)
 
-    foreign = storage.list_files(to, lambda name: not is_own(name))
+    foreign = storage.list_files(to, lambda name: not (is_exported(name) or _PARTIAL_NAME.fullmatch(name)))
     if foreign:
         raise UserError(
             f"{to} holds files that no jori export wrote, such as {foreign[0].path}. "
@@ -56,43 +90,121 @@ def check_folder(output: str, source: str, to: str) -> None:
         )
 
 
-def _recorded(to: str) -> set[str] | None:
-    """The files of the export in this folder, but for its images; None if it holds no export."""
+def _read_record(to: str) -> _Record | None:
+    """None if the folder holds no export."""
     path = f"{to}/{_RECORD}"
-    if not storage.stat(path):
-        return None
     try:
-        return set(orjson.loads(storage.read(path))["files"])
-    except (orjson.JSONDecodeError, KeyError, TypeError):
+        return _Record.model_validate_json(storage.read(path)) if storage.stat(path) else None
+    except ValidationError:
         return None
 
 
-def _record(to: str, names: list[str]) -> None:
-    storage.write(f"{to}/{_RECORD}", orjson.dumps({"files": names}, option=orjson.OPT_APPEND_NEWLINE))
+def _write_record(to: str, record: _Record) -> None:
+    storage.write(f"{to}/{_RECORD}", record.model_dump_json(exclude_defaults=True).encode() + b"\n")
 
 
-def clear_folder(runner: Runner, to: str) -> None:
-    """Removes the previous export, starting with the files that make it look finished."""
-    if (own := _recorded(to)) is not None:
-        storage.delete([f"{to}/{name}" for name in (CARD, INDEX, f"{REWARD_MODULE}.py") if name in own])
-        storage.delete([file.path for file in storage.list_files(f"{to}/{DATA}", lambda name: f"{DATA}/{name}" in own)])
-        storage.delete_folder(f"{to}/{STAGING}")
-        folders = [f"images/{prefix:02x}" for prefix in range(256)]
-        tasks = list(batches(folders, lambda _: 1, 16))
-        runner.map("clear", _delete_images, [to] * len(tasks), tasks)
-    _record(to, [])
+@contextmanager
+def staging_in(runner: Runner, to: str) -> Iterator[tuple[Staging, Confirm]]:
+    """Locks the folder and tidies up after a killed export. What is not committed by the end is removed."""
+    with folder_lock(to) as confirm_lock:
+        _finish_swap(to)
+        storage.delete_folder(f"{to}/{_STAGING}")
+        storage.delete([file.path for file in storage.list_files(to, _is_partial, depth=1)])
+        record = _read_record(to)
+        staging = Staging(to, uuid.uuid4().hex, image_root=to)
+        if record and record.files:
+            staging = staging._replace(image_root=staging.folder)
+        else:
+            # With no export to spare, images go straight to their place, which saves a copy of each on S3.
+            if record:
+                _remove_unstaged_images(runner, staging)
+            _write_record(to, _Record(files=[]))
+        try:
+            yield staging, confirm_lock
+        except StoreDown:
+            raise
+        except BaseException:
+            with suppress(OSError):
+                if not ((record := _read_record(to)) and record.staged):
+                    _discard(staging)
+            raise
+        _discard(staging)
 
 
-def _delete_images(to: str, folders: list[str]) -> None:
-    for files in storage.overlapped(to, lambda folder: storage.list_files(f"{to}/{folder}"), folders):
-        storage.delete([file.path for file in files if _IMAGE_NAME.fullmatch(file.path.removeprefix(f"{to}/"))])
+def _is_partial(name: str) -> bool:
+    return bool(_PARTIAL_NAME.fullmatch(name))
 
 
-def finish_folder(runner: Runner, to: str, shards: Mapping[str, str], last_files: Mapping[str, bytes]) -> None:
-    """Gives the staged shards their names, then writes `last_files` in order."""
-    _record(to, [*shards.values(), *last_files])
-    links = [(f"{to}/{staged}", f"{to}/{name}") for staged, name in shards.items()]
-    runner.map("link", storage.link_all, list(batches(links, lambda _: 1, _LINKS_A_TASK)))
-    storage.delete_folder(f"{to}/{STAGING}")
+def _discard(staging: Staging) -> None:
+    storage.delete_folder(staging.folder)
+    if not storage.is_remote(staging.to):
+        with suppress(OSError):
+            Path(staging.folder).parent.rmdir()
+
+
+def commit_export(
+    runner: Runner, staging: Staging, confirm_lock: Confirm, shards: Mapping[str, str], last_files: Mapping[str, bytes]
+) -> None:
+    """Replaces the earlier export. `shards` maps each final name to the staged one; `last_files` appear in order."""
+    to, has_staged_images = staging.to, staging.image_root != staging.to
     for name, content in last_files.items():
-        storage.write(f"{to}/{name}", content)
+        storage.write(f"{staging.folder}/{name}", content)
+    if has_staged_images:
+        # They are named by content, so adding them changes nothing for the earlier export.
+        runner.map("link", partial(_add_images, staging), _IMAGE_FOLDERS)
+    staged = {name: f"{staging.name}/{shards.get(name, name)}" for name in (*shards, *last_files)}
+    earlier = _read_record(to)
+    confirm_lock()
+    try:
+        _write_record(to, _Record(files=earlier.files if earlier else [], staged=staged))
+        _finish_swap(to)
+    except KeyboardInterrupt:
+        _finish_swap(to)  # stopping here would leave neither export in place
+        raise
+    if has_staged_images:
+        confirm_lock()
+        _remove_unstaged_images(runner, staging)
+
+
+def _finish_swap(to: str) -> None:
+    """May be repeated. The files that make an export look finished go first and come last."""
+    record = _read_record(to)
+    if not (record and record.staged):
+        return
+    storage.delete([f"{to}/{name}" for name in (CARD, INDEX, f"{REWARD_MODULE}.py") if name in record.files])
+    leftovers = storage.list_files(f"{to}/{DATA}", _is_partial)
+    storage.delete([*(f"{to}/{name}" for name in record.files), *(file.path for file in leftovers)])
+    links = {name: (f"{to}/{_STAGING}/{staged}", f"{to}/{name}") for name, staged in record.staged.items()}
+    shards = [links.pop(name) for name in record.staged if name.startswith(f"{DATA}/")]
+    # Without its staged files, which a user may have deleted, all that is left to do is to clear the folder.
+    is_whole = all(storage.overlapped(to, storage.stat, (staged for staged, _ in (*shards, *links.values()))))
+    if is_whole:
+        storage.link_all(shards)
+        for link in links.values():
+            storage.link(*link)
+    else:
+        storage.delete([f"{to}/{name}" for name in reversed(record.staged)])
+    _write_record(to, _Record(files=list(record.staged) if is_whole else []))
+
+
+def _image_sizes(root: str, folders: Iterable[str]) -> dict[str, int]:
+    listings = storage.overlapped(root, lambda folder: storage.list_files(f"{root}/{folder}"), folders)
+    return {file.path.removeprefix(f"{root}/"): file.size for files in listings for file in files}
+
+
+def _add_images(staging: Staging, folders: list[str]) -> None:
+    staged = _image_sizes(staging.folder, folders)
+    present = _image_sizes(staging.to, set(map(posixpath.dirname, staged)))
+    missing = [name for name, size in staged.items() if present.get(name) != size]
+    if missing:
+        storage.link_all([(f"{staging.folder}/{name}", f"{staging.to}/{name}") for name in missing])
+
+
+def _remove_unstaged_images(runner: Runner, staging: Staging) -> None:
+    runner.map("clear", partial(_remove_unstaged, staging), _IMAGE_FOLDERS)
+
+
+def _remove_unstaged(staging: Staging, folders: list[str]) -> None:
+    present = _image_sizes(staging.to, folders)
+    unused = present.keys() - _image_sizes(staging.folder, set(map(posixpath.dirname, present)))
+    storage.delete([f"{staging.to}/{name}" for name in unused if _IMAGE_NAME.fullmatch(name) or _is_partial(name)])

@@ -27,7 +27,7 @@ TRAINERS = {
     "verl": ("sft", "grpo"),
 }
 
-_LOAD_DATASET = 'import os\n\nfrom datasets import load_dataset\n\nrows = load_dataset(os.getcwd(), split="train")'
+_LOAD_DATASET = 'import os\n\nfrom datasets import load_dataset\n\nrows = load_dataset(os.getcwd(), split="{}")'
 _LOAD_WEBDATASET = f"""from glob import glob
 
 import webdataset
@@ -58,6 +58,11 @@ class Layout(NamedTuple):
 def check_format(format: str, table: Table) -> None:
     if format not in (names := (*FORMATS, *_FOR_CONVERSATIONS_ONLY)):
         raise UserError(f"There is no format {format!r}. Choose one of: {', '.join(names)}.")
+    if table.split == "test" and format in TRAINERS:
+        raise UserError(
+            f"The table {table.name} belongs to a benchmark, and {format} is a format for training. A model that "
+            f"trains on a test set cannot be scored on it. Export it as {' or '.join(_FOR_ANY_TABLE)}."
+        )
     if table.kind == "rows" and format not in _FOR_ANY_TABLE:
         raise UserError(
             f"The table {table.name} holds neither documents nor conversations, which {format} needs. "
@@ -78,11 +83,12 @@ def check_format(format: str, table: Table) -> None:
 
 def choose_layout(format: str, table: Table, rows_with_images: int, convention: Convention | None) -> Layout:
     if format == "jsonl":
-        return Layout(JSONL, table.schema, _LOAD_DATASET)
+        return Layout(JSONL, table.schema, _LOAD_DATASET.format(table.split))
     if format == "webdataset":
         return Layout(TAR, table.schema, _LOAD_WEBDATASET)
     if format == "huggingface":
-        return Layout(PARQUET if table.kind == "rows" else PARQUET_WITH_IMAGES, table.schema, _LOAD_DATASET)
+        container = PARQUET if table.kind == "rows" else PARQUET_WITH_IMAGES
+        return Layout(container, table.schema, _LOAD_DATASET.format(table.split))
     kind, method = table.kind, table.method
     reward = reward_file() if method == "grpo" else {}
     if format == "trl":

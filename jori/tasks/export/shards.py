@@ -9,10 +9,11 @@ import xxhash
 
 from jori.infra import storage
 from jori.infra.runner import batches
-from jori.tasks.export.folder import STAGING, image_name
+from jori.tasks.export.folder import Staging, image_name
 from jori.tasks.export.formats import Layout
 from jori.tasks.export.places import placed
 from jori.tasks.export.plan import Piece
+from jori.tasks.export.privacy import without_locations
 from jori.tasks.export.samples import Sample, clean, image_paths, make_sample, read_images
 from jori.tasks.export.table import Kind, read_rows
 from jori.tasks.export.trainers import Unfit
@@ -40,7 +41,7 @@ def write_shard(
     kind: Kind,
     layout: Layout,
     convention: Convention | None,
-    to: str,
+    staging: Staging,
     shard_bytes: int,
     number: int,
     pieces: list[Piece],
@@ -51,12 +52,12 @@ def write_shard(
         label = f"{number:06}-{part:03}"
         images = [image for sample in batch for image in sample.images]
         if layout.container.images_beside:
-            files = {f"{to}/{image_name(*image)}": image.content for image in images}
+            files = {f"{staging.image_root}/{image_name(*image)}": image.content for image in images}
             # A flush to disk for each small file would take longer than the rest of the export.
-            storage.overlapped(to, lambda file: storage.write(*file, durable=False), files.items())
+            storage.overlapped(staging.to, lambda file: storage.write(*file, durable=False), files.items())
         content = layout.container.encode(batch, layout.schema, label)
-        storage.write(f"{to}/{STAGING}/{label}", content)
-        written.staged[f"{STAGING}/{label}"] = xxhash.xxh3_128_hexdigest(content)
+        storage.write(f"{staging.folder}/{label}", content)
+        written.staged[label] = xxhash.xxh3_128_hexdigest(content)
         written.rows += len(batch)
         written.images += len(images)
     return written
@@ -72,7 +73,7 @@ def _samples(
         clean_once = functools.cache(clean)  # neighbouring rows often ask about one image
         for (row, size), own in zip(rows, paths, strict=True):
             try:
-                row, frame = placed(row, convention)
+                row, frame = placed(without_locations(kind, row), convention)
                 cleaned = [clean_once(contents[path], frame) for path in own]
                 sample, undecodable = make_sample(kind, row, size, own, cleaned)
                 for path in undecodable:

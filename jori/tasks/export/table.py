@@ -34,6 +34,11 @@ class Table(NamedTuple):
             return "dpo"
         return "grpo" if {"options", "answer", "rollouts"} <= names else "sft"
 
+    @property
+    def split(self) -> Literal["train", "test"]:
+        """Every table of a benchmark gives its documents or its questions away."""
+        return "test" if self.manifest.flow == "benchmark" else "train"
+
 
 def find_table(output: str, name: str) -> Table:
     manifest = versions.current(output)

@@ -1,15 +1,18 @@
 """Exports one table of the current version as a folder that needs nothing outside itself."""
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
-from jori.tasks.export.card import dataset_card
-from jori.tasks.export.folder import CARD, DATA, check_folder, clear_folder, finish_folder, is_within
+from jori.tasks.export.card import dataset_card, trial_notice
+from jori.tasks.export.folder import CARD, DATA, check_folder, commit_export, is_within, staging_in
 from jori.tasks.export.formats import check_format, choose_layout
+from jori.tasks.export.locks import version_lease
 from jori.tasks.export.places import convention_for
 from jori.tasks.export.plan import plan_shards
 from jori.tasks.export.shards import write_shard
@@ -39,6 +42,22 @@ class Exported(NamedTuple):
     warnings: list[str]
 
 
+def export_table(
+    runner_for: Callable[[int], AbstractContextManager[Runner]],
+    output: str,
+    format: str,
+    to: str,
+    table: str = "kept",
+    coordinates: str | None = None,
+    max_pixels: int | None = None,
+) -> Exported:
+    """`runner_for` takes the table's size in bytes."""
+    with version_lease(output):  # before the version is chosen, since a run may replace it at any time
+        export = prepare_export(output, format, to, table, coordinates, max_pixels)
+        with runner_for(export.size) as runner:
+            return write_export(runner, export)
+
+
 def prepare_export(
     output: str,
     format: str,
@@ -60,22 +79,25 @@ def write_export(runner: Runner, export: Export) -> Exported:
     rows_with_images = sum(piece.rows_with_images for shard in shards for piece in shard)
     layout = choose_layout(format, found, rows_with_images, convention)
 
-    clear_folder(runner, to)
-    write = partial(write_shard, output, found.kind, layout, convention, to, SHARD_BYTES)
-    written = runner.map("export", write, range(len(shards)), shards)
+    with staging_in(runner, to) as (staging, confirm_lock):
+        write = partial(write_shard, output, found.kind, layout, convention, staging, SHARD_BYTES)
+        written = runner.map("export", write, range(len(shards)), shards)
 
-    rows, images = sum(shard.rows for shard in written), sum(shard.images for shard in written)
-    left_out = sum((shard.left_out for shard in written), Counter[str]())
-    examples = {what: example for shard in reversed(written) for what, example in shard.examples.items()}
-    warnings = [f"Left out {what}: {count:,}, such as {examples[what]}." for what, count in left_out.items()]
-    if not rows:
-        raise UserError(" ".join([f"No row of the table {found.name} can be exported as {format}.", *warnings]))
+        rows, images = sum(shard.rows for shard in written), sum(shard.images for shard in written)
+        left_out = sum((shard.left_out for shard in written), Counter[str]())
+        examples = {what: example for shard in reversed(written) for what, example in shard.examples.items()}
+        warnings = [f"Left out {what}: {count:,}, such as {examples[what]}." for what, count in left_out.items()]
+        if not rows:
+            raise UserError(" ".join([f"No row of the table {found.name} can be exported as {format}.", *warnings]))
+
+        digests = {label: digest for shard in written for label, digest in shard.staged.items()}
+        ending = f"of-{len(digests):05}.{layout.container.extension}"
+        names = {f"{DATA}/{found.split}-{number:05}-{ending}": label for number, label in enumerate(digests)}
+        card = dataset_card(found, format, layout, convention, fingerprint(digests), rows, images, left_out)
+        commit_export(runner, staging, confirm_lock, names, {**layout.extra_files, CARD: card.encode()})
+
+    if found.manifest.is_trial:
+        warnings.append(f"{trial_notice(found.manifest)} Run the flow without limit, and export again.")
     if is_within(to, found.manifest.source) and not is_within(to, output):
         warnings.append(f"{to} is inside the source, so the next run may read this export as input.")
-
-    staged = {name: digest for shard in written for name, digest in shard.staged.items()}
-    ending = f"of-{len(staged):05}.{layout.container.extension}"
-    names = {name: f"{DATA}/train-{number:05}-{ending}" for number, name in enumerate(staged)}
-    card = dataset_card(found, format, layout, convention, fingerprint(staged), rows, images, left_out)
-    finish_folder(runner, to, names, {**layout.extra_files, CARD: card.encode()})
     return Exported(rows, images, len(names), warnings)
