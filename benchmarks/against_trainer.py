@@ -16,6 +16,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.measuring import SHARED, work_folder
+from jori.infra.signals import LocalStopRequests
 from jori.schemas.models import EMBEDDED_MODEL
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.encoder import Encoder
@@ -64,7 +65,8 @@ def samples_of(job: Job, encoder: Encoder) -> list[Sample]:
 
 
 def with_jori(job: Job) -> float:
-    return sum(row.seconds or 0 for row in train(job, lambda _: None).steps)
+    progress = train(job, lambda _: None, LocalStopRequests(announce=False))
+    return sum(row.seconds or 0 for row in progress.steps)
 
 
 def with_trainer(job: Job, by_length: bool) -> float:

@@ -5,6 +5,7 @@ from inspect import getmodule
 from jori.flows.catalog import load
 from jori.flows.checks import check
 from jori.infra.runner import InProcess
+from jori.infra.signals import LocalStopRequests
 from jori.tasks.run import prepare_run, working
 from jori.tasks.subflows import no_files
 from jori.tasks.training.loop import train
@@ -21,7 +22,7 @@ def run_here(monkeypatch, trained, flow, source, output, settings):
             begin(run := prepare_training(source, output, settings))
             if not run.finished:
                 trained.append(name)
-                train(run.job, lambda row: None)
+                train(run.job, lambda row: None, LocalStopRequests(announce=False))
             return name, output, commit_training(run)
         module = getmodule(load(flow, "make_version"))
         if hasattr(module, "subflow"):

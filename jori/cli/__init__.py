@@ -1,23 +1,20 @@
 """The command line. Commands import what they need when they run, so that help and mistakes are answered at once."""
 
 import os
-import signal
 import sys
 import traceback
 from contextlib import suppress
 from pkgutil import resolve_name
 
 from jori.infra.errors import RunError, UserError, describe
+from jori.infra.signals import handling_signals
 
 _COMMANDS = "jori.cli.commands:app"
 
 
 def main(app: str = _COMMANDS) -> None:
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as nohup leaves it
-            signal.signal(stop, signal.default_int_handler)
     status = exit_status(sys.argv[1:], app)
-    with suppress(BrokenPipeError):
+    with suppress(OSError):
         sys.stdout.flush()
     # Everything is closed by now, and the engines' exit hooks would only take a second more, or hang.
     os._exit(status)
@@ -28,7 +25,8 @@ def exit_status(arguments: list[str], app: str = _COMMANDS) -> int:
     try:
         if odd := next((word for word in arguments if word.encode(errors="ignore").decode() != word), None):
             raise UserError(f"The argument {odd!a} is not UTF-8.")
-        resolve_name(app)(arguments, prog_name="jori")
+        with handling_signals():
+            resolve_name(app)(arguments, prog_name="jori")
     except SystemExit as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:

@@ -7,8 +7,8 @@ from jori.flows.catalog import load
 from jori.flows.checks import check_aloud
 from jori.infra.cluster import cluster
 from jori.infra.prefect_server import configured_prefect
-from jori.infra.progress import console
 from jori.infra.runner import InProcess, Runner
+from jori.infra.signals import handling_signals, print_if_possible
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 
@@ -20,6 +20,7 @@ def launch(flow: str, source: str | None, output: str, settings: FlowSettings, r
     source, output, needs_ray, _ = check_aloud(flow, source, output, settings)
     try:
         with (
+            handling_signals(),
             configured_prefect(wait=run_id is not None) as prefect,
             cluster(settings.workers) if needs_ray else nullcontext() as runner,
         ):
@@ -30,8 +31,8 @@ def launch(flow: str, source: str | None, output: str, settings: FlowSettings, r
 
                 return run_flow(flow, source, output, settings, run_id=run_id)
     except KeyboardInterrupt:
-        kept = "the last checkpoint" if flow == "train" else "the finished shards"
-        console.print(f"Stopped. The same command goes on from {kept}.")
+        kept = "the last checkpoint" if flow == "train" else "the finished work"
+        print_if_possible(f"Stopped. The same command goes on from {kept}.")
         raise
 
 

@@ -28,6 +28,7 @@ def train(
 
     import torch.distributed as dist
 
+    from jori.infra.signals import LocalStopRequests, print_if_possible
     from jori.tasks.training.mesh import join_mesh
     from jori.tasks.training.preparation import begin, prepare_training
     from jori.tasks.training.rank import print_step, run_rank
@@ -42,7 +43,12 @@ def train(
     if first:
         begin(run)
     if not run.finished:
-        run_rank(run.job, partial(print_step, run.job))
+        try:
+            run_rank(run.job, partial(print_step, run.job), LocalStopRequests(announce=first))
+        except KeyboardInterrupt:
+            if first:
+                print_if_possible("Stopped. The same command goes on from the last checkpoint.")
+            raise
     if first:
         print_run(output, commit_training(run), as_json)
     dist.destroy_process_group()

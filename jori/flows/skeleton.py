@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
 from typing import Any, TypeVar, cast
+from unittest.mock import patch
 from uuid import UUID
 
 from prefect import Flow, State, get_client, get_run_logger, task
@@ -20,6 +21,7 @@ from jori.infra.cluster import cluster
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.prefect_server import is_seen
 from jori.infra.progress import console
+from jori.infra.signals import raise_if_stop_requested
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.publish import commit
@@ -49,6 +51,7 @@ def committing(make: Callable[[Run[AnySettings]], Manifest]) -> Callable[[Run[An
 
 def step(function: Callable[..., Result], *arguments: Any) -> Result:
     """Inside a flow, run a function as a Prefect task. It fans out plain Ray tasks, which are far cheaper."""
+    raise_if_stop_requested()
     if FlowRunContext.get() is None:
         return function(*arguments)
     as_task = task(name=function.__name__, cache_policy=NO_CACHE, persist_result=False)
@@ -89,7 +92,9 @@ def run_flow(
             client.update_flow_run(run_id, parameters=shown.serialize_parameters(parameters))  # as merged and resolved
             deployed = client.read_flow_run(run_id)
     try:
-        return cast(Manifest, run_flow_sync(shown, deployed, parameters))
+        # Prefect's handler for SIGTERM raises an exception of its own, which Ray's waits and asyncio would lose.
+        with patch("prefect.flow_engine.capture_sigterm", nullcontext):
+            return cast(Manifest, run_flow_sync(shown, deployed, parameters))
     except CancelledRun:
         raise KeyboardInterrupt from None
 

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ from jori.infra.janitor import private_folder
 from jori.infra.progress import console, progress
 from jori.infra.ray_address import is_private, unusable
 from jori.infra.runner import RETRIES, Host, Hosted, retrying
+from jori.infra.signals import reinstall_handlers, signals_blocked
 from jori.infra.witnesses import witness_of, witnessed
 
 Result = TypeVar("Result")
@@ -177,6 +179,7 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
             # module. Ray also takes SIGTERM for itself, which it has no need of.
             with chdir(folder), patch("ray._private.utils.set_sigterm_handler"):
                 _start(workers, str(folder)) if own else _join()
+            reinstall_handlers()
             yield RayRunner(workers)
         finally:
             _shut_down()
@@ -214,12 +217,23 @@ def _only_what_tasks_need() -> AbstractContextManager[Any]:
     return patch.multiple(Node, **dict.fromkeys(unwanted, lambda *_, **__: None))  # type: ignore[call-overload]
 
 
+class _PrivateRayProcess(subprocess.Popen[bytes]):
+    """Outlasts a signal to the whole process group or job, so that training can still write its checkpoint."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        with signals_blocked():
+            super().__init__(*arguments, **options)
+
+    def terminate(self) -> None:
+        self.kill()
+
+
 def _start(workers: int | None, folder: str) -> None:
     import ray
     from ray._private.utils import get_num_cpus
 
     cpus = max(int(min(workers or get_num_cpus(), get_num_cpus())), 1)
-    with _only_what_tasks_need():
+    with _only_what_tasks_need(), patch("ray._private.services.ConsolePopen", _PrivateRayProcess):
         ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
 
 

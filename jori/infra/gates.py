@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from jori.infra import storage
+from jori.infra.signals import stop_deferred
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,12 +47,20 @@ async def in_store(where: str, function: Callable[..., Result], *arguments: Any)
     return function(*arguments)
 
 
+async def _cancelled_by_signal(main: Coroutine[Any, Any, Result]) -> Result:
+    """Cancelling lets every coroutine clean up, which an exception in the middle of the loop's own code may not."""
+    task = asyncio.ensure_future(main)
+    with stop_deferred(partial(task.get_loop().call_soon_threadsafe, task.cancel)):
+        await asyncio.wait([task])
+    return task.result()
+
+
 def run_loop(main: Coroutine[Any, Any, Result]) -> Result:
     """Of the errors that stop it, the first is raised as it is."""
     try:
         with asyncio.Runner() as loop:
             loop.get_loop().set_default_executor(ThreadPoolExecutor(storage.REQUESTS_AT_ONCE))
-            return loop.run(main)
+            return loop.run(_cancelled_by_signal(main))
     except BaseExceptionGroup as errors:
         first: BaseException = errors
     while isinstance(first, BaseExceptionGroup):

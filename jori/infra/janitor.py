@@ -1,6 +1,7 @@
 """A temporary folder that goes, with every process that was started in it, however this process ends."""
 
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,5 +36,6 @@ def _clear(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd send it to every process of a job
     sys.stdin.read()
     _clear(sys.argv[1])

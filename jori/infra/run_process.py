@@ -12,7 +12,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-_SECONDS_TO_STOP = 10
+from jori.infra.signals import is_stop_deferred
+
+_SECONDS_TO_STOP, _SECONDS_TO_CHECKPOINT = 10, 600
 
 
 class RunProcess:
@@ -57,5 +59,8 @@ def _end_with_input() -> None:
     with suppress(OSError):
         os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
+    deadline = time.monotonic() + _SECONDS_TO_CHECKPOINT
+    while is_stop_deferred() and time.monotonic() < deadline:
+        time.sleep(0.1)
     time.sleep(_SECONDS_TO_STOP)
     os.killpg(0, signal.SIGKILL)

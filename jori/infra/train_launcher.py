@@ -16,6 +16,7 @@ import ray
 import ray.train
 import torch
 from ray._private.state import state
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_exists, _internal_kv_put
 from ray.train.torch import TorchConfig
 from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
 from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
@@ -32,10 +33,38 @@ from jori.infra.janitor import private_folder
 from jori.infra.progress import console
 from jori.infra.ray_address import is_private
 from jori.infra.runner import RETRIES
+from jori.infra.signals import StopRequests, announce_checkpoint, defer_stop, raise_if_stop_requested, stop_requested
 from jori.infra.storage.outages import StoreDown
 
 Report = Callable[[Any], None]
+RankFunction = Callable[[Report, StopRequests], None]
 _DEATHS = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
+
+
+class _Stopped(Exception):
+    """A rank's KeyboardInterrupt, which Ray would take for a cancelled task."""
+
+
+@dataclass
+class _Relay:
+    """Between the driver and rank 0. Reports go up through the queue, and a stop comes down as a key in Ray's store."""
+
+    queue: Queue
+    stop_key: str
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A boolean in the queue tells the driver whether to defer a signal."""
+        if is_first := torch.distributed.get_rank() == 0:
+            self.queue.put(True)
+        yield
+        if is_first:
+            self.queue.put(False)
+        if self.requested():
+            raise KeyboardInterrupt
+
+    def requested(self) -> bool:
+        return torch.distributed.get_rank() == 0 and _internal_kv_exists(self.stop_key)
 
 
 @dataclass
@@ -86,16 +115,16 @@ def cluster_gpus(least: int) -> int:
     return max(present, min(least, (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)))
 
 
-def run_ranks(runner: RayRunner, function: Callable[[Report], None], ranks: int, report: Report) -> None:
+def run_ranks(runner: RayRunner, function: RankFunction, ranks: int, report: Report) -> None:
     """What a rank reports comes to `report` here. After a rank's death all start again, so `function` must resume."""
     gpu = cluster_gpus(ranks) > 0
-    with _relayed(report) as queue:
+    with _relayed(report) as relay:
         for attempt in range(RETRIES + 1):
             try:
                 if ranks == 1:  # Ray Train's own processes take ten seconds to start, and would have nothing to do
                     task = ray.remote(num_gpus=int(gpu), max_calls=1, max_retries=0)(enter)
-                    return ray.get(task.remote(*runner.entry(_only_rank, function, runner.workers, queue)))
-                return _fit(runner, runner.entry(_rank, function, runner.workers, queue), ranks, gpu)
+                    return ray.get(task.remote(*runner.entry(_only_rank, function, runner.workers, relay)))
+                return _fit(runner, runner.entry(_rank, function, runner.workers, relay), ranks, gpu)
             except ray.train.WorkerGroupError as error:
                 _raise_unless_passing(error, error.worker_failures.values())
             except ray.exceptions.RayTaskError as error:
@@ -104,6 +133,8 @@ def run_ranks(runner: RayRunner, function: Callable[[Report], None], ranks: int,
                 pass
             except (ray.train.ControllerError, ray.exceptions.RayError) as error:
                 raise RunError(f"Ray could not run the training: {' '.join(str(error).split())[:500]}") from None
+            defer_stop(None)
+            raise_if_stop_requested()
             if attempt < RETRIES:
                 console.print(
                     "A training process died or lost its connection. Starting again from the last checkpoint."
@@ -133,6 +164,7 @@ def _raise_unless_passing(error: Exception, failures: Collection[BaseException])
             raise UserError(str(failure)) from None
         if isinstance(failure, UserError | RunError | OSError) and not _is_passing(failure):
             raise failure from None
+    raise_if_stop_requested()
     if not any(map(_is_passing, failures)):
         raise error
 
@@ -145,36 +177,49 @@ def _is_passing(failure: BaseException) -> bool:
     return isinstance(failure, lost) or (type(failure) is RuntimeError and " by peer" in str(failure))
 
 
-def _only_rank(function: Callable[[Report], None], cpus: int, queue: Queue) -> None:
+def _only_rank(function: RankFunction, cpus: int, relay: _Relay) -> None:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
-    _rank(function, cpus, queue)
+    _rank(function, cpus, relay)
 
 
-def _rank(function: Callable[[Report], None], cpus: int, queue: Queue) -> None:
+def _rank(function: RankFunction, cpus: int, relay: _Relay) -> None:
     here = ray.get_runtime_context().get_node_id()
     cores = next(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["NodeID"] == here)
     torch.set_num_threads(max(min(cores, cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
-    function(queue.put)
+    try:
+        function(relay.queue.put, relay)
+    except KeyboardInterrupt:
+        raise _Stopped from None
 
 
 @contextmanager
-def _relayed(report: Report) -> Iterator[Queue]:
+def _relayed(report: Report) -> Iterator[_Relay]:
     """ray.train.report would make all ranks wait for the controller's next poll, at every step."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     queue, done = Queue(actor_options={"num_cpus": 0, "label_selector": here}), threading.Event()
+    stop_key = f"jori-stop-{uuid.uuid4().hex}"
 
     def relay() -> None:
         with suppress(ray.exceptions.RayError):
             while not (done.is_set() and queue.empty()):
+                if stop_requested():
+                    _internal_kv_put(stop_key, b"")
                 with suppress(Empty):
-                    report(queue.get(timeout=0.2))
+                    if isinstance(item := queue.get(timeout=0.2), bool):
+                        defer_stop(announce_checkpoint if item else None)
+                    else:
+                        report(item)
+            if stop_requested():
+                _internal_kv_del(stop_key)
 
     thread = threading.Thread(target=relay, daemon=True)
     thread.start()
     try:
-        yield queue
+        yield _Relay(queue, stop_key)
     finally:
         done.set()
         thread.join(5)
+        defer_stop(None)
         queue.shutdown(force=True)
+    raise_if_stop_requested()

@@ -15,14 +15,14 @@ from tests.pdfs import crashing_pdf
 from tests.processes import finish, set_flags, start, wait_until
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_a_stopped_run_sends_only_unanswered_requests_again(tmp_path, stop, status):
     source, output = write_pdfs(tmp_path / "in", a=30, b=9, c=5), tmp_path / "out"
     with ModelServer(script(), seconds=0.1) as server:
         flags = set_flags(*servers(server), "render.longest_side=400", "models.concurrency=4")
         process, family = start(source, output, *flags, flow="pdf")
         wait_until(lambda: len(server.calls) >= 20)
-        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        os.kill(process.pid, stop)
         stderr = process.communicate(timeout=60)[1]
         assert process.returncode == status and "Traceback" not in stderr
         wait_until(lambda: not family(), 5)

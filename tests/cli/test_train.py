@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,8 +15,10 @@ import transformers
 
 from jori.cli import exit_status
 from jori.infra import versions
-from tests.processes import finish, set_flags, start, wait_until
+from jori.tasks.training import loop
+from tests.processes import finish, set_flags, spawn, start, wait_until
 from tests.seaweed import free_ports
+from tests.tasks.training.data_inputs import chat, write_output
 from tests.train_runs import SMALL, conversations, losses, tied_model, train_here
 
 RUN = ("steps=40", "checkpoints.every=4", "checkpoints.keep=20", "workers=2")
@@ -32,15 +35,18 @@ def chats(tmp_path_factory):
     return conversations(tmp_path_factory.mktemp("chats"))
 
 
+def torchrun(source, output, *flags):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [f"--master-port={free_ports(1)[0]}", "-m", "jori.torchrun", "--json"]
+    return [*command, "--source", source, "--output", output, *flags]
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, model, chats):
     """Made under torchrun, on a machine that has little but torch and transformers."""
     folder = tmp_path_factory.mktemp("unbroken")
     (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({_ABSENT}))")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_ports(1)[0]}", "-m", "jori.torchrun", "--json"]
-    command += ["--source", chats, "--output", folder / "out"]
-    command += set_flags(f"model={model}", *SMALL, *RUN, "parallel.sequence=2")
+    command = torchrun(chats, folder / "out", *set_flags(f"model={model}", *SMALL, *RUN, "parallel.sequence=2"))
     environment = os.environ | {"PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
@@ -94,17 +100,82 @@ def test_a_checkpoint_resumes_on_another_mesh(chats, model, unbroken, tmp_path, 
         assert row == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_lone_process_is_started_again_and_ctrl_c_leaves_none(chats, model, tmp_path):
-    flags = set_flags(f"model={model}", *SMALL, "steps=100000", "checkpoints.every=2")
+def test_a_lone_process_is_started_again_and_checkpoints_when_the_whole_job_gets_sigterm(chats, model, tmp_path):
+    flags = set_flags(f"model={model}", *SMALL, "steps=100000", "checkpoints.every=13")
     process, family = start(chats, tmp_path, *flags, flow="train")
-    assert any(line.startswith("Step 4 of 100,000: loss") for line in process.stderr)
+    assert any(line.startswith("Step 15 of 100,000: loss") for line in process.stderr)
     next(member for member in family() if member.name().startswith("ray::enter")).kill()
     assert any("Starting again from the last checkpoint" in line for line in process.stderr)
     assert not next(line for line in process.stderr if line.startswith("Step")).startswith(("Step 0 ", "Step 1 "))
-    os.killpg(process.pid, signal.SIGINT)
-    stderr = process.communicate(timeout=60)[1]
-    assert process.returncode == 130 and "Traceback" not in stderr
+    assert any(line.startswith("Step") for line in process.stderr)
+    for member in family():  # as Slurm and systemd do
+        with suppress(psutil.NoSuchProcess):
+            member.terminate()
+    assert_stopped_with_checkpoint(process, tmp_path, 130)
     wait_until(lambda: not family(), 10)
+
+
+def assert_stopped_with_checkpoint(process, output, status):
+    stderr = process.stderr.read()
+    assert process.wait(60) == status and "Stopped. The same command" in stderr, stderr
+    assert status != 130 or "Traceback" not in stderr
+    last_step = re.findall(r"^Step (\d+) of", stderr, re.MULTILINE)[-1]
+    assert int(max(output.glob("**/checkpoints/*/*/progress.json")).parent.name) == int(last_step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["ray", "torchrun"])
+def test_two_ranks_checkpoint_on_sigterm_and_resume_exactly(chats, model, unbroken, tmp_path, launcher):
+    flags = set_flags(f"model={model}", *SMALL, *RUN, "parallel.sequence=2", "checkpoints.every=1000")
+
+    def run():
+        if launcher == "ray":
+            return start(chats, tmp_path, *flags, flow="train")[0]
+        return spawn(torchrun(chats, tmp_path, *flags), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")[0]
+
+    process = run()
+    assert any(line.startswith("Step 2 of") for line in process.stderr)
+    process.terminate()
+    assert_stopped_with_checkpoint(process, tmp_path, 130 if launcher == "ray" else 1)  # torchrun's own status
+    finish(run())
+    assert losses(tmp_path) == losses(unbroken)
+
+
+@pytest.mark.slow
+def test_an_ablation_checkpoints_when_its_terminal_hangs_up(chats, model, tmp_path):
+    train = [f"train.{setting}" for setting in (f"model={model}", *SMALL, "steps=100000", "checkpoints.every=100000")]
+    scored = write_output(tmp_path / "scored", "multi-image", [chat(str(n), f"{n}?", "Red.") for n in range(40)])
+    others = (
+        "variants={a: {seed: 1}}",
+        "equal_tokens=false",
+        f"evaluate.benchmarks=[{{source: {scored}, layout: loss}}]",
+    )
+    process, family = start(chats, tmp_path / "out", *set_flags(*train, *others), flow="ablation")
+    assert any(line.startswith("Step 2 of") for line in process.stderr)
+    process.stderr.close()
+    os.killpg(process.pid, signal.SIGHUP)
+    assert process.wait(60) == 130
+    assert len(list(tmp_path.glob("out/runs/**/checkpoints/*/*/progress.json"))) == 1
+    wait_until(lambda: not family(), 10)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_checkpoints_the_step_under_way_and_a_second_stops_at_once(chats, model, tmp_path, monkeypatch, stop):
+    assert train_here(chats, tmp_path / "whole", model, "steps=6") == 0
+    real_step, signals_at_step = loop._step, {2: 1, 4: 2}
+
+    def signalled_step(*arguments):
+        for _ in range(signals_at_step.pop(arguments[-1].step + 1, 0)):
+            signal.raise_signal(stop)
+        return real_step(*arguments)
+
+    monkeypatch.setattr(loop, "_step", signalled_step)
+    monkeypatch.setattr("jori.infra.signals._DUPLICATE_SECONDS", 0)
+    for _ in range(2):
+        assert train_here(chats, tmp_path / "out", model, "steps=6") == 130
+        assert [int(path.parent.name) for path in tmp_path.glob("out/checkpoints/*/*/progress.json")] == [2]
+    assert train_here(chats, tmp_path / "out", model, "steps=6") == 0
+    assert losses(tmp_path / "out") == losses(tmp_path / "whole")
 
 
 def test_unreadable_images_stop_it_with_one_message_and_no_retry(model, tmp_path):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jori.infra.errors import RunError
+from jori.infra.signals import StopRequests
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.lanes import Lane
@@ -39,8 +40,11 @@ class _Batch(NamedTuple):
     skipped: Counter[str]
 
 
-def train(job: Job, report: Callable[[StepRow], None]) -> Progress:
-    """Goes on from the job's last checkpoint, if it has one. Rank 0 reports each step."""
+def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Progress:
+    """Goes on from the job's last checkpoint, if it has one. Rank 0 reports each step.
+
+    When a stop is requested of any rank, all finish the step, write a checkpoint and raise KeyboardInterrupt.
+    """
     settings = job.settings
     mesh = join_mesh(settings.parallel, settings.packs_a_step)
     encoder = Encoder(job.model, settings)
@@ -66,7 +70,8 @@ def train(job: Job, report: Callable[[StepRow], None]) -> Progress:
                 if number and stage.method != job.plan.stages[number - 1].method:
                     optimiser.state.clear()  # its moments are those of another loss
                 note(StepRow(step=start, stage=number, **method.held_out()))
-            with closing(method), closing(_ahead(partial(_next_batch, method, method.readers(lanes)))) as batches:
+            batches = _ahead(partial(_next_batch, method, method.readers(lanes)))
+            with closing(method), closing(batches), stop.deferred():
                 while progress.step < end:
                     began, batch = time.perf_counter(), next(batches)
                     rate = learning_rate(
@@ -77,8 +82,14 @@ def train(job: Job, report: Callable[[StepRow], None]) -> Progress:
                     if progress.step == end or progress.step % settings.held_out.every == 0:
                         row = row.model_copy(update=method.held_out())
                     note(row)
-                    if progress.step % settings.checkpoints.every == 0 or progress.step == end:
+                    is_due = progress.step % settings.checkpoints.every == 0 or progress.step == end
+                    if is_due:
                         checkpoints.save(job, learner, optimiser, progress, batch.lanes)
+                    # Asked only now, so that a signal during a checkpoint does not cost another step and checkpoint.
+                    if mesh.total(stop.requested())[0]:
+                        if not is_due:
+                            checkpoints.save(job, learner, optimiser, progress, batch.lanes)
+                        raise KeyboardInterrupt
     save_model(job, learner, encoder)
     return progress
 

@@ -8,19 +8,19 @@ import torch
 import torch.distributed as dist
 
 from jori.infra.errors import RunError
-from jori.infra.progress import console
+from jori.infra.signals import StopRequests, print_if_possible
 from jori.tasks.training.checkpoints import last_progress
 from jori.tasks.training.job import Job, StepRow
 from jori.tasks.training.loop import train
 
 
-def run_rank(job: Job, report: Callable[[StepRow], None]) -> None:
+def run_rank(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> None:
     """The launcher has made the process group."""
     try:
         if dist.get_rank() == 0 and find_spec("tensorboard"):
-            _train_with_board(job, report)
+            _train_with_board(job, report, stop)
         else:
-            train(job, report)
+            train(job, report, stop)
     except torch.OutOfMemoryError:
         raise RunError(
             "A GPU ran out of memory. Raise parallel.sequence, lower max_length or images.max_pixels, or set "
@@ -28,7 +28,7 @@ def run_rank(job: Job, report: Callable[[StepRow], None]) -> None:
         ) from None
 
 
-def _train_with_board(job: Job, report: Callable[[StepRow], None]) -> None:
+def _train_with_board(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> None:
     from jori.tasks.training.board import Board
 
     progress = last_progress(job)
@@ -38,7 +38,7 @@ def _train_with_board(job: Job, report: Callable[[StepRow], None]) -> None:
             board.add(row)
             report(row)
 
-        train(job, note)
+        train(job, note, stop)
 
 
 def print_step(job: Job, row: StepRow) -> None:
@@ -51,4 +51,4 @@ def print_step(job: Job, row: StepRow) -> None:
         parts = [f"stage {row.stage + 1} begins"]
     parts += [f"{name.replace('held_out_', 'held-out ')} {value:.4f}" for name, value in row.held_out.items()]
     if parts:
-        console.print(f"Step {row.step:,} of {job.steps:,}: {', '.join(parts)}")
+        print_if_possible(f"Step {row.step:,} of {job.steps:,}: {', '.join(parts)}")

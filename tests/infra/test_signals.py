@@ -1,0 +1,44 @@
+import asyncio
+import signal
+
+import pytest
+
+from jori.infra.gates import run_loop
+from jori.infra.signals import handling_signals, stop_deferred, stop_requested
+
+
+def test_a_signal_in_a_callback_of_the_event_loop_cancels_the_work_and_lets_it_clean_up():
+    cleaned = []
+
+    async def work():
+        asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGTERM)
+        try:
+            await asyncio.sleep(30)
+        except asyncio.CancelledError:
+            await asyncio.sleep(0)
+            cleaned.append(True)
+            raise
+
+    with pytest.raises(KeyboardInterrupt), handling_signals():
+        run_loop(work())
+    assert cleaned and not stop_requested()
+
+
+def test_one_request_that_is_delivered_twice_is_not_a_second_signal(monkeypatch):
+    monkeypatch.setattr("jori.infra.signals._DUPLICATE_SECONDS", 3600)
+    events = []
+    with pytest.raises(KeyboardInterrupt), handling_signals(), stop_deferred(lambda: events.append("requested")):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        events.append("finished")
+    assert events == ["requested", "finished"]
+
+
+def test_a_signal_that_nohup_ignores_stays_ignored():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with handling_signals():
+            signal.raise_signal(signal.SIGHUP)
+            assert not stop_requested()
+    finally:
+        signal.signal(signal.SIGHUP, previous)
