@@ -7,6 +7,7 @@ from contextlib import suppress
 from pkgutil import resolve_name
 
 from jori.infra.errors import RunError, UserError, describe
+from jori.infra.printable import printable_streams
 from jori.infra.signals import handling_signals
 
 _COMMANDS = "jori.cli.commands:app"
@@ -20,6 +21,7 @@ def main(app: str = _COMMANDS) -> None:
     os._exit(status)
 
 
+@printable_streams()
 def exit_status(arguments: list[str], app: str = _COMMANDS) -> int:
     """Run one command: 0 is done, 2 wrong usage, settings or input, and 1 failed."""
     try:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jori.cli.terminal import print_table, printable, table
+from jori.cli.terminal import print_table, table
 from jori.schemas.tables import VERDICT
 from jori.tasks.rules import Rule
 
@@ -19,7 +19,7 @@ def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[R
     # In a flow of several units, such as documents and chunks, a row's number is a page and most rules judge others.
     mixed = "unit" in signals
     place = "" if mixed else f", row {signals['source_row']}"
-    print(printable(f"{signals['id']}\nfrom {signals['source_file']}{place}\n{_verdict(signals)}"))
+    print(f"{signals['id']}\nfrom {signals['source_file']}{place}\n{_verdict(signals)}")
     if signals["stage"] in ("read", "pii"):
         return
     if judging := [rule for rule in rules if not mixed or signals.get(rule.signal) is not None]:
@@ -30,7 +30,7 @@ def print_record(signals: dict[str, Any], row: dict[str, Any], rules: Sequence[R
     columns = {name: value for name, value in (signals | row).items() if name not in hidden}
     for lines in (_fields(columns), _parts(row) if is_document else _images(signals, row), *_content(row)):
         if text := "\n".join(lines):
-            print(printable(f"\n{text}"))
+            print(f"\n{text}")
 
 
 def _verdict(signals: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """How commands print: tables, JSON and warnings, with nothing in them that a terminal would obey."""
 
 import json
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,26 +9,28 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from jori.infra.printable import printable, printable_json
+
 _COLUMNS_OF_A_PIPE = 10_000  # whoever reads it wants paths and ids whole
+
+
+class _PrintableTable(Table):
+    def add_row(self, *cells: Any, **options: Any) -> None:
+        super().add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in cells), **options)
 
 
 def table(*headings: str) -> Table:
     """Headings that start with a space are those of numbers."""
     columns = [
-        Column(heading.strip(), justify="right" if heading[:1] == " " else "left", overflow="fold")
+        Column(printable(heading.strip()), justify="right" if heading[:1] == " " else "left", overflow="fold")
         for heading in headings
     ]
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    return _PrintableTable(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def print_table(rows: Table) -> None:
     width = None if sys.stdout.isatty() else _COLUMNS_OF_A_PIPE
     Console(markup=False, highlight=False, emoji=False, width=width).print(rows)  # users' text is never markup
-
-
-def printable(text: object) -> str:
-    """A document or a model must not be able to send escape codes to the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text))
 
 
 def print_warnings(warnings: Sequence[str]) -> None:
@@ -38,5 +39,4 @@ def print_warnings(warnings: Sequence[str]) -> None:
 
 
 def print_json(value: Any) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    print(re.sub("[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text))  # a terminal would obey these
+    print(printable_json(json.dumps(value, indent=2, ensure_ascii=False)))

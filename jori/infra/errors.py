@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from jori.infra.printable import printable
+
 
 class UserError(Exception):
     """Wrong usage, settings or input. Trying again unchanged cannot help."""
@@ -13,7 +15,7 @@ class RunError(Exception):
 
 
 def describe(error: Exception) -> str:
-    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+    return printable(f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error)
 
 
 @contextmanager

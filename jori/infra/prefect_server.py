@@ -2,6 +2,7 @@
 
 import fcntl
 import gc
+import logging
 import os
 import secrets
 import shutil
@@ -17,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 from jori.infra.errors import RunError, UserError
 from jori.infra.janitor import private_folder
 from jori.infra.ports import listen, url_of
+from jori.infra.printable import PrintableLogRecord
 from jori.infra.user_folders import cache_folder, state_folder
 
 # Prefect reads its settings when it is imported.
@@ -125,6 +127,7 @@ def _configure_server(home: Path, listener: socket.socket, password: str, more: 
 
 @contextmanager
 def _using(server: AbstractContextManager[None]) -> Iterator[None]:
+    logging.setLogRecordFactory(PrintableLogRecord)
     gc.disable()  # importing Prefect makes a million objects and no garbage
     with server:
         gc.freeze()

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, Task, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
+
+from jori.infra.printable import printable
 
 _SECONDS_A_LOG_LINE = 30
 
@@ -26,13 +28,14 @@ _unheard: deque[str] = deque(maxlen=100)
 
 class _Console(Console):
     def print(self, *objects: Any, **options: Any) -> None:
+        objects = tuple(printable(line) if isinstance(line, str) else line for line in objects)
         super().print(*objects, **options)
         for line in objects:
             if isinstance(line, str):  # and not a bar being drawn
                 (_watchers[-1].hear if _watchers else _unheard.append)(line)
 
 
-console = _Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+console = _Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 @contextmanager
@@ -54,9 +57,12 @@ def status(bar: Task) -> str:
 @contextmanager
 def progress(label: str, total: int, unit: str = "tasks") -> Iterator[Callable[..., None]]:
     """Yields the function to call after each finished one, or with the number finished."""
-    columns = (SpinnerColumn(), *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=total, unit=unit)
+    label_column = TextColumn("{task.description}", markup=False)  # a label may be a name from the user's files
+    _, *default_columns = Progress.get_default_columns()
+    columns = (SpinnerColumn(), label_column, *default_columns, MofNCompleteColumn(), TimeElapsedColumn())
+    # Rich would pass on the styles and links in what it redirects.
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task = bar.add_task(printable(label), total=total, unit=unit)
     if _watchers:
         _watchers[-1].follow(bar.tasks[0])
     logged = time.monotonic()

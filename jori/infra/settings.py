@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
 
 from jori.infra.errors import UserError
+from jori.infra.printable import printable_json
 from jori.schemas.base import merged
 
 AnySettings = TypeVar("AnySettings", bound=BaseModel)
@@ -59,7 +60,7 @@ def as_yaml(settings: BaseModel, indent: str = "") -> str:
         if isinstance(value, BaseModel):
             lines += ["", f"{indent}# {value.__doc__}", f"{indent}{name}:", as_yaml(value, indent + "  ")]
         else:
-            text = json.dumps(value, ensure_ascii=False, default=BaseModel.model_dump)
+            text = printable_json(json.dumps(value, ensure_ascii=False, default=BaseModel.model_dump))
             lines.append(f"{indent}{name}: {text}  # {field.description}")
     return "\n".join(lines).lstrip("\n")
 
