@@ -17,9 +17,11 @@ from ruamel.yaml import YAML
 from docs.make_settings import settings_page
 from jori.cli import commands, exit_status, torchrun
 from jori.flows.catalog import FLOWS, load
+from jori.flows.unnamed_settings import settings_for_run
 from jori.infra import versions
 from jori.infra.errors import UserError
-from jori.infra.settings import load_settings, overridden
+from jori.infra.settings import load_settings, overridden, undotted
+from jori.schemas.base import merged
 from jori.schemas.serve import ServeConfig
 from tests import subflows
 from tests.manual import FENCE, HOSTS, PAGES, ROOT, SCRIPTS, blocks, blocks_of, write_inputs
@@ -140,13 +142,18 @@ def server(inputs, tmp_path, monkeypatch):
 
     def launch(flow, source, output, settings):
         server.script = SCRIPTS.get(flow)
-        small = overridden(type(settings), settings.model_dump(), [SMALL.get(flow, {})])
         with monkeypatch.context() as patch:
             if flow == "reasoning":
                 patch.setattr(subflows, "InProcess", WithScriptedLocalModels)
-            return subflows.run_here(patch, [], flow, source, output, small)
+            return subflows.run_here(patch, [], flow, source, output, settings)
+
+    def small_settings(flow, source, output, given):
+        return settings_for_run(
+            flow, source, output, merged(given, undotted(load(flow, "settings"), SMALL.get(flow, {})))
+        )
 
     monkeypatch.setattr("jori.cli.launch.launch", launch)
+    monkeypatch.setattr("jori.flows.unnamed_settings.settings_for_run", small_settings)
     names = {name for page in PAGES for name in re.findall(r"name(?:=|: )([\w./-]+)", (ROOT / page).read_text())}
     with ModelServer(None, [*names, "any"]) as server:
         yield server

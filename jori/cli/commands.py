@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -27,6 +27,27 @@ Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="a.b=value", help="Override one setting; may be repeated.")
 ]
+Keep = Annotated[bool, typer.Option("--keep", help="Take the settings that are not named from the current version.")]
+Reset = Annotated[bool, typer.Option("--reset", help="Take the defaults for them, even where that version did not.")]
+
+
+def settings_from_flags(
+    flow: str,
+    source: str | None,
+    output: str,
+    config: Path | None,
+    assignments: list[str] | None,
+    keep: bool,
+    reset: bool,
+) -> Any:
+    from jori.flows.unnamed_settings import settings_for_run
+    from jori.infra.settings import given_settings
+
+    if keep and reset:
+        raise UserError("Give --keep or --reset, not both.")
+    choice = {"unnamed_settings": "keep" if keep else "reset"} if keep or reset else {}
+    given = given_settings(load(flow, "settings"), config, assignments or ())
+    return settings_for_run(flow, source, output, given | choice)
 
 
 @app.command()
@@ -39,12 +60,12 @@ def run(
     ] = None,
     config: Config = None,
     assignments: Assignments = None,
+    keep: Keep = False,
+    reset: Reset = False,
     as_json: OnlyManifest = False,
 ) -> None:
     """Run a flow. Finished work in the output folder is not done again."""
-    from jori.infra.settings import load_settings
-
-    chosen = load_settings(load(flow, "settings"), config, assignments or ())
+    chosen = settings_from_flags(flow, source, output, config, assignments, keep, reset)
 
     from jori.cli.launch import launch
 
@@ -52,10 +73,16 @@ def run(
 
 
 @app.command()
-def demo(output: OutputOption = "jori-demo", assignments: Assignments = None, as_json: OnlyManifest = False) -> None:
+def demo(
+    output: OutputOption = "jori-demo",
+    assignments: Assignments = None,
+    keep: Keep = False,
+    reset: Reset = False,
+    as_json: OnlyManifest = False,
+) -> None:
     """Run every recipe and a short training on the examples, with a small model. Takes a few minutes on a CPU."""
     examples = (Path(__file__).parents[1] / "examples").resolve()
-    run("pipeline", output, str(examples), examples / "demo.yaml", assignments, as_json)
+    run("pipeline", output, str(examples), examples / "demo.yaml", assignments, keep, reset, as_json)
 
 
 def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
@@ -120,17 +147,21 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
     """Print what other thresholds would keep, from stored signals. Writes nothing."""
     from jori.cli.funnel import kept, print_forecast
     from jori.cli.terminal import print_json
+    from jori.flows.unnamed_settings import command_for
+    from jori.infra.printable import printable
     from jori.infra.settings import load_settings
 
     output, manifest = _open(output)
     _refuse_model(output, manifest, "thresholds to tune")
     chosen = load_settings(load(manifest.flow, "settings"), config, assignments or (), manifest.settings)
     stages, unknown = load(manifest.flow, "forecast")(output, manifest, chosen)
+    command = command_for(output, manifest, chosen)
     if as_json:
         counts = {"kept": kept(stages), "kept_now": kept(manifest.stages), "exact": not unknown, "unknown": unknown}
-        print_json(counts | {"stages": [stage.model_dump() for stage in stages]})
+        print_json(counts | {"stages": [stage.model_dump() for stage in stages], "command": command})
     else:
         print_forecast(manifest.stages, stages, unknown)
+        print(f"\nTo apply these settings:\n{printable(command)}")
 
 
 @app.command()

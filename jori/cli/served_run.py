@@ -4,9 +4,10 @@ from uuid import UUID
 
 from jori.cli import main
 from jori.flows.catalog import load
+from jori.flows.serving.form import named_in_run
+from jori.flows.unnamed_settings import settings_for_run
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.run_process import take_job
-from jori.infra.settings import overridden
 
 
 def app(arguments: list[str], prog_name: str) -> None:
@@ -15,7 +16,8 @@ def app(arguments: list[str], prog_name: str) -> None:
     from jori.cli.launch import launch
 
     try:
-        settings = overridden(load(job["flow"], "settings"), job["settings"], [job["override"]])
+        given = named_in_run(load(job["flow"], "settings"), job["settings"], job["override"])
+        settings = settings_for_run(job["flow"], job["source"], job["output"], given, unattended=job["scheduled"])
         launch(job["flow"], job["source"], job["output"], settings, UUID(job["id"]))
     except (UserError, RunError, OSError) as error:
         print(describe(error))  # the run's message, if it failed before Prefect was reached

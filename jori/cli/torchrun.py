@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from jori.cli.commands import Assignments, Config, OnlyManifest, OutputOption, print_run
+from jori.cli.commands import (
+    Assignments,
+    Config,
+    Keep,
+    OnlyManifest,
+    OutputOption,
+    Reset,
+    print_run,
+    settings_from_flags,
+)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -16,14 +25,14 @@ def train(
     source: Annotated[str | None, typer.Option(help="A jori OUTPUT or conversation files; or set mixture.")] = None,
     config: Config = None,
     assignments: Assignments = None,
+    keep: Keep = False,
+    reset: Reset = False,
     as_json: OnlyManifest = False,
 ) -> None:
     """Train on the processes that torchrun starts, as `jori run train` does on Ray."""
-    from jori.infra.settings import load_settings
-    from jori.schemas.train import TrainSettings
     from jori.tasks.training.installed import check_installed
 
-    settings = load_settings(TrainSettings, config, assignments or ())
+    settings = settings_from_flags("train", source, output, config, assignments, keep, reset)
     check_installed(settings)
 
     import torch.distributed as dist

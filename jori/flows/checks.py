@@ -85,9 +85,10 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
     output = prepare_run(flow, "", output, settings, no_files).output
     variants = list_variants(source, settings)
     for variant in variants:
-        with within(f"the variant {variant.name}"):
+        with within(f"the variant {variant.name}", "train."):
             check("train", None, variant.output(output, settings.all_seeds[0], "train"), variant.settings)
-    check("evaluate", None, *start_evaluation(output, settings, variants))
+    with within("the evaluation", "evaluate."):
+        check("evaluate", None, *start_evaluation(output, settings, variants))
     return Checked(source and storage.absolute(source), output)
 
 
@@ -104,14 +105,16 @@ def check_pipeline(flow: str, source: str | None, output: str, settings: Pipelin
     from jori.tasks.pipeline.learning import check_training_data
     from jori.tasks.training.models import resolve_model
 
-    model = resolve_model(settings.train)
+    with within("the training", "train."):
+        model = resolve_model(settings.train)
     check_training_data(output, settings, steps)
     given = [one for one in settings.evaluate.benchmarks if one.source not in settings.curate]
     scoring = settings.evaluate.model_copy(update={"benchmarks": given, "allow_shrink": True})
     scoring = evaluating(scoring, model.name, revision=model.revision)
     if given:
-        check("evaluate", None, f"{output}/evaluate", scoring)
+        with within("the evaluation", "evaluate."):
+            check("evaluate", None, f"{output}/evaluate", scoring)
     for step in steps:
-        with within(f"the step {step.name}"):
+        with within(f"the step {step.name}", step.prefix):
             check(step.flow, step.source, step.output, step.settings)
     return Checked(source and storage.absolute(source), output)

@@ -4,6 +4,7 @@ from functools import partial
 
 from jori.flows.catalog import load
 from jori.flows.skeleton import committing, step, subflow
+from jori.infra.errors import within
 from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import PipelineSettings
 from jori.tasks.pipeline.learning import evaluation, training
@@ -15,10 +16,11 @@ from jori.tasks.run import Run
 @committing
 def make_version(run: Run[PipelineSettings]) -> Manifest:
     steps = plan_steps(run.source.given, run.output, run.settings, partial(load, field="settings"))
-    curated = [
-        subflow(one.name, one.flow, one.source, one.output, sparing_benchmarks(one, steps, run.settings))
-        for one in steps
-    ]
+    curated = []
+    for planned in steps:
+        with within(f"the step {planned.name}", planned.prefix):
+            settings = sparing_benchmarks(planned, steps, run.output, run.settings)
+            curated.append(subflow(planned.name, planned.flow, planned.source, planned.output, settings))
     done = [*curated, subflow("train", "train", None, f"{run.output}/train", training(run, curated))]
     if scoring := evaluation(run, curated, done[-1]):
         done.append(subflow("evaluate", "evaluate", None, f"{run.output}/evaluate", scoring))

@@ -1,5 +1,6 @@
 """The failures that get one plain message instead of a traceback."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,12 +20,17 @@ def describe(error: Exception) -> str:
 
 
 @contextmanager
-def within(part: str) -> Iterator[None]:
-    """Says which part of the settings a mistake is in."""
+def within(part: str, prefix: str = "") -> Iterator[None]:
+    """Says which part of the settings a mistake is in. That part's settings are named with `prefix`."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"In {part}: {error}") from None
+        raise UserError(f"In {part}: {advising_below(prefix, str(error))}") from None
+
+
+def advising_below(prefix: str, message: str) -> str:
+    """Makes the --set flags that a part of a pipeline or an ablation advises into flags for the whole."""
+    return re.sub(r"--set '?(?=[a-z])", lambda flag: flag[0] + prefix, message)
 
 
 @contextmanager

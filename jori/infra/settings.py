@@ -3,6 +3,8 @@
 import difflib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -24,10 +26,36 @@ def load_settings(
     base: Mapping[str, Any] | None = None,
 ) -> AnySettings:
     """Defaults, then `base`, then the file, then each assignment."""
+    return overridden(schema, merged(base or {}, given_settings(schema, config, assignments)), [])
+
+
+def given_settings(schema: type[BaseModel], config: Path | None, assignments: Sequence[str]) -> dict[str, Any]:
+    """Only those that the file or an assignment names, without dots."""
     known = dict(_fields(schema))
     layers = [read_config(config)] if config else []
     layers += [_parse_assignment(assignment, known) for assignment in assignments]
-    return overridden(schema, base or {}, layers)
+    return reduce(merged, (undotted(schema, layer) for layer in layers), {})
+
+
+def as_assignments(schema: type[BaseModel], given: Mapping[str, Any]) -> list[str]:
+    """The values of --set that `given_settings` reads back as `given`."""
+    known = dict(_fields(schema))
+
+    def assignment(name: str, value: Any) -> str:
+        with suppress(UserError):
+            if isinstance(value, str) and _parse_assignment(f"{name}={value}", known) == {name: value}:
+                return f"{name}={value}"
+        text = json.dumps(value, ensure_ascii=False)  # YAML reads neither JSON's surrogates nor raw control codes
+        return f"{name}=" + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
+
+    def assignments(section: Mapping[str, Any], prefix: str) -> Iterator[str]:
+        for key, value in section.items():
+            if _section(known[prefix + key]):
+                yield from assignments(value, f"{prefix}{key}.")
+            else:
+                yield assignment(prefix + key, value)
+
+    return list(assignments(given, ""))
 
 
 def overridden(schema: type[AnySettings], base: Mapping[str, Any], layers: Sequence[Mapping[Any, Any]]) -> AnySettings:
@@ -51,6 +79,11 @@ def undotted(schema: type[BaseModel], layer: Mapping[Any, Any]) -> dict[str, Any
 
 def is_section(schema: type[BaseModel], name: str) -> bool:
     return any(other.startswith(f"{name}.") for other, _ in _fields(schema))
+
+
+def is_setting(schema: type[BaseModel], name: str) -> bool:
+    known = dict(_fields(schema))
+    return name in known or _is_in_a_mapping(name, known)
 
 
 def as_yaml(settings: BaseModel, indent: str = "") -> str:

@@ -94,10 +94,16 @@ def seal(output: str, manifest: Manifest, lineage: Lineage) -> None:
 
 def commit(output: str, manifest: Manifest, started_from: Head | None) -> None:
     """Make a version current, unless another run has committed a different one since this run started."""
-    unchanged = started_from is not None and started_from.manifest.version == manifest.version
-    expected = started_from.content if started_from else None
-    if not unchanged and storage.swap(f"{output}/manifest.json", _encode(manifest), expected):
-        return
+    previous = started_from.manifest if started_from else None
+    # The next run is checked against the overrides, which can change without making another version.
+    if not (previous and (previous.version, previous.overrides) == (manifest.version, manifest.overrides)):
+        head = started_from
+        while (head and head.manifest.version) == (previous and previous.version):
+            if storage.swap(f"{output}/manifest.json", _encode(manifest), head.content if head else None):
+                return
+            head, tried = read_head(output), head
+            if head == tried:
+                break
     winner = current(output).version
     if winner != manifest.version:
         raise RunError(

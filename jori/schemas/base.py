@@ -1,7 +1,7 @@
 """What the settings of every flow share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -22,7 +22,7 @@ class Settings(BaseModel):
 
 class FlowSettings(Settings):
     # Settings that change how a run goes, but none of its rows, in the form of pydantic's `exclude`.
-    OPERATIONAL: ClassVar[dict[str, Any]] = {"workers": True, "allow_shrink": True}
+    OPERATIONAL: ClassVar[dict[str, Any]] = {"workers": True, "allow_shrink": True, "unnamed_settings": True}
     # Other sets of defaults, chosen by a flow's `preset` setting.
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
 
@@ -30,7 +30,12 @@ class FlowSettings(Settings):
     shard_mb: float = Field(32, ge=0.001, le=256, description="Uncompressed MB of a source file that one task takes.")
     allow_shrink: bool = Field(
         False,
-        description="Go on if the source lacks over half of the current version's files, or one is now cut short.",
+        description="Go on even if over half of the current version's rows or files are lost, or a file is cut short.",
+    )
+    unnamed_settings: Literal["stop", "keep", "reset"] = Field(
+        "stop",
+        description="If the current version was made with settings that this run does not name: stop, keep them, or "
+        "reset them to their defaults.",
     )
 
     @model_validator(mode="before")

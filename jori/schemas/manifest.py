@@ -159,6 +159,8 @@ class Manifest(BaseModel):
     created: str
     source: str
     settings: dict[str, Any]
+    overrides: dict[str, Any] | None = None  # those not at their defaults; release 0.1.0 did not record them
+    working_directory: str | None = None  # from which relative paths in the settings start
     stages: list[Stage]
     tables: dict[str, Table]
     work: Work

@@ -30,7 +30,7 @@ def refuse_changes(before: Mapping[str, object], after: Mapping[str, object]) ->
 
 def refuse_changes_except(before: FlowSettings, after: FlowSettings, *tunable: str) -> None:
     """Takes the dotted names of settings, or of whole sections."""
-    free = tuple(f"{name}." for name in ("workers", "allow_shrink", *tunable))
+    free = tuple(f"{name}." for name in ("workers", "allow_shrink", "unnamed_settings", *tunable))
 
     def fixed(settings: FlowSettings) -> dict[str, object]:
         return {name: own for name, own in dotted(settings.model_dump()).items() if not f"{name}.".startswith(free)}

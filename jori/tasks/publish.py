@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from jori.infra import storage, versions
 from jori.infra.exchange import gather
 from jori.infra.hashing import code_version, fingerprint
+from jori.infra.overrides import settings_fields
 from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Lineage, Shard
 from jori.schemas.manifest import Manifest, Stage, Table
@@ -177,7 +178,7 @@ def new_manifest(run: Run, version: str, stages: list[Stage], tables: dict[str, 
         version=version,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         source=run.source.given,
-        settings=run.settings.model_dump(mode="json"),
+        **settings_fields(run.settings),
         stages=stages,
         tables=tables,
         work=run.work,
@@ -193,9 +194,7 @@ def seal(run: Run, manifest: Manifest, **made_from: Any) -> Manifest:
 
 def commit(run: Run, version: Manifest) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
-    manifest = version.model_copy(
-        update={"work": run.work, "warnings": run.warnings, "settings": run.settings.model_dump(mode="json")}
-    )
+    manifest = version.model_copy(update={"work": run.work, "warnings": run.warnings, **settings_fields(run.settings)})
     if manifest.is_trial and run.head and not run.head.manifest.is_trial:
         manifest.warnings.append(f"This was a trial with limit, so version {run.head.manifest.version} stays current.")
     else:

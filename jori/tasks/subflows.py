@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jori.infra import storage
-from jori.infra.errors import UserError
+from jori.infra.errors import UserError, advising_below
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest, Part, Work
 from jori.schemas.models import EMBEDDED, VLLM
@@ -35,7 +35,9 @@ def take_over(run: Run, done: Sequence[Done]) -> list[Part]:
         measured=sum(manifest.work.measured for *_, manifest in done),
         model_calls=sum(manifest.work.model_calls for *_, manifest in done),
     )
-    run.warnings += [f"{name}: {warning}" for name, _, manifest in done for warning in manifest.warnings]
+    for name, _, manifest in done:
+        prefix = f"{manifest.flow}." if manifest.flow in ("train", "evaluate") else f"curate.{name}.settings."
+        run.warnings += [f"{name}: {advising_below(prefix, warning)}" for warning in manifest.warnings]
     return [
         Part(name=name, flow=one.flow, output=output.removeprefix(f"{run.output}/"), version=one.version)
         for name, output, one in done

@@ -133,8 +133,15 @@ class Dispatcher:
         if self.client.set_flow_run_state(run.id, Pending()).status == SetStateStatus.ACCEPT:
             flow = planned.deployment.flow
             console.print(f"Starting {run.name}, a run of {flow}/{planned.name}")
-            job = {"id": str(run.id), "flow": flow, "source": source, "output": output, "settings": planned.given}
-            self.started[run.id] = _Started(self.start_process(job | {"override": override or {}}), output)
+            job: dict[str, Any] = {
+                "id": str(run.id),
+                "flow": flow,
+                "source": source,
+                "output": output,
+                "settings": planned.given,
+            }
+            job |= {"override": override or {}, "scheduled": run.auto_scheduled}
+            self.started[run.id] = _Started(self.start_process(job), output)
 
 
 def _is_of_a_schedule(run: FlowRunResponse) -> bool:

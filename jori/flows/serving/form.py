@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
+from jori.infra.overrides import ABSENT, leaves, nested, value_at
+from jori.infra.settings import overridden, undotted
 from jori.schemas.base import FlowSettings, merged
 from jori.schemas.serve import PASSWORD_IN_ADDRESS
 
@@ -25,7 +27,7 @@ _SECRETS = {
 def form_schema(settings: FlowSettings) -> Schema:
     schema = settings.model_json_schema()
     section = _for_form(schema, schema.get("$defs", {}))
-    _fill_in(section, settings.model_dump(mode="json"), reduce(merged, settings.PRESETS.values(), {}))
+    _fill_in(section, settings.model_dump(mode="json"), _decided_by_presets(type(settings)))
     source = "A file, folder or glob, local or s3://. Flows that list their data need none."
     fields = {
         "source": {"type": "string", "description": source},
@@ -39,6 +41,21 @@ def form_schema(settings: FlowSettings) -> Schema:
         "allOf": [_NO_SECRET],
         "definitions": {"no_secret": _SECRETS},
     }
+
+
+def named_in_run(schema: type[FlowSettings], deployed: Mapping[str, Any], sent: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a deployment and its run name. The form sends every field, so one left as it was names none."""
+    shown, presets = overridden(schema, deployed, []).model_dump(mode="json"), _decided_by_presets(schema)
+    changed = {
+        path: value
+        for path, value in leaves(sent)
+        if value != value_at(shown, path) or value_at(presets, path) is not ABSENT
+    }
+    return merged(deployed, undotted(schema, nested(changed)))
+
+
+def _decided_by_presets(schema: type[FlowSettings]) -> dict[str, Any]:
+    return reduce(merged, schema.PRESETS.values(), {})
 
 
 def _for_form(schema: Schema, definitions: Mapping[str, Schema]) -> Schema:

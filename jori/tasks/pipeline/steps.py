@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from jori.infra import storage, versions
+from jori.infra.dotted import dotted
 from jori.infra.errors import UserError, within
-from jori.infra.settings import is_section, overridden
+from jori.infra.settings import is_section, overridden, undotted
+from jori.schemas.base import FlowSettings, merged
+from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import Curation, PipelineSettings, Step
 
 Schemas = Callable[[str], Any]  # a flow's class of settings, by its name
@@ -18,6 +21,12 @@ class Planned(NamedTuple):
     source: str
     output: str
     settings: Any
+    given: dict[str, Any]  # those that the step names, or the pipeline for it
+
+    @property
+    def prefix(self) -> str:
+        """Of its settings' names in the pipeline."""
+        return f"curate.{self.name}.settings."
 
 
 def plan_steps(source: str | None, output: str, settings: PipelineSettings, schemas: Schemas) -> list[Planned]:
@@ -67,25 +76,76 @@ def _plan(
     if root and step.source and not step.source.startswith("~"):
         source = storage.resolve(storage.absolute(root), step.source)
     schema = schemas(flow)
-    shared = settings.model_dump(include={"workers", "allow_shrink", "shard_mb"}, exclude_defaults=True)
-    roles = settings.model_dump(include={"models": set(_roles(schema))}, exclude_defaults=True).get("models")
+    shared = settings.model_dump(include=set(FlowSettings.model_fields), exclude_defaults=True)
+    roles = settings.model_dump(include={"models": set(_roles(schema))}, exclude_unset=True).get("models")
     # A step that names a model does so in full, so that one server's key never goes to another.
     own = overridden(schema, {}, [step.settings])
     lent = {role: given for role, given in (roles or {}).items() if not getattr(own.models, role).url}
-    chosen = overridden(schema, shared | ({"models": lent} if lent else {}), [step.settings])
-    return Planned(name, flow, storage.absolute(source), storage.absolute(step.output or f"{output}/{name}"), chosen)
+    given = merged(shared | ({"models": lent} if lent else {}), undotted(schema, step.settings))
+    step_output = storage.absolute(step.output or f"{output}/{name}")
+    return Planned(name, flow, storage.absolute(source), step_output, overridden(schema, given, []), given)
 
 
-def sparing_benchmarks(step: Planned, steps: Sequence[Planned], settings: PipelineSettings) -> Any:
-    """The step's settings. A pdf step leaves out the documents of every benchmark that the pipeline makes or scores."""
-    if step.flow != "pdf":
+def previous_version(step: Planned, pipeline_output: str) -> Manifest | None:
+    """That of the step's OUTPUT or, if the step has been given a new one, that of its last."""
+    if head := versions.head_to_replace(step.output, step.flow):
+        return head.manifest
+    pipeline = versions.read_head(pipeline_output)
+    for part in pipeline.manifest.parts if pipeline else ():
+        if (part.name, part.flow) == (step.name, step.flow):
+            head = versions.read_head(storage.resolve(pipeline_output, part.output))
+    return head.manifest if head else None
+
+
+def sparing_benchmarks(step: Planned, steps: Sequence[Planned], output: str, settings: PipelineSettings) -> Any:
+    """The step's settings, with all the benchmarks whose documents it leaves out."""
+    if not hasattr(step.settings, "exclude"):
         return step.settings
+    benchmarks = _benchmarks_to_exclude(step, steps, settings)
+    if step.settings.unnamed_settings == "keep":
+        benchmarks += benchmarks_no_longer_excluded(step, steps, output, settings)
+    before = _excluded_before(step, output)
+    if set(before) == set(benchmarks):  # another order would make another version, and so train again
+        benchmarks = before
+    exclude = step.settings.exclude.model_copy(update={"benchmarks": benchmarks})
+    return step.settings.model_copy(update={"exclude": exclude})
+
+
+def _benchmarks_to_exclude(step: Planned, steps: Sequence[Planned], settings: PipelineSettings) -> list[str]:
+    """A pdf step leaves out the documents of every benchmark that the pipeline makes or scores."""
+    if step.flow != "pdf":
+        return list(step.settings.exclude.benchmarks)
     made = [other.output for other in steps if other.flow == "benchmark"]
     scored = [storage.absolute(one.source) for one in settings.evaluate.benchmarks if one.source not in settings.curate]
-    outputs = dict.fromkeys([*step.settings.exclude.benchmarks, *made, *filter(_is_a_benchmark, scored)])
-    return step.settings.model_copy(
-        update={"exclude": step.settings.exclude.model_copy(update={"benchmarks": list(outputs)})}
-    )
+    return list(dict.fromkeys([*step.settings.exclude.benchmarks, *made, *filter(_is_a_benchmark, scored)]))
+
+
+def _excluded_before(step: Planned, output: str) -> list[str]:
+    previous = previous_version(step, output)
+    return previous.settings["exclude"]["benchmarks"] if previous else []
+
+
+def benchmarks_no_longer_excluded(
+    step: Planned, steps: Sequence[Planned], output: str, settings: PipelineSettings
+) -> list[str]:
+    """Those that the step's last version left out and this run would not, unless the user took them off its list."""
+    if not hasattr(step.settings, "exclude"):
+        return []
+    accounted_for = set(map(storage.absolute, _benchmarks_to_exclude(step, steps, settings)))
+    before = _excluded_before(step, output)
+    if head := versions.read_head(output):
+        old = head.manifest.settings
+        if "benchmarks" in step.given.get("exclude", {}) and step.name in old["curate"]:
+            listed = dotted(old["curate"][step.name]["settings"]).get("exclude.benchmarks", [])
+            accounted_for.update(map(storage.absolute, listed))
+        # If the pipeline's folder was moved, so were the benchmarks in it.
+        moved = tuple(
+            f"/{part.output}"
+            for part in head.manifest.parts
+            if part.is_inside and f"{output}/{part.output}" in accounted_for - set(before)
+        )
+        accounted_for.update(benchmark for benchmark in before if benchmark.endswith(moved))
+    return [benchmark for benchmark in before if storage.absolute(benchmark) not in accounted_for]
 
 
 def _is_a_benchmark(source: str) -> bool:

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from jori.infra import storage, versions
 from jori.infra.hashing import code_version
+from jori.infra.overrides import settings_fields
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest, Stage, Table, TrainedOn, Training, Work
 from jori.tasks.training.checkpoints import last_progress
@@ -24,7 +25,7 @@ _HELD_OUT = pa.schema(_STEPS.field(name) for name in _STEPS.names if name.starts
 
 def commit_training(run: TrainingRun) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
-    own = {"work": Work(), "warnings": run.warnings, "settings": run.job.settings.model_dump(mode="json")}
+    own = {"work": Work(), "warnings": run.warnings, **settings_fields(run.job.settings)}
     manifest = run.finished.model_copy(update=own) if run.finished else _seal(run)
     versions.commit(run.job.output, manifest, run.head)
     return manifest
@@ -50,7 +51,7 @@ def _seal(run: TrainingRun) -> Manifest:
         version=job.version,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         source=", ".join(dict.fromkeys(one.source for one in job.plan.datasets)),
-        settings=job.settings.model_dump(mode="json"),
+        **settings_fields(job.settings),
         stages=[
             Stage(
                 name="read", unit="samples", entered=progress.samples, rejected=sum(skipped.values()), reasons=skipped

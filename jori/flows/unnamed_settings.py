@@ -1,0 +1,173 @@
+"""Keeps a rerun from silently dropping a setting that the current version was made with.
+
+Whatever starts a run for a user calls `settings_for_run`. The parts of a pipeline or an ablation do not: their
+settings are derived from those of the whole.
+"""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from jori.flows.catalog import load
+from jori.infra import storage, versions
+from jori.infra.errors import UserError, reading_input
+from jori.infra.overrides import Path, leaves, nested, overrides_of, recorded_overrides, value_at
+from jori.infra.progress import console
+from jori.infra.settings import as_assignments, is_section, is_setting, overridden
+from jori.schemas.base import FlowSettings, merged
+from jori.schemas.manifest import Manifest
+from jori.schemas.models import EMBEDDED
+from jori.schemas.pipeline import PipelineSettings
+from jori.tasks.pipeline.steps import benchmarks_no_longer_excluded, plan_steps, previous_version
+
+_DECIDING_IN_MODELS = {"name", "revision", "replies_of", "extra", "profile", "predictions", "attempts"}
+# These are part of a version's id, but do not change its rows.
+_NEVER_DECIDING = ("limit", "shard_mb", "actors")
+# A setting goes with the one beside it: a revision with its model, and a key with its server.
+_BELONGS_TO = {"revision": ("name", "model"), "replies_of": ("name",), "api_key_env": ("url",)}
+_FILE_SETTINGS = ("exclude.benchmarks", "prompts", "images.root", "edu.labels", "edu.scorer.ko", "edu.scorer.en")
+
+
+class SettingsDropped(UserError):
+    """A run would drop settings, and `unnamed_settings` does not say what to do."""
+
+
+def settings_for_run(
+    flow: str, source: str | None, output: str, given: Mapping[str, Any], unattended: bool = False
+) -> Any:
+    """`given` holds the settings that the user named, without dots. Writes nothing.
+
+    An `unattended` run, which nobody could start again, keeps the settings over which another would stop.
+    """
+    try:
+        with reading_input():
+            return _resolve(flow, source, storage.absolute(output), given)
+    except SettingsDropped:
+        if not unattended or "unnamed_settings" in given:
+            raise
+        return settings_for_run(flow, source, output, {**given, "unnamed_settings": "keep"})
+
+
+def _resolve(flow: str, source: str | None, output: str, given: Mapping[str, Any]) -> Any:
+    schema = load(flow, "settings")
+    settings = overridden(schema, given, [])
+    head = versions.head_to_replace(output, flow)
+    # --source stands in for a mixture.
+    named = merged({"mixture": [], "train": {"mixture": []}}, given) if source and flow != "pipeline" else given
+    given = merged(_choose(output, settings, _unnamed(schema, head.manifest if head else None, named)), given)
+    settings = overridden(schema, given, [])
+    if isinstance(settings, PipelineSettings):
+        settings = overridden(schema, given | {"curate": _resolve_steps(source, output, settings)}, [])
+    return settings
+
+
+def _resolve_steps(source: str | None, output: str, settings: PipelineSettings) -> dict[str, Any]:
+    """Each step is checked against its own OUTPUT, which may have been made or rerun by hand."""
+    curate = settings.model_dump(mode="json")["curate"]
+    steps = plan_steps(source, output, settings, partial(load, field="settings"))
+    for step in steps:
+        unnamed = _unnamed(type(step.settings), previous_version(step, output), step.given)
+        unnamed.pop(("exclude", "benchmarks"), None)  # which the pipeline adds to
+        lost = benchmarks_no_longer_excluded(step, steps, output, settings)
+        also_dropped: dict[Path, Any] = {("exclude", "benchmarks"): lost} if lost else {}
+        if kept := _choose(step.output, step.settings, unnamed, also_dropped, step.prefix):
+            curate[step.name]["settings"] = merged(kept, step.given)
+    return curate
+
+
+def _unnamed(schema: type[FlowSettings], current: Manifest | None, given: Mapping[str, Any]) -> dict[Path, Any]:
+    """The current version's overrides that `given` does not name."""
+    if current is None:
+        return {}
+    names = [".".join(path) for path, value in leaves(given) if not is_section(schema, ".".join(path))]
+    overrides = recorded_overrides(current)
+    if current.flow == "pipeline":  # a step's settings are checked with that step
+        steps = overrides.get("curate", {}).items()
+        bare = {name: {key: value for key, value in step.items() if key != "settings"} for name, step in steps}
+        overrides = overrides | ({"curate": bare} if bare else {})
+
+    def is_named(name: str) -> bool:
+        return any(f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in names)
+
+    def has_new_owner(path: Path) -> bool:
+        owners = [(*path[:-1], key) for key in _BELONGS_TO.get(path[-1], ())]
+        return any(
+            is_named(".".join(owner)) and value_at(given, owner) != value_at(current.settings, owner)
+            for owner in owners
+        )
+
+    return {
+        path: _from_here(current, ".".join(path), value)
+        for path, value in leaves(overrides)
+        if is_setting(schema, ".".join(path)) and not is_named(".".join(path)) and not has_new_owner(path)
+    }
+
+
+def _from_here(manifest: Manifest, name: str, value: Any) -> Any:
+    """A relative path meant a file below the folder in which that version's run was started."""
+    folder = manifest.working_directory
+    if not folder or folder == os.getcwd() or not (name in _FILE_SETTINGS or name.endswith(".predictions")):  # noqa: PTH109
+        return value
+    if isinstance(value, list):
+        return [_from_here(manifest, name, item) for item in value]
+    return value and storage.absolute(value if value.startswith("~") else storage.resolve(folder, value))
+
+
+def _choose(
+    output: str,
+    settings: FlowSettings,
+    unnamed: Mapping[Path, Any],
+    also_dropped: Mapping[Path, Any] = {},
+    prefix: str = "",
+) -> dict[str, Any]:
+    """The settings to take over from the current version."""
+    values = settings.model_dump(mode="json")
+    deciding = {path: value for path, value in unnamed.items() if _decides_rows(type(settings), path, unnamed)}
+    if also_dropped or any(value != value_at(values, path) for path, value in deciding.items()):
+        listed = "".join(
+            f"\n  {prefix}{'.'.join(path)}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+            for path, value in (deciding | dict(also_dropped)).items()
+        )
+        problem = f"The current version of {output} was made with settings that this run does not name"
+        if settings.unnamed_settings == "stop":
+            raise SettingsDropped(
+                f"{problem}, and would drop:{listed}\nName them again, or add --keep to take them from that version, "
+                "or --reset to take the defaults. In a file or a form, set unnamed_settings to keep or reset."
+            )
+        console.print(f"{problem}. They are {'kept' if settings.unnamed_settings == 'keep' else 'dropped'}:{listed}")
+    return nested(unnamed) if settings.unnamed_settings == "keep" else {}
+
+
+def _decides_rows(schema: type[FlowSettings], path: Path, unnamed: Mapping[Path, Any], depth: int = 0) -> bool:
+    """`depth` is the place in the path at which the settings of `schema` begin."""
+    first, *rest = path[depth:]
+    inner = schema.model_fields[first].default
+    if isinstance(inner, FlowSettings):
+        return _decides_rows(type(inner), path, unnamed, depth + 1)
+    if first == "models":  # where a model runs decides nothing, unless that is all that chooses the model
+        is_only_choice = rest[-1:] == ["url"] and unnamed[path] == EMBEDDED
+        return is_only_choice or not _DECIDING_IN_MODELS.isdisjoint(rest[:2])
+    if first == "curate":
+        return True
+    operational = schema.OPERATIONAL.get(first, ())
+    return not (operational is True or (rest and rest[0] in operational) or path[-1] in _NEVER_DECIDING)
+
+
+def command_for(output: str, current: Manifest, settings: FlowSettings) -> str:
+    """The shell command that runs the current version's flow and source with these settings."""
+    values = settings.model_dump(mode="json")
+    # Those that go back to their defaults must be named too.
+    paths = [
+        path for overrides in (recorded_overrides(current), overrides_of(settings)) for path, _ in leaves(overrides)
+    ]
+    chosen = {path: value_at(values, path) for path in paths if is_setting(type(settings), ".".join(path))}
+    for path, value in chosen.items():
+        if value == value_at(current.settings, path):
+            chosen[path] = _from_here(current, ".".join(path), value)
+    if values.get("limit"):
+        chosen["limit",] = values["limit"]
+    flags = [word for assignment in as_assignments(type(settings), nested(chosen)) for word in ("--set", assignment)]
+    return shlex.join(["jori", "run", current.flow, "--source", current.source, "--output", output, *flags])
