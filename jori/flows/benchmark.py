@@ -8,6 +8,7 @@ from jori.tasks.benchmark.items import item_questioning
 from jori.tasks.benchmark.reviews import read_reviews
 from jori.tasks.pdf.answering import ask_questions
 from jori.tasks.pdf.judge import judge
+from jori.tasks.pdf.purge import clean_kinds, purge_rejected
 from jori.tasks.pdf.reading import read_documents
 from jori.tasks.pdf.setup import set_up
 from jori.tasks.pdf.version import seal_documents, version_of
@@ -19,9 +20,13 @@ def make_version(run: Run[BenchmarkSettings]) -> Manifest:
     setup, reviews = set_up(run.settings), read_reviews(run.output)
     version = version_of(run, setup, reviews)
     made = versions.finished(run.output, version)
-    documents = step(read_documents, run, setup, made is not None)
+    was_clean_of = clean_kinds(run, will_ask=made is None)
     if made:
-        return made
-    groups = step(judge, run.runner, run.output, run.scratch, documents, setup.settings, setup.benchmarks)
-    written = step(ask_questions, run, setup, version, groups, item_questioning(run, setup, reviews))
-    return step(seal_documents, run, setup, version, written)
+        step(read_documents, run, setup, True)
+    while not made:  # again if a question gives a personal number away
+        documents = step(read_documents, run, setup, False)
+        groups = step(judge, run.runner, run.output, run.scratch, documents, setup.settings, setup.benchmarks)
+        if written := step(ask_questions, run, setup, version, groups, item_questioning(run, setup, reviews)):
+            made = step(seal_documents, run, setup, version, written)
+    purge_rejected(run, made, was_clean_of)
+    return made

@@ -8,6 +8,7 @@ from jori.tasks.pdf.answering import ask_questions
 from jori.tasks.pdf.chunk_questions import chunk_questioning, seal_questions
 from jori.tasks.pdf.gate import choose_gates, gate_stamps
 from jori.tasks.pdf.judge import judge
+from jori.tasks.pdf.purge import clean_kinds, purge_rejected
 from jori.tasks.pdf.reading import read_documents
 from jori.tasks.pdf.setup import set_up
 from jori.tasks.pdf.version import version_of
@@ -19,10 +20,14 @@ def make_version(run: Run[PdfSettings]) -> Manifest:
     setup = set_up(run.settings)
     version = version_of(run, setup, gate_stamps(run.settings.edu))
     made = versions.finished(run.output, version)
-    documents = step(read_documents, run, setup, made is not None)
+    was_clean_of = clean_kinds(run, will_ask=made is None)
     if made:
-        return made
-    groups = step(judge, run.runner, run.output, run.scratch, documents, setup.settings, setup.benchmarks)
-    gates = step(choose_gates, run, setup, version, groups)
-    written = step(ask_questions, run, setup, version, groups, chunk_questioning(run, setup, gates))
-    return step(seal_questions, run, setup, version, written, gates)
+        step(read_documents, run, setup, True)
+    while not made:  # again if a question gives a personal number away
+        documents = step(read_documents, run, setup, False)
+        groups = step(judge, run.runner, run.output, run.scratch, documents, setup.settings, setup.benchmarks)
+        gates = step(choose_gates, run, setup, version, groups)
+        if written := step(ask_questions, run, setup, version, groups, chunk_questioning(run, setup, gates)):
+            made = step(seal_questions, run, setup, version, written, gates)
+    purge_rejected(run, made, was_clean_of)
+    return made

@@ -11,6 +11,7 @@ from jori.schemas.steps import DedupSettings
 BasicType = Literal["structure", "specific_text", "table_or_figure", "list_or_count"]
 ReasoningType = Literal["integration", "comparison", "cause", "calculation"]
 QUESTION_TYPES = (*get_args(BasicType), *get_args(ReasoningType))
+MAX_CHUNK_PAGES = 32
 NumberKind = Literal["resident", "foreigner", "passport", "licence", "card", "account"]
 
 
@@ -55,7 +56,7 @@ class ShownNumbers(Settings):
 class ChunkSettings(Settings):
     """The pages that one question is about."""
 
-    max_pages: int = Field(4, ge=1, le=32, description="Most pages in a chunk.")
+    max_pages: int = Field(4, ge=1, le=MAX_CHUNK_PAGES, description="Most pages in a chunk.")
 
 
 class QuestionSettings(Settings):

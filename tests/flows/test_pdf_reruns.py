@@ -166,7 +166,7 @@ def test_after_a_listing_only_the_image_that_has_gone_is_looked_for(source, tmp_
     monkeypatch.setattr(stale, "_is_worth_listing", lambda *_: True)
     monkeypatch.setattr(storage, "stat", lambda path: looked_for.add(path) or stat(path))
     entries = list(cache.finished(str(tmp_path / "out"), "pages").values())
-    assert len(stale.stale_keys(InProcess(2), str(tmp_path / "out"), entries, False)) == 1
+    assert len(stale.stale_entries(InProcess(2), str(tmp_path / "out"), entries, None).incomplete) == 1
     assert looked_for == {str(gone)}
     assert run_pdf(source, tmp_path / "out", server).manifest.work.measured == 1
     assert gone.exists()

@@ -186,7 +186,7 @@ def test_personal_data_that_only_the_writer_read_stays_rejected(tmp_path):
     project = Project(tmp_path, widths={"a": [310]}, ReasoningQuestion=lambda call: leak)
     stages = project.run().stages
     assert stages[1].rejected == 1 and project.tune() == (stages, [])
-    assert "personal data" in project.tune("edu.min_score=5").unknown[0]
+    assert project.tune("edu.min_score=5") == (project.run("edu.min_score=5").stages, [])
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,8 @@ class Client:
             reply = await self._logs.once(topic, key, send)
             if reply.finish in _CUT and reply.cap < request.max_tokens:
                 reply = await self._logs.once(topic, fingerprint(key, request.max_tokens), send)
+            if request.transcript is not None:
+                request.transcript.append(reply.whole_text)
             counted = zip(COUNTED, (1, reply.input_tokens, reply.output_tokens), strict=True)
             bill.update({f"{name}/{request.purpose}/{what}": count for what, count in counted})
             try:

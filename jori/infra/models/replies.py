@@ -29,6 +29,10 @@ class Reply(NamedTuple):
     thinking: str = ""  # where the server sets it apart
     cap: int = 0  # on its tokens
 
+    @property
+    def whole_text(self) -> str:
+        return f"{self.thinking}\n\n{self.text}"
+
 
 class _Log:
     def __init__(self, path: str) -> None:
@@ -46,19 +50,40 @@ def _line(key: str, reply: Reply) -> bytes:
 
 
 def _read(path: str) -> dict[str, Reply]:
+    try:
+        return _parse(storage.read(path))
+    except FileNotFoundError:
+        return {}
+
+
+def _parse(content: bytes) -> dict[str, Reply]:
     replies: dict[str, Reply] = {}
-    with suppress(FileNotFoundError):
-        for line in storage.read(path).split(b"\n"):
-            with suppress(orjson.JSONDecodeError):
-                fields = orjson.loads(line)
-                key = fields.pop("key")
-                replies.setdefault(key, Reply(**fields))
+    for line in content.split(b"\n"):
+        with suppress(orjson.JSONDecodeError):
+            fields = orjson.loads(line)
+            key = fields.pop("key")
+            replies.setdefault(key, Reply(**fields))
     return replies
+
+
+def log_path(output: str, topic: str) -> str:
+    return f"{output}/cache/replies/{topic[:2]}/{topic}.jsonl"
+
+
+def remove_replies(is_unwanted: Callable[[Reply], bool], path: str) -> None:
+    """For a log that no client has open. A line that a kill cut short goes too, since it cannot be judged."""
+    with suppress(FileNotFoundError):
+        content = storage.read(path)
+        wanted = b"".join(_line(key, reply) for key, reply in _parse(content).items() if not is_unwanted(reply))
+        if not wanted:
+            storage.delete([path])
+        elif wanted != content:
+            storage.write(path, wanted)
 
 
 class ReplyLogs:
     def __init__(self, output: str) -> None:
-        self._folder = f"{output}/cache/replies"
+        self._output = output
         self._open: dict[str, _Log] = {}
         self._idle: OrderedDict[str, _Log] = OrderedDict()
         self._unwritten: dict[str, _Log] = {}  # each counts as a user of its log
@@ -83,7 +108,7 @@ class ReplyLogs:
 
     def _take(self, topic: str) -> _Log:
         if topic not in self._open:
-            path = f"{self._folder}/{topic[:2]}/{topic}.jsonl"
+            path = log_path(self._output, topic)
             self._open[topic] = self._idle.pop(topic) if topic in self._idle else _Log(path)
         self._open[topic].users += 1
         return self._open[topic]

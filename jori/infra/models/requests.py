@@ -59,6 +59,7 @@ class Request(NamedTuple):
     start_will_do: bool = False  # whether a reply that was cut off is still of use
     attempts: int | None = None  # in place of models.attempts
     about: str | None = None  # requests about one thing share a log and a replica; by default, their pictures
+    transcript: list[str] | None = None  # collects the whole text of each reply, also of those that will not do
 
     @property
     def pictures(self) -> list[Picture]:

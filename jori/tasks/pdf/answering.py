@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from jori.infra import cache, storage
+from jori.infra import cache, storage, versions
 from jori.infra.gates import Gate, in_store
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
@@ -16,6 +16,7 @@ from jori.infra.progress import progress
 from jori.tasks.asking import converse
 from jori.tasks.pdf.judge import Group, judged_documents
 from jori.tasks.pdf.numbers import shown_numbers
+from jori.tasks.pdf.pii_verdicts import StoredVerdict, VerdictStore, verdict_store
 from jori.tasks.pdf.questions import Sitting
 from jori.tasks.pdf.records import Answers, Document, Outcome, Topic
 from jori.tasks.pdf.rows import Row, count_rows, document_rows
@@ -46,35 +47,62 @@ class _Job(NamedTuple):
         return cache.entry_name(STEP, self.key, "0")
 
 
-def ask_questions(run: Run, setup: Setup, version: str, groups: Sequence[Group], questioning: Questioning) -> Piece:
+def ask_questions(
+    run: Run, setup: Setup, version: str, groups: Sequence[Group], questioning: Questioning
+) -> Piece | None:
+    """None if a question gave a personal number away, since the documents must then be judged again."""
     settings = setup.settings
+    verdicts = verdict_store(run.output, setup.roles, settings.pii.reject, with_stored=False)
     how = fingerprint(
         identities(setup.roles), settings.models.attempts, settings.questions, setup.prompts, questioning.depends_on
     )
     jobs = list(zip(groups, places(run, version, [group.name for group in groups]), strict=True))
 
-    async def ask_all(client: Client) -> list[Piece]:
+    async def ask_all(client: Client) -> list[Piece | None]:
         documents, topics = Gate(client.window), Gate(client.window)
 
-        async def ask_document(job: _Job) -> None:
+        async def ask_document(job: _Job) -> bool:
             document = await in_store(run.output, cache.get_record, run.output, job.document, Document)
-            sitting = Sitting(client, setup, run.output, document, Counter())
+            sitting = Sitting(client, setup, run.output, document, Counter(), [])
             answers = Answers(
                 outcomes=await topics.map(partial(questioning.settle, sitting), job.topics), bill=sitting.bill
             )
-            await in_store(run.output, cache.put_record, run.output, STEP, job.key, "0", answers)
+            is_stored = await client.compute(_store_unless_personal, verdicts, job, answers, sitting.said)
             advance()
+            return is_stored
 
-        async def ask_group(job: tuple[Group, Place]) -> Piece:
+        async def ask_group(job: tuple[Group, Place]) -> Piece | None:
             unanswered = await client.compute(_unanswered, run.output, how, questioning, job[0])
             advance(len(job[0].entries) - len(unanswered))
-            await documents.map(ask_document, unanswered)
+            if not all(await documents.map(ask_document, unanswered)):
+                return None
             return await client.compute(_write, setup, how, questioning, *job)
 
         with progress("questions", sum(len(group.entries) for group in groups), "documents") as advance:
             return await Gate(client.window).map(ask_group, jobs)
 
-    return join_pieces(run.output, version, converse(run, setup.roles, ask_all), questioning.schemas)
+    pieces = [piece for piece in converse(run, setup.roles, ask_all) if piece]
+    if len(pieces) < len(jobs):
+        return None
+    written = join_pieces(run.output, version, pieces, questioning.schemas)
+    # An earlier pass, in which more documents stayed, may have filled more files.
+    listed = {name for table in written.tables.values() for name in table.files}
+    unlisted = [name for name in versions.files_of(run.output, version) - listed if name.endswith(".parquet")]
+    storage.delete([f"{run.output}/{name}" for name in unlisted])
+    return written
+
+
+def _store_unless_personal(verdicts: VerdictStore, job: _Job, answers: Answers, said: list[str]) -> bool:
+    """The writer or the verifier may read a number that the reader missed."""
+    attempts = (attempt for outcomes in answers.outcomes for outcome in outcomes for attempt in outcome.attempts)
+    parsed = [text for attempt in attempts for text in (attempt.question, attempt.answer, attempt.check) if text]
+    # Replies come in any order, which must not decide the kind.
+    if verdict := shown_numbers("\n\n".join([*parsed, *sorted(said)]), verdicts.kinds, "A question on it"):
+        document = cache.get_record(verdicts.output, job.document, Document)
+        verdicts.write(document, StoredVerdict(verdict=verdict, bill=document.bill + answers.bill), in_question=True)
+        return False
+    cache.put_record(verdicts.output, STEP, job.key, "0", answers)
+    return True
 
 
 def _job(how: str, entry: str, topics: list[Topic]) -> _Job | None:
@@ -108,12 +136,6 @@ def _write(setup: Setup, how: str, questioning: Questioning, group: Group, place
             for topic in own
             for outcome in ([Outcome(pages=topic.pages, verdict=topic.verdict)] if topic.verdict else next(asked))
         ]
-        # The writer or the verifier may read a number that the reader missed.
-        said = (
-            text for _, one in settled for each in one.attempts for text in (each.question, each.answer, each.check)
-        )
-        if verdict := shown_numbers("\n\n".join(filter(None, said)), setup.settings.pii.reject, "A question on it"):
-            document, settled = Document(id=document.id, source_file=document.source_file, verdict=verdict), []
         for table, row in [*document_rows(setup, document), *questioning.rows(document, settled)]:
             rows[table].append(row)
 

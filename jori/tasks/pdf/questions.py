@@ -76,6 +76,7 @@ class Sitting(NamedTuple):
     output: str
     document: Document
     bill: Bill
+    said: list[str]  # all that they said
 
     def shown(self, pages: list[int]) -> list[str | Picture]:
         return [
@@ -89,13 +90,14 @@ class Sitting(NamedTuple):
         unknown = dict.fromkeys(("expected_reader", "domain", "author_expertise"), _UNKNOWN.get(language, "unknown"))
         values |= (metadata.model_dump() if metadata else unknown) | {"markdown": tagged(self.document.at(pages))}
         prompt = fill(self.setup.prompts, name, language, **values)
-        return Request("question", [*shown, prompt], self.setup.settings.questions.max_tokens, _WRITING_TEMPERATURE)
+        max_tokens = self.setup.settings.questions.max_tokens
+        return Request("question", [*shown, prompt], max_tokens, _WRITING_TEMPERATURE, transcript=self.said)
 
     async def verify(self, shown: list[str | Picture], pages: list[int], attempt: Attempt) -> Attempt:
         """The verifier never sees the Markdown, so it cannot repeat the reader's mistakes."""
         settings, question, answer = self.setup.settings, attempt.question or "", attempt.answer or ""
         prompt = fill(self.setup.prompts, "verify", self.document.language, question=question, answer=answer)
-        request = Request("verify", [*shown, prompt], settings.questions.max_tokens)
+        request = Request("verify", [*shown, prompt], settings.questions.max_tokens, transcript=self.said)
         verdict = await self.client.ask_for(self.bill, "verifier", request, Verification)
         verdict.evidence_pages = sorted(set(verdict.evidence_pages))
         attempt = attempt.model_copy(update=verdict.model_dump())

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from jori.infra import cache
-from jori.infra.gates import Gate
+from jori.infra import cache, storage
+from jori.infra.gates import Gate, in_store
 from jori.infra.hashing import code_version, fingerprint
 from jori.infra.models.client import Bill, Client, unfenced
 from jori.infra.models.requests import Picture, Request
@@ -18,9 +18,10 @@ from jori.infra.progress import progress
 from jori.tasks.asking import converse
 from jori.tasks.pdf import staging
 from jori.tasks.pdf.language import language_of
+from jori.tasks.pdf.pii_verdicts import VerdictStore, verdict_store
 from jori.tasks.pdf.records import Document, Metadata, Page
 from jori.tasks.pdf.setup import Setup
-from jori.tasks.pdf.stale import stale_keys
+from jori.tasks.pdf.stale import stale_entries
 from jori.tasks.prompts import fill, named
 from jori.tasks.readers.records import Part
 from jori.tasks.run import Run
@@ -66,38 +67,41 @@ def read_documents(run: Run, setup: Setup, only_restore: bool) -> dict[str, cach
     """Each document's cache entry, by its id. With `only_restore`, none is read but those whose images have gone."""
     parts = _keys(run, setup)
     entries = {key: entry for key, entry in cache.finished(run.output, staging.STEP).items() if key in parts}
-    stale = stale_keys(run.runner, run.output, list(entries.values()), not only_restore)
-    unread = stale | (set() if only_restore else parts.keys() - entries.keys())
+    verdicts = verdict_store(run.output, setup.roles, setup.settings.pii.reject, with_stored=not only_restore)
+    stale = stale_entries(run.runner, run.output, list(entries.values()), None if only_restore else verdicts)
+    storage.delete([f"{run.output}/{name}" for name in stale.outdated])
+    unread = {*map(cache.key_of, stale.incomplete), *(() if only_restore else parts.keys() - entries.keys())}
+    run.work.measured += len(unread)
+    unread.update(map(cache.key_of, stale.outdated))
     if wanted := [(key, part) for key, part in parts.items() if key in unread]:
-        entries |= converse(run, setup.roles, lambda client: _Reading(run, setup, client).read_all(wanted))
-        run.work.measured += len(wanted)
+        entries |= converse(run, setup.roles, lambda client: _Reading(run, setup, verdicts, client).read_all(wanted))
     return {part.name: entries[key] for key, part in parts.items() if key in entries}
 
 
 class _Reading:
-    def __init__(self, run: Run, setup: Setup, client: Client) -> None:
+    def __init__(self, run: Run, setup: Setup, verdicts: VerdictStore, client: Client) -> None:
+        self.verdicts = verdicts
         self.run, self.setup, self.settings, self.client = run, setup, setup.settings, client
         self.drawing, self.asking = asyncio.Semaphore(run.runner.in_flight), Gate(client.window)
         self.batches = Gate(run.runner.in_flight)
 
     async def read_all(self, wanted: list[tuple[str, Part]]) -> dict[str, cache.Entry]:
         await self.client.ready(*self.setup.roles)
+        for_writing = self.verdicts._replace(stored=frozenset())  # it is sent along with every document
 
         async def read(job: tuple[str, Part]) -> tuple[str, cache.Entry]:
             key, part = job
             folder = f"{self.run.scratch}/{key}"
-            said: dict[int, str] = defaultdict(str)
+            said: dict[int, list[str]] = defaultdict(list)
             document = await self.read(folder, part, said)
-            entry = await self.client.compute(
-                staging.finish, self.run.output, folder, self.settings, key, document, said
-            )
+            entry = await self.client.compute(staging.finish, for_writing, folder, self.settings, key, document, said)
             advance()
             return key, entry
 
         with progress("markdown", len(wanted), "documents") as advance:
             return dict(await Gate(self.client.window + self.run.runner.in_flight).map(read, wanted))
 
-    async def read(self, folder: str, part: Part, said: dict[int, str]) -> Document:
+    async def read(self, folder: str, part: Part, said: dict[int, list[str]]) -> Document:
         """A document is drawn whole first, so that no call is spent on one that is then refused."""
         document = Document(id=part.name, source_file=part.names[0])
         draw = functools.partial(self.client.compute, staging.draw, folder, self.settings, part)
@@ -109,6 +113,10 @@ class _Reading:
             return document.model_copy(update={"verdict": verdict})
 
         drawn = [pair for batch in batches for pair in zip(batch.pages, batch.languages, strict=True)]
+        document.pixels = fingerprint([page.image for page, _ in drawn])
+        if name := self.verdicts.name_for(document.pixels):
+            return document.model_copy(update=dict(await in_store(self.run.output, self.verdicts.read, name)))
+
         opening = next((page.number for page, _ in drawn if page.image and page.method != "blank"), None)
         document.bill = Counter()
 
@@ -116,12 +124,11 @@ class _Reading:
             page, language = pair
             pictures = functools.cache(lambda image: Picture.stored(staging.waiting_path(folder, image)))
             if page.image and page.markdown is None:
-                page, said[page.number] = await self.transcribe(
-                    document.bill, folder, pictures, page, self.language(language)
-                )
+                language = self.language(language)
+                page = await self.transcribe(document.bill, folder, pictures, page, language, said[page.number])
             if page.number == opening:
-                document.metadata = await self.describe(document.bill, pictures(page.image), page)
-                said[page.number] += "\n\n".join(["", *dict(document.metadata or ()).values()])
+                document.metadata = await self.describe(document.bill, pictures(page.image), page, said[page.number])
+                said[page.number] += dict(document.metadata or ()).values()
             return page
 
         document.pages = await self.asking.map(read_page, drawn)
@@ -131,14 +138,24 @@ class _Reading:
         return guessed if self.settings.language == "auto" else self.settings.language
 
     async def transcribe(
-        self, bill: Bill, folder: str, pictures: Callable[[str | None], Picture], drawn: Page, language: str
-    ) -> tuple[Page, str]:
-        """Also gives what the reader said."""
+        self,
+        bill: Bill,
+        folder: str,
+        pictures: Callable[[str | None], Picture],
+        drawn: Page,
+        language: str,
+        said: list[str],
+    ) -> Page:
+        """Adds to `said` all that the reader said."""
+        seen: list[str] = []
 
         async def ask(page: Page, may_turn: bool) -> str:
             sideways = fill(self.setup.prompts, "sideways", language) if may_turn else ""
             prompt = fill(self.setup.prompts, "markdown", language, sideways=sideways).strip()
-            request = Request("markdown", [pictures(page.image), prompt], self.settings.markdown.max_tokens)
+            seen.append(str(page.image))
+            request = Request(
+                "markdown", [pictures(page.image), prompt], self.settings.markdown.max_tokens, transcript=said
+            )
             return await self.client.ask(bill, "reader", request, _markdown)
 
         page, tried = drawn, {0}
@@ -155,13 +172,14 @@ class _Reading:
             if _TURN.fullmatch(text):
                 raise BadReply("not_upright", "The reader finds the page upright in no position.")
         except BadReply as bad:
-            verdict = Verdict(stage="pages", reason=bad.reason, detail=bad.detail)
-            return drawn.model_copy(update={"verdict": verdict}), bad.said
-        return page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"}), text
+            page = drawn.model_copy(update={"verdict": Verdict(stage="pages", reason=bad.reason, detail=bad.detail)})
+        else:
+            page = page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"})
+        return page.model_copy(update={"other_rotations": [image for image in seen if image != page.image]})
 
-    async def describe(self, bill: Bill, picture: Picture, page: Page) -> Metadata | None:
+    async def describe(self, bill: Bill, picture: Picture, page: Page, said: list[str]) -> Metadata | None:
         prompt = fill(self.setup.prompts, "metadata", self.language(language_of(page.markdown or "")))
-        request = Request("metadata", [picture, prompt], _METADATA_TOKENS)
+        request = Request("metadata", [picture, prompt], _METADATA_TOKENS, transcript=said)
         with suppress(BadReply):  # questions can do without it
             return await self.client.ask_for(bill, "reader", request, Metadata)
         return None

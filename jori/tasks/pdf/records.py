@@ -14,6 +14,7 @@ class Page(BaseModel):
     width: int | None = None
     height: int | None = None
     rotation: int = 0
+    other_rotations: list[str] = []  # the images of this page that the reader also saw
     markdown: str | None = None
     method: str | None = None
     verdict: Verdict | None = None
@@ -32,6 +33,7 @@ class Document(BaseModel):
     source_file: str
     verdict: Verdict | None = None
     pages: list[Page] = []
+    pixels: str | None = None  # the fingerprint of its page images, as they were drawn
     language: str = "en"
     metadata: Metadata | None = None
     signature: str | None = None  # in hex; None if it has no word

@@ -57,7 +57,7 @@ class Replay:
             self._chunks[document.language] += len(chunks_of(document, self._after.chunks.max_pages))
         if stayed != stays:
             self._resampled.add(document.language)
-        if stays and own.stage == "pii":  # which only the writer or the verifier read
+        if stays and own.stage == "pii":  # an earlier jori kept the pages of such a document in its cache
             self.reasons["documents"][own.stage, own.reason] += 1
             self._unknown["pii"] += _asking(self._before) != _asking(self._after)
             return

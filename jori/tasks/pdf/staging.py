@@ -14,6 +14,7 @@ from jori.schemas.pdf import DocumentSettings
 from jori.tasks.pdf import render
 from jori.tasks.pdf.language import language_of
 from jori.tasks.pdf.numbers import shown_numbers
+from jori.tasks.pdf.pii_verdicts import StoredVerdict, VerdictStore
 from jori.tasks.pdf.records import Document, Page
 from jori.tasks.readers.records import BadRow, Part
 from jori.tasks.verdict import Verdict
@@ -88,12 +89,19 @@ def count_pages(settings: DocumentSettings, part: Part) -> int:
 
 
 def finish(
-    output: str, folder: str, settings: DocumentSettings, key: str, document: Document, said: Mapping[int, str]
+    verdicts: VerdictStore,
+    folder: str,
+    settings: DocumentSettings,
+    key: str,
+    document: Document,
+    said: Mapping[int, list[str]],
 ) -> cache.Entry:
     """`said` is all that the reader said of each page, whether or not it could be used."""
-    text = document.text
-    if verdict := document.verdict or _first_shown(settings, dict(sorted(said.items()))):
-        document = Document(id=document.id, source_file=document.source_file, verdict=verdict, bill=document.bill)
+    output, text = verdicts.output, document.text
+    if shown := _first_shown(settings, {number: "\n\n".join(said[number]) for number in sorted(said)}):
+        verdicts.write(document, StoredVerdict(verdict=shown, bill=document.bill), in_question=False)
+    if verdict := document.verdict or shown:
+        document = Document(**document.model_dump(include={"id", "source_file", "pixels", "bill"}), verdict=verdict)
     else:
         document.language = language_of(text) if settings.language == "auto" else settings.language
         document.signature = signature(text)

@@ -3,25 +3,36 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from jori.infra import cache, storage
 from jori.infra.runner import Runner, shares
+from jori.tasks.pdf.pii_verdicts import VerdictStore
 from jori.tasks.pdf.records import Document, Page
 
 _PAGES_A_TASK = 20_000
 _PAGES_WORTH_A_LISTING = 1000  # which takes a request for each of 256 folders
 
 
-def stale_keys(runner: Runner, output: str, entries: Sequence[cache.Entry], new_fonts_may_help: bool) -> set[str]:
-    """Of the entries whose images are no longer all there, and those that lacked a font."""
+class Stale(NamedTuple):
+    """Names of cache entries."""
+
+    incomplete: list[str]  # their images are no longer all there, or they lacked a font
+    outdated: list[str]  # a stored verdict on personal data has come to apply, or no longer does
+
+
+def stale_entries(runner: Runner, output: str, entries: Sequence[cache.Entry], verdicts: VerdictStore | None) -> Stale:
+    """Without `verdicts`, only lost images are looked for."""
     groups = shares(entries, lambda entry: int(entry.note) + 1, _PAGES_A_TASK, runner.workers)
     listed = _listed_images(output) if _is_worth_listing(output, entries) else None
     names = [[entry.name for entry in group] for group in groups]
-    stale = runner.map("images", partial(_stale, output, new_fonts_may_help, listed), names)
-    return set(map(cache.key_of, itertools.chain(*stale)))
+    parts = runner.map("images", partial(_stale, output, verdicts, listed), names)
+    return Stale(
+        [name for part in parts for name in part.incomplete], [name for part in parts for name in part.outdated]
+    )
 
 
 def _is_worth_listing(output: str, entries: Sequence[cache.Entry]) -> bool:
@@ -42,9 +53,11 @@ def _listed_images(output: str) -> np.ndarray:
     return np.sort(np.concatenate(storage.overlapped(output, in_folder, range(256))))
 
 
-def _stale(output: str, new_fonts_may_help: bool, listed: np.ndarray | None, names: list[str]) -> list[str]:
+def _stale(output: str, verdicts: VerdictStore | None, listed: np.ndarray | None, names: list[str]) -> Stale:
     documents = storage.overlapped(output, lambda name: cache.get_record(output, name, Document), names)
-    pages = [(name, page) for name, document in zip(names, documents, strict=True) for page in document.pages]
+    by_name = dict(zip(names, documents, strict=True))
+    outdated = [name for name, document in by_name.items() if verdicts and verdicts.contradicts(document)]
+    pages = [(name, page) for name in by_name.keys() - outdated for page in by_name[name].pages]
     if listed is not None:
         hashes = _hashes([f"{output}/{page.image}" for _, page in pages])
         unlisted = listed.searchsorted(hashes) == listed.searchsorted(hashes, "right")
@@ -53,7 +66,7 @@ def _stale(output: str, new_fonts_may_help: bool, listed: np.ndarray | None, nam
     def is_lost(page: Page) -> bool:
         if page.image:
             return storage.stat(f"{output}/{page.image}") is None
-        return new_fonts_may_help and page.verdict is not None and page.verdict.reason == "missing_font"
+        return verdicts is not None and page.verdict is not None and page.verdict.reason == "missing_font"
 
     lost = storage.overlapped(output, is_lost, [page for _, page in pages])
-    return [name for (name, _), is_gone in zip(pages, lost, strict=True) if is_gone]
+    return Stale([name for (name, _), is_gone in zip(pages, lost, strict=True) if is_gone], outdated)
