@@ -46,11 +46,11 @@ def train(
     # One rank prepares, so that all train on the same versions. If it fails, torchrun stops the others.
     first = join_mesh(settings.parallel, settings.packs_a_step).rank == 0
     shared = [prepare_training(source, output, settings) if first else None]
+    if shared[0]:
+        begin(shared[0])
     dist.broadcast_object_list(shared)
     run = shared[0]
     assert run is not None
-    if first:
-        begin(run)
     if not run.finished:
         try:
             run_rank(run.job, partial(print_step, run.job), LocalStopRequests(announce=first))

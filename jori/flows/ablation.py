@@ -4,7 +4,7 @@ from jori.flows.skeleton import committing, step, subflow
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.ablation.plan import START, Variant, evaluation, list_variants, start_evaluation
-from jori.tasks.ablation.tokens import with_equal_tokens
+from jori.tasks.ablation.tokens import with_equal_length, with_equal_tokens
 from jori.tasks.ablation.version import Trial, seal_ablation
 from jori.tasks.run import Run
 
@@ -12,7 +12,7 @@ from jori.tasks.run import Run
 @committing
 def make_version(run: Run[AblationSettings]) -> Manifest:
     settings = run.settings
-    variants = list_variants(run.source.given, settings)
+    variants = step(with_equal_length, run.output, list_variants(run.source.given, settings))
     if settings.equal_tokens:
         variants = step(with_equal_tokens, run.output, variants)
     start = subflow(START, "evaluate", None, *start_evaluation(run.output, settings, variants))

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from jori.schemas.conversations import CONVERSATIONS
+from jori.schemas.conversations import FULL_CONVERSATIONS
 from jori.schemas.tables import IMAGE, REJECTED, VERDICT, extended
 
 # `method` is null but for a twin. `changed_image` counts from 1 among the images of its original.
@@ -14,7 +14,7 @@ _PAIRING = {
     "changed_image": pa.int32(),
     "language": pa.string(),
 }
-KEPT = extended(CONVERSATIONS, **_PAIRING, source_file=pa.string(), source_row=pa.int64(), verifier=pa.string())
+KEPT = extended(FULL_CONVERSATIONS, **_PAIRING, source_file=pa.string(), source_row=pa.int64(), verifier=pa.string())
 SIGNALS = extended(
     VERDICT,
     twin=pa.bool_(),  # made by this flow

@@ -121,7 +121,7 @@ class TrainSettings(FlowSettings):
 
     OPERATIONAL: ClassVar[dict[str, Any]] = (
         FlowSettings.OPERATIONAL
-        | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile"), True)
+        | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile", "max_skipped"), True)
         | {"grpo": {"at_once", "url", "api_key_env", "weights"}}
     )
 
@@ -130,7 +130,12 @@ class TrainSettings(FlowSettings):
     method: Method = Field("sft", description="Learn answers (sft), preferences (dpo) or from rewards (grpo).")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the order of the data, the held-out rows and LoRA.")
     steps: int = Field(1000, ge=1, description="Optimiser steps, in each stage.")
-    max_length: int = Field(4096, ge=8, le=1 << 20, description="Tokens in a pack.")
+    max_length: int | None = Field(
+        None, ge=8, le=1 << 20, description="Tokens in a pack; null is 4,096, or up to 32,768 if the rows need more."
+    )
+    max_skipped: float = Field(
+        0.05, ge=0, le=1, description="The run stops if a larger share of the rows is too long or unfit."
+    )
     packs_a_step: int = Field(8, ge=1, le=65_536, description="Packs in an optimiser step, over all processes.")
     mixture: list[Ingredient] = Field([], description="The data, in place of --source.")
     stages: list[TrainingStage] = Field([], description="Stages that follow each other; empty is one.")

@@ -7,10 +7,10 @@ from typing import TypeVar
 from jori.infra.gates import run_loop
 from jori.infra.models.client import COUNTED, Bill, Client, model_client
 from jori.infra.models.hosting import check_installed
-from jori.infra.placeholders import as_text
 from jori.schemas.lineage import Shard
 from jori.schemas.manifest import Estimate, Manifest, Usage
 from jori.schemas.models import Role
+from jori.tasks.data.conversations.conversation import without_marks
 from jori.tasks.run import Run
 
 Result = TypeVar("Result")
@@ -80,6 +80,6 @@ def estimate_by_rows(trial: Manifest, shards: Sequence[Shard], **most_rows: int)
 def exchange(marks: Sequence[str], question: str, answer: str) -> list[dict[str, str]]:
     """A user's turn that opens with these lines, and its answer."""
     return [
-        {"role": "user", "content": "\n".join([*marks, as_text(question)])},
-        {"role": "assistant", "content": as_text(answer)},
+        {"role": "user", "content": "\n".join([*marks, without_marks(question)])},
+        {"role": "assistant", "content": without_marks(answer)},
     ]

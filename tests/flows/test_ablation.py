@@ -11,6 +11,7 @@ from jori.infra.settings import load_settings, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.ablation.plan import list_variants
+from jori.tasks.ablation.tokens import with_equal_length
 from jori.tasks.garbage import find_garbage
 from jori.tasks.interleaved.rules import all_rules
 from tests.helpers import read_table, write_jsonl
@@ -111,3 +112,19 @@ def test_variants_see_equal_tokens_are_compared_and_are_not_redone(tmp_path, mon
         run_it()
     assert len(trained) == 6
     torch.distributed.destroy_process_group()
+
+
+def test_a_loss_on_training_data_is_refused_if_nothing_is_held_out(tmp_path):
+    data = write_output(tmp_path / "data", "gui", [chat("a", "Q", "A")])
+    given = {"variants": {"a": {"average": "token"}}, "evaluate": {"benchmarks": [{"source": data}]}}
+    assert names(data, **given) == ["base", "a"]
+    with pytest.raises(UserError, match=r"held_out\.share=0 no row of .*data is held out"):
+        names(data, train={"held_out": {"share": 0}}, **given)
+
+
+def test_variants_get_one_pack_length_unless_they_set_their_own(tmp_path):
+    short = write_jsonl(tmp_path / "short.jsonl", [chat("a", "Q", "A")])
+    long = write_jsonl(tmp_path / "long.jsonl", [chat("a", "x" * 5000, "A")])
+    variants = {"long": {"mixture": [{"source": str(long)}]}, "set": {"max_length": 64}}
+    listed = list_variants(str(short), settings_of(train={"model": model_folder("idefics3")}, variants=variants))
+    assert [variant.settings.max_length for variant in with_equal_length("/nowhere", listed)] == [6144, 6144, 64]

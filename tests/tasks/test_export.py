@@ -191,7 +191,7 @@ def test_documents_for_trainers(tmp_path):
         (row,) = read_jsonl(tmp_path / format)
         assert [Image.open(tmp_path / format / name).width for name in row["images"]] == [40, 50, 40]
         turns[format] = [(message["role"], message["content"]) for message in row["messages"]]
-    assert turns["ms-swift"] == [("assistant", "a < image>\n<image><image>\n< video>\n<image>")]
+    assert turns["ms-swift"] == [("assistant", "a < image>\n<image><image>\n<video>\n<image>")]
     assert turns["llama-factory"] == [
         *[("user", ""), ("assistant", "a < image>")],
         *[("user", "<image><image>"), ("assistant", "< video>")],

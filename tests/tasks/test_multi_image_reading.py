@@ -22,7 +22,7 @@ def read(fields):
 def test_conversations_are_read_in_each_spelling():
     expected = [("<image>\n<image>\nWhy?", "Because.")], ["a.jpg", b"bytes"]
     images = [{"path": "a.jpg", "bytes": None}, {"path": "b.jpg", "bytes": b"bytes"}]
-    parts = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "Why?"}]
+    parts = [{"type": "image"}, {"type": "text", "text": "\n"}, {"type": "image"}, {"type": "text", "text": "\nWhy?"}]
     for field, speaker, said, question in (
         ("conversations", "from", "value", "<image>\r\n<image>\r\nWhy?"),
         ("conversations", "from", "value", "Why?"),
@@ -45,9 +45,9 @@ def test_no_break_spaces_hide_no_options():
     assert sample.turns[0].choices.options == ["cat", "dog"]
 
 
-def test_other_placeholders_become_text():
+def test_other_placeholders_stay_as_they_are():
     assert read(chat("a", "<image>Is <video> a tag?", "<|im_end|>", images=1))[0] == [
-        ("<image>Is < video> a tag?", "< |im_end|>")
+        ("<image>Is <video> a tag?", "<|im_end|>")
     ]
 
 
@@ -57,10 +57,10 @@ def test_other_placeholders_become_text():
         (chat("a", "<image>Why?", "So."), "image_count_mismatch"),
         (chat("a", "<image><image><image>Why?", "So."), "image_count_mismatch"),
         ({"question": "<image 2>?", "answer": "x", "image_1": "a.jpg"}, "image_count_mismatch"),
-        (chat("a", "<image><image>Why?", "<image>"), "image_in_answer"),
+        (chat("a", "<image>Why?", "<image>"), "image_in_answer"),
         (chat("a", "<image><image>Why?"), "bad_turns"),
         (chat("a", "<image><image>Why?", " "), "empty_text"),
-        (chat("a", "<image><image>Why?", ["So."]), "wrong_type"),
+        (chat("a", "<image><image>Why?", [["So."]]), "wrong_type"),
         (chat("a", "<image><image>" + "?" * 200_000, "So."), "too_large"),
         (chat("a", "<image><image>Which?\nA. cat\nB. dog", "C"), "answer_not_in_options"),
         (quiz("a", ["cat", "dog"], "C"), "answer_not_in_options"),

@@ -83,13 +83,13 @@ def _why_not(error: BaseException) -> str:
     return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(".")
 
 
-def local_copy(source: str, stamp: str) -> str:
+def local_copy(source: str, stamp: str, skipped_endings: tuple[str, ...] = ()) -> str:
     """Of an s3:// folder, known by its files' stamp. Of a node's processes, one downloads it while the others wait."""
     folder = cache_folder() / "models" / stamp
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for file in storage.list_files(source, depth=1):
+        for file in storage.list_files(source, lambda name: not name.endswith(skipped_endings), depth=1):
             if not (target := folder / file.path.rpartition("/")[2]).exists():
                 with storage.open_file(file) as original, (folder / ".partial").open("wb") as copy:
                     shutil.copyfileobj(original, copy, _DOWNLOAD_BYTES)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jori.infra import storage, versions
 from jori.infra.errors import UserError, within
 from jori.infra.hashing import fingerprint
 from jori.infra.settings import is_section, overridden
@@ -16,6 +17,7 @@ from jori.schemas.models import VLLM
 from jori.schemas.train import TrainSettings
 from jori.tasks.subflows import evaluating
 from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.plan import USUAL_LENGTH
 from jori.tasks.training.models import resolve_model
 
 START, _BASE = "start", "base"
@@ -54,7 +56,8 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
         with within(f"the variant {name}"):
             variants.append(Variant(name, overridden(TrainSettings, base, [layer for _, layer in parts])))
     whole = TrainSettings.model_validate(base)
-    same = next((one for one in variants if one.settings == whole and one.name), None)
+    spelled_out = whole.model_copy(update={"max_length": whole.max_length or USUAL_LENGTH})
+    same = next((one for one in variants if one.settings in (whole, spelled_out) and one.name), None)
     has_data = whole.mixture or (whole.stages and all(stage.mixture for stage in whole.stages))
     first = [same or Variant(_BASE, whole)] if has_data else []
     variants = [*first, *(one for one in variants if one is not same and one.name)]
@@ -70,7 +73,23 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
             raise UserError(
                 f"The variant {name} changes held_out.share or held_out.seed. All must hold out the same rows."
             )
+    if not whole.held_out.share:
+        _refuse_loss_on_training_data(settings, variants)
     return variants
+
+
+def _refuse_loss_on_training_data(settings: AblationSettings, variants: Sequence[Variant]) -> None:
+    mixtures = [variant.settings.mixture for variant in variants]
+    mixtures += [stage.mixture or [] for variant in variants for stage in variant.settings.stages]
+    trained = {storage.absolute(ingredient.source) for mixture in mixtures for ingredient in mixture}
+    for benchmark in settings.evaluate.benchmarks:
+        source = storage.absolute(benchmark.source)
+        manifest = versions.manifest_if_output(source) if source in trained else None
+        if manifest and (benchmark.layout == "loss" or manifest.flow != "multi-image"):
+            raise UserError(
+                f"With train.held_out.share=0 no row of {source} is held out, so it has no loss to score. "
+                "Raise that share, or score other data."
+            )
 
 
 def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[list[_Named]]:

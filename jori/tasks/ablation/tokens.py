@@ -1,4 +1,4 @@
-"""Gives every variant the tokens of the first, by its number of steps."""
+"""Makes variants comparable: one pack length, and the tokens of the first by their number of steps."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -6,11 +6,30 @@ from statistics import fmean
 from jori.schemas.train import TrainingStage, TrainSettings
 from jori.tasks.ablation.plan import Variant
 from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.data.plan import Plan, plan_data
 from jori.tasks.training.models import resolve_model
 
 _PACKS_TO_TELL = 64
+
+
+def with_equal_length(output: str, variants: Sequence[Variant]) -> list[Variant]:
+    """Where no setting gives max_length, all get the longest that any needs. Their batches would differ otherwise."""
+    unset = [variant for variant in variants if variant.settings.max_length is None]
+    lengths = [
+        stage.max_length for variant in unset for stage in _fitted(output, variant.settings)[0].stages if stage.may_grow
+    ]
+    longest = {"max_length": max(lengths, default=None)}
+    return [
+        variant._replace(settings=variant.settings.model_copy(update=longest)) if variant in unset else variant
+        for variant in variants
+    ]
+
+
+def _fitted(output: str, settings: TrainSettings) -> tuple[Plan, Encoder]:
+    encoder = Encoder(resolve_model(settings), settings)
+    return fit_to_data(plan_data(None, output, settings), encoder), encoder
 
 
 def with_equal_tokens(output: str, variants: Sequence[Variant]) -> list[Variant]:
@@ -31,7 +50,7 @@ def with_equal_tokens(output: str, variants: Sequence[Variant]) -> list[Variant]
 
 def _stages(output: str, settings: TrainSettings) -> list[tuple[int, float]]:
     """Each one's steps, and its tokens a step. Packs are never quite full, so the first few are really made."""
-    plan, encoder = plan_data(None, output, settings), Encoder(resolve_model(settings), settings)
+    plan, encoder = _fitted(output, settings)
     return [(stage.steps, _tokens_a_step(plan, number, encoder, settings)) for number, stage in enumerate(plan.stages)]
 
 

@@ -35,6 +35,7 @@ def estimate(runs: Sequence[pa.Table], against: Sequence[pa.Table], seed: int) -
     for benchmark in pc.unique(runs[0]["benchmark"]).to_pylist():
         whole = (table.select(_COLUMNS) for table in (*runs, *against))
         tables = [table.filter(pc.field("benchmark") == benchmark).sort_by("id") for table in whole]
+        tables = _on_common_rows(tables)
         if not all(table["id"].equals(tables[0]["id"]) for table in tables):
             raise UserError(f"The evaluations did not score the same items of {benchmark}, so they cannot be paired.")
         metrics, terms = _terms(tables)
@@ -43,6 +44,17 @@ def estimate(runs: Sequence[pa.Table], against: Sequence[pa.Table], seed: int) -
             found = _estimate_group(metrics, terms[places], subjects[places], len(runs), np.random.default_rng(seed))
             rows += [{"benchmark": benchmark, "group": group, **row} for row in found]
     return rows
+
+
+def _on_common_rows(tables: list[pa.Table]) -> list[pa.Table]:
+    """A loss leaves out what a model was trained on, so runs may differ in a few rows. Other items stay as they are."""
+    if not all(
+        len(table) and table["scores"][0].as_py()[:1] and table["scores"][0][0]["metric"].as_py() == "loss"
+        for table in tables
+    ):
+        return tables
+    common = set.intersection(*(set(table["id"].to_pylist()) for table in tables))
+    return [table.filter(pc.field("id").isin(list(common))) for table in tables] if common else tables
 
 
 def _terms(tables: Sequence[pa.Table]) -> tuple[list[str], np.ndarray]:

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import closing
 from typing import Any
 
+from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.gates import run_loop
 from jori.schemas.evaluate import EvaluateSettings
@@ -21,11 +22,18 @@ def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, A
         return []
     model, split, rows = setup.model, run.settings.held_out, []
     most = min(split.rows, run.settings.limit or split.rows)
-    with closing(run.runner.host(_MEASURER, model.name, None if model.is_folder else model.role.revision)) as host:
+    revision, trained_on = (
+        None if model.is_folder else model.role.revision,
+        list(map(storage.absolute, run.settings.trained_on)),
+    )
+    with closing(run.runner.host(_MEASURER, model.name, revision, trained_on)) as host:
         for name, one in setup.suite.losses.items():
             measured = run_loop(host.call("measure", one.given.source, split.share, split.seed, most))
             if not any(row["tokens"] for row in measured):
-                raise UserError(f"No row of {one.given.source} is held out. Raise held_out.share; 1 takes them all.")
+                raise UserError(
+                    f"No row of {one.given.source} is held out. Raise held_out.share; 1 takes all rows that the "
+                    "model was not trained on."
+                )
             taken = Counter[str]()
             rows += [
                 {

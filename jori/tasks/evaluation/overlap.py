@@ -1,13 +1,10 @@
 """Finds benchmark items in the training data. A task holds the benchmark's keys and one chunk of training rows."""
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
-
-import xxhash
 
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError, describe
@@ -15,16 +12,18 @@ from jori.infra.runner import Runner, shares
 from jori.infra.storage import File
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.train import TrainSettings
+from jori.tasks.data.conversations.reader import read_conversation
+from jori.tasks.data.image_hashes import content_hash, recorded_hash
 from jori.tasks.evaluation.answers import words
 from jori.tasks.evaluation.items import Item, as_list
 from jori.tasks.evaluation.model import Model
 from jori.tasks.images.find import locate_files
+from jori.tasks.readers.records import BadRow
+from jori.tasks.training.data.content import image_key
 from jori.tasks.training.data.files import Dataset, all_rows, files_of
-from jori.tasks.training.data.layouts import Unfit, users_conversation
 from jori.tasks.training.data.plan import plan_data
-from jori.tasks.training.notes import with_ancestors
+from jori.tasks.training.notes import all_datasets, carried_keys
 
-_NAMED_BY_HASH = re.compile(r"images/[0-9a-f]{2}/([0-9a-f]{32})\.\w+")
 _BYTES_A_TASK, _ROWS_AT_ONCE = 256 << 20, 256
 
 
@@ -37,14 +36,11 @@ class _Wanted(NamedTuple):
 def training_data(model: Model, trained_on: Sequence[str], output: str) -> list[Dataset]:
     """Also that of the checkpoints that this one was trained from."""
     datasets = [one for source in trained_on for one in plan_data(source, output, TrainSettings()).datasets]
-    datasets += [
-        Dataset.model_validate(one) for notes in with_ancestors(model.notes) for one in notes.get("datasets", ())
-    ]
-    return list(dict.fromkeys(datasets))
+    return list(dict.fromkeys([*datasets, *all_datasets(model.notes)]))
 
 
 def find_overlap(
-    runner: Runner, items: Sequence[Item], datasets: Sequence[Dataset]
+    runner: Runner, items: Sequence[Item], datasets: Sequence[Dataset], model: Model
 ) -> tuple[dict[int, str], list[str]]:
     """By an item's place, `question` if it was asked on the same image or document, else `image`; and warnings."""
     found: dict[int, str] = {}
@@ -68,6 +64,11 @@ def find_overlap(
             continue
         for place, how in itertools.chain(*runner.map("overlap", partial(_search, wanted, dataset), tasks)):
             found[place] = max(how, found.get(place, how))
+    # The checkpoint itself knows the images that it has learned from, wherever its data has gone.
+    learned = carried_keys(model.name) if model.notes else ()
+    for place, item in enumerate(items):
+        if any(image_key(image.hash) in learned for image in item.shown):
+            found.setdefault(place, "image")
     counts = Counter((items[place].benchmark, how) for place, how in found.items())
     warnings += [
         f"{name} overlaps the training data: of its {total:,} items, {counts[name, 'question']:,} are in it, and "
@@ -91,32 +92,31 @@ def _line_key(question: str) -> str:
 
 
 def _search(wanted: _Wanted, dataset: Dataset, files: list[File]) -> set[tuple[int, str]]:
-    found = set()
-    hash_of = lru_cache(1 << 16)(partial(_image_hash, dataset, wanted.sizes))
-    rows = (row for _, row in all_rows(files) if isinstance(row, dict))
-    while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        for own in storage.overlapped(dataset.image_root, lambda row: list(_matches(wanted, hash_of, row)), batch):
-            found.update(own)
+    found: set[tuple[int, str]] = set()
+    for file in files:
+        hash_of = lru_cache(1 << 16)(partial(_image_hash, dataset, file.path, wanted.sizes))
+        matches = partial(_matches, wanted, hash_of)
+        rows = (row for _, row in all_rows([file]) if isinstance(row, dict))
+        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            found.update(*storage.overlapped(dataset.image_root, matches, batch))
     return found
 
 
-def _matches(wanted: _Wanted, hash_of: Callable[[str], str | None], row: dict[str, Any]) -> Iterator[tuple[int, str]]:
+def _matches(wanted: _Wanted, hash_of: Callable[[str], str | None], row: dict[str, Any]) -> list[tuple[int, str]]:
     try:
-        turns, images = users_conversation(row)
-        asked = [" ".join(filter(None, turn.parts)) for turn in turns if turn.role == "user"]
-    except Unfit:  # an interleaved document, a pair of preferences or a prompt alone
+        conversation = read_conversation(row)
+        images = [picture.source for picture in conversation.images]
+        asked = [" ".join(filter(None, turn.parts)) for turn in conversation.messages if turn.role == "user"]
+    except BadRow:  # an interleaved document, or a pair that holds its prompt twice
         images = [one for one in as_list(row.get("images") or row.get("image")) if isinstance(one, str)]
         asked = list(_texts(row))
-    keys = [xxhash.xxh3_128_hexdigest(one) if isinstance(one, bytes) else hash_of(one) for one in images]
+    keys = [content_hash(one) if isinstance(one, bytes) else hash_of(one) for one in images]
     keys += [_document_key(str(row["document"]))] if row.get("document") else []
     sharing = {place for key in keys for place in wanted.places.get(key or "", ())}
     alike = {place for text in asked if not images for place in wanted.places.get(_line_key(text), ())}
     text = _plain(" ".join(asked)) if sharing or alike else ""
-    for place in sharing | alike:
-        if wanted.questions[place] in text:
-            yield place, "question"
-        elif place in sharing:
-            yield place, "image"
+    asked_there = {place for place in sharing | alike if wanted.questions[place] in text}
+    return [(place, "question" if place in asked_there else "image") for place in sharing | asked_there]
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -127,12 +127,8 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(inner)
 
 
-def _image_hash(dataset: Dataset, sizes: set[int], image: str) -> str | None:
-    if not dataset.flow:
-        file = locate_files(dataset.image_root, [image])[image]
-    elif named := _NAMED_BY_HASH.fullmatch(image):
-        return named[1]
-    else:
-        file = storage.stat(storage.resolve(dataset.image_root, image)) or "missing"
-    is_candidate = isinstance(file, File) and file.size in sizes
-    return xxhash.xxh3_128_hexdigest(storage.read(file.path)) if is_candidate and isinstance(file, File) else None
+def _image_hash(dataset: Dataset, table_file: str, sizes: set[int], image: str) -> str | None:
+    if dataset.flow:
+        return recorded_hash(table_file, image)
+    file = locate_files(dataset.image_root, [image])[image]
+    return content_hash(storage.read(file.path)) if isinstance(file, File) and file.size in sizes else None

@@ -58,7 +58,7 @@ def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Ite
 def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], answers: list[Answered]) -> list[Row]:
     tasks = shares(list(zip(items, answers, strict=True)), lambda _: 1, _ITEMS_A_TASK, run.runner.workers)
     rows = itertools.chain(*run.runner.map("score", partial(_score, setup.pointer, setup.prompts), tasks))
-    overlap, warnings = find_overlap(run.runner, items, setup.trained_on)
+    overlap, warnings = find_overlap(run.runner, items, setup.trained_on, setup.model)
     run.warnings += warnings
     return [row | {"overlap": overlap.get(place)} for place, row in enumerate(rows)]
 

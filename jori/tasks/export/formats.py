@@ -107,5 +107,5 @@ def choose_layout(format: str, table: Table, rows_with_images: int, convention: 
     # LLaMA-Factory guesses the types of JSON from the first rows it reads, and fails if only later ones have images.
     container = JSONL if rows_with_images in (0, table.manifest.tables[table.name].rows) else PARQUET
     usage = _TRAIN_LLAMA_FACTORY.format(method) + (f" --image_max_pixels {max_pixels}" if max_pixels else "")
-    reshape, index = partial(trainers.llama_factory_rows, kind, method), trainers.llama_factory_index(DATA, method)
-    return Layout(container, trainers.llama_factory_schema(method), usage, reshape, {INDEX: index})
+    reshape, index = partial(trainers.llama_factory_rows, kind, method), trainers.llama_factory_index(DATA, table)
+    return Layout(container, trainers.llama_factory_schema(table), usage, reshape, {INDEX: index})

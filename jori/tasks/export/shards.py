@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 import xxhash
 
 from jori.infra import storage
+from jori.infra.errors import UserError
 from jori.infra.runner import batches
+from jori.tasks.data.image_hashes import changed_message, content_hash, recorded_hash
 from jori.tasks.export.folder import Staging, image_name
 from jori.tasks.export.formats import Layout
 from jori.tasks.export.places import placed
@@ -69,6 +71,7 @@ def _samples(
     piece_rows = list(read_rows(piece.file, piece.start, piece.end))
     piece_paths = [[image_paths(output, kind, row) for row, _ in rows] for rows in piece_rows]
     contents = read_images(path for paths in piece_paths for own in paths for path in own)
+    _check_unchanged(output, piece, contents)
     for rows, paths in zip(piece_rows, piece_paths, strict=True):
         clean_once = functools.cache(clean)  # neighbouring rows often ask about one image
         for (row, size), own in zip(rows, paths, strict=True):
@@ -87,3 +90,13 @@ def _samples(
                     yield sample._replace(row=shaped, images=sample.images[: len(shaped["images"])])
             except Unfit as reason:
                 written.leave_out(f"rows {reason}", f"id {row['id']!r}")
+
+
+def _check_unchanged(output: str, piece: Piece, contents: dict[str, bytes]) -> None:
+    """Other pixels must not go out under this version's name."""
+    for path, content in contents.items():
+        recorded = recorded_hash(piece.file.path, path) or recorded_hash(
+            piece.file.path, path.removeprefix(f"{output}/")
+        )
+        if recorded and recorded != content_hash(content):
+            raise UserError(changed_message(path))

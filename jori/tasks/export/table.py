@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
-from jori.schemas.conversations import CONVERSATIONS
+from jori.schemas.conversations import CONVERSATIONS, FULL_CONVERSATIONS
 from jori.schemas.manifest import Manifest
 from jori.schemas.tables import DOCUMENTS
 from jori.tasks.readers.parquet import open_parquet
@@ -25,6 +25,11 @@ class Table(NamedTuple):
     kind: Kind
     schema: pa.Schema
     files: list[storage.File]
+
+    @property
+    def has_full_messages(self) -> bool:
+        """Whether its rows may have weights, tools and boxes."""
+        return self.kind == "conversations" and "tools" in self.schema.names
 
     @property
     def method(self) -> Method:
@@ -62,7 +67,9 @@ def _kind(schema: pa.Schema) -> Kind:
     def has(wanted: pa.Schema) -> bool:
         return all(field.name in schema.names and schema.field(field.name).type == field.type for field in wanted)
 
-    return "documents" if has(DOCUMENTS) else "conversations" if has(CONVERSATIONS) else "rows"
+    return (
+        "documents" if has(DOCUMENTS) else "conversations" if has(CONVERSATIONS) or has(FULL_CONVERSATIONS) else "rows"
+    )
 
 
 def read_rows(file: storage.File, start: int = 0, end: int | None = None) -> Iterator[list[tuple[Row, float]]]:

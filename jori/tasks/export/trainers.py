@@ -1,99 +1,185 @@
 """What any trainer needs of a conversation, and the rows that LLaMA-Factory and ms-swift train on."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from jori.infra.placeholders import as_text
+from jori.infra.placeholders import escaped_for_trainer
 from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
+from jori.tasks.data.conversations.conversation import Conversation, Message, count_images, to_json
+from jori.tasks.data.conversations.reader import place_images, read_unplaced
+from jori.tasks.data.conversations.rewriting import separator_before_calls
 from jori.tasks.export.table import Kind, Method, Row, Table
 from jori.tasks.interleaved.documents import joined
+from jori.tasks.readers.records import BadRow
 
 LLAMA_FACTORY_DATASET = "jori"
-_PAIR = ("chosen", "rejected")
+PAIR = ("chosen", "rejected")
+Escape = Callable[[str], str]
+_LLAMA_FACTORY_ESCAPE = partial(escaped_for_trainer, marks=(IMAGE_MARK, "<video>", "<audio>"))
+_MS_SWIFT_MARKS = (IMAGE_MARK, "<start-image>")  # it leaves <video> and <audio> alone in a row that has none
+_MS_SWIFT_MESSAGE = pa.struct([*MESSAGE, ("loss", pa.bool_()), ("loss_scale", pa.float64())])
 
 
 class Unfit(Exception):
-    """A row that the trainer would skip or stop at. The message completes "rows ..."."""
+    """A row that the trainer would skip, stop at or learn wrongly. The message completes "rows ..."."""
 
 
-def _message(role: str, content: str) -> dict[str, str]:
+def _message(role: str, content: str) -> dict[str, Any]:
     return {"role": role, "content": content}
 
 
-def _runs(document: Row) -> Iterator[tuple[bool, str]]:
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    return [_message(message.role, message.text) for message in messages]
+
+
+def checked(method: Method, row: Row, escape: Escape) -> tuple[Row, Conversation]:
+    """The row's other columns and its conversation, both escaped, if it is fit for the method."""
+    messages, images = row["messages"], list(filter(None, row["images"] or ()))
+    if not messages or not all(message and message["role"] and message["content"] is not None for message in messages):
+        raise Unfit("with a missing message, role or content")
+    try:
+        conversation = read_unplaced(
+            {name: row.get(name) for name in ("messages", "tools", "objects")} | {"images": images}
+        )
+        if count_images(conversation.messages) < len(images):
+            raise BadRow("image_count_mismatch", "")
+        conversation = place_images(conversation, {})
+    except BadRow as problem:
+        is_mismatch = problem.reason == "image_count_mismatch"
+        raise Unfit("whose image marks and images differ in number" if is_mismatch else "that cannot be read") from None
+    last = conversation.messages[-1].role if conversation.messages else None
+    if method == "sft" and last != "assistant":
+        raise Unfit("that do not end in a reply to learn")
+    if method == "sft" and not any(turn.weight for turn in conversation.messages if turn.role == "assistant"):
+        raise Unfit("whose `weight` leaves no reply to learn")
+    if method != "sft" and last != "user":
+        raise Unfit("whose prompt does not end in a user's turn")
+    escaped = [_escaped(message, escape) for message in conversation.messages]
+    tools = orjson.loads(escape(to_json(conversation.tools))) if conversation.tools else ()
+    pair = {name: _one_reply(row[name], escape) for name in PAIR if method == "dpo"}
+    return row | {"images": images} | pair, conversation._replace(messages=escaped, tools=tools)
+
+
+def _escaped(message: Message, escape: Escape) -> Message:
+    calls = [call._replace(arguments=orjson.loads(escape(to_json(call.arguments)))) for call in message.tool_calls]
+    return message._replace(parts=[part and escape(part) for part in message.parts], tool_calls=calls)
+
+
+def refuse_fields(conversation: Conversation, *fields: str) -> None:
+    """Those that the format has no way to express."""
+    if field := next((field for field in conversation.special_fields if field in fields), None):
+        raise Unfit(f"with `{field}`, which only " + ("ms-swift has" if field == "objects" else "other formats have"))
+
+
+def whole_turns(messages: Sequence[Message]) -> list[Message]:
+    """For a format with one message per turn."""
+    turns: list[Message] = []
+    for message in messages:
+        if not turns or not turns[-1].role == message.role == "assistant":
+            turns.append(message)
+        elif turns[-1].weight == message.weight and not turns[-1].tool_calls:
+            turns[-1] = message._replace(parts=[turns[-1].text + message.text])
+        else:
+            raise Unfit("with a `weight` on part of a reply, which only ms-swift has")
+    return turns
+
+
+def _one_reply(messages: list[dict[str, str]] | None, escape: Escape) -> list[dict[str, str]]:
+    if not messages or len(messages) > 1 or not messages[0]["content"]:
+        raise Unfit("without one chosen and one rejected reply")
+    return [_message("assistant", escape(messages[0]["content"]))]
+
+
+def _runs(document: Row, escape: Escape) -> Iterator[tuple[bool, str]]:
     """Texts and runs of image marks by turns, each with whether it is text."""
     places = itertools.zip_longest(document["texts"] or (), document["images"] or ())
     for is_text, run in itertools.groupby(places, key=lambda place: not place[1]):
         texts = [text or "" for text, _ in run]
-        yield is_text, as_text(joined(texts)) if is_text else IMAGE_MARK * len(texts)
+        yield is_text, escape(joined(texts)) if is_text else IMAGE_MARK * len(texts)
 
 
 def _from_document(document: Row, messages: list[dict[str, str]]) -> Row:
     return {"id": document["id"], "messages": messages, "images": list(filter(None, document["images"] or ()))}
 
 
-def checked(method: Method, conversation: Row) -> Row:
-    """With its placeholders made harmless, if it is fit for the method."""
-    messages, images = conversation["messages"], list(filter(None, conversation["images"] or ()))
-    if not messages or not all(message and message["role"] and message["content"] is not None for message in messages):
-        raise Unfit("with a missing message, role or content")
-    if sum(message["content"].count(IMAGE_MARK) for message in messages) != len(images):
-        raise Unfit("whose image marks and images differ in number")
-    roles = [message["role"] for message in messages]
-    if method == "sft" and roles[-1] != "assistant":
-        raise Unfit("that do not end in a reply to learn")
-    if method != "sft" and roles[-1] != "user":
-        raise Unfit("whose prompt does not end in a user's turn")
-    messages = [
-        _message(message["role"], IMAGE_MARK.join(map(as_text, message["content"].split(IMAGE_MARK))))
-        for message in messages
-    ]
-    pair = {name: _one_reply(conversation[name]) for name in _PAIR if method == "dpo"}
-    return conversation | {"messages": messages, "images": images} | pair
-
-
-def _one_reply(messages: list[dict[str, str]] | None) -> list[dict[str, str]]:
-    if not messages or len(messages) > 1 or not messages[0]["content"]:
-        raise Unfit("without one chosen and one rejected reply")
-    return [_message("assistant", as_text(messages[0]["content"]))]
-
-
 def ms_swift_schema(table: Table) -> pa.Schema:
     if table.kind == "documents":
         return CONVERSATIONS
     if table.method == "dpo":
-        others = [field for field in table.schema if field.name not in _PAIR]
+        others = [field for field in table.schema if field.name not in PAIR]
         return pa.schema([*others, pa.field("rejected_response", pa.string())])
+    if table.has_full_messages:
+        messages = pa.field("messages", pa.list_(_MS_SWIFT_MESSAGE))
+        return table.schema.set(table.schema.get_field_index("messages"), messages)
     return table.schema.append(pa.field("solution", pa.string())) if table.method == "grpo" else table.schema
 
 
 def ms_swift_rows(kind: Kind, method: Method, row: Row) -> Iterator[Row]:
+    # In a row without images it takes <img>PATH</img> for one.
+    marks = _MS_SWIFT_MARKS if any(row["images"] or ()) else (*_MS_SWIFT_MARKS, "</img>")
+    escape = partial(escaped_for_trainer, marks=marks)
     if kind == "documents":
         # Its form for pre-training: it learns the whole message, except for the images' tokens.
-        yield _from_document(row, [_message("assistant", "\n".join(content for _, content in _runs(row)))])
+        yield _from_document(row, [_message("assistant", "\n".join(content for _, content in _runs(row, escape)))])
         return
-    row = checked(method, row)
+    row, conversation = checked(method, row, escape)
+    row["messages"] = [written for message in conversation.messages for written in _ms_swift_messages(message)]
+    if conversation.tools:
+        row["tools"] = to_json(conversation.tools)
     if method == "dpo":
         row["messages"] += row.pop("chosen")
         row["rejected_response"] = row.pop("rejected")[0]["content"]
     yield row | {"solution": row["answer"]} if method == "grpo" else row
 
 
-def llama_factory_schema(method: Method) -> pa.Schema:
-    return pa.schema([*CONVERSATIONS, *(pa.field(name, MESSAGE) for name in _PAIR if method == "dpo")])
+def _ms_swift_messages(message: Message) -> Iterator[dict[str, Any]]:
+    weight = {} if message.weight == 1 else {"loss_scale": message.weight} if message.weight else {"loss": False}
+    if message.parts or not message.tool_calls:
+        yield _message(message.role, message.text) | weight
+    yield from (_message("tool_call", call.as_json()) | weight for call in message.tool_calls)
+
+
+def llama_factory_schema(table: Table) -> pa.Schema:
+    pair = [pa.field(name, MESSAGE) for name in PAIR if table.method == "dpo"]
+    return pa.schema([*CONVERSATIONS, *pair, *[pa.field("tools", pa.string())] * table.has_full_messages])
 
 
 def llama_factory_rows(kind: Kind, method: Method, row: Row) -> Iterator[Row]:
-    row = _from_document(row, _alternating(row)) if kind == "documents" else checked(method, row)
-    pair = {name: row[name][0] for name in _PAIR if method == "dpo"}
-    roles = [message["role"] for message in row["messages"]] + ["assistant"] * bool(pair)
-    turns = roles[1:] if roles[:1] == ["system"] else roles
-    if not turns or turns != ["user", "assistant"] * (len(turns) // 2):
+    if kind == "documents":
+        if not (messages := _alternating(row)):
+            raise Unfit("that are empty")
+        yield _from_document(row, messages)
+        return
+    row, conversation = checked(method, row, _LLAMA_FACTORY_ESCAPE)
+    refuse_fields(conversation, "weight", "objects")
+    messages = list(_llama_factory_messages(whole_turns(conversation.messages)))
+    pair = {name: row[name][0] for name in PAIR if method == "dpo"}
+    is_reply = [turn["role"] in ("assistant", "function_call") for turn in messages[messages[0]["role"] == "system" :]]
+    is_reply += [True] * bool(pair)
+    if is_reply != [False, True] * (len(is_reply) // 2) or any(turn["role"] == "system" for turn in messages[1:]):
         raise Unfit("that are not pairs of a user's and an assistant's turn")
-    yield {name: row[name] for name in CONVERSATIONS.names} | pair
+    # Never null, since its loader takes a column's type from the first rows.
+    tools = {"tools": to_json(conversation.tools) if conversation.tools else ""} if "tools" in row else {}
+    yield {"id": row["id"], "messages": messages, "images": row["images"]} | pair | tools
+
+
+def _llama_factory_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        if role == "tool":  # joined as its own converter of OpenAI's format does
+            yield _message("observation", "\n</tool_response>\n<tool_response>\n".join(turn.text for turn in group))
+            continue
+        for message in group:
+            if not message.tool_calls:
+                yield _message(role, message.text)
+                continue
+            calls = to_json([call._asdict() for call in message.tool_calls])
+            text = message.text + separator_before_calls(message.text)
+            yield _message("function_call", f"{text}<tool_call>{calls}</tool_call>" if text else calls)
 
 
 def _alternating(document: Row) -> list[dict[str, str]]:
@@ -101,7 +187,8 @@ def _alternating(document: Row) -> list[dict[str, str]]:
 
     So images go in the user's turns, and all text in the assistant's.
     """
-    messages = [_message("assistant" if is_text else "user", content) for is_text, content in _runs(document)]
+    runs = _runs(document, _LLAMA_FACTORY_ESCAPE)
+    messages = [_message("assistant" if is_text else "user", content) for is_text, content in runs]
     if messages and messages[0]["role"] == "assistant":
         messages.insert(0, _message("user", ""))
     if len(messages) % 2:
@@ -109,13 +196,14 @@ def _alternating(document: Row) -> list[dict[str, str]]:
     return messages
 
 
-def llama_factory_index(data_folder: str, method: Method) -> bytes:
+def llama_factory_index(data_folder: str, table: Table) -> bytes:
     entry = {
         "file_name": data_folder,
         "formatting": "sharegpt",
-        **({"ranking": True} if method == "dpo" else {}),
-        "columns": {name: name for name in llama_factory_schema(method).names if name != "id"},
+        **({"ranking": True} if table.method == "dpo" else {}),
+        "columns": {name: name for name in llama_factory_schema(table).names if name != "id"},
         "tags": {"role_tag": "role", "content_tag": "content"}
-        | {f"{role}_tag": role for role in ("user", "assistant", "system")},
+        | {f"{role}_tag": role for role in ("user", "assistant", "system")}
+        | ({"function_tag": "function_call", "observation_tag": "observation"} if table.has_full_messages else {}),
     }
     return orjson.dumps({LLAMA_FACTORY_DATASET: entry}, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)

@@ -1,14 +1,17 @@
 """Conversations as the rows that verl trains on, and the commands that train on them."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 
-from jori.schemas.conversations import CONVERSATIONS, MESSAGE
+from jori.infra.placeholders import escaped_for_trainer
+from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
 from jori.tasks.export.folder import DATA, REWARD_MODULE
 from jori.tasks.export.table import Method, Row
-from jori.tasks.export.trainers import checked
+from jori.tasks.export.trainers import checked, plain_messages, refuse_fields, whole_turns
 
+_ESCAPE = partial(escaped_for_trainer, marks=(IMAGE_MARK, "<video>", "<audio>"))
 _PROMPTS = pa.schema(
     {
         "data_source": pa.string(),
@@ -35,7 +38,9 @@ VERL_USAGES = {
 
 
 def verl_rows(method: Method, row: Row) -> Iterator[Row]:
-    row = checked(method, row)
+    row, conversation = checked(method, row, _ESCAPE)
+    refuse_fields(conversation, "tools", "tool_calls", "objects", "weight")
+    row["messages"] = plain_messages(whole_turns(conversation.messages))
     if method == "sft":
         yield {name: row[name] for name in CONVERSATIONS.names}
         return

@@ -1,7 +1,7 @@
 """Places as a model counts and spells them: written for its training, and read from its replies."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
@@ -36,6 +36,16 @@ class Convention(NamedTuple):
         """What its numbers count to."""
         return self.frame(width, height) if self.counts_pixels else (1, 1) if self.name == "0-1" else (1000, 1000)
 
+    def numbers(self, place: Sequence[float], width: int, height: int) -> list[float]:
+        """From axes of 0 to 1."""
+        corner, digits = self.corner(width, height), 4 if self.name == "0-1" else None
+        return [round(value * corner[index % 2], digits) for index, value in enumerate(place)]
+
+    def spelled(self, place: Sequence[float], width: int, height: int) -> str:
+        if self.name == "0-1":
+            return marks.mark(place)
+        return json.dumps({"point_2d" if len(place) == 2 else "bbox_2d": self.numbers(place, width, height)})
+
 
 def choose_convention(name: str, max_pixels: int | None = None) -> Convention:
     if name not in CONVENTIONS:
@@ -54,11 +64,9 @@ def in_convention(row: Mapping[str, Any], convention: Convention) -> dict[str, A
     if convention.name == "0-1":
         return dict(row)
     width, height = convention.frame(row["width"], row["height"])
-    corner = convention.corner(row["width"], row["height"])
 
     def as_json(place: list[float]) -> str:
-        numbers = [round(value * corner[index % 2]) for index, value in enumerate(place)]
-        return json.dumps({"point_2d" if len(place) == 2 else "bbox_2d": numbers})
+        return convention.spelled(place, row["width"], row["height"])
 
     def rewritten(text: str) -> str:
         # Qwen answers with a list of what it found.

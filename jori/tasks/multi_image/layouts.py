@@ -1,61 +1,47 @@
-"""Recognises a row's layout from its fields: LLaVA, ShareGPT and Mantis conversations, MuirBench and MMMU."""
+"""Reads a row: a conversation in any layout, or a question with options as MuirBench and MMMU have it."""
 
 import ast
+import itertools
 import re
 import warnings
 from typing import Any
 
 from jori.schemas.conversations import IMAGE_MARK
+from jori.tasks.data.conversations import reader
+from jori.tasks.data.conversations.conversation import Conversation, check_turns, stored_columns, without_marks
+from jori.tasks.data.conversations.messages import first_of
 from jori.tasks.interleaved.columns import parsed
 from jori.tasks.interleaved.documents import Picture, normalised
 from jori.tasks.interleaved.layouts import as_id, read_picture
-from jori.tasks.multi_image.marks import defused, has_numbered_marks, place_images
+from jori.tasks.multi_image.marks import has_numbered_marks, has_plain_mark, place_images
 from jori.tasks.multi_image.prose import answered, read_turn
 from jori.tasks.multi_image.samples import ALPHABETS, Choices, Sample, Turn
 from jori.tasks.readers.records import BadRow
 
 MAX_CHARS, MAX_IMAGES, MAX_QUESTIONS = 200_000, 256, 500
 _LETTERS = ALPHABETS[0]
-_ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
-_IMAGE_COLUMN = re.compile(r"image_(\d{1,3})")
 _OWN_LETTER = re.compile(r"\(?([A-Z])[.):] ")
 
 
 def read_id(fields: dict[str, Any]) -> str | None:
-    return as_id(_first(fields, "id", "idx"))
+    return as_id(first_of(fields, "id", "idx"))
 
 
 def read_sample(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
-    if (messages := _first(fields, "conversations", "conversation", "messages")) is not None:
-        sample, images = _conversation(fields, parsed(messages))
-    elif fields.get("question") is not None:
+    has_options = first_of(fields, "options", "choices") is not None
+    if has_options and fields.get("question") is not None and not reader.has_conversation(fields):
         sample, images = _question(fields)
     else:
-        raise BadRow(
-            "unknown_layout", "The row has none of the fields conversations, conversation, messages, question."
-        )
+        sample, images = _conversation(fields)
     answerable, method = fields.get("answerable"), fields.get("method")
-    if counterpart := as_id(_first(fields, "counterpart_idx", "counterpart")):
+    if counterpart := as_id(first_of(fields, "counterpart_idx", "counterpart")):
         sample = sample._replace(counterpart=counterpart, method=method if isinstance(method, str) else None)
     return sample._replace(answerable=answerable if isinstance(answerable, bool) else None), images
 
 
-def _first(fields: dict[str, Any], *names: str) -> Any:
-    """Parquet gives every row every column, so a null must mean the same as no field."""
-    for name in names:
-        if (value := fields.get(name)) is not None:
-            return value
-    return None
-
-
-def _images(fields: dict[str, Any]) -> dict[int, Picture]:
-    listed = parsed(_first(fields, "images", "image_list", "image")) or []
-    images = dict(enumerate(listed if isinstance(listed, list) else [listed], 1)) or {
-        int(column[1]): value for name, value in fields.items() if value and (column := _IMAGE_COLUMN.fullmatch(name))
-    }
-    if len(images) > MAX_IMAGES:
+def _check_image_count(count: int) -> None:
+    if count > MAX_IMAGES:
         raise BadRow("too_large", f"The row is over the limit of {MAX_IMAGES} images.")
-    return {number: read_picture(image or "") for number, image in images.items()}
 
 
 def _text(value: Any, what: str) -> str:
@@ -71,41 +57,65 @@ def _check_length(*texts: str) -> None:
         raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
 
 
-def _conversation(fields: dict[str, Any], messages: Any) -> tuple[Sample, list[Picture]]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise BadRow("wrong_type", "The conversation is not a list of objects.")
-    roles = [_ROLES.get(str(_first(message, "from", "role")).lower()) for message in messages]
-    contents = [_joined(_first(message, "value", "content")) for message in messages]
-    system = fields.get("system")
-    if roles[:1] == ["system"]:
-        system, roles, contents = contents[0], roles[1:], contents[1:]
-    if not roles or roles != ["user", "assistant"] * (len(roles) // 2):
-        raise BadRow("bad_turns", "The turns are not pairs of a user's and an assistant's.")
-    if len(roles) > 2 * MAX_QUESTIONS:
+def _conversation(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
+    conversation = reader.read_unplaced(fields)
+    messages = conversation.messages
+    _check_image_count(len(conversation.images))
+    _check_length(*(message.text for message in messages))
+    if len(messages) > 2 * MAX_QUESTIONS + 1:
         raise BadRow("too_large", f"The row is over the limit of {MAX_QUESTIONS} questions.")
-    texts = [_text(content, "A turn") for content in contents]
-    system = defused(normalised(system)) if isinstance(system, str) and system.strip() else None
-    _check_length(system or "", *texts)
-    # Mantis's own loader puts the marks that are missing before the first turn.
-    is_mantis = fields.get("conversation") is not None
-    questions, answers, images = place_images(texts[::2], texts[1::2], _images(fields), is_mantis)
-    return Sample(list(map(read_turn, questions, answers)), system, has_numbered_marks(texts[::2])), images
+    if _must_stay_as_it_is(conversation):
+        return _unchanged(reader.place_images(conversation, fields))
+    has_system = bool(messages) and messages[0].role == "system"
+    system, messages = messages[0].text if has_system else None, messages[has_system:]
+    if not messages or [message.role for message in messages] != ["user", "assistant"] * (len(messages) // 2):
+        raise BadRow("bad_turns", "The turns are not pairs of a user's and an assistant's.")
+    texts = [_text(message["content"], "A turn") for message in stored_columns(conversation)["messages"][has_system:]]
+    # Columns such as image_1 and image_3 keep their numbers, which the marks use.
+    numbers = list(reader.listed_images(fields))
+    numbers = numbers if len(numbers) == len(conversation.images) else list(range(1, len(conversation.images) + 1))
+    pictures = dict(zip(numbers, conversation.images, strict=True))
+    is_mantis = fields.get("conversation") is not None  # its loader puts the marks that are missing first
+    questions, answers, images = place_images(texts[::2], texts[1::2], pictures, is_mantis)
+    return Sample(list(map(read_turn, questions, answers)), _system(system), has_numbered_marks(texts[::2])), images
 
 
-def _joined(content: Any) -> Any:
-    """Chat templates take a turn as a list of parts."""
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        return content
-    return "\n".join(IMAGE_MARK if part.get("type") == "image" else str(part.get("text") or "") for part in content)
+def _system(text: Any) -> str | None:
+    return without_marks(normalised(text)) if isinstance(text, str) and text.strip() else None
+
+
+def _must_stay_as_it_is(conversation: Conversation) -> bool:
+    """A twin or a shuffle could contradict its thinking, its boxes or its calls, or build on an unlearned answer."""
+    roles = [message.role for message in conversation.messages]
+    answers = [message.text for message in conversation.messages if message.role == "assistant"]
+    return (
+        bool(conversation.special_fields)
+        or ("assistant", "assistant") in itertools.pairwise(roles)
+        or any(answer.lstrip().startswith("<think>") or has_plain_mark(answer) for answer in answers)
+    )
+
+
+def _unchanged(conversation: Conversation) -> tuple[Sample, list[Picture]]:
+    check_turns(conversation.messages)
+    if not any(message.role == "assistant" for message in conversation.messages):
+        raise BadRow("bad_turns", "The row has no reply.")
+    question = next(message.text for message in conversation.messages if message.role == "user")
+    return Sample([Turn(question, "")], unchanged=stored_columns(conversation)), conversation.images
 
 
 def _question(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
-    given = [_text(fields["question"], "The question"), *_options(_first(fields, "options", "choices"))]
+    reader.refuse_unsupported(fields)
+    question = _text(fields["question"], "The question")
+    passages = [text.strip() for name in ("context", "hint") if isinstance(text := fields.get(name), str)]
+    question = "\n".join([*(normalised(text) for text in passages if text and text not in question), question])
+    given = [question, *_options(first_of(fields, "options", "choices"))]
     answer = _text(fields.get("answer"), "The answer")
     _check_length(*given, answer)
-    (stem, *options), (answer,), images = place_images(given, [answer], _images(fields), False)
+    _check_image_count(len(listed := reader.listed_images(fields)))
+    pictures = {number: read_picture(image or "") for number, image in listed.items()}
+    (stem, *options), (answer,), images = place_images(given, [answer], pictures, False)
     turn = _multiple_choice(stem, options, answer) if options else read_turn(stem, answer)
-    return Sample([turn], numbered=has_numbered_marks(given)), images
+    return Sample([turn], _system(first_of(fields, "system", "system_prompt")), has_numbered_marks(given)), images
 
 
 def _multiple_choice(stem: str, options: list[str], answer: str) -> Turn:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
-from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.multi_image.references import renumbered
 from jori.tasks.multi_image.wording import language_of_question, numbered_image
@@ -17,6 +16,10 @@ _MARK = re.compile(r"<image(?:[ _]?(\d{1,4}))?>", re.IGNORECASE)
 
 def has_numbered_marks(questions: Sequence[str]) -> bool:
     return any(number for question in questions for number in _MARK.findall(question))
+
+
+def has_plain_mark(text: str) -> bool:
+    return "" in _MARK.findall(text)
 
 
 def place_images(
@@ -34,7 +37,7 @@ def place_images(
         raise BadRow(
             "image_count_mismatch", f"The text marks {len(named) or marks} image(s); the row has {len(images)}."
         )
-    if any("" in _MARK.findall(answer) for answer in answers):
+    if any(map(has_plain_mark, answers)):
         raise BadRow("image_in_answer", "An answer holds an image mark.")
 
     places = {number: place for place, number in enumerate(order)}
@@ -50,13 +53,8 @@ def place_images(
     def placed(text: str) -> str:
         if order != sorted(order):
             text = renumbered(text, len(order), lambda place: places.get(place + 1, place))
-        return IMAGE_MARK.join(map(defused, _MARK.sub(partial(rewritten, text), text).split(IMAGE_MARK)))
+        return _MARK.sub(partial(rewritten, text), text)
 
     questions = [placed(question) for question in questions]
     questions[0] = f"{IMAGE_MARK}\n" * lacking + questions[0]
     return questions, [placed(answer) for answer in answers], [images[number] for number in order]
-
-
-def defused(text: str) -> str:
-    """Most texts have no character that a placeholder could start with."""
-    return as_text(text) if "<" in text or "{{" in text or "[" in text else text

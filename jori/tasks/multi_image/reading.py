@@ -59,7 +59,7 @@ def _check_opening(records: Iterator[Record]) -> None:
     if unknown:
         raise UserError(
             f"{unknown[0]} is in no layout that jori knows. Its fields are: {', '.join(unknown[1])}. A row needs "
-            "conversations, conversation or messages; or question and answer."
+            "messages or conversations, or a question and an answer."
         )
 
 

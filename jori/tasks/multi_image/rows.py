@@ -40,7 +40,7 @@ class Row(NamedTuple):
     @property
     def may_get_twin(self) -> bool:
         alone = not self.sample.counterpart and self.sample.answerable is not False
-        return alone and self.is_usable and bool(self.images)
+        return alone and self.is_usable and bool(self.images) and not self.sample.unchanged
 
 
 def fractions(draws: np.ndarray, purpose: int) -> np.ndarray:

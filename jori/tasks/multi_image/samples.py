@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -50,6 +50,7 @@ class Sample(NamedTuple):
     counterpart: str | None = None
     answerable: bool | None = None
     method: str | None = None
+    unchanged: dict[str, Any] | None = None  # the stored columns of a row that gets no twin and no other change
 
     def dump(self) -> bytes:
         return orjson.dumps(self, default=list)

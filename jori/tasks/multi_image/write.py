@@ -62,11 +62,16 @@ def _unusable(row: Row) -> Columns:
 
 
 def _usable(setup: Setup, row: Row, twin: Twin | None) -> Iterator[Columns]:
-    sample, exchanges = row.sample, original_exchanges(setup, row)
-    order = [number for exchange in exchanges for number in exchange.images]
+    sample = row.sample
+    if sample.unchanged:
+        conversation, order = sample.unchanged, list(range(len(row.images)))
+    else:
+        exchanges = original_exchanges(setup, row)
+        conversation = _conversation(sample.system, exchanges)
+        order = [number for exchange in exchanges for number in exchange.images]
     yield (
         _origin(row)
-        | _conversation(sample.system, exchanges)
+        | conversation
         | {
             "images": [row.images[number] for number in order],
             "answerable": is_answerable(sample),

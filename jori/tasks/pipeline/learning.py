@@ -10,9 +10,11 @@ from jori.tasks.pipeline.steps import Planned
 from jori.tasks.run import Run
 from jori.tasks.subflows import Done, evaluating
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.fitting import fit_to_data
+from jori.tasks.training.data.lanes import held_out_packs
 from jori.tasks.training.data.plan import TABLES, plan_data
 from jori.tasks.training.models import resolve_model
+from jori.tasks.training.notes import carried_keys, read_notes
 
 
 def _located(listed: Sequence[Ingredient], outputs: Mapping[str, str]) -> list[Ingredient]:
@@ -92,5 +94,8 @@ def _has_held_out_rows(output: str, trained: Done) -> bool:
         return False
     alone = {"mixture": [{"source": output}], "stages": [], "preset": None, "method": "sft"}
     settings = TrainSettings.model_validate(trained[2].settings | alone)
-    lane = Lane(plan_data(None, trained[1], settings), 0, None, Encoder(resolve_model(settings), settings))
-    return bool(lane.next_samples(1)[0])
+    model = resolve_model(settings.model_copy(update={"model": trained[1], "revision": None}))
+    encoder = Encoder(model, settings)
+    plan = fit_to_data(plan_data(None, trained[1], settings), encoder)
+    plan.knows_earlier_rows = read_notes(model.name).get("all_rows_known", False)
+    return bool(held_out_packs(plan, 0, encoder, carried_keys(model.name)))

@@ -19,14 +19,15 @@ _MOST_CHUNK_ROWS, _MOST_BATCH_ROWS = 50_000, 256
 _BATCH_BYTES = 4 << 20
 
 
-def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
+def read_chunks(part: Part, numbers: Iterable[int], chunk_size: int, by_rows: bool = False) -> Iterator[Chunk]:
+    """`chunk_size` counts bytes, unless `by_rows`."""
     (name,), (file,) = part.names, part.files
     if not file.size:
         yield from (Chunk(0, 0, True, iter(())) for number in itertools.islice(numbers, 1) if number == 0)
         return
     with open_parquet(file) as parquet:
         cursor = _Cursor(parquet)
-        bounds = _chunk_bounds(cursor.groups, chunk_bytes)
+        bounds = _chunk_bounds([(rows, rows if by_rows else size) for rows, size in cursor.groups], chunk_size)
         for number in itertools.takewhile(lambda number: number < len(bounds) - 1, numbers):
             start, end = bounds[number : number + 2]
             yield Chunk(number, end - start, number == len(bounds) - 2, _records(name, file.path, cursor, start, end))

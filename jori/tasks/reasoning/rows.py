@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.asking import exchange
+from jori.tasks.data.conversations.conversation import without_marks
 from jori.tasks.pii.record import default_excerpt
 from jori.tasks.reasoning.pairs import pairs_of
 from jori.tasks.reasoning.records import LETTERS, Problem, Study
@@ -83,5 +83,5 @@ def _training_rows(setup: Setup, source: dict[str, Any], study: Study, problem: 
                 | {"id": f"{id}/t{number}", "messages": exchange([IMAGE_MARK], prompt, as_reply(trace.long))},
             )
     for number, (kind, *pair) in enumerate(pairs_of(problem, setup.settings.traces.min_length_ratio), 1):
-        chosen, rejected = ([{"role": "assistant", "content": as_text(as_reply(thought))}] for thought in pair)
+        chosen, rejected = ([{"role": "assistant", "content": without_marks(as_reply(thought))}] for thought in pair)
         yield "preferences", common | {"id": f"{id}/p{number}", "kind": kind, "chosen": chosen, "rejected": rejected}

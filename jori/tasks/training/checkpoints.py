@@ -20,13 +20,9 @@ _PROGRESS = "progress.json"
 _LANES = "lanes.pickle"
 
 
-def folder_of(job: Job) -> str:
-    return f"{job.output}/checkpoints/{job.version}"
-
-
 def _holding(job: Job, name: str) -> list[str]:
     """The checkpoints that have a file of such a name, oldest first."""
-    files = storage.list_files(folder_of(job), lambda path: bool(re.fullmatch(rf"\d+/{name}", path)))
+    files = storage.list_files(job.checkpoint_folder, lambda path: bool(re.fullmatch(rf"\d+/{name}", path)))
     return sorted({file.path.rpartition("/")[0] for file in files})
 
 
@@ -36,7 +32,7 @@ def last_progress(job: Job) -> Progress | None:
 
 
 def _step_folder(job: Job, progress: Progress) -> str:
-    return f"{folder_of(job)}/{progress.step:09}"
+    return f"{job.checkpoint_folder}/{progress.step:09}"
 
 
 def save(

@@ -5,6 +5,7 @@ from collections import Counter
 from pydantic import BaseModel
 
 from jori.schemas.train import TrainSettings
+from jori.tasks.training.data.files import Dataset
 from jori.tasks.training.data.plan import Plan
 
 
@@ -23,10 +24,15 @@ class Job(BaseModel):
     settings: TrainSettings
     model: ModelFiles
     plan: Plan
+    earlier_datasets: list[Dataset] = []  # that `model` was trained on
 
     @property
     def steps(self) -> int:
         return sum(stage.steps for stage in self.plan.stages)
+
+    @property
+    def checkpoint_folder(self) -> str:
+        return f"{self.output}/checkpoints/{self.version}"
 
     @property
     def places(self) -> list[str]:
@@ -71,3 +77,5 @@ class Progress(BaseModel):
     skipped: Counter[str] = Counter()
     samples: int = 0  # read, with the skipped ones
     samples_with_images: int = 0
+    shortened: int = 0  # conversations that lost their last exchanges
+    causes: list[str] = []  # the first few reasons why rows were unfit

@@ -10,13 +10,14 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from jori.infra.errors import RunError
+from jori.infra.errors import RunError, UserError
 from jori.infra.signals import StopRequests
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.lanes import ADVICE, Lane, first_causes
 from jori.tasks.training.job import Job, Progress, StepRow
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
@@ -26,8 +27,9 @@ from jori.tasks.training.methods.grpo import Grpo
 from jori.tasks.training.methods.sft import Sft
 from jori.tasks.training.models import load_weights, save_model
 from jori.tasks.training.optimiser import learning_rate, make_optimiser
-from jori.tasks.training.packs import SKIPS
-from jori.tasks.training.step import IMAGE_THREADS, clip_gradients, load, update
+from jori.tasks.training.packs import LOSSES, SHORTENED, SKIPS
+from jori.tasks.training.step import IMAGE_THREADS, Measured, clip_gradients, load, update
+from jori.tasks.training.trained_rows import keys_in, store_keys
 
 _MOST_UNREADABLE, _SAMPLES_TO_TELL = 0.01, 300
 _METHODS: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
@@ -38,6 +40,8 @@ class _Batch(NamedTuple):
     samples: int
     lanes: dict[int, Any]  # where each stands after it
     skipped: Counter[str]
+    causes: list[str]
+    keys: np.ndarray  # of its rows' content
 
 
 def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Progress:
@@ -57,6 +61,15 @@ def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Pr
         progress.steps.append(row)
         if mesh.rank == 0:
             report(row)
+
+    unsaved_keys: list[np.ndarray] = []
+
+    def save(lanes: dict[int, Any]) -> None:
+        gathered = mesh.gathered(np.unique(np.concatenate(unsaved_keys)))
+        if mesh.rank == 0:
+            store_keys(job, progress.step, gathered)
+        unsaved_keys.clear()
+        checkpoints.save(job, learner, optimiser, progress, lanes)
 
     with ThreadPoolExecutor(IMAGE_THREADS) as threads:
         loading = partial(load, learner, encoder.pixels, threads)
@@ -78,17 +91,18 @@ def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Pr
                         settings.optimiser, stage.learning_rate, progress.step + 1 - start, stage.steps
                     )
                     row = _step(method, optimiser, batch, rate, progress)
+                    unsaved_keys.append(batch.keys)
                     row.seconds = time.perf_counter() - began
                     if progress.step == end or progress.step % settings.held_out.every == 0:
                         row = row.model_copy(update=method.held_out())
                     note(row)
                     is_due = progress.step % settings.checkpoints.every == 0 or progress.step == end
                     if is_due:
-                        checkpoints.save(job, learner, optimiser, progress, batch.lanes)
+                        save(batch.lanes)
                     # Asked only now, so that a signal during a checkpoint does not cost another step and checkpoint.
                     if mesh.total(stop.requested())[0]:
                         if not is_due:
-                            checkpoints.save(job, learner, optimiser, progress, batch.lanes)
+                            save(batch.lanes)
                         raise KeyboardInterrupt
     save_model(job, learner, encoder)
     return progress
@@ -97,7 +111,8 @@ def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Pr
 def _next_batch(method: Method, readers: dict[int, Lane]) -> _Batch:
     packs, skipped = zip(*(method.draw(lane, reader) for lane, reader in readers.items()), strict=True)
     states = {lane: reader.state() for lane, reader in readers.items()}
-    return _Batch(method.prepare(packs), sum(map(len, packs)), states, sum(skipped, Counter()))
+    causes = first_causes([cause for reader in readers.values() for cause in reader.causes])
+    return _Batch(method.prepare(packs), sum(map(len, packs)), states, sum(skipped, Counter()), causes, keys_in(packs))
 
 
 def _ahead(make: Callable[[], _Batch]) -> Generator[_Batch, None, None]:
@@ -114,18 +129,7 @@ def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate:
     # So that a resumed run rounds as an unbroken one does.
     torch.manual_seed(hash((learner.settings.seed, step, learner.mesh.rank)))
     measured, figures = method.learn(batch.prepared, step)
-    packed, *counts = learner.mesh.total_of_groups(batch.samples, *(batch.skipped[reason] for reason in SKIPS))
-    skipped = Counter(dict(zip(SKIPS, map(int, counts), strict=True)))
-    progress.samples += int(packed) + skipped.total()
-    progress.samples_with_images += measured.samples_with_images + skipped["unreadable_image"]
-    progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)
-    if (lost := progress.skipped["unreadable_image"]) > _MOST_UNREADABLE * max(
-        progress.samples_with_images, _SAMPLES_TO_TELL
-    ):
-        raise RunError(
-            f"{lost:,} of the {progress.samples_with_images:,} samples with images so far have one that is missing or "
-            f"cannot be read, which is over {_MOST_UNREADABLE:.0%}. Restore the images, or curate the data again."
-        )
+    _count_samples(method, batch, measured, progress)
     loss, norm = measured.loss_sum / (measured.weight or 1), clip_gradients(learner)
     if not math.isfinite(loss + norm):
         raise RunError(
@@ -137,3 +141,31 @@ def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate:
     return StepRow(
         step=step, stage=method.stage, loss=loss, grad_norm=norm, tokens=measured.tokens, learning_rate=rate, **figures
     )
+
+
+def _count_samples(method: Method, batch: _Batch, measured: Measured, progress: Progress) -> None:
+    """Stops the run once it has lost too many."""
+    counted = (batch.skipped[name] for name in (SHORTENED, *SKIPS))
+    packed, shortened, *counts = map(int, method.mesh.total_of_groups(batch.samples, *counted))
+    skipped = Counter(dict(zip(SKIPS, counts, strict=True)))
+    progress.samples += packed + skipped.total()
+    progress.shortened += shortened
+    progress.samples_with_images += measured.samples_with_images + skipped["unreadable_image"]
+    progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)
+    if skipped["unfit"]:
+        progress.causes = first_causes([*progress.causes, *itertools.chain(*method.mesh.gathered(batch.causes))])
+    if (lost := progress.skipped["unreadable_image"]) > _MOST_UNREADABLE * max(
+        progress.samples_with_images, _SAMPLES_TO_TELL
+    ):
+        raise RunError(
+            f"{lost:,} of the {progress.samples_with_images:,} samples with images so far have one that is missing or "
+            f"cannot be read, which is over {_MOST_UNREADABLE:.0%}. Restore the images, or curate the data again."
+        )
+    lost = sum(progress.skipped[reason] for reason in LOSSES)
+    if lost > method.job.settings.max_skipped * max(progress.samples, _SAMPLES_TO_TELL):
+        reason = max(LOSSES, key=progress.skipped.__getitem__)
+        advice = ADVICE[reason].format(" ".join(progress.causes) if reason == "unfit" else "")
+        raise UserError(
+            f"The data lost {lost:,} of its first {progress.samples:,} samples: {' '.join(advice.split())} "
+            "To go on without such rows, raise max_skipped."
+        )

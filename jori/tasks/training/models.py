@@ -22,12 +22,15 @@ from jori.infra.runner import batches
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.families import family_of
 from jori.tasks.training.job import Job, ModelFiles
+from jori.tasks.training.notes import KEYS_FILE, NOTES_FILE
+from jori.tasks.training.trained_rows import all_keys
 
 if TYPE_CHECKING:
     from jori.tasks.training.data.encoder import Encoder
     from jori.tasks.training.learner import Learner
 
 _FILE_BYTES = 2 << 30
+_WEIGHT_FILES = (".safetensors", ".bin")
 _CHOICES = (
     "Name the model to train with --set model=NAME: Qwen/Qwen3-VL-4B-Instruct or another Qwen3-VL, a Qwen2.5-VL, "
     "HuggingFaceTB/SmolVLM-256M-Instruct (small enough for a CPU), a folder with one of them, or the OUTPUT of an "
@@ -72,7 +75,7 @@ def locate_model(name: str, revision: str | None) -> tuple[ModelFiles, str]:
     names = [file.path.rpartition("/")[2] for file in _files(folder)]
     if "config.json" not in names:
         raise UserError(f"The model {folder} is not a folder with a config.json, or a finished training run's OUTPUT.")
-    if not any(name.endswith((".safetensors", ".bin")) for name in names):
+    if not any(name.endswith(_WEIGHT_FILES) for name in names):
         raise UserError(f"The model {folder} has no weights: no .safetensors file is in it.")
     return ModelFiles(name=folder, stamp=folder_stamp(folder)), f"{folder}/config.json"
 
@@ -101,11 +104,22 @@ def folder_stamp(folder: str) -> str:
     return fingerprint([(file.path, file.stamp) for file in _files(folder)])
 
 
-def local_folder_or_name(model: ModelFiles) -> str:
+def notes_folder(model: ModelFiles) -> str | None:
+    """Where its jori.json is, if jori trained it. One that was uploaded to the Hub has it there."""
+    if model.stamp:
+        return model.name if storage.stat(f"{model.name}/{NOTES_FILE}") else None
+    lenient = dict.fromkeys(("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"), False)
+    if not (file := transformers.utils.cached_file(model.name, NOTES_FILE, revision=model.revision, **lenient)):
+        return None
+    transformers.utils.cached_file(model.name, KEYS_FILE, revision=model.revision, **lenient)
+    return str(Path(file).parent)
+
+
+def local_folder_or_name(model: ModelFiles, weights: bool = True) -> str:
     """What `from_pretrained` takes."""
-    return (
-        local_copy(model.name, model.stamp or folder_stamp(model.name)) if storage.is_remote(model.name) else model.name
-    )
+    if not storage.is_remote(model.name):
+        return model.name
+    return local_copy(model.name, model.stamp or folder_stamp(model.name), () if weights else _WEIGHT_FILES)
 
 
 def load_weights(model: ModelFiles) -> transformers.PreTrainedModel:
@@ -176,9 +190,13 @@ def _save_descriptions(job: Job, learner: "Learner", encoder: "Encoder", folder:
         "base_model": job.model.name,
         "base_revision": job.model.revision,
         "coordinates": encoder.coordinates,
-        "held_out": {"share": job.plan.held_out.share, "seed": job.plan.held_out_seed},
+        "held_out": {"share": job.plan.held_out.share, "seed": job.plan.split.seed},
         "datasets": job.plan.model_dump(mode="json")["datasets"],
     }
+    if job.plan.split_by == "content":  # a run that an earlier jori began has not kept its keys
+        earlier = [dataset.model_dump(mode="json") for dataset in job.earlier_datasets]
+        notes |= {"earlier_datasets": earlier, "all_rows_known": job.plan.knows_earlier_rows}
+        all_keys(job).write(f"{folder}/{KEYS_FILE}")
     with tempfile.TemporaryDirectory() as local:
         config.save_pretrained(local)
         # Its own save_pretrained refuses the slightly inconsistent settings that some makers ship.
@@ -186,4 +204,4 @@ def _save_descriptions(job: Job, learner: "Learner", encoder: "Encoder", folder:
         encoder.save(local)
         for file in storage.list_files(local):
             storage.write(folder + file.path.removeprefix(local), storage.read(file.path))
-    storage.write(f"{folder}/jori.json", orjson.dumps(notes, option=orjson.OPT_INDENT_2))
+    storage.write(f"{folder}/{NOTES_FILE}", orjson.dumps(notes, option=orjson.OPT_INDENT_2))

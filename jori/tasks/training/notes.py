@@ -1,14 +1,52 @@
-"""What a checkpoint's jori.json says of its training. It needs no torch."""
+"""What a checkpoint says of its training: jori.json, and the content keys of every row that it has learned.
 
-from collections.abc import Iterator
+Both cover the checkpoints that it came from, so it can be moved and they can be deleted. This needs no torch.
+"""
+
+import array
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import orjson
 
 from jori.infra import storage, versions
-from jori.infra.errors import UserError
+from jori.infra.errors import RunError, UserError, describe
+from jori.tasks.training.data.content import content_of, image_key, row_keys
+from jori.tasks.training.data.files import Dataset, all_rows, files_of
+from jori.tasks.training.data.images import image_hash
+from jori.tasks.training.data.order import Entry
+from jori.tasks.training.data.split import Split
 
+NOTES_FILE, KEYS_FILE = "jori.json", "jori-trained-rows.npy"
+Notes = dict[str, Any]
 _MOST_ANCESTORS = 32
+_CHECKPOINT = re.compile(r"/versions/[0-9a-f]{16}/model$")
+
+
+class UnknownTraining(UserError):
+    """What a checkpoint was trained on can no longer be told."""
+
+
+class Keys:
+    """A set of content keys, at 8 bytes each."""
+
+    def __init__(self, *arrays: np.ndarray) -> None:
+        self.sorted = np.unique(np.concatenate([np.empty(0, np.uint64), *arrays]))
+
+    def __contains__(self, key: object) -> bool:
+        index = self.sorted.searchsorted(wanted := np.array(key, np.uint64))
+        return bool(index < len(self.sorted) and self.sorted[index] == wanted)
+
+    def write(self, path: str) -> None:
+        np.save(file := io.BytesIO(), self.sorted)
+        storage.write(path, file.getbuffer())
+
+    @classmethod
+    def read(cls, *paths: str) -> "Keys":
+        return cls(*(np.load(io.BytesIO(storage.read(path))) for path in paths))
 
 
 def read_object(path: str) -> dict[str, Any]:
@@ -18,8 +56,8 @@ def read_object(path: str) -> dict[str, Any]:
         raise UserError(f"{path} is not a JSON object.") from None
 
 
-def read_notes(folder: str) -> dict[str, Any]:
-    notes = read_object(f"{folder}/jori.json") if storage.stat(f"{folder}/jori.json") else {}
+def read_notes(folder: str) -> Notes:
+    notes = read_object(f"{folder}/{NOTES_FILE}") if storage.stat(f"{folder}/{NOTES_FILE}") else {}
     # Older checkpoints have their split only in the manifest of their version.
     if notes and "held_out" not in notes and (head := versions.read_head(folder.rpartition("/")[0])):
         settings = head.manifest.settings
@@ -28,30 +66,79 @@ def read_notes(folder: str) -> dict[str, Any]:
     return notes
 
 
-def with_ancestors(notes: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Then those of the checkpoints that it was trained from."""
+def _with_ancestors(folder: str, notes: Notes) -> Iterator[tuple[str, Notes]]:
+    """Up to the first that speaks for its own ancestors, as every checkpoint with keys does."""
     for _ in range(_MOST_ANCESTORS):
-        yield notes
-        base = notes.get("base_model") or ""
-        if not (notes := read_notes(base) if base.startswith("/") or storage.is_remote(base) else {}):
+        if notes:
+            yield folder, notes
+        folder = notes.get("base_model") or ""
+        if "all_rows_known" in notes or not (folder.startswith("/") or storage.is_remote(folder)):
             return
+        notes = read_notes(folder)
 
 
-def unseen_split(notes: dict[str, Any], source: str, share: float | None, seed: int | None) -> dict[str, float]:
-    """Fills in the share and the seed of the rows of an OUTPUT that none of its training runs learned."""
-    source, version = storage.absolute(source), versions.current(storage.absolute(source)).version
-    splits = [
-        own.get("held_out")
-        for own in with_ancestors(notes)
-        if any(one["source"] == source or one["version"] == version for one in own.get("datasets", ()))
-    ]
-    if None in (share, seed) and splits:
-        if None in splits or len({one["seed"] for one in splits if one}) > 1:
-            raise UserError(
-                f"The model was trained on {source}, and its runs do not name one set of held-out rows. "
-                "Set held_out.share and held_out.seed."
-            )
-        # With one seed, a smaller share's rows are among a larger one's.
-        least = min(filter(None, splits), key=lambda one: one["share"])
-        return {"share": least["share"] if share is None else share, "seed": least["seed"] if seed is None else seed}
-    return {"share": share or 1, "seed": seed or 0}
+def all_datasets(notes: Notes) -> list[Dataset]:
+    """Also those of the checkpoints that it was trained from."""
+    chain = [earlier for _, earlier in _with_ancestors("", notes)]
+    listed = [dataset for run in chain for name in ("datasets", "earlier_datasets") for dataset in run.get(name, ())]
+    return list(dict.fromkeys(map(Dataset.model_validate, listed)))
+
+
+def check_training_is_known(folder: str) -> None:
+    """Raises UnknownTraining where `trained_keys` would miss rows. Reads no rows."""
+    chain = list(_with_ancestors(folder, read_notes(folder)))
+    for checkpoint, notes in chain:
+        if notes.get("all_rows_known") is False:
+            raise UnknownTraining(f"The data of a checkpoint before {checkpoint} had gone when that was trained.")
+        if notes.get("all_rows_known") and not storage.stat(f"{checkpoint}/{KEYS_FILE}"):
+            raise UnknownTraining(f"{checkpoint} lacks its file {KEYS_FILE}.")
+        for dataset in () if "all_rows_known" in notes else notes.get("datasets", ()):
+            try:
+                files_of(Dataset.model_validate(dataset))
+            except (RunError, UserError, FileNotFoundError) as error:
+                raise UnknownTraining(
+                    f"{checkpoint} lists no rows, and its data is not as it was. {describe(error)}"
+                ) from None
+    if (
+        chain
+        and "all_rows_known" not in (oldest := chain[-1][1])
+        and _CHECKPOINT.search(oldest.get("base_model") or "")
+    ):
+        raise UnknownTraining(f"{chain[-1][0]} was trained from {oldest['base_model']}, which has gone.")
+
+
+def trained_keys(folder: str) -> Keys:
+    """A checkpoint of output format 1 carries none, so its data is read again."""
+    found = []
+    for checkpoint, notes in _with_ancestors(folder, read_notes(folder)):
+        if "all_rows_known" in notes:
+            found.append(carried_keys(checkpoint).sorted)
+        else:
+            held_out = notes.get("held_out") or {"share": 0, "seed": 0}
+            datasets = map(Dataset.model_validate, notes.get("datasets", ()))
+            found.append(keys_of_datasets(datasets, Split(held_out["share"], held_out["seed"], "path")).sorted)
+    return Keys(*found)
+
+
+def carried_keys(folder: str) -> Keys:
+    return Keys.read(*filter(storage.stat, [f"{folder}/{KEYS_FILE}"]))
+
+
+def keys_of_datasets(datasets: Iterable[Dataset], split: Split) -> Keys:
+    """Of all rows that the split does not hold out."""
+    keys = array.array("Q")
+    for dataset in datasets:
+        for file in files_of(dataset):
+            for name, row in all_rows([file]):
+                if not split.holds_out(dataset, entry := Entry(file.path, name, row), None):
+                    keys.extend(_keys_by_any_method(dataset, entry))
+    return Keys(np.array(keys, np.uint64))
+
+
+def _keys_by_any_method(dataset: Dataset, entry: Entry) -> Sequence[int]:
+    keys: list[int] = []
+    for content in (content_of(dataset, method, entry.row) for method in ("sft", "dpo")):
+        if content:
+            keys += row_keys(dataset, entry, content)
+            keys += [image_key(image_hash(dataset, entry.file, image)) for image in content.images]
+    return keys

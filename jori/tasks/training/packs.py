@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jori.tasks.readers.records import BadRow
 from jori.tasks.training.rewards import Problem
 
-SKIPS = ("too_long", "unreadable_image", "unfit")
+# Why a row gave no sample. A table for SFT also has rows that GRPO cannot check, and those are no loss.
+LOSSES = ("too_long", "unfit")
+SKIPS = (*LOSSES, "unreadable_image", "not_checkable")
+SHORTENED = "shortened"  # it gave a sample without its last exchanges
 
 
 class ImageUse(NamedTuple):
@@ -15,6 +19,7 @@ class ImageUse(NamedTuple):
     path: str
     tokens: int  # the image tokens that stand for it
     grid: tuple[int, int]  # rows and columns: of patches for Qwen, and of tiles for SmolVLM
+    hash: str | None = None  # of the bytes that the file must still have
 
 
 class Sample(NamedTuple):
@@ -24,6 +29,8 @@ class Sample(NamedTuple):
     positions: np.ndarray  # from 0; one row, or three for M-RoPE
     images: tuple[ImageUse, ...]  # in the order of their tokens
     problem: Problem | None = None  # for a prompt that is to be answered
+    weights: np.ndarray | None = None  # per token, if the row gives its replies other weights than 0 and 1
+    keys: tuple[int, ...] = ()  # of its row's content
 
 
 Pack = list[Sample]  # in DPO, each chosen reply is followed by its rejected one
@@ -31,3 +38,14 @@ Pack = list[Sample]  # in DPO, each chosen reply is followed by its rejected one
 
 class UnreadableImage(Exception):
     """Costs only its sample."""
+
+
+class Unfit(BadRow):
+    """A row that there is nothing to learn from."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("unfit", detail)
+
+
+class NotCheckable(Unfit):
+    """A sound row of jori's own, whose answer GRPO has no way to check."""

@@ -14,10 +14,13 @@ from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.fitting import check_losses, fit_to_data
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.job import Job
 from jori.tasks.training.methods.servers import check_servers
-from jori.tasks.training.models import folder_stamp, resolve_model, trained_version
+from jori.tasks.training.models import folder_stamp, notes_folder, resolve_model, trained_version
+from jori.tasks.training.notes import UnknownTraining, all_datasets, check_training_is_known, read_notes
+from jori.tasks.training.trained_rows import inherit_keys
 
 _JOB = "job.json"
 
@@ -39,19 +42,33 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
             raise UserError(
                 f"With {output} as both model and output, every rerun would train again. Name a new output."
             )
-        plan = plan_data(source, output, settings)
-        if not storage.is_remote(model.name):  # that would download its weights
-            Encoder(model, settings)
+        plan, encoder = plan_data(source, output, settings), Encoder(model, settings)
+        plan, earlier = fit_to_data(plan, encoder), notes_folder(model)
     version = fingerprint("train", code_version(), _deciding(settings), model, plan)[: versions.ID_LENGTH]
     job = Job(output=output, version=version, source=source, settings=settings, model=model, plan=plan)
     finished, notes = versions.finished(output, version), list[str]()
     if not finished:
-        job, notes = _resumed(job)
+        with reading_input():
+            job, notes = _resumed(_with_history(job, earlier))
+            check_losses(job.plan, encoder, settings)
         if settings.grpo.url and any(stage.method == "grpo" for stage in plan.stages):
             check_servers(job)
     if not find_spec("tensorboard"):
         notes.append("No TensorBoard logs are written, since tensorboard is not installed.")
     return TrainingRun(job, head, finished, [*job.plan.warnings, *notes])
+
+
+def _with_history(job: Job, earlier: str | None) -> Job:
+    """`earlier` is the folder that tells what its model has learned already."""
+    if earlier is None:
+        return job
+    job = job.model_copy(update={"earlier_datasets": all_datasets(read_notes(earlier))}, deep=True)
+    try:
+        check_training_is_known(earlier)
+    except UnknownTraining as error:
+        job.plan.knows_earlier_rows = False
+        job.plan.warnings.append(f"No held-out figures are measured, since the model may have learned any row. {error}")
+    return job
 
 
 def _deciding(settings: TrainSettings) -> dict[str, Any]:
@@ -92,6 +109,8 @@ def _resumed(fresh: Job) -> tuple[Job, list[str]]:
 
 def _obstacle(stopped: Job, fresh: Job) -> str | None:
     before, now = ({"--source": job.source} | _deciding(job.settings) for job in (stopped, fresh))
+    if fresh.settings.max_length is None:  # the stopped run's plan has its length
+        del before["max_length"]
     if changed := [f"{name} was {value}" for name, value in before.items() if now[name] != value]:
         return " and ".join(changed)
     if stopped.model.stamp and folder_stamp(stopped.model.name) != stopped.model.stamp:
@@ -115,7 +134,8 @@ def begin(run: TrainingRun) -> None:
             )
     if run.finished:
         return console.print(f"Version {job.version} is trained already.")
-    storage.write(f"{checkpoints.folder_of(job)}/{_JOB}", job.model_dump_json().encode())
+    storage.write(f"{job.checkpoint_folder}/{_JOB}", job.model_dump_json().encode())
+    inherit_keys(job, notes_folder(job.model))
     for warning in run.warnings:  # the end of the run may be days away
         console.print(f"jori: warning: {warning}")
     progress = checkpoints.last_progress(job)

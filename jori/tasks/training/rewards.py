@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from jori.schemas.train import Rewards
 from jori.tasks.choices import comparable, read_choice
+from jori.tasks.data.conversations.conversation import Message
 from jori.tasks.gui.conventions import Convention, read_place
 from jori.tasks.gui.verdicts import distance_to
-from jori.tasks.training.data.layouts import Turn
 
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*+"
 # A template may have opened the thinking in the prompt.
@@ -20,7 +20,7 @@ _FINAL = re.compile(rf"<answer>({_UNTAGGED})</answer>|\\boxed\{{((?:[^{{}}]|\{{[
 class Problem(NamedTuple):
     """One with a target is to be clicked, one with options to be chosen from, and any other to be answered."""
 
-    turns: Sequence[Turn]
+    turns: Sequence[Message]
     answer: str = ""  # for options, a capital letter
     options: Sequence[str] = ()
     target: Sequence[float] = ()  # a point or a box, from 0 to 1

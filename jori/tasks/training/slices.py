@@ -36,7 +36,13 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
         return np.pad(whole, [(0, 0)] * (whole.ndim - 1) + [(0, padding + more)])
 
     learned = [np.concatenate([[False], sample.learned[1:]]) for sample in pack]
-    weights = joined([own * max(int(own.sum()), 1) ** _POWERS[average] for own in learned], 1)
+    weights = joined(
+        [
+            (mask if sample.weights is None else mask * sample.weights) * max(int(mask.sum()), 1) ** _POWERS[average]
+            for mask, sample in zip(learned, pack, strict=True)
+        ],
+        1,
+    )
     tokens = joined([sample.tokens for sample in pack], 1).astype(np.int64)
 
     is_slot = joined([sample.tokens == image_token for sample in pack])

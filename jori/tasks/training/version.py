@@ -46,6 +46,15 @@ def _seal(run: TrainingRun) -> Manifest:
             "train by SFT first, or raise grpo.max_tokens."
         )
     skipped = dict(progress.skipped.most_common())
+    if lost := {reason: count for reason, count in skipped.items() if reason != "not_checkable"}:
+        counts = ", ".join(f"{reason} {count:,}" for reason, count in lost.items())
+        run.warnings.append(
+            " ".join([f"Of {progress.samples:,} samples, some were skipped: {counts}.", *progress.causes])
+        )
+    if progress.shortened:
+        run.warnings.append(
+            f"Of {progress.samples:,} samples, {progress.shortened:,} lost their last exchanges to max_length."
+        )
     manifest = Manifest(
         flow="train",
         version=job.version,

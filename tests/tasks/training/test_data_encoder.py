@@ -12,24 +12,24 @@ from PIL import Image
 from jori.infra import storage
 from jori.infra.errors import RunError
 from jori.schemas.train import TrainSettings
+from jori.tasks.data.conversations.conversation import Conversation, Message
 from jori.tasks.training.data import images
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import Sized
-from jori.tasks.training.data.layouts import Turn
 from jori.tasks.training.job import ModelFiles
 from jori.tasks.training.packs import ImageUse, UnreadableImage
 from tests.tasks.training.data_inputs import encoder_of, model_folder, picture, text_of
 from tests.tiny_models import FAMILIES
 
 TURNS = [
-    Turn("user", [None, "\nWhat is 이것?\n", None]),
-    Turn("assistant", ["<think>\nHm.\n</think>\nIt is red."]),
-    Turn("user", ["And this?", None]),
-    Turn("assistant", ["A square"]),
+    Message("user", [None, "\nWhat is 이것?\n", None]),
+    Message("assistant", ["<think>\nHm.\n</think>\nIt is red."]),
+    Message("user", ["And this?", None]),
+    Message("assistant", ["A square"]),
 ]
 MESSAGES = [
     {"role": role, "content": [{"type": "text", "text": part} if part else {"type": "image"} for part in parts]}
-    for role, parts, _ in TURNS
+    for role, parts, *_ in TURNS
 ]
 
 
@@ -48,7 +48,7 @@ def stock_processor(name, monkeypatch):
 def compare(encoder, processor, folder, sizes):
     paths = [picture(folder / f"{width}x{height}.png", width, height) for width, height in sizes]
     uses = [encoder.vision.use(Sized(path, *size)) for path, size in zip(paths, sizes, strict=True)]
-    sample = encoder.conversation("a", TURNS, uses)
+    sample = encoder.conversation("a", Conversation(TURNS, []), uses)
     text = processor.apply_chat_template(MESSAGES, tokenize=False)
     stock = processor(text=[text], images=[[Image.open(path).convert("RGB") for path in paths]], return_tensors="pt")
     assert sample.tokens.tolist() == stock["input_ids"][0].tolist()
@@ -105,7 +105,7 @@ def test_the_type_smolvlm_is_encoded_like_idefics3(tmp_path, monkeypatch):
 
 
 def test_answers_are_learned_with_their_end_and_without_their_header():
-    sample = encoder_of("qwen2_5_vl").conversation("a", TURNS, [ImageUse("", 1, (2, 2))] * 3)
+    sample = encoder_of("qwen2_5_vl").conversation("a", Conversation(TURNS, []), [ImageUse("", 1, (2, 2))] * 3)
     assert text_of(sample, "qwen2_5_vl", True) == "<think>\nHm.\n</think>\nIt is red.<|im_end|>A square<|im_end|>"
 
 
@@ -115,7 +115,7 @@ def test_a_thinking_template_neither_drops_nor_doubles_a_thought():
         "{% for one in messages %}<|im_start|>{{ one.role }}\n{% if loop.last %}<think>\n\n</think>\n\n{% endif %}"
         "{{ one.content[0].text.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
     )
-    text = text_of(encoder.conversation("a", [Turn("user", ["Q"]), TURNS[1]] * 2, []), "qwen3_vl")
+    text = text_of(encoder.conversation("a", Conversation([Message("user", ["Q"]), TURNS[1]] * 2, []), []), "qwen3_vl")
     assert (
         text
         == "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\nHm.\n</think>\nIt is red.<|im_end|>\n" * 2
@@ -127,9 +127,8 @@ def test_text_that_spells_a_special_token_stays_text(family):
     encoder = encoder_of(family)
     special = list(encoder.speller.special.values())
     text = " ".join(encoder.speller.special)
-    plain, spelling = (
-        encoder.conversation("a", [Turn("user", [one]), Turn("assistant", [one])], []) for one in ("a", text)
-    )
+    exchanges = [Conversation([Message("user", [said]), Message("assistant", [said])], []) for said in ("a", text)]
+    plain, spelling = (encoder.conversation("a", exchange, []) for exchange in exchanges)
     assert np.isin(spelling.tokens, special).sum() == np.isin(plain.tokens, special).sum()
     assert text_of(spelling, family).count(text) == 2
 

@@ -105,13 +105,14 @@ def test_what_belongs_together_is_held_out_together_in_every_table_and_stage(tmp
             for one in range(2)
         ]
 
-    shots = [picture(tmp_path / f"{number}.png") for number in range(20)]
+    shots = [picture(tmp_path / f"{number}.png", 40 + number) for number in range(20)]
+    documents = [{"id": f"{group}.pdf", "images": [shot]} for group, shot in enumerate(shots)]
     pdf = rows("p", lambda group, _: {"document": f"{group}.pdf"})
     pages = [row | {"id": row["id"] + "page"} for row in pdf]
     gui = rows("g", lambda group, _: {"images": [shots[group]], "width": 40, "height": 30})
     twins = rows("t", lambda group, one: {"counterpart": f"t{group}/{1 - one}"})
     mixture = [
-        {"source": write_output(tmp_path / "p", "pdf", pdf, pages=pages)},
+        {"source": write_output(tmp_path / "p", "pdf", pdf, pages=pages, documents=documents)},
         {"source": str(tmp_path / "p"), "table": "pages"},
         {"source": write_output(tmp_path / "g", "gui", gui)},
         {"source": write_output(tmp_path / "t", "multi-image", twins)},
@@ -131,7 +132,7 @@ def test_what_belongs_together_is_held_out_together_in_every_table_and_stage(tmp
     [
         (chat("a", "Q", "x" * 300), {}, "lower images.max_pixels"),
         (chat("a", "<image>", "A", images=["gone.png"]), {}, "gone.png is missing"),
-        (chat("a", "<image>", "A"), {}, "marks 1 image"),
+        (chat("a", "<image>", "A"), {}, r"marks \(1\) and images \(0\)"),
         (chat("a", "Q", "A"), {"held_out": {"share": 0.999}}, "held out"),
     ],
 )

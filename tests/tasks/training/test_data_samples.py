@@ -143,5 +143,5 @@ def test_a_large_images_upright_size_comes_from_its_header(folder, name, monkeyp
     path = picture(f"{folder}/{name}", 600, 400, exif=exif)
     dataset, read, sizes = plan_of(write_output(folder, "pdf", [chat("a", "Q", "A")])).datasets[0], storage.read, []
     monkeypatch.setattr(storage, "read", lambda *where: sizes.append(len(content := read(*where))) or content)
-    assert measure(dataset, name) == (path, 400, 600)
+    assert measure(dataset, "", name)[:3] == (path, 400, 600)
     assert sum(sizes) < storage.stat(path).size

@@ -7,11 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from jori.infra.errors import UserError
 from jori.tasks.training import loop
 from jori.tasks.training.held_out_loss import HeldOutLoss
 from jori.tasks.training.methods import reference
-from jori.tasks.training.notes import read_notes, unseen_split
 from tests.helpers import read_table, write_jsonl
 from tests.sampling_server import sampling_server
 from tests.tasks.training.data_inputs import chat, model_folder, picture, write_output
@@ -114,12 +112,3 @@ def test_the_held_out_loss_of_a_checkpoint_is_that_of_its_training(tmp_path):
     )
     assert 0 < len(rows) < 20 and len(scorer.measure(unseen, None, None, 25)) == 25
     torch.distributed.destroy_process_group()
-
-    (file,) = (tmp_path / "out").glob("versions/*/model/jori.json")
-    notes, own = json.loads(file.read_text()), {"share": 0.2, "seed": 0}
-    file.write_text(json.dumps({name: value for name, value in notes.items() if name != "held_out"}))  # an older one
-    assert unseen_split(read_notes(str(file.parent)), data, None, None) == own
-    child = {"base_model": str(file.parent), "held_out": {"share": 0.5, "seed": 0}}
-    assert unseen_split(child, data, None, None) == unseen_split(notes | child, data, None, None) == own
-    with pytest.raises(UserError, match="one set of held-out rows"):
-        unseen_split(notes | child | {"held_out": {"share": 0.5, "seed": 1}}, data, None, None)

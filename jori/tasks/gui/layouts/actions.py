@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from jori.schemas.conversations import IMAGE_MARK
+from jori.tasks.data.conversations.conversation import without_marks
 from jori.tasks.gui.layouts.questions import Call, Place, read_place
 from jori.tasks.gui.marks import mark, unmarked
 from jori.tasks.readers.records import BadRow
@@ -120,7 +120,7 @@ def _listed(value: Any) -> list[Any]:
 
 def as_plain_text(text: str) -> str:
     """Composed, and with nothing that could pass for a place or an image."""
-    return nfc(unmarked(text).replace(IMAGE_MARK, "< image>") if "<" in text else text)
+    return nfc(without_marks(unmarked(text)) if "<" in text else text)
 
 
 def _printed(value: Any) -> str:

@@ -1,16 +1,18 @@
 """GTA1: the label is `bbox`, in thousandths, and the reply is filler."""
 
+from jori.tasks.data.conversations.reader import has_conversation
 from jori.tasks.gui.layouts.questions import Fields, Layout, Question, read_place
-from jori.tasks.gui.layouts.turns import read_exchanges, turns_of
+from jori.tasks.gui.layouts.turns import check_learned, read_exchanges
 from jori.tasks.readers.records import BadRow
 
 
 def _recognises(fields: Fields) -> bool:
-    return fields.get("bbox") is not None and bool(turns_of(fields))
+    return fields.get("bbox") is not None and has_conversation(fields)
 
 
 def _questions(fields: Fields) -> list[Question]:
     exchange, *others = read_exchanges(fields)
+    check_learned(exchange)
     if others:
         raise BadRow("no_label", "The row has several questions, but one box.")
     return [Question(exchange.image, "grounding", exchange.prompt, "0-1000", read_place(fields.get("bbox"), 4))]

@@ -19,7 +19,7 @@ def _recognises(fields: Fields) -> bool:
 
 
 def _questions(exchange: Exchange) -> list[Question]:
-    reply = "\n".join(exchange.replies).rpartition("</think>")[2]
+    reply = "\n".join(exchange.replies)
     if code := tagged(reply, "action"):
         step = " ".join(tagged(reply, "operation"))
         return [action_question(exchange, step, parse_calls("\n".join(code)), "0-1")]

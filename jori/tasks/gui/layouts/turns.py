@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
 from jori.schemas.conversations import IMAGE_MARK
-from jori.tasks.gui.layouts.questions import Call, Fields, Question, each, read_images
+from jori.tasks.data.conversations.conversation import Conversation, Message
+from jori.tasks.data.conversations.messages import unsupported
+from jori.tasks.data.conversations.reader import read_unplaced
+from jori.tasks.gui.layouts.questions import Call, Fields, Question, each
 from jori.tasks.readers.records import BadRow
 
 _NUMBERED_IMAGE = re.compile(r"Image-\d+: ?<image>")
@@ -20,57 +24,70 @@ class Exchange(NamedTuple):
     replies: list[str]
     system: str
     is_goal: bool  # the prompt is that of a whole episode
+    is_learned: bool = True
 
 
-def turns_of(fields: Fields) -> list[tuple[Any, Any]]:
-    """Who speaks, and what they say."""
-    turns = fields.get("conversations") or fields.get("messages")
-    if not isinstance(turns, list):
-        return []
-    return [
-        (turn.get("from") or turn.get("role"), turn.get("value", turn.get("content")))
-        if isinstance(turn, dict)
-        else (None, None)
-        for turn in turns
-    ]
+def _as_text(message: Message) -> str:
+    return "\n".join([message.text, *(f"<tool_call>{call.as_json()}</tool_call>" for call in message.tool_calls)])
+
+
+def texts_of(fields: Fields) -> list[str]:
+    """Of its turns, if it is a conversation that can be read."""
+    with suppress(BadRow):
+        return list(map(_as_text, read_unplaced(fields).messages))
+    return []
 
 
 def says(fields: Fields, pattern: re.Pattern[str]) -> bool:
-    return any(isinstance(text, str) and pattern.search(text) for _, text in turns_of(fields))
+    return any(map(pattern.search, texts_of(fields)))
 
 
 def read_exchanges(fields: Fields) -> list[Exchange]:
+    conversation = read_unplaced(fields)
+    if conversation.objects:
+        raise unsupported("objects", "which the gui flow does not read. `train` and `multi-image` do")
     system = ""
     prompts: list[str] = []
     replies: list[list[str]] = []
-    for role, text in turns_of(fields):
-        if not isinstance(text, str):
-            text = ""  # its exchange will lack an instruction or a label
-        role = str(role).strip().lower()
-        if role in ("human", "user"):
-            prompts.append(text)
+    unlearned: set[int] = set()
+    for message in conversation.messages:
+        if message.role == "system":
+            system = message.text
+        elif message.role == "user" or (message.role == "tool" and None in message.parts):  # with the next screen
+            prompts.append(message.text if message.role == "user" else IMAGE_MARK * message.parts.count(None))
             replies.append([])
-        elif role == "system":
-            system = text
-        elif role not in ("gpt", "assistant"):
-            # Passing over it could pair a reply with the wrong prompt.
-            raise BadRow("unknown_role", "A turn is not from system, human, user, gpt or assistant.")
-        elif replies:
-            replies[-1].append(text)
+        elif message.role == "assistant" and replies:
+            if message.weight not in (0, 1):
+                raise unsupported("weight", "or `loss_scale` other than 0 and 1, and GUI samples all weigh the same")
+            replies[-1].append(_as_text(message).rpartition("</think>")[2].lstrip("\n"))
+            (unlearned.discard if message.weight else unlearned.add)(len(prompts) - 1)  # the last holds the label
     if not prompts:
         raise BadRow("no_instruction", "The row has no conversation with a human turn.")
-    images = _current_images(read_images(fields), prompts)
+    images = _current_images(_paths(conversation), prompts)
     is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
     is_episode = is_goal or any(map(_HISTORY.search, prompts))
     prompts = [without_images(prompt) for prompt in prompts]
     return [
-        Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_episode)
-        for image, prompt, reply in zip(images, prompts, replies, strict=True)
+        Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_episode, index not in unlearned)
+        for index, (image, prompt, reply) in enumerate(zip(images, prompts, replies, strict=True))
     ]
 
 
+def _paths(conversation: Conversation) -> list[str]:
+    paths = [picture.source for picture in conversation.images]
+    if not paths or not all(path and isinstance(path, str) for path in paths):
+        raise BadRow("no_image", "The row has no path of a screenshot. Embedded screenshots are not read.")
+    return list(map(str, paths))
+
+
+def check_learned(exchange: Exchange) -> Exchange:
+    if not exchange.is_learned:
+        raise BadRow("not_learned", "The reply is marked, by `loss` or `weight`, as one not to learn.")
+    return exchange
+
+
 def each_exchange(read: Callable[[Exchange], Sequence[Question]], fields: Fields) -> list[Question | BadRow]:
-    return each(read, read_exchanges(fields))
+    return each(lambda exchange: read(check_learned(exchange)), read_exchanges(fields))
 
 
 def _current_images(images: list[str], prompts: list[str]) -> list[str]:

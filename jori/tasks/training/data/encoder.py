@@ -18,8 +18,8 @@ from transformers.utils import cached_file
 from jori.infra.errors import UserError
 from jori.infra.models.loading import Options, cached_first
 from jori.schemas.train import TrainSettings
+from jori.tasks.data.conversations.conversation import Conversation
 from jori.tasks.training.data.images import read_image
-from jori.tasks.training.data.layouts import Turn
 from jori.tasks.training.data.text import Speller
 from jori.tasks.training.data.vision import QwenVision, SmolVision
 from jori.tasks.training.families import family_of
@@ -38,11 +38,13 @@ _VIDEO_FILE = "video_preprocessor_config.json"
 
 class Encoder:
     def __init__(self, model: ModelFiles, settings: TrainSettings) -> None:
-        cached_first(local_folder_or_name(model), model.revision, partial(self._load, settings.images.max_pixels))
+        folder = local_folder_or_name(model, weights=False)
+        cached_first(folder, model.revision, partial(self._load, settings.images.max_pixels))
 
     def _load(self, max_pixels: int | None, name: str, at: Options) -> None:
         config = transformers.AutoConfig.from_pretrained(name, **at)
         family_of(config)  # refuses any other
+        self.context_length: int = config.get_text_config().max_position_embeddings
         vision, images, processor_class = _KINDS[config.model_type]
         self.vision = vision(images.from_pretrained(name, **at), config, max_pixels)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **at)
@@ -61,14 +63,17 @@ class Encoder:
         return {"convention": self.vision.convention.name, "max_pixels": self.vision.max_pixels}
 
     def pixels(self, image: ImageUse) -> torch.Tensor:
-        return self.vision.pixels(read_image(image.path), image)
+        return self.vision.pixels(read_image(image.path, image.hash), image)
 
     def sample(self, id: str, tokens: np.ndarray, learned: np.ndarray, images: Sequence[ImageUse]) -> Sample:
         return Sample(id, tokens, learned, self.vision.positions(tokens, images), tuple(images))
 
-    def conversation(self, id: str, turns: Sequence[Turn], images: Sequence[ImageUse]) -> Sample:
-        tokens, labels = self.speller.spell(self.speller.conversation(turns, map(self.vision.spelled, images)))
-        return self.sample(id, tokens, labels > 0, images)
+    def conversation(self, id: str, conversation: Conversation, images: Sequence[ImageUse]) -> Sample:
+        tokens, labels = self.speller.spell(self.speller.conversation(conversation, map(self.vision.spelled, images)))
+        by_label = [0.0, *(message.weight for message in conversation.messages)]
+        weights = np.array(by_label)[labels]
+        sample = self.sample(id, tokens, weights > 0, images)
+        return sample if set(by_label) <= {0, 1} else sample._replace(weights=weights)
 
     def save(self, folder: str) -> None:
         self.tokenizer.save_pretrained(folder)

@@ -12,6 +12,7 @@ from jori.infra.errors import RunError
 from jori.infra.hashing import fingerprint
 from jori.infra.storage import File
 from jori.schemas.manifest import Manifest
+from jori.tasks.readers import parquet
 from jori.tasks.readers.choice import is_housekeeping
 from jori.tasks.readers.formats import read_chunks
 from jori.tasks.readers.records import BadRow, Chunk, Part
@@ -38,6 +39,8 @@ class Dataset(BaseModel):
     image_root: str
     stamps: str | None = None  # a hash of the names and stamps of a user's files
     left_out: str = ""  # the run's own output, if that lies among them
+    # A table is divided by rows, since its bytes depend on the folder that its images are in.
+    chunk_rows: int | None = None
 
     @property
     def name(self) -> str:
@@ -80,21 +83,33 @@ def _part(file: File) -> Part:
     return table_parts(Listing(file.path, file.path.rpartition("/")[0], [file], [], ""))[0]
 
 
-def _chunks(file: File, numbers: Iterable[int]) -> Iterator[Chunk]:
+def rows_per_chunk(file: File) -> int:
+    """Of a version's table: a power of two, for about CHUNK_BYTES besides the images' locations."""
+    with parquet.open_parquet(file) as opened:
+        groups = [opened.metadata.row_group(group) for group in range(opened.num_row_groups)]
+    columns = [group.column(column) for group in groups for column in range(group.num_columns)]
+    size = sum(column.total_uncompressed_size for column in columns if not column.path_in_schema.startswith("images."))
+    rows = CHUNK_BYTES * sum(group.num_rows for group in groups) // max(size, 1)
+    return 1 << max(rows.bit_length() - 1, 0)
+
+
+def _chunks(file: File, numbers: Iterable[int], chunk_rows: int | None) -> Iterator[Chunk]:
+    if chunk_rows:
+        return parquet.read_chunks(_part(file), numbers, chunk_rows, by_rows=True)
     return read_chunks(_part(file), numbers, CHUNK_BYTES)
 
 
 @functools.lru_cache(1 << 17)
-def count_chunks(file: File) -> int:
+def count_chunks(file: File, chunk_rows: int | None = None) -> int:
     if _part(file).kind == "jsonl" and not compression(file.path):
         return -(-file.size // CHUNK_BYTES)
-    return sum(1 for _ in _chunks(file, itertools.count()))
+    return sum(1 for _ in _chunks(file, itertools.count(), chunk_rows))
 
 
-def read_rows(file: File, numbers: Iterable[int]) -> Iterator[tuple[str, Row]]:
+def read_rows(file: File, numbers: Iterable[int], chunk_rows: int | None = None) -> Iterator[tuple[str, Row]]:
     """Those of the chunks with these rising numbers, each with a name for its place."""
     name = file.path.rpartition("/")[2]
-    for chunk in _chunks(file, numbers):
+    for chunk in _chunks(file, numbers, chunk_rows):
         yield from ((f"{name}#{chunk.number}.{record.row}", record.fields) for record in chunk.records)
 
 

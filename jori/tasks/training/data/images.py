@@ -4,15 +4,16 @@ import base64
 import errno
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from jori.infra import storage
 from jori.infra.errors import RunError, describe
 from jori.infra.storage.outages import StoreDown
+from jori.tasks.data.image_hashes import changed_message, content_hash, recorded_hash
 from jori.tasks.images.check import check_image
 from jori.tasks.images.find import locate_files
 from jori.tasks.images.formats import open_image, sniff_format
@@ -31,6 +32,7 @@ class Sized(NamedTuple):
     path: str
     width: int
     height: int
+    hash: str | None = None
 
 
 def _read(path: str) -> bytes:
@@ -48,8 +50,10 @@ def _read(path: str) -> bytes:
             time.sleep(wait)
 
 
-def read_image(path: str) -> Image.Image:
+def read_image(path: str, hash: str | None = None) -> Image.Image:
     content = _read(path)
+    if hash and content_hash(content) != hash:
+        raise RunError(changed_message(path))
     try:
         return load_image(content)
     except MemoryError:
@@ -60,17 +64,22 @@ def read_image(path: str) -> Image.Image:
 
 def _sized(path: str, content: bytes) -> Sized | None:
     facts = check_image(content)
-    return None if facts.problem else Sized(path, facts.width, facts.height)
+    return None if facts.problem else Sized(path, facts.width, facts.height, content_hash(content))
 
 
 @functools.lru_cache(1 << 16)
-def _look(root: str, reference: str, is_users: bool) -> Sized | None:
-    if not is_users:
-        path = storage.resolve(root, reference)
-    elif isinstance(file := locate_files(root, [reference])[reference], str):
+def _look_at_whole(root: str, reference: str, is_users: bool) -> Sized | None:
+    file = locate_files(root, [reference])[reference] if is_users else None
+    if isinstance(file, str):
         return None
-    else:
-        path = file.path
+    with suppress(UnreadableImage):
+        path = file.path if file else storage.resolve(root, reference)
+        return _sized(path, _read(path))
+    return None
+
+
+@functools.lru_cache(1 << 16)
+def _look_at_header(path: str) -> Sized | None:
     # Whatever goes wrong with the header, reading the whole file tells what it was.
     with suppress(Exception):
         if len(header := storage.read(path, 0, _HEADER_BYTES)) < _HEADER_BYTES:
@@ -84,20 +93,45 @@ def _look(root: str, reference: str, is_users: bool) -> Sized | None:
     return None
 
 
-def measure(dataset: Dataset, image: str | bytes) -> Sized:
+def _look(dataset: Dataset, reference: str) -> Sized | None:
+    """A user's image is read whole, since its hash decides whether its row is held out. A version has the hashes."""
+    if dataset.flow is None:
+        return _look_at_whole(dataset.image_root, reference, True)
+    return _look_at_header(storage.resolve(dataset.image_root, reference))
+
+
+def measure(dataset: Dataset, table_file: str, image: str | bytes, size: dict[str, Any] | None = None) -> Sized:
+    """`size` is what the table says of it, if anything."""
     if isinstance(image, bytes):
         found = _sized(_EMBEDDED + base64.b64encode(image).decode(), image)
+    elif size and size["width"] and size["height"]:
+        found = Sized(storage.resolve(dataset.image_root, image), size["width"], size["height"])
     else:
-        found = _look(dataset.image_root, image, dataset.flow is None)
+        found = _look(dataset, image)
     if found is None:
         name = image[:200] if isinstance(image, str) else "An embedded image"
         raise UnreadableImage(f"{name} is missing or broken.")
-    return found
+    return found._replace(hash=recorded_hash(table_file, image)) if dataset.flow and isinstance(image, str) else found
 
 
-def look_ahead(dataset: Dataset, images: Sequence[str | bytes]) -> None:
-    """Fetches remote headers all at once, so that `measure` does not wait for each in turn."""
-    root = dataset.image_root
-    remote = [one for one in images if isinstance(one, str) and storage.is_remote(storage.resolve(root, one))]
-    if remote:
-        storage.overlapped("s3://", lambda one: _look(root, one, dataset.flow is None), dict.fromkeys(remote))
+def image_hash(dataset: Dataset, table_file: str, image: str | bytes) -> str:
+    """For an image that cannot be read, its reference stands in."""
+    if isinstance(image, bytes):
+        return content_hash(image)
+    if dataset.flow and (recorded := recorded_hash(table_file, image)):
+        return recorded
+    found = _look_at_whole(dataset.image_root, image, dataset.flow is None)
+    return found.hash or image if found else image
+
+
+def look_ahead(dataset: Dataset, images: Iterable[str | bytes]) -> None:
+    """Fetches from a remote store all at once, so that `measure` and `image_hash` do not wait for each in turn."""
+    references = dict.fromkeys(image for image in images if isinstance(image, str))
+    if remote := [name for name in references if storage.is_remote(storage.resolve(dataset.image_root, name))]:
+        storage.overlapped("s3://", functools.partial(_look, dataset), remote)
+
+
+def forget_images() -> None:
+    """A process that plans another run must see the files as they are now."""
+    _look_at_whole.cache_clear()
+    _look_at_header.cache_clear()

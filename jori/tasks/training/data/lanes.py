@@ -3,25 +3,29 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
+from jori.tasks.training.data.content import content_of, row_keys
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.order import Order, Place
+from jori.tasks.training.data.images import look_ahead
+from jori.tasks.training.data.order import Entry, Order, Place
 from jori.tasks.training.data.plan import Plan
 from jori.tasks.training.data.samples import Made, Maker
-from jori.tasks.training.data.split import is_held_out, is_in_fraction
+from jori.tasks.training.data.split import is_in_fraction
 from jori.tasks.training.packs import Pack, Sample
 
 _LOOK_AHEAD = 32  # samples
 _PREPARED_ROWS = 64
 _MOST_SKIPPED_IN_A_ROW = 20_000
 _MOST_HELD_OUT_WINDOWS = 32  # so that a tiny share does not have terabytes searched
-_ADVICE = {
+_MOST_CAUSES = 10
+ADVICE = {
     "too_long": "its samples are too long. {} Raise max_length, or lower images.max_pixels.",
     "unreadable_image": "its images cannot be read. {}",
     "unfit": "its rows are unfit. {}",
+    "not_checkable": "its rows are unfit. {}",
     None: "all its rows are held out or outside its `fraction`. Lower held_out.share, or raise that.",
 }
 
@@ -41,46 +45,70 @@ def _waiting(ingredient: int, place: Place, made: Made) -> list[_Waiting]:
     ]
 
 
-class _Feed:
+class Feed:
     """One ingredient's rows for one lane, or, without a lane, its held-out rows."""
 
-    def __init__(self, plan: Plan, stage: int, number: int, lane: int | None, encoder: Encoder) -> None:
+    def __init__(
+        self, plan: Plan, stage: int, number: int, lane: int | None, encoder: Encoder, excluded: Container[int] = ()
+    ) -> None:
+        """It passes over rows with a key that is `excluded`."""
         self.plan, self.ingredient, self.held_out = plan, plan.stages[stage].ingredients[number], lane is None
         lanes = 1 if lane is None else plan.lanes
         self.order = Order(self.ingredient.dataset, (plan.seed, stage, number), lane or 0, lanes)
         own = plan.stages[stage]
         self.maker = Maker(encoder, self.ingredient, own.max_length, plan.seed, own.method, plan.reply_tokens)
-        self.place = Place()
+        self.place, self.excluded = Place(), excluded
 
     def made_at(self, place: Place) -> Made:
-        return self.maker.make(self.order.rows(*place[:3])[place.row], place.epoch)
+        dataset, entry = self.ingredient.dataset, self.order.rows(*place[:3])[place.row]
+        content = content_of(dataset, self.maker.method, entry.row)
+        return self._made(entry, place.epoch, row_keys(dataset, entry, content) if content else ())
 
-    def _epoch(self, most_windows: int | None = None) -> Iterator[tuple[Place, Made]]:
-        ingredient, plan = self.ingredient, self.plan
+    def _made(self, entry: Entry, epoch: int, keys: tuple[int, ...]) -> Made:
+        made = self.maker.make(entry, epoch)
+        return made._replace(samples=[sample._replace(keys=keys) for sample in made.samples])
+
+    def _wanted(self, entries: dict[int, Entry]) -> dict[int, tuple[int, ...]]:
+        """The keys of those that belong to this side of the split."""
+        dataset, split = self.ingredient.dataset, self.plan.split
+        contents = {
+            number: content_of(dataset, self.maker.method, entry.row)
+            for number, entry in entries.items()
+            if self.held_out or is_in_fraction(entry, self.ingredient.fraction, self.plan.seed)
+        }
+        if not dataset.flow:
+            look_ahead(dataset, [content.images[0] for content in contents.values() if content and content.images])
+        contents = {
+            number: content
+            for number, content in contents.items()
+            if split.holds_out(dataset, entries[number], content) == self.held_out
+        }
+        if dataset.flow != "gui":  # its table has the sizes
+            look_ahead(dataset, [image for content in contents.values() if content for image in content.images])
+        keys = {
+            number: row_keys(dataset, entries[number], content) if content else ()
+            for number, content in contents.items()
+        }
+        return {number: row for number, row in keys.items() if not any(key in self.excluded for key in row)}
+
+    def epoch(self, most_windows: int | None = None) -> Iterator[tuple[Place, Made]]:
         for start in itertools.islice(self.order.windows_from(self.place), most_windows):
             rows = self.order.rows(*start[:3])
             for first in range(start.row, len(rows), _PREPARED_ROWS):
-                wanted = {
-                    number: entry
-                    for number, entry in enumerate(rows[first : first + _PREPARED_ROWS], first)
-                    if is_held_out(ingredient.dataset, entry, plan.held_out.share, plan.held_out_seed) == self.held_out
-                    and (self.held_out or is_in_fraction(entry, ingredient.fraction, plan.seed))
-                }
-                self.maker.prepare(list(wanted.values()))
-                for number, entry in wanted.items():
+                for number, keys in self._wanted(dict(enumerate(rows[first : first + _PREPARED_ROWS], first))).items():
                     self.place = start._replace(row=number + 1)
-                    yield start._replace(row=number), self.maker.make(entry, start.epoch)
+                    yield start._replace(row=number), self._made(rows[number], start.epoch, keys)
 
     def rows(self) -> Iterator[tuple[Place, Made]]:
         if self.held_out:
-            yield from self._epoch(_MOST_HELD_OUT_WINDOWS)
+            yield from self.epoch(_MOST_HELD_OUT_WINDOWS)
             return
         skipped: Counter[str | None] = Counter()
         details: dict[str | None, str] = {}
         last_useful = self.place.epoch
         # Of a small dataset, a lane has seen every row only after as many epochs as there are lanes.
         while self.place.epoch - last_useful <= self.plan.lanes and skipped.total() < _MOST_SKIPPED_IN_A_ROW:
-            for place, made in self._epoch():
+            for place, made in self.epoch():
                 yield place, made
                 if made.samples:
                     skipped, last_useful = Counter(), place.epoch
@@ -92,16 +120,25 @@ class _Feed:
             self.place = Place(self.place.epoch + 1)
         cause = max(skipped, key=skipped.__getitem__, default=None)
         raise UserError(
-            f"Nothing in {self.ingredient.dataset.name} can be used: {_ADVICE[cause].format(details.get(cause))}"
+            f"Nothing in {self.ingredient.dataset.name} can be used: {ADVICE[cause].format(details.get(cause))}"
         )
 
 
 class Lane:
-    def __init__(self, plan: Plan, stage: int, lane: int | None, encoder: Encoder, state: Any | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        stage: int,
+        lane: int | None,
+        encoder: Encoder,
+        state: Any | None = None,
+        excluded: Container[int] = (),
+    ) -> None:
         """The lane None holds the held-out rows, and ends with empty packs."""
         self._max_length = plan.stages[stage].max_length
         count = len(plan.stages[stage].ingredients)
-        self._feeds = [_Feed(plan, stage, number, lane, encoder) for number in range(count)]
+        self._feeds = [Feed(plan, stage, number, lane, encoder, excluded) for number in range(count)]
+        self.causes: list[str] = []  # why rows were unfit
         # Tokens over share. They start apart, or all lanes would turn to the same ingredient in the same step.
         rng = random.Random(f"{plan.seed} {stage} {lane}")
         self._drawn = [rng.random() * self._max_length for _ in self._feeds]
@@ -159,13 +196,20 @@ class Lane:
             place, made = row
             if made.skipped:
                 skipped[made.skipped] += 1
+            if made.skipped == "unfit":
+                self.causes = first_causes([*self.causes, made.detail])
             self._waiting += _waiting(number, place, made)
             tokens = sum(len(sample.tokens) for sample in made.samples)
             self._drawn[number] += tokens / self._feeds[number].ingredient.share
 
 
-def held_out_packs(plan: Plan, stage: int, encoder: Encoder) -> list[Pack]:
-    if not plan.held_out.share:
+def first_causes(causes: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(causes))[:_MOST_CAUSES]
+
+
+def held_out_packs(plan: Plan, stage: int, encoder: Encoder, trained_before: Container[int] = ()) -> list[Pack]:
+    """`trained_before` has the keys of what the model had learned when the run began."""
+    if not plan.held_out.share or not plan.knows_earlier_rows:
         return []
-    lane = Lane(plan, stage, None, encoder)
+    lane = Lane(plan, stage, None, encoder, excluded=trained_before)
     return list(itertools.takewhile(bool, (lane.next_pack()[0] for _ in range(plan.held_out.packs))))

@@ -36,6 +36,7 @@ class Entry(NamedTuple):
 class Order:
     def __init__(self, dataset: Dataset, seed: tuple[int, ...], lane: int, lanes: int) -> None:
         self.files, self.seed, self.lane, self.lanes = files_of(dataset), seed, lane, lanes
+        self.chunk_rows = dataset.chunk_rows
         self.deals_files = len(self.files) >= _PLENTY * lanes
         self.groups, self.windows = functools.lru_cache(1)(self._groups), functools.lru_cache(1)(self._windows)
         self.rows = functools.lru_cache(1)(self._rows)
@@ -58,7 +59,7 @@ class Order:
     def _windows(self, epoch: int, group: int) -> tuple[list[_Chunks], bool]:
         """And whether they are this lane's alone."""
         files = [self.files[number] for number in self.groups(epoch)[group]]
-        counts = storage.overlapped(files[0].path, count_chunks, files)
+        counts = storage.overlapped(files[0].path, lambda file: count_chunks(file, self.chunk_rows), files)
         chunks = [(file, number) for file, count in zip(files, counts, strict=True) for number in range(count)]
         chunks = [chunks[number] for number in self._shuffled(len(chunks), epoch, group)]
         if deals_chunks := not self.deals_files and len(chunks) >= _PLENTY * self.lanes:
@@ -68,17 +69,17 @@ class Order:
 
     def _rows(self, epoch: int, group: int, window: int) -> list[Entry]:
         windows, alone = self.windows(epoch, group)
-        rows = _read(windows[window])
+        rows = _read(windows[window], self.chunk_rows)
         # The shares rotate, so that a lane gets rows even if there are fewer of them than lanes.
         rows = rows if alone else rows[(self.lane + epoch) % self.lanes :: self.lanes]
         return [rows[number] for number in self._shuffled(len(rows), epoch, group, window, self.lane)]
 
 
 @functools.lru_cache(4)  # the lanes of a process often share a window
-def _read(chunks: _Chunks) -> list[Entry]:
+def _read(chunks: _Chunks, chunk_rows: int | None) -> list[Entry]:
     by_file = {file: [number for _, number in own] for file, own in itertools.groupby(chunks, lambda chunk: chunk[0])}
 
     def entries(file: File) -> list[Entry]:
-        return [Entry(file.path, name, row) for name, row in read_rows(file, by_file[file])]
+        return [Entry(file.path, name, row) for name, row in read_rows(file, by_file[file], chunk_rows)]
 
     return list(itertools.chain(*storage.overlapped(chunks[0][0].path, entries, by_file)))

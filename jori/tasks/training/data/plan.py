@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,10 +12,12 @@ from jori.infra.errors import UserError
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import HeldOutSettings, Ingredient, Method, TrainingStage, TrainSettings
 from jori.tasks.images.roots import best_root
+from jori.tasks.readers.records import BadRow
 from jori.tasks.training.data import files
-from jori.tasks.training.data.files import Dataset
-from jori.tasks.training.data.layouts import Unfit
-from jori.tasks.training.data.lessons import users_images
+from jori.tasks.training.data.content import conversations_of
+from jori.tasks.training.data.files import Dataset, Row
+from jori.tasks.training.data.images import forget_images
+from jori.tasks.training.data.split import Split
 
 # By method and flow. The first is the default.
 TABLES: dict[str, dict[str, tuple[str, ...]]] = {
@@ -25,6 +28,7 @@ TABLES: dict[str, dict[str, tuple[str, ...]]] = {
 _HOLDING = {"sft": "answers or documents", "dpo": "preference pairs", "grpo": "problems whose answers can be checked"}
 _NOT_DATA = ("train", "evaluate", "ablation", "pipeline")
 _COUNTED_BYTES, _TRIED_ROWS = 32 << 20, 1000
+USUAL_LENGTH = 4096
 _PRESET_LENGTHS, _WHOLE_PDF_SHARE = (9216, 32_768), 0.3
 _REPLAYED, _FEWEST_REPLAYED = 0.25, 1000
 
@@ -44,6 +48,7 @@ class PlannedStage(BaseModel):
     max_length: int
     learning_rate: float
     ingredients: list[PlannedIngredient]
+    may_grow: bool = False  # no setting gave its max_length, so `fit_to_data` may raise it
 
 
 class Plan(BaseModel):
@@ -54,13 +59,20 @@ class Plan(BaseModel):
     held_out: HeldOutSettings
     reply_tokens: int = 0  # the room that a prompt of GRPO must leave
     warnings: list[str] = []
+    split_by: Literal["content", "path"] = "path"  # as in stored plans that do not say
+    always_trained: list[int] = []
+    knows_earlier_rows: bool = True  # those that the model had learned before
+    image_stamps: str | None = None  # of the images of users' files
 
     @property
-    def held_out_seed(self) -> int:
-        return self.seed if self.held_out.seed is None else self.held_out.seed
+    def split(self) -> Split:
+        seed = self.seed if self.held_out.seed is None else self.held_out.seed
+        return Split(self.held_out.share, seed, self.split_by, frozenset(self.always_trained))
 
 
 def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
+    """As far as that needs no tokenizer. `fit_to_data` finishes it."""
+    forget_images()
     warnings: list[str] = []
     # Read once, so that all tables of an OUTPUT are of one version.
     head_of = functools.cache(lambda folder: None if storage.stat(folder) else versions.read_head(folder))
@@ -84,7 +96,8 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
         if len(given) > len(_PRESET_LENGTHS) or any(stage.mixture for stage in given):
             raise UserError("With preset=long-context, `stages` may only set the steps, length and rate of two stages.")
         given = [*given, TrainingStage()][: len(_PRESET_LENGTHS)]
-        lengths, mixtures = list(_PRESET_LENGTHS), _long_context(planned("sft", mixture))
+        lengths: list[int | None] = list(_PRESET_LENGTHS)
+        mixtures = _long_context(planned("sft", mixture))
     else:
         lengths = [settings.max_length] * len(given)
         mixtures = [planned(one.method or settings.method, one.mixture or mixture) for one in given]
@@ -92,9 +105,10 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
         PlannedStage(
             method=stage.method or settings.method,
             steps=stage.steps or settings.steps,
-            max_length=stage.max_length or length,
+            max_length=stage.max_length or length or USUAL_LENGTH,
             learning_rate=stage.learning_rate or settings.optimiser.learning_rate,
             ingredients=ingredients,
+            may_grow=not (stage.max_length or length),
         )
         for stage, length, ingredients in zip(given, lengths, mixtures, strict=True)
     ]
@@ -107,13 +121,14 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
         held_out=settings.held_out,
         reply_tokens=settings.grpo.max_tokens,
         warnings=list(dict.fromkeys(warnings)),
+        split_by="content",
     )
 
 
 def _check_grpo(stages: list[PlannedStage], settings: TrainSettings) -> None:
     grpo = settings.grpo
     for stage in (stage for stage in stages if stage.method == "grpo"):
-        if grpo.max_tokens >= stage.max_length:
+        if grpo.max_tokens >= stage.max_length and not stage.may_grow:
             raise UserError(f"grpo.max_tokens leaves no room for a prompt in max_length={stage.max_length}.")
         if not grpo.rewards.correctness + grpo.rewards.format + grpo.rewards.click:
             raise UserError("With all of grpo.rewards at 0 there is nothing to learn from.")
@@ -182,7 +197,13 @@ def _table(method: Method, source: str, table: str | None, manifest: Manifest, w
         rows=listed.rows,
         files=len(listed.files),
         image_root=source,
+        chunk_rows=files.rows_per_chunk(first) if (first := storage.stat(f"{source}/{listed.files[0]}")) else None,
     )
+
+
+def image_references(method: Method, row: Row) -> list[str]:
+    pictures = conversations_of(method, row)[0].images
+    return [picture.source for picture in pictures if isinstance(picture.source, str)]
 
 
 def _users_files(method: Method, source: str, image_root: str | None, output: str, warnings: list[str]) -> Dataset:
@@ -194,9 +215,9 @@ def _users_files(method: Method, source: str, image_root: str | None, output: st
     references, problems = [], []
     for row in tried:
         try:
-            references += [image for image in users_images(method, row) if isinstance(image, str)]
-        except Unfit as problem:
-            problems.append(problem)
+            references += image_references(method, row)
+        except BadRow as problem:
+            problems.append(problem.detail)
     if len(problems) == len(tried):
         wanted = "conversations" if method == "sft" else _HOLDING[method]
         raise UserError(f"{source} does not hold {wanted}. {problems[0] if problems else 'It has no rows.'}")

@@ -5,28 +5,27 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jori.infra import storage
-from jori.infra.errors import RunError
 from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.train import Method
+from jori.tasks.data.conversations.conversation import Conversation, Message, check_turns, split_at_marks, without_marks
+from jori.tasks.data.conversations.reader import read_conversation, read_pair
+from jori.tasks.data.conversations.rewriting import with_objects_filled_in
 from jori.tasks.gui.conventions import in_convention
 from jori.tasks.pdf.chunks import page_label
-from jori.tasks.readers.parquet import open_parquet
 from jori.tasks.readers.records import BadRow
-from jori.tasks.training.data import lessons
+from jori.tasks.training.data.content import document_pages, is_document
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import Sized, look_ahead, measure
-from jori.tasks.training.data.layouts import Conversation, Turn, Unfit, marked, own_conversation, users_conversation
 from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.plan import PlannedIngredient
+from jori.tasks.training.data.problems import own_problem, users_problem
 from jori.tasks.training.data.text import Piece
-from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
+from jori.tasks.training.packs import SHORTENED, ImageUse, NotCheckable, Sample, Unfit, UnreadableImage
 from jori.tasks.training.rewards import Problem
 
 _PAGES_AT_ONCE = 32
@@ -34,7 +33,7 @@ _PAGES_AT_ONCE = 32
 
 class Made(NamedTuple):
     samples: list[Sample]
-    skipped: str | None = None  # one of SKIPS; a document that lost an image has samples as well
+    skipped: str | None = None  # one of SKIPS, or SHORTENED; a document that lost an image has samples as well
     detail: str = ""
     together: bool = False  # whether its samples must share a pack
 
@@ -50,106 +49,92 @@ class Maker(NamedTuple):
     seed: int
     method: Method = "sft"
     reply_tokens: int = 0
+    file: str = ""  # that the row at hand is from
 
     def make(self, entry: Entry, epoch: int) -> Made:
         try:
-            return self._samples(entry, epoch)
-        except Unfit as problem:
-            return Made([], "unfit", str(problem))
+            return self._replace(file=entry.file)._samples(entry, epoch)
+        except NotCheckable as problem:
+            return Made([], "not_checkable", problem.detail)
+        except BadRow as problem:
+            return Made([], "unfit", problem.detail)
         except UnreadableImage as problem:
             return Made([], "unreadable_image", str(problem))
 
-    def prepare(self, entries: Sequence[Entry]) -> None:
-        dataset = self.ingredient.dataset
-        if dataset.flow in ("gui", "interleaved"):  # their tables have the sizes
-            return
-        images: list[str | bytes] = []
-        for _, _, row in entries:
-            if dataset.flow and isinstance(row, dict):
-                images += row["images"] or []
-            elif storage.is_remote(dataset.image_root):
-                with suppress(Unfit):
-                    images += lessons.users_images(self.method, row)
-        look_ahead(dataset, images)
-
     def _samples(self, entry: Entry, epoch: int) -> Made:
-        row, flow = entry.row, self.ingredient.dataset.flow
+        row, dataset = entry.row, self.ingredient.dataset
         if isinstance(row, BadRow):
-            raise Unfit(row.detail)
-        if self.method == "dpo":
-            return self._pair(
-                row["id"] if flow else entry.name, (lessons.own_pair if flow else lessons.users_pair)(row)
-            )
-        if flow is None and self.method == "grpo":
-            return self._problem(entry.name, *lessons.users_problem(row))
-        if flow is None:
-            return self._conversation(entry.name, users_conversation(row))
-        if "texts" in row:
+            raise row
+        if is_document(dataset, row):
             return self._document(row)
-        if flow == "gui":
-            width, height = self.encoder.vision.frame(row["width"], row["height"])
-            written = in_convention(row | {"width": width, "height": height}, self.encoder.vision.convention)
-            if self.method == "grpo":
-                return self._problem(row["id"], *lessons.own_problem(written), row)
-            return self._conversation(row["id"], own_conversation(written), row)
+        id, size = row["id"] if dataset.flow else entry.name, None
+        if dataset.flow == "gui":
+            size, (width, height) = row, self.encoder.vision.frame(row["width"], row["height"])
+            row = in_convention(row | {"width": width, "height": height}, self.encoder.vision.convention)
+        if self.method == "dpo":
+            return self._pair(id, read_pair(row))
         if self.method == "grpo":
-            return self._problem(row["id"], *lessons.own_problem(row))
-        conversation = own_conversation(row)
-        if flow == "reasoning" and row["kind"] == "corrected":
-            conversation.turns[-1] = _without_opening(conversation.turns[-1], as_text(row["short"]))
+            return self._problem(id, *(own_problem if dataset.flow else users_problem)(row), size)
         if self.ingredient.context == "document" and row["standalone"]:
-            return self._whole_pdf(row, _pages_beside(entry.file)[row["document"]], epoch)
-        return self._conversation(row["id"], conversation)
+            return self._whole_pdf(row, document_pages(entry.file)[row["document"]], epoch)
+        conversation = read_conversation(row)
+        if dataset.flow == "reasoning" and row["kind"] == "corrected":
+            conversation.messages[-1:] = _without_opening(conversation.messages[-1].text, row["short"])
+        return self._conversation(id, conversation, size)
+
+    def _sized(self, image: str | bytes, size: dict[str, Any] | None = None) -> Sized:
+        return measure(self.ingredient.dataset, self.file, image, size)
 
     def _use(self, image: str | bytes, size: dict[str, Any] | None = None) -> ImageUse:
         return self.encoder.vision.use(self._sized(image, size))
 
-    def _sized(self, image: str | bytes, size: dict[str, Any] | None) -> Sized:
-        dataset = self.ingredient.dataset
-        if isinstance(image, str) and size and size["width"] and size["height"]:
-            return Sized(storage.resolve(dataset.image_root, image), size["width"], size["height"])
-        return measure(dataset, image)
-
-    def _last_turn(self, id: str, turns: Sequence[Turn], images: Sequence[ImageUse]) -> Sample:
-        """Earlier answers are only context."""
-        sample = self.encoder.conversation(id, turns, images)
-        sample.learned[: np.flatnonzero(sample.learned[1:] & ~sample.learned[:-1])[-1]] = False
-        return sample
+    def _for_model(
+        self, conversation: Conversation, size: dict[str, Any] | None = None
+    ) -> tuple[Conversation, list[ImageUse]]:
+        vision = self.encoder.vision
+        images = [self._sized(picture.source, size) for picture in conversation.images]
+        sizes = [(image.width, image.height) for image in images]
+        return with_objects_filled_in(conversation, sizes, vision.convention, vision.frame), list(
+            map(vision.use, images)
+        )
 
     def _pair(self, id: str, pair: Sequence[Conversation]) -> Made:
-        images = [self._use(image) for image in pair[0].images]
-        samples = [self._last_turn(id, one.turns, images) for one in pair]
+        for side in pair:
+            check_turns(side.messages)
+            _ends_of_learned_turns(side.messages)
+        samples = [self.encoder.conversation(id, *self._for_model(side)) for side in pair]
         if (tokens := sum(len(sample.tokens) for sample in samples)) > self.max_length:
             return Made([], "too_long", f"One pair takes {tokens:,} tokens.")
         return Made(samples, together=True)
 
     def _problem(self, id: str, asked: Conversation, problem: Problem, size: dict[str, Any] | None = None) -> Made:
-        sizes = [self._sized(image, size) for image in asked.images]
-        prompt = self.encoder.conversation(id, asked.turns, [self.encoder.vision.use(one) for one in sizes])
+        prompt = self.encoder.conversation(id, *self._for_model(asked, size))
         if len(prompt.tokens) + self.reply_tokens > self.max_length:
             return Made([], "too_long", f"One takes {len(prompt.tokens):,} tokens, and grpo.max_tokens more.")
         if problem.target:
-            problem = problem._replace(frame=self.encoder.vision.frame(sizes[-1].width, sizes[-1].height))
-        return Made([prompt._replace(learned=np.zeros_like(prompt.learned), problem=problem)])
+            screenshot = self._sized(asked.images[-1].source, size)
+            problem = problem._replace(frame=self.encoder.vision.frame(screenshot.width, screenshot.height))
+        return Made([prompt._replace(learned=np.zeros_like(prompt.learned), weights=None, problem=problem)])
 
-    def _longest(self, build: Callable[[int], Sample], most: int) -> Made:
+    def _longest(self, build: Callable[[int], Sample], most: int, if_shorter: str | None = None) -> Made:
         """The last of the growing samples 0 to `most` that fits."""
         build = functools.cache(build)
-        if len(build(most).tokens) > self.max_length:
-            most = bisect.bisect(range(most), self.max_length, key=lambda count: len(build(count).tokens)) - 1
-        if most < 0:
-            return Made([], "too_long", f"One takes {len(build(0).tokens):,} tokens.")
-        return Made([build(most)])
+        if len(build(most).tokens) <= self.max_length:
+            return Made([build(most)])
+        if fitting := bisect.bisect(range(most), self.max_length, key=lambda count: len(build(count).tokens)):
+            return Made([build(fitting - 1)], if_shorter)
+        return Made([], "too_long", f"One takes {len(build(0).tokens):,} tokens.")
 
     def _conversation(self, id: str, conversation: Conversation, size: dict[str, Any] | None = None) -> Made:
-        images = [self._use(image, size) for image in conversation.images]
-        ends = [number for number, turn in enumerate(conversation.turns, 1) if turn.role == "assistant"]
+        check_turns(conversation.messages)
+        ends = _ends_of_learned_turns(conversation.messages)
+        conversation, images = self._for_model(conversation, size)
 
         def build(last: int) -> Sample:
-            turns = conversation.turns[: ends[last]]
-            return self.encoder.conversation(id, turns, images[: sum(turn.parts.count(None) for turn in turns)])
+            opening = conversation.first(ends[last])
+            return self.encoder.conversation(id, opening, images[: len(opening.images)])
 
-        return self._longest(build, len(ends) - 1)
+        return self._longest(build, len(ends) - 1, SHORTENED)
 
     def _whole_pdf(self, row: dict[str, Any], pages: list[str | None], epoch: int) -> Made:
         chunk, rng = row["pages"], random.Random(f"{self.seed} {epoch} {row['id']}")
@@ -172,8 +157,8 @@ class Maker(NamedTuple):
         def build(more: int) -> Sample:
             shown = sorted(order[: len(chunk) + more])
             marks = "\n".join(f"{page_label(page, row['language'])}\n{IMAGE_MARK}" for page in shown)
-            turns = [Turn("user", marked(marks + question)), Turn("assistant", [answer])]
-            return self.encoder.conversation(row["id"], turns, [images[page] for page in shown])
+            messages = [Message("user", split_at_marks(marks + question)), Message("assistant", [answer])]
+            return self.encoder.conversation(row["id"], Conversation(messages, []), [images[page] for page in shown])
 
         return self._longest(build, len(images) - len(chunk))
 
@@ -219,17 +204,25 @@ def _cuts(lengths: list[int], most: int) -> list[int]:
     return [*cuts, end]
 
 
-def _without_opening(answer: Turn, opening: str) -> Turn:
-    if (start := str(answer.parts[0]).find(opening)) < 0:
-        raise Unfit("A corrected trace does not hold its wrong opening.")
-    return answer._replace(unlearned=(start, start + len(opening)))
+def _ends_of_learned_turns(messages: Sequence[Message]) -> list[int]:
+    """Where the conversation may be cut. What follows the last of them teaches nothing."""
+    ends, end = [], 0
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        turn = list(group)
+        end += len(turn)
+        if role == "assistant" and any(message.weight for message in turn):
+            ends.append(end)
+    if ends:
+        return ends
+    if any(message.role == "assistant" for message in messages):
+        raise Unfit("Every reply of a row is marked, by `loss` or `weight`, as one not to learn.")
+    raise Unfit("A row has no reply to learn.")
 
 
-@functools.lru_cache(256)
-def _pages_beside(questions: str) -> dict[str, list[str | None]]:
-    """A document is in the file of `documents` that has the same name as the file of its questions."""
-    version, _, name = questions.rsplit("/", 2)
-    if not (file := storage.stat(path := f"{version}/documents/{name}")):
-        raise RunError(f"{path} has gone. Run the pdf flow again.")
-    with open_parquet(file) as parquet:
-        return dict(zip(*parquet.read(["id", "images"]).to_pydict().values(), strict=True))
+def _without_opening(answer: str, opening: str) -> list[Message]:
+    # Versions of output format 1 may have every placeholder broken up.
+    for spelling in (without_marks(opening), as_text(opening)):
+        if spelling and spelling in answer:
+            stretches = zip(answer.partition(spelling), (1.0, 0.0, 1.0), strict=True)
+            return [Message("assistant", [text], weight) for text, weight in stretches if text]
+    raise Unfit("A corrected trace does not hold its wrong opening.")

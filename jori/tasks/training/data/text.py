@@ -2,27 +2,45 @@
 
 import functools
 import itertools
+import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
+from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from jori.infra.errors import UserError
-from jori.tasks.training.data.layouts import Turn, Unfit
+from jori.tasks.data.conversations.conversation import Conversation, Message, to_json
+from jori.tasks.data.conversations.rewriting import separator_before_calls, with_tools_as_text
+from jori.tasks.training.packs import Unfit
 
 # Text, or ids that are settled, with a label that its tokens get.
 Piece = tuple[str | np.ndarray, int]
-_SLOT = "\ue000"
+# Unicode sets these two aside for internal use. The guard keeps a special token in a tool's JSON from being one.
+_SLOT, _GUARD = "\ufdd0", "\ufdd1"
 _NO_THOUGHT = re.compile(r"<think>\s*</think>\s*$")
+_GROUNDING_TOKEN = re.compile(r"<\|(?:object_ref|box|quad)_(?:start|end)\|>")  # data for Qwen2-VL is written in these
 _SHORT = 32  # characters
+
+
+class _Turn(NamedTuple):
+    """What a template needs to know of a turn."""
+
+    role: str
+    is_image: tuple[bool, ...]  # per part
+    calls: str = "[]"
 
 
 class Speller:
     def __init__(self, tokenizer: Any, image_mark: str) -> None:
         self.tokenizer, self.image_mark = tokenizer, image_mark
-        self.plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        described = json.loads(tokenizer.backend_tokenizer.to_str())
+        for token in described["added_tokens"]:
+            token["special"] &= not _GROUNDING_TOKEN.fullmatch(token["content"])
+        self.plain = Tokenizer.from_str(json.dumps(described))
         self.plain.no_truncation()
         self.plain.no_padding()
         self.plain.post_processor, self.plain.encode_special_tokens = None, True
@@ -35,47 +53,93 @@ class Speller:
     def _markup(self, text: str) -> list[str | np.ndarray]:
         parts = [self.special.get(part, part) for part in self.pattern.split(text) if part]
         runs = itertools.groupby(parts, lambda part: isinstance(part, str))
-        return ["".join(map(str, run)) if is_text else np.array(list(run)) for is_text, run in runs]
+        return ["".join(map(str, run)).replace(_GUARD, "") if is_text else np.array(list(run)) for is_text, run in runs]
 
-    def _frame(self, shape: tuple[tuple[str, tuple[bool, ...]], ...]) -> list[str]:
-        """The markup around the parts. The template never sees their text, so it cannot drop a <think> part."""
+    def _render(self, turns: Iterable[_Turn], tools: str) -> str:
         text, image = {"type": "text", "text": _SLOT}, {"type": "image"}
-        messages = [{"role": role, "content": [image if one else text for one in parts]} for role, parts in shape]
-        rendered = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=shape[-1][0] == "user"
+        messages: list[dict[str, Any]] = []
+        for turn in turns:
+            messages.append({"role": turn.role, "content": [image if is_image else text for is_image in turn.is_image]})
+            if calls := json.loads(turn.calls):
+                messages[-1]["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        rendered: str = self.tokenizer.apply_chat_template(
+            messages, json.loads(tools) or None, tokenize=False, add_generation_prompt=messages[-1]["role"] == "user"
         )
-        around = rendered.replace(self.image_mark, _SLOT).split(_SLOT)
-        if len(around) != 1 + sum(len(parts) for _, parts in shape):
-            raise UserError("The model's chat template does not show each text and image of a conversation once.")
-        return around
+        return rendered.replace(self.image_mark, _SLOT)
 
-    def conversation(self, turns: Sequence[Turn], images: Iterable[str]) -> list[Piece]:
-        """What is learned has the label 1. `images` are spelled as markup. A last question opens its answer."""
-        around = self.frame(tuple((turn.role, tuple(part is None for part in turn.parts)) for turn in turns))
-        parts = [(turn, part) for turn in turns for part in turn.parts]
+    def _frame(self, turns: tuple[_Turn, ...], tools: str = "[]") -> list[str]:
+        """The markup around the parts. The template never sees their text, so it cannot drop a <think> part."""
+        around = self._render(turns, tools).split(_SLOT)
+        if len(around) == 1 + sum(len(turn.is_image) for turn in turns):
+            return around
+        if tools != "[]" or any(turn.role == "tool" or turn.calls != "[]" for turn in turns):
+            raise Unfit("The model's chat template does not show all of a row's `tools`, `tool_calls` and results.")
+        raise UserError("The model's chat template does not show each text and image of a conversation once.")
+
+    @functools.cached_property
+    def _template_shows_tools(self) -> bool:
+        offered, called = "offered_function", "called_function"
+        tool = {"name": offered, "description": "", "parameters": {"type": "object", "properties": {}}}
+        calls = to_json([{"name": called, "arguments": {}}])
+        turns = [_Turn("user", (False,)), _Turn("assistant", (False,), calls), _Turn("tool", (False,))]
+        with suppress(TemplateError):
+            rendered = self._render(turns, to_json([{"type": "function", "function": tool}]))
+            return offered in rendered and called in rendered and rendered.count(_SLOT) == len(turns)
+        return False
+
+    def _guarded_json(self, value: Any) -> str:
+        if not value:
+            return "[]"
+        text = to_json(value).replace(_SLOT, "\ufffd")
+        return self.pattern.sub(lambda token: token[0][0] + _GUARD + token[0][1:], text)
+
+    def conversation(self, conversation: Conversation, images: Iterable[str]) -> list[Piece]:
+        """A token of message i has the label i + 1 if it is the assistant's, and every other the label 0.
+
+        `images` are spelled as markup. A last question opens its answer.
+        """
+        labels = [index + 1 for index, message in enumerate(conversation.messages) if message.role == "assistant"]
+        if {"tools", "tool_calls"}.intersection(conversation.special_fields) and not self._template_shows_tools:
+            conversation = with_tools_as_text(conversation)
+        turns = _turns(conversation.messages)
+        around = iter(self.frame(tuple(map(self._shape, turns)), self._guarded_json(conversation.tools)))
+        spelled, next_label = iter(images), iter(labels)
         pieces: list[Piece] = []
-        spelled, answered = iter(images), False
-        for before, (turn, part) in zip(around, parts, strict=False):
-            if turn.role == "assistant" and str(part).lstrip().startswith("<think>"):
-                before = _NO_THOUGHT.sub("", before)  # which Qwen's thinking templates put before a plain answer
-            pieces += self._between(before, answered)
-            answered = turn.role == "assistant"
-            if part is None:
-                pieces += [(one, 0) for one in self.markup(next(spelled))]
-            else:
-                start, end = turn.unlearned
-                pieces += [(part[:start], answered), (part[start:end], 0), (part[end:], answered)]
-        return pieces + self._between(around[-1], answered)
+        markup, label = next(around), 0  # the markup that comes next, and the label of the text before it
+        for turn in turns:
+            if turn[0].role != "assistant":
+                for part in turn[0].parts or [""]:
+                    pieces += self._between(markup, label)
+                    pieces += [(piece, 0) for piece in (self.markup(next(spelled)) if part is None else [part])]
+                    markup, label = next(around), 0
+                continue
+            text = "".join(message.text for message in turn)
+            if text.lstrip().startswith("<think>"):
+                markup = _NO_THOUGHT.sub("", markup)  # which Qwen's thinking templates put before a plain answer
+            pieces += self._between(markup, label)
+            pieces += [(message.text, next(next_label)) for message in turn]
+            markup, label = next(around), pieces[-1][1]
+            if turn[-1].tool_calls and not separator_before_calls(text):
+                markup = markup.lstrip("\n")  # the template took the slot for a text
+        return pieces + self._between(markup, label)
+
+    def _shape(self, turn: list[Message]) -> _Turn:
+        if turn[0].role == "assistant":
+            return _Turn("assistant", (False,), self._guarded_json([call._asdict() for call in turn[-1].tool_calls]))
+        return _Turn(turn[0].role, tuple(part is None for part in turn[0].parts) or (False,))
 
     @functools.cached_property
     def end_of_answer(self) -> int:
-        if not (token := self.pattern.search(self.frame((("user", (False,)), ("assistant", (False,))))[-1])):
+        if not (token := self.pattern.search(self.frame((_Turn("user", (False,)), _Turn("assistant", (False,))))[-1])):
             raise UserError("The model's chat template ends an answer with no special token.")
         return self.special[token[0]]
 
-    def _between(self, markup: str, ends_answer: bool) -> list[Piece]:
-        end = token.end() if ends_answer and (token := self.pattern.search(markup)) else 0
-        return [(one, 1) for one in self.markup(markup[:end])] + [(one, 0) for one in self.markup(markup[end:])]
+    def _between(self, markup: str, label: int) -> list[Piece]:
+        """After an answer, its calls and its end-of-turn token have its label."""
+        tokens = self.pattern.finditer(markup) if label else ()
+        end = next((token.end() for token in tokens if self.special[token[0]] == self.end_of_answer), 0)
+        answer, rest = self.markup(markup[:end]), self.markup(markup[end:])
+        return [(piece, label) for piece in answer] + [(piece, 0) for piece in rest]
 
     def spell(self, pieces: Iterable[Piece]) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and their labels. Adjoining texts are tokenized as one; a token has its last character's label."""
@@ -99,3 +163,14 @@ class Speller:
             return ids, np.full(len(ids), labels[0], np.int32)
         ends = [end for _, end in encoding.offsets]
         return ids, np.array(labels, np.int32)[np.searchsorted(np.cumsum(list(map(len, texts))), ends)]
+
+
+def _turns(messages: Iterable[Message]) -> list[list[Message]]:
+    """Adjacent messages of the assistant are one turn."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        if turns and turns[-1][-1].role == message.role == "assistant":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return turns

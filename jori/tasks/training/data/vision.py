@@ -13,8 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from jori.tasks.gui.conventions import Convention
 from jori.tasks.images.resize import is_too_thin
 from jori.tasks.training.data.images import Sized
-from jori.tasks.training.data.layouts import Unfit
-from jori.tasks.training.packs import ImageUse
+from jori.tasks.training.packs import ImageUse, Unfit
 
 
 def _normalised(processor: Any, pixels: torch.Tensor) -> torch.Tensor:
@@ -46,7 +45,7 @@ class QwenVision:
 
     def use(self, image: Sized) -> ImageUse:
         columns, rows = (side // self.patch for side in self.frame(image.width, image.height))
-        return ImageUse(image.path, rows * columns // self.merge**2, (rows, columns))
+        return ImageUse(image.path, rows * columns // self.merge**2, (rows, columns), image.hash)
 
     def spelled(self, image: ImageUse) -> str:
         return self.mark.replace("<|image_pad|>", "<|image_pad|>" * image.tokens)
@@ -91,11 +90,11 @@ class SmolVision:
         width, height = self.frame(image.width, image.height)
         along = math.ceil(max(width, height) / self.tile)
         if along == 1 or not self.processor.do_image_splitting:
-            return ImageUse(image.path, self.tile_tokens, (0, 0))
+            return ImageUse(image.path, self.tile_tokens, (0, 0), image.hash)
         side, aspect = along * self.tile, width / height
         across = max(math.ceil(int(side / aspect if width >= height else side * aspect) / self.tile), 1)
         grid = (across, along) if width >= height else (along, across)
-        return ImageUse(image.path, (along * across + 1) * self.tile_tokens, grid)
+        return ImageUse(image.path, (along * across + 1) * self.tile_tokens, grid, image.hash)
 
     def spelled(self, image: ImageUse) -> str:
         (rows, columns), around, slots = image.grid, "<fake_token_around_image>", self.mark * self.tile_tokens

@@ -11,6 +11,7 @@ from jori.tasks.training.job import Job
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.packs import Pack
 from jori.tasks.training.step import Loaded, Measured
+from jori.tasks.training.trained_rows import inherited_keys
 
 Figures = dict[str, Any]  # by the fields of StepRow
 
@@ -22,11 +23,16 @@ class Method(ABC):
         self, job: Job, stage: int, learner: Learner, encoder: Encoder, load: Callable[[Pack], Loaded]
     ) -> None:
         self.job, self.stage, self.learner, self.encoder, self.load = job, stage, learner, encoder, load
-        self.mesh, self.held_out_packs = learner.mesh, held_out_packs(job.plan, stage, encoder)
+        inherited = inherited_keys(job)
+        held_out = [held_out_packs(job.plan, number, encoder, inherited) for number in range(len(job.plan.stages))]
+        self.mesh, self.held_out_packs = learner.mesh, held_out[stage]
+        # A copy of a measured row may stand in another group, as under another `document`. No stage trains on it.
+        self._reserved = {sample.keys[0] for packs in held_out for pack in packs for sample in pack}
         self.lanes = range(self.mesh.data_rank, job.plan.lanes, self.mesh.data)
 
     def readers(self, states: dict[int, Any]) -> dict[int, Lane]:
-        return {lane: Lane(self.job.plan, self.stage, lane, self.encoder, states.get(lane)) for lane in self.lanes}
+        plan, reserved = self.job.plan, self._reserved
+        return {lane: Lane(plan, self.stage, lane, self.encoder, states.get(lane), reserved) for lane in self.lanes}
 
     def held_out_turns(self) -> Iterator[tuple[Pack, bool]]:
         """This group's packs, and whether each counts or only keeps the ranks in step."""

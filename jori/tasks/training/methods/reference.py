@@ -9,7 +9,6 @@ import torch
 import xxhash
 
 from jori.infra import storage
-from jori.tasks.training import checkpoints
 from jori.tasks.training.methods.base import Method
 from jori.tasks.training.packs import Pack, Sample
 from jori.tasks.training.step import sample_log_probs, unreadable_samples
@@ -32,7 +31,7 @@ def looked_up(known: Known, pack: Pack) -> np.ndarray:
 def reference_log_probs(method: Method) -> Known:
     """The lanes are read to the stage's end, so no second model is held, and each pair costs one pass in all."""
     mesh, steps = method.mesh, method.job.plan.stages[method.stage].steps
-    path = f"{checkpoints.folder_of(method.job)}/reference-{method.stage}"
+    path = f"{method.job.checkpoint_folder}/reference-{method.stage}"
     whole, partial = f"{path}.bin", f"{path}-so-far.bin"
     found = mesh.gathered(next(filter(storage.stat, (whole, partial)), None))[0]
     known: Known = dict(np.frombuffer(storage.read(found), _ENTRY).tolist()) if found else {}

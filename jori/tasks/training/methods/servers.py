@@ -18,7 +18,6 @@ from jori.infra.hashing import fingerprint
 from jori.infra.models.roles import api_key, base_urls
 from jori.schemas.models import Role
 from jori.schemas.train import GrpoSettings
-from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import read_image
 from jori.tasks.training.job import Job
@@ -55,7 +54,7 @@ class Servers:
 
 
 def weights_folder(job: Job) -> str:
-    folder = storage.absolute(job.settings.grpo.weights or f"{checkpoints.folder_of(job)}/sampler")
+    folder = storage.absolute(job.settings.grpo.weights or f"{job.checkpoint_folder}/sampler")
     if storage.is_remote(folder):
         raise UserError("vLLM loads new weights from a local folder. Name one that it shares in grpo.weights.")
     return f"{folder}/{job.version}" if job.settings.grpo.weights else folder
@@ -109,7 +108,7 @@ class ServerSampler:
             return []
         messages = [
             {"role": role, "content": [next(images) if one is None else {"type": "text", "text": one} for one in parts]}
-            for role, parts, _ in prompt.problem.turns
+            for role, parts, *_ in prompt.problem.turns
         ]
         body = {
             "messages": messages,

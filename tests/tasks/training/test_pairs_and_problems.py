@@ -6,10 +6,12 @@ import pytest
 
 from jori.infra.errors import UserError
 from jori.schemas.train import Rewards
+from jori.tasks.data.conversations.conversation import Message
+from jori.tasks.data.conversations.reader import read_pair
 from jori.tasks.gui.conventions import Convention
+from jori.tasks.readers.records import BadRow
 from jori.tasks.training.data.lanes import Lane
-from jori.tasks.training.data.layouts import Turn, Unfit
-from jori.tasks.training.data.lessons import users_pair, users_problem, users_subject
+from jori.tasks.training.data.problems import users_problem
 from jori.tasks.training.rewards import Problem, judge
 from tests.helpers import write_jsonl
 from tests.tasks.training.data_inputs import chat, encoder_of, packs_of, picture, plan_of, text_of, write_output
@@ -27,6 +29,10 @@ PAIRS = [
     {"prompt": "<image>Why?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
     {"messages": [ASKED, GOOD], "rejected_response": "Sun."},
     {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]},
+    {"chosen_messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD]},
+    {"input": {"messages": [ASKED]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+    {"instruction": "<image>Why?", "input": "", "chosen": "Rain.", "rejected": "Sun."},
+    {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD], "rejected_images": ["a.png"]},
     {
         "conversations": [{"from": "human", "value": "<image>Why?"}],
         "chosen": {"from": "gpt", "value": "Rain."},
@@ -37,25 +43,27 @@ PAIRS = [
 
 @pytest.mark.parametrize("row", PAIRS)
 def test_every_trainers_layout_gives_the_same_pair(row):
-    better, worse = users_pair(row | {"images": ["a.png"]})
-    assert better == ([Turn("user", [None, "Why?"]), Turn("assistant", ["Rain."])], ["a.png"])
-    assert worse == ([better.turns[0], Turn("assistant", ["Sun."])], ["a.png"])
-    assert users_subject(row | {"images": ["a.png"]}) == "a.png"
+    better, worse = read_pair(row | {"images": ["a.png"]})
+    assert better.messages == [Message("user", [None, "Why?"]), Message("assistant", ["Rain."])]
+    assert worse.messages == [better.messages[0], Message("assistant", ["Sun."])]
+    assert [[image.source for image in side.images] for side in (better, worse)] == [["a.png"]] * 2
 
 
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
         ({"prompt": "Why?", "chosen": "Rain."}, "no `rejected`"),
-        ({"prompt": "Why?", "rejected": "Rain."}, "not followed by one reply"),
+        ({"prompt": "Why?", "rejected": "Rain."}, "not followed by a chosen reply"),
         ({"prompt": "Why?", "chosen": "Rain.", "rejected": "Rain."}, "the same"),
         ({"chosen": [turn("user", "Why?"), GOOD], "rejected": [turn("user", "How?"), BAD]}, "different questions"),
-        ({"prompt": "Why?", "chosen": 3, "rejected": "Rain."}, "neither text"),
+        ({"prompt": "Why?", "chosen": True, "rejected": "Rain."}, "neither text"),
+        ({"prompt": "Why?", "chosen": "Rain.", "rejected": "Sun.", "rejected_images": ["b.png"]}, "`rejected_images`"),
+        ({"prompt": "Why?", "chosen": "Rain.", "rejected": "Sun.", "margin": 2.0}, "`margin`"),
     ],
 )
 def test_a_row_that_is_no_pair_says_why(row, cause):
-    with pytest.raises(Unfit, match=cause):
-        users_pair(row)
+    with pytest.raises(BadRow, match=cause):
+        read_pair(row)
 
 
 @pytest.mark.parametrize(
@@ -75,17 +83,17 @@ def test_a_row_that_is_no_pair_says_why(row, cause):
 )
 def test_problems_in_every_layout(row, expected):
     asked, problem = users_problem(row)
-    assert (problem.answer, list(problem.options)) == expected and [one.role for one in asked.turns] == ["user"]
+    assert (problem.answer, list(problem.options)) == expected and [one.role for one in asked.messages] == ["user"]
 
 
 @pytest.mark.parametrize("box", [[10, 20, 30, 40], [0.5, 0.5, 0.2, 0.9], [0.1, 0.2, 0.3], ["a", "b"]])
 def test_a_target_that_is_not_from_0_to_1_is_unfit(box):
-    with pytest.raises(Unfit, match="from 0 to 1"):
+    with pytest.raises(BadRow, match="from 0 to 1"):
         users_problem({"prompt": "Click", "image": "a.png", "box": box})
 
 
-TAGGED = [Turn("user", ["Think in <think></think>, and answer in <answer></answer>."])]
-CHOICE, NUMBER = Problem(TAGGED, "B", ["cat", "dog"]), Problem([Turn("user", ["How many?"])], "1,000")
+TAGGED = [Message("user", ["Think in <think></think>, and answer in <answer></answer>."])]
+CHOICE, NUMBER = Problem(TAGGED, "B", ["cat", "dog"]), Problem([Message("user", ["How many?"])], "1,000")
 BOX = Problem([], target=[0.2, 0.2, 0.4, 0.3], frame=(560, 280))
 
 
