@@ -1,0 +1,96 @@
+"""What the released commit stored opens, exports and reruns today. Its code comes from the Git history."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from jori.cli import exit_status
+from jori.infra import versions
+from jori.infra.errors import UserError
+from jori.tasks.training.held_out_loss import HeldOutLoss
+from tests.helpers import read_table
+from tests.make_released_outputs import MODELS
+from tests.model_server import ModelServer
+from tests.pdf_runs import run_flow
+from tests.reasoning_runs import WithScriptedLocalModels
+from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
+from tests.train_runs import losses, train_here
+
+RELEASE = "09759b1"
+FLOWS = ["interleaved", "pdf", "benchmark", "gui", "multi-image", "reasoning"]
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The folder of the outputs, and each flow's source and settings."""
+    code, folder = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("released")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"The Git history does not reach back to {RELEASE}")
+    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(code, filter="data")
+    script = shutil.copy(Path(__file__).with_name("make_released_outputs.py"), code)
+    environment = os.environ | {"PYTHONPATH": str(code), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, script, folder], cwd=code, env=environment, check=True)
+    return folder, json.loads((folder / "runs.json").read_text())
+
+
+def without_nulls(value):
+    """A column that a later release added is null in the rows that the released one could make."""
+    if isinstance(value, dict):
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_an_output_opens_exports_and_reruns_to_the_same_rows_without_a_call(released, tmp_path, capsys, flow):
+    folder, runs = released
+    output = shutil.copytree(folder / flow, tmp_path / "out")
+    before = versions.current(str(output))
+    tables = {name: read_table(output, name) for name in before.tables}
+    table = "items" if flow == "benchmark" else "kept"
+    assert exit_status(["show", str(output)]) == exit_status(["show", str(output), tables["signals"][0]["id"]]) == 0
+    assert (
+        exit_status(["export", str(output), "--format", "jsonl", "--table", table, "--to", str(tmp_path / "to")]) == 0
+    )
+    assert f"Exported {len(tables[table])} rows" in capsys.readouterr().out and tables[table]
+
+    source, settings = runs[flow]
+    with ModelServer(lambda call: "en, eight", models=MODELS) as server:
+        settings = [setting.replace("URL", server.url) for setting in settings]
+        after = run_flow(flow, source, output, *settings, runner=WithScriptedLocalModels()).manifest
+    assert after.work.model_calls == 0 and after.stages == before.stages
+    for name, rows in tables.items():
+        assert without_nulls(read_table(output, name)) == without_nulls(rows), name
+    assert exit_status(["tune", str(output)]) == 0
+
+
+def test_a_stopped_training_goes_on_to_the_losses_of_an_unbroken_one(released, capsys):
+    folder, runs = released
+    source, settings = runs["train"]
+    assert train_here(source, folder / "stopped", folder / "model", *settings) == 0
+    assert "from the checkpoint of step 2" in capsys.readouterr().err
+    assert losses(folder / "stopped") == losses(folder / "trained")
+    assert read_table(folder / "stopped", "held_out") == read_table(folder / "trained", "held_out")
+
+
+def test_a_checkpoint_without_keys_is_scored_on_the_rows_that_it_held_out(released, tmp_path):
+    folder, _ = released
+    model = shutil.copytree(next(folder.glob("trained/versions/*/model")), tmp_path / "model")
+    rows = HeldOutLoss(str(model), None).measure(str(folder / "gui"), None, None, 999)
+    torch.distributed.destroy_process_group()
+    during = read_table(folder / "trained", "held_out")[-1]["held_out_loss"]
+    assert sum(row["loss"] for row in rows) / sum(row["tokens"] for row in rows) == pytest.approx(during, rel=1e-4)
+
+    notes = json.loads((model / "jori.json").read_text())
+    (model / "jori.json").write_text(json.dumps(notes | {"base_model": f"/gone/versions/{'0' * 16}/model"}))
+    with pytest.raises(UserError, match="which has gone"):
+        HeldOutLoss(str(model), None).measure(str(folder / "gui"), None, None, 999)
+    torch.distributed.destroy_process_group()
