@@ -35,7 +35,8 @@ def released(tmp_path_factory):
     archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[1], capture_output=True)
     if archive.returncode:
         pytest.skip(f"The Git history does not reach back to {RELEASE}")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(code, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(code, filter="data")
     script = shutil.copy(Path(__file__).with_name("make_released_outputs.py"), code)
     environment = os.environ | {"PYTHONPATH": str(code), "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, script, folder], cwd=code, env=environment, check=True)
