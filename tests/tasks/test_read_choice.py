@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from jori.tasks.choices import read_choice
+from jori.tasks.choices import comparable, read_choice, read_choices
 
 OPTIONS = ["red", "dark red", "a blue cup", "파란 컵"]
 
@@ -87,6 +87,113 @@ def test_the_pick_is_read(reply):
 )
 def test_no_single_pick_gives_none(reply):
     assert letter(reply) is None
+
+
+WRAPPERS = [
+    *[r"\( @ \)", r"\[@\]", "$@$", "$$ @ $$", r"\text{@}", r"\textbf{@}", r"\mathrm{@}", r"\mathbf {@}", r"\boxed{@}"],
+    *[
+        r"\fbox{@}",
+        r"{\bf @}",
+        r"\color{red}{@}",
+        r"\displaystyle @",
+        r"\\(@\\)",
+        "**@**",
+        "*@*",
+        "__@__",
+        "_@_",
+        "`@`",
+    ],
+    *["```\n@\n```", "<b>@</b>", "<strong>@</strong>", "<|begin_of_box|>@<|end_of_box|>"],
+]
+LEADS = [
+    "@",
+    "Answer: @",
+    "**Answer:** @",
+    "__Final answer__: @.",
+    "### Answer\n@",
+    "> The answer is @.",
+    "정답은 @입니다.",
+]
+LEADS += ["The red one is a plate.\n\nAnswer:\n@", "<answer>@</answer>", '{"answer": "@"}', "答案：@。"]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_markup_never_changes_the_pick(wrapper):
+    rng = random.Random(wrapper)
+    for lead in LEADS if "\n" not in wrapper else LEADS[:3]:
+        right = rng.choice("ABCD")
+        for label in (right, f"({right})", rf"\text{{{right}}}", f"{right}. {OPTIONS['ABCD'.index(right)]}"):
+            reply = lead.replace("@", wrapper.replace("@", label))
+            assert letter(reply) == right, reply
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        r"\boxed{B} or \boxed{C}",
+        r"\boxed{A} \boxed{B}",
+        r"Answer: \( A \) or \( B \)",
+        "The answer is B. Or C.",
+        "Answer:\nB\nC",
+        "A: no, B: no, C: yes",
+        "The answer is B. Final answer: none of the above",
+        "Answer: B (wrong)",
+        "B번은 틀렸습니다",
+        "A tempting answer is B.",
+        "Eliminate option: B",
+        "Anything but red.",
+        "I would rule out red.",
+        "red is wrong",
+        "It is red or green.",
+        "E. red",
+        "Answer: B. a blue cup",
+        "A.I. models cannot see",
+        "Answer: A(x) = 3",
+        "~~B~~",
+    ],
+)
+def test_a_hedge_or_a_denial_is_no_hit(reply):
+    assert letter(reply) is None
+
+
+def test_a_correction_counts():
+    replies = ["The answer is B. Actually, C.", "Answer: A\nWait, it's C", "~~A~~ C", r"\boxed{red} so \boxed{C}"]
+    assert [letter(reply) for reply in replies] == ["C"] * 4
+
+
+def test_an_option_is_not_found_within_something_else():
+    for reply in ("-5", "It is 1/5", "It is 10^5", "more than 5", "5 or 6", "It is 5 000", "It is .5", "At 5:30"):
+        assert letter(reply, ["5", "7"]) is None, reply
+    assert letter("Of the 15 cats, 5 are black.", ["5", "7"]) == "A"
+    assert letter("I have no idea", ["yes", "no"]) is None
+    assert letter("I, as a model, cannot see", list("abcdefghij")) is None
+
+
+def test_only_equal_numbers_compare_equal():
+    different = [("10³", "103"), ("1 2", "12"), ("1, 234", "1234"), ("12345678901234567", "12345678901234568")]
+    assert all(comparable(first) != comparable(second) for first, second in different)
+    equal = [("1,000", "1000.0"), ("1 000", "1000"), ("−5", "-5"), ("-0", "0"), ("$ 5", "5."), ("1, 2", "1,2")]
+    assert all(comparable(first) == comparable(second) for first, second in equal)
+
+
+@pytest.mark.parametrize(
+    ("reply", "picked"),
+    [
+        *[
+            (reply, "AC")
+            for reply in ("AC", "CA", "A,C", "a, c", "A and C", "(A) (C)", "A、C", '["A", "C"]', "A와 C입니다")
+        ],
+        ("A. red\nC. a blue cup", "AC"),
+        ("B is too dark.\n\nThe correct options are **A** and **C**.", "AC"),
+        (r"Answer: \( \boxed{A} \), \( \boxed{C} \)", "AC"),
+        ("Answer: A, C\n\nB is too dark.", "AC"),
+        ("<think>A, B</think><answer>A C</answer>", "AC"),
+        ("It is a blue cup.", "C"),
+        *[(reply, "") for reply in ("A or C", "A/C", "AE", "I don't think the answers are A and C", "A: no\nB: yes")],
+    ],
+)
+def test_several_picks_are_read_as_a_set(reply, picked):
+    assert read_choices(reply, OPTIONS) == set(map("ABCD".index, picked))
 
 
 def test_text_resolves_to_the_option_that_it_is():

@@ -7,20 +7,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jori.tasks.choices import find_pick, read_choice
+from jori.tasks.choices import asserts, find_pick, read_choice, read_choices, without_markup
 from jori.tasks.multi_image.samples import ALPHABETS, Choices
 from jori.tasks.text.normal import nfc
 from jori.tasks.training import rewards
 
 _REFUSAL = re.compile(
     r"(?i)\b(?:can ?not|can['’]t|unable to|impossible to) (?:be )?(?:answer|determine|tell|pick|choose|say)"
-    r"|\bnone of (?:the|these)\b|\bnot (?:among the|answerable|enough information)|\bunanswerable"
-    r"|\b(?:is|be|a) missing\b|\b(?:wasn['’]t|was not) provided|\bdo(?:es)?n['’]t (?:see what|seem to match)"
+    r"|\bnone of (?:these(?! \w)|(?:the|these) (?:\w+ )?(?:above|options|choices|answers|images|pictures))"
+    r"|\bnot (?:among the|answerable|enough information)|\bunanswerable|\bmissing (?:image|picture|photo)"
+    r"|\b(?:image|picture|photo)s?(?: \w+)? (?:is|are|seems? to be|appears? to be) missing\b"
+    r"|\b(?:wasn['’]t|was not) provided|\bdo(?:es)?n['’]t (?:see what|seem to match)"
     r"|\bunrelated to the question|\bcould you send|\bonly guess|\byou sent only|\bneeds more than the"
     r"|(?:답|답변|판단|확인)(?:할|드릴) 수 없|(?:찾을|고를|알) 수 없|(?:정답|답)[이은]? 없|판단하기 어렵"
     r"|관련 없는|보내 주시|있어야 답할|첨부된 이미지는|필요한 내용이 없"
 )
-_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3}){1,6}|\d{1,30})?(?:\.\d{1,30})?(?<=\d)(?:[eE][-+]?\d{1,2})?")
+_GUESS = re.compile(
+    r"(?i)\b(?:but|however|though|so),? (?:my (?:best )?guess|i(?:['’]d| would)? (?:guess|think|say)|probably"
+    r"|it(?:['’]s| is) (?:probably|(?:most )?likely)|it (?:looks|appears|seems) (?:like|to be))|지만,? 아마"
+)
+_IMAGE_NUMBER = re.compile(r"(?i)(?:image|picture|photo|이미지|사진) ?\d{1,3}|\d{1,3}번째")
+_NUMBER = re.compile(r"-?(?=\.?\d)(?:\d{1,3}(?:,\d{3}){1,6}|\d{1,30})?(?:\.\d{1,30})?(?<=\d)(?:[eE][-+]?\d{1,2})?")
+_ARTICLE = re.compile(r"(?:\ba|(?:^|(?<=[.!?] ))A) (?!is |or |because )(?=\w)", re.MULTILINE)
+_MOST_NUMBERS = 100
 _LEADS_TO_ANSWER = ("could be ", "so ", "is ", "thus ", "therefore ", "final ", "answer ", "result ")
 _NUMBER_WORDS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
@@ -45,8 +54,32 @@ def read_option(reply: str, choices: Choices) -> int | None:
     return pick.options[0] if pick and len(pick.options) == 1 else None
 
 
+def read_options(reply: str, choices: Choices) -> frozenset[int]:
+    """For a question that may have several right options."""
+    if choices.alphabet == ALPHABETS[0]:
+        return read_choices(reply, choices.options)
+    answer = final_answer(reply)
+    pick = find_pick(answer, choices.alphabet[: len(choices.options)], choices.options)
+    return frozenset(pick.options if pick and " or " not in answer else ())
+
+
 def is_refusal(answer: str) -> bool:
-    return bool(_REFUSAL.search(answer))
+    """One that goes on to guess is an answer."""
+    return bool(_REFUSAL.search(answer)) and not _GUESS.search(answer)
+
+
+def states(answer: str, reference: str) -> bool:
+    """Whether a free answer has the reference's words, without denying them or offering a rival to them."""
+    answer, reference = (without_markup(text).casefold().rstrip(".!") for text in (answer, reference))
+    if _NUMBER.fullmatch(reference):
+        answer = _IMAGE_NUMBER.sub("it", answer)
+        return len(set(_NUMBER.findall(answer))) == 1 and asserts(answer, reference)
+    if reference in ("yes", "no") and asserts(answer, "yes") and asserts(answer, "no"):
+        return False
+    if reference in answer:
+        return asserts(answer, reference)
+    wanted = words(reference).strip()  # the same but for punctuation
+    return not any(map(str.isdigit, wanted[:1])) and asserts(words(answer), wanted)
 
 
 def words(text: str) -> str:
@@ -100,21 +133,26 @@ def _rounded(text: str) -> float | None:
 
 
 def open_match(answer: str, references: Sequence[str]) -> bool:
-    """MMMU's open questions: what each line concludes must hold the text, or the number to two decimals."""
-    answer, conclusions = answer.strip(".").lower(), []
+    """MMMU's open questions: what each line concludes must hold the text, or the number to two decimals.
+
+    MMMU's own scorer also counts a text within a longer word, and an answer that is denied or one of several.
+    """
+    if "A" in references or "a" in references:
+        answer = _ARTICLE.sub("", answer)
+    answer, conclusions = without_markup(answer).strip(".").lower(), []
     lines = answer.split("\n")
     for place, line in enumerate(lines, 1):
         leads = (*_LEADS_TO_ANSWER, *["="] * (place == len(lines)))
         ends = [line.rpartition(lead)[2].strip() for lead in leads if lead in line]
         conclusions += [end for end in [min(ends, key=len, default="")] if end.strip(":,.!?;'")]
     conclusions = conclusions or [answer]
-    numbers = {_rounded(number) for text in conclusions for number in _NUMBER.findall(text)}
-    for reference in (one.strip().lower() for one in references):
-        if (number := _rounded(reference)) is not None:
-            found = number in numbers
-        else:  # a single letter must not match within a word
-            forms = [f" {reference}", f"{reference} "] if len(reference) == 1 else [reference]
-            found = any(form in (f" {text} " if len(text) == 1 else text) for form in forms for text in conclusions)
+    spaced = (re.sub(r"(?<=\d)(?=[a-z])(?!e[-+]?\d)", " ", text) for text in conclusions)  # 12kg
+    numbers = {(number, text) for text in spaced for number in _NUMBER.findall(text)[-_MOST_NUMBERS:]}
+    for reference in (without_markup(text).lower() for text in references):
+        if (wanted := _rounded(reference)) is not None:
+            found = any(_rounded(number) == wanted and asserts(text, number) for number, text in numbers)
+        else:
+            found = any(asserts(text, reference) for text in conclusions)
         if found:
             return True
     return False

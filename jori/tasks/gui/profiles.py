@@ -19,6 +19,7 @@ _CLICK = rf"\({_GAP}x{_GAP}={_NUMBER},{_GAP}y{_GAP}={_NUMBER}[,)]"
 _IN_JSON = rf"""["'](?:point_2d|bbox_2d|coordinate)["']{_GAP}:{_GAP}(?:\[{_GAP})?(?:{_BOX}|{_POINT})"""
 _ALONE = rf"\A{_GAP}(?:```(?:json)?{_GAP})?(?:\[{_GAP})?(?:{_BOX}|{_POINT})"
 _TAGGED = f"<box>{_TWO},{_TWO}</box>|<point>{_TWO}</point>"
+_LATEX_BRACKETS = re.compile(r"\\(?:left|right|[,; ]|(?=[()\[\]]))")
 ANY_PLACE = re.compile(f"{_TAGGED}|{_IN_JSON}|{_CLICK}|{_BOX}|{_CORNERS}|{_POINT}")
 
 
@@ -59,7 +60,8 @@ def point_request(
 
 def first_place(pattern: re.Pattern[str], reply: str) -> list[float] | None:
     """Outside the reply's thinking, as it is written."""
-    found = pattern.search(reply.rpartition("</think>")[2].partition("<think>")[0])
+    said = reply.rpartition("</think>")[2].partition("<think>")[0]
+    found = pattern.search(_LATEX_BRACKETS.sub("", said) if "\\" in said else said)
     return [float(number) for number in found.groups() if number] if found else None
 
 
