@@ -5,6 +5,7 @@ from jori.infra import versions
 from jori.schemas.gui import GuiSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.gui.cross_check import cross_check
+from jori.tasks.gui.label_check import check_labels
 from jori.tasks.gui.predictions import find_predictions, join_predictions
 from jori.tasks.gui.reading import read_samples
 from jori.tasks.gui.screens import gather_screens
@@ -29,5 +30,6 @@ def make_version(run: Run[GuiSettings]) -> Manifest:
     if made := versions.finished(run.output, version):
         return made
     checked = step(cross_check, run, setup, groups, partitions)
+    step(check_labels, run, measured, groups, checked.decisions)
     written = step(write_samples, run, setup, version, groups, checked)
     return step(seal_samples, run, setup, version, measured, written)

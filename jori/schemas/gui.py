@@ -9,6 +9,7 @@ from jori.schemas.models import ModelFlowSettings, Models, Role
 
 Profile = Literal["ui-venus", "gta1", "qwen3-vl"]
 Domain = Literal["mobile", "desktop", "web"]
+BoxForm = Literal["xyxy", "xywh"]
 
 
 class Verifier(Role):
@@ -37,11 +38,11 @@ class Dataset(Settings):
     image_root: str | None = Field(
         None, description="Folder that image paths resolve under: absolute, or relative to the source's folder."
     )
-    space: Literal["0-1", "0-1000", "pixels", "resized"] | None = Field(
+    space: Literal["0-1", "0-100", "0-1000", "pixels", "stated-size", "resized"] | None = Field(
         None, description="What its coordinates count; null is the layout's own."
     )
     max_pixels: int = Field(2_116_800, ge=3136, description="For the space resized: the largest area after resizing.")
-    box: Literal["xyxy", "xywh"] | None = Field(None, description="How it writes a box; null is the layout's own.")
+    box: BoxForm | None = Field(None, description="How it writes a box; null is the layout's own.")
     domain: Domain | None = Field(None, description="Its domain; null goes by each row, or else by its name.")
 
 

@@ -21,6 +21,12 @@ GUI_SAMPLES = extended(
     space=pa.string(),  # 0-1, pixels or resized
     max_pixels=pa.int64(),
     unchecked=pa.string(),  # why there is nothing to cross-check
+    # For the check of a whole file's coordinates: the label as the file has it, how that was read, and the size that
+    # the row gives its screenshot.
+    written=PLACE,
+    written_space=pa.string(),
+    written_box=pa.string(),
+    stated_size=pa.list_(pa.float64()),
 )
 
 # From here on, places run from 0 to 1. `type` is A, B, C, D or A/C, and null if the sample was not classified.

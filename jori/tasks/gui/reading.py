@@ -16,7 +16,7 @@ from jori.tasks.gui.layouts.domains import domain_named
 from jori.tasks.gui.layouts.image_roots import likely_roots, roots_under
 from jori.tasks.gui.layouts.known import LAYOUTS
 from jori.tasks.gui.layouts.names import stem_of
-from jori.tasks.gui.layouts.opening import checked_questions, layout_of
+from jori.tasks.gui.layouts.opening import check_box_form, checked_questions, layout_of
 from jori.tasks.gui.layouts.samples import Reading, sample_rows
 from jori.tasks.gui.sources import Claim, claim_of
 from jori.tasks.images.roots import best_root
@@ -72,6 +72,8 @@ def _open(part: Part) -> _Opened:
         records = first_records(opening_records(part))
         layout = layout_of(records) if claim.layout == "auto" else claim.layout
     questions = checked_questions(layout, claim.space, records)
+    if not claim.box:
+        check_box_form(LAYOUTS[layout].box, records, layout)
     return _Opened(part, claim, layout, list(dict.fromkeys(question.image for question in questions)))
 
 

@@ -13,11 +13,16 @@ from jori.tasks.gui.layouts.questions import Fields, Layout, Question, each, rea
 from jori.tasks.readers.records import BadRow
 
 _CENTRES = ("coordinate", "cordinate")  # some published files have the second spelling
+_IMAGE_FIELDS = ("image", "images", "image_path", "img_filename", "file_name")
 _SNIFFED_BYTES, _SNIFFED_FILES, _MOST_ELEMENT_BYTES = 4096, 8, 16 << 20
-_OF_ANOTHER_LAYOUT = re.compile(rb'(instructions?|conversations|messages)"\s*:')
+_OF_ANOTHER_LAYOUT = re.compile(rb'(instructions?|conversations|messages|prompt_to_evaluate|img_filename)"\s*:')
 
 
 def _recognises(fields: Fields) -> bool:
+    """Benchmarks have a platform and a box too. But they name their screenshot, where these rows imply it."""
+    implied = f"{fields.get('platform')}/{fields.get('id')}.png"
+    if any(fields.get(name) and not str(fields[name]).endswith(implied) for name in _IMAGE_FIELDS):
+        return False
     return "elements" in fields or ("platform" in fields and any(name in fields for name in ("bbox", *_CENTRES)))
 
 
@@ -70,5 +75,5 @@ def _holds_elements(file: storage.File) -> bool | None:
     opening = storage.read(file.path, 0, _SNIFFED_BYTES).removeprefix(codecs.BOM_UTF8) if file.size else b""
     if not opening.strip(b"[] \t\r\n"):
         return None
-    has_fields = b'"bbox"' in opening and b'"text"' in opening
+    has_fields = b'"bbox"' in opening and re.search(rb'"text"\s*:', opening) is not None
     return opening.lstrip().startswith(b"[") and has_fields and not _OF_ANOTHER_LAYOUT.search(opening)

@@ -1,14 +1,18 @@
-"""Refuses a file whose first rows show that it is being read the wrong way."""
+"""Refuses a file whose first rows show that it is being read the wrong way. All of it is checked later."""
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from jori.infra.errors import UserError
+from jori.tasks.gui.coordinates import Contradiction, Labels, against_box, as_arrays
 from jori.tasks.gui.layouts.known import recognise
 from jori.tasks.gui.layouts.questions import Fields, Question
 from jori.tasks.gui.layouts.samples import read_questions
 from jori.tasks.readers.records import BadRow, Record
 
 _TOO_MANY_BAD_ROWS = 5
+_SPACES = "0-1, 0-100, 0-1000, pixels, stated-size or resized"
 _LEAVE_OUT = "To leave it out, narrow the source with a glob, or list the files under `datasets`."
 
 
@@ -50,6 +54,25 @@ def checked_questions(layout: str, space: str | None, records: Sequence[Record])
     return [question for _, question in good]
 
 
+def check_box_form(box: str, records: Sequence[Record], layout: str) -> None:
+    """For a file whose box form is the layout's own."""
+    read = ((record, found) for record in records for found in read_questions(layout, record.fields))
+    boxed = [(record, found.place) for record, found in read if isinstance(found, Question) and len(found.place) == 4]
+    unknown = np.full((len(boxed), 2), np.nan)
+    labels = Labels(*as_arrays([place for _, place in boxed]), unknown, unknown, "", box)
+    if found := against_box(labels, as_a_whole=True):
+        record, place = boxed[found.label]
+        raise unclear_coordinates(record.file, record.row, place, found)
+
+
+def unclear_coordinates(file: str, row: int, place: Sequence[float], found: Contradiction) -> UserError:
+    return UserError(
+        f"The coordinates of {file} are unclear: row {row:,} has the place [{', '.join(f'{n:g}' for n in place)}], and "
+        f"{found.why}. Set dataset.space to {_SPACES}, and dataset.box to xyxy or xywh. If its rows differ in this, "
+        "split the file."
+    )
+
+
 def _check_space(
     says: str, space: str | None, labelled: Sequence[tuple[Record, Question]], only_fractions: bool = False
 ) -> None:
@@ -66,6 +89,6 @@ def _check_space(
         claim = f"{says} counts in {space}" if space else "nothing says what that counts"
         raise UserError(
             f"The coordinate space of {record.file} is unclear: row {record.row} has the place "
-            f"{list(max(question.places, key=max))}, but {claim}. Set dataset.space to 0-1, 0-1000, pixels or resized, "
+            f"{list(max(question.places, key=max))}, but {claim}. Set dataset.space to {_SPACES}, "
             "and dataset.box if a box is not two corners."
         )

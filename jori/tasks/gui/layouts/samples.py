@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from jori.schemas.tables import LAST_IN_ANY_TIE
+from jori.tasks.gui.coordinates import SCALES, STATED_SIZE
 from jori.tasks.gui.layouts.actions import action_text, aimed_at, as_plain_text
 from jori.tasks.gui.layouts.domains import domain_named
 from jori.tasks.gui.layouts.known import LAYOUTS
@@ -16,6 +17,7 @@ from jori.tasks.gui.layouts.turns import without_images
 from jori.tasks.interleaved.layouts import as_id
 from jori.tasks.readers.records import BadRow, Record
 
+_EXTENTS: dict[str | None, Place] = {space: (scale, scale) for space, scale in SCALES.items() if scale > 1}
 _MAY_HOLD_A_PLACE = re.compile(r",(?<=[0-9],)")
 _BETWEEN_AXES = re.compile(r"(?<=[0-9]) (?:and )?(?=y=)")
 _SPELLED_PLACE = re.compile(
@@ -36,13 +38,14 @@ class Reading(NamedTuple):
     domain: str | None  # from the settings
     likely_domain: str | None  # from its name
 
-    def convert(self, place: Place, space: str | None) -> Place:
+    def convert(self, place: Place, extent: Place | None) -> Place:
+        """With sorted corners, and from 0 to 1 if it is known what its numbers count to."""
         if len(place) == 4:
             left, top, right, bottom = place
             if self.box == "xywh":
                 right, bottom = left + right, top + bottom
             place = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
-        return tuple([value / 1000 for value in place]) if space == "0-1000" else place
+        return tuple([value / extent[index % 2] for index, value in enumerate(place)]) if extent else place
 
 
 def read_questions(layout: str, fields: Fields | BadRow) -> Sequence[Question | BadRow]:
@@ -68,20 +71,33 @@ def sample_rows(reading: Reading, record: Record) -> Iterator[tuple[Any, ...]]:
         if isinstance(question, Question):
             question = _with_clean_instruction(question)
         yield origin + (
-            _unread(reading, question, domain) if isinstance(question, BadRow) else _read(reading, question, domain)
+            _unread(reading, question, domain)
+            if isinstance(question, BadRow)
+            else _read(reading, question, domain, fields)
         )
 
 
-def _unread(reading: Reading, bad: BadRow, domain: str | None) -> tuple[Any, ...]:
+def _unread(
+    reading: Reading, bad: BadRow, domain: str | None, written: tuple[Any, ...] = ((), None, None, None)
+) -> tuple[Any, ...]:
     described = reading.dataset, reading.image_root, (), None, domain or reading.likely_domain
-    return bad.reason, bad.detail, LAST_IN_ANY_TIE, *described, None, (), None, "0-1", reading.max_pixels, None
+    label = None, (), None, "0-1", reading.max_pixels, None
+    return bad.reason, bad.detail, LAST_IN_ANY_TIE, *described, *label, *written
 
 
-def _read(reading: Reading, question: Question, domain: str | None) -> tuple[Any, ...]:
+def _stated_size(fields: Fields) -> Place | None:
+    size = fields.get("img_size") or fields.get("image_size") or [fields.get("width"), fields.get("height")]
+    is_size = isinstance(size, list) and len(size) == 2
+    return tuple(size) if is_size and all(type(side) in (int, float) and 0 < side < 1e9 for side in size) else None
+
+
+def _read(reading: Reading, question: Question, domain: str | None, fields: Fields) -> tuple[Any, ...]:
     image, task, instruction, space, place, calls, unchecked, layouts_domain = question
     space, action, aimless = reading.space or space, None, None
+    stated = _stated_size(fields) if space in ("pixels", STATED_SIZE) else None
+    extent = stated if space == STATED_SIZE else _EXTENTS.get(space)
     if calls:
-        action = action_text(calls, lambda place: reading.convert(place, space))
+        action = action_text(calls, lambda place: reading.convert(place, extent))
         domain = domain or next((call.domain for call in calls if call.domain), None)
         aim, aimless = aimed_at(calls)
         # What is checked must be what is trained on.
@@ -89,12 +105,16 @@ def _read(reading: Reading, question: Question, domain: str | None) -> tuple[Any
             aimless = None
         else:
             place = aim
-    target = reading.convert(place, space)
+    written = place, space, reading.box, stated
+    if space != "0-1" and place and max(place) <= 1 and any(0 < value < 1 for value in place):
+        bad = BadRow("invalid_label", f"Its place runs from 0 to 1, in a file that counts in {space}.")
+        return _unread(reading, bad, domain, written)
+    target = reading.convert(place, extent)
     content_hash = xxhash.xxh3_64_intdigest(f"{image}\0{task}\0{instruction}\0{target}\0{action}".encode())
     described = reading.dataset, reading.image_root, (image,), task, domain or layouts_domain or reading.likely_domain
-    frame = "0-1" if space == "0-1000" else space, reading.max_pixels
+    frame = "0-1" if extent else "pixels" if space == STATED_SIZE else space, reading.max_pixels
     unchecked = "referring" if task == "referring" else unchecked or aimless
-    return None, None, content_hash, *described, instruction, target, action, *frame, unchecked
+    return None, None, content_hash, *described, instruction, target, action, *frame, unchecked, *written
 
 
 def _lies_in(inner: Place, outer: Place) -> bool:
