@@ -6,6 +6,7 @@ from jori.schemas.manifest import Manifest
 from jori.tasks.ablation.plan import START, Variant, evaluation, list_variants, start_evaluation
 from jori.tasks.ablation.tokens import with_equal_length, with_equal_tokens
 from jori.tasks.ablation.version import Trial, seal_ablation
+from jori.tasks.evaluation.unanswered import settings_under
 from jori.tasks.run import Run
 
 
@@ -15,8 +16,9 @@ def make_version(run: Run[AblationSettings]) -> Manifest:
     variants = step(with_equal_length, run.output, list_variants(run.source.given, settings))
     if settings.equal_tokens:
         variants = step(with_equal_tokens, run.output, variants)
-    start = subflow(START, "evaluate", None, *start_evaluation(run.output, settings, variants))
-    trials = [try_out(run, variant, seed) for seed in settings.all_seeds for variant in variants]
+    with settings_under("evaluate"):
+        start = subflow(START, "evaluate", None, *start_evaluation(run.output, settings, variants))
+        trials = [try_out(run, variant, seed) for seed in settings.all_seeds for variant in variants]
     return step(seal_ablation, run, start, trials)
 
 

@@ -6,7 +6,7 @@ from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.evaluation.asking import ask_all
 from jori.tasks.evaluation.loss import measure_losses
-from jori.tasks.evaluation.model import begin_sitting, end_sitting
+from jori.tasks.evaluation.model import begin_sitting, check_checkpoint, end_sitting
 from jori.tasks.evaluation.version import evaluation_version, read_benchmarks, score_replies, seal_evaluation
 from jori.tasks.publish import commit
 from jori.tasks.run import Run
@@ -19,6 +19,7 @@ def make_version(run: Run[EvaluateSettings]) -> Manifest:
     if manifest := versions.finished(run.output, version):
         run.warnings = list(manifest.warnings)  # the overlap is still there
     else:
+        step(check_checkpoint, setup.model)
         losses = step(measure_losses, run, setup)
         answers, bill = step(ask_all, run, setup, items, sitting)
         replies = step(score_replies, run, setup, items, answers)

@@ -7,6 +7,7 @@ from jori.flows.skeleton import committing, step, subflow
 from jori.infra.errors import within
 from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import PipelineSettings
+from jori.tasks.evaluation.unanswered import settings_under
 from jori.tasks.pipeline.learning import evaluation, training
 from jori.tasks.pipeline.steps import plan_steps, sparing_benchmarks
 from jori.tasks.pipeline.version import seal_pipeline
@@ -23,5 +24,6 @@ def make_version(run: Run[PipelineSettings]) -> Manifest:
             curated.append(subflow(planned.name, planned.flow, planned.source, planned.output, settings))
     done = [*curated, subflow("train", "train", None, f"{run.output}/train", training(run, curated))]
     if scoring := evaluation(run, curated, done[-1]):
-        done.append(subflow("evaluate", "evaluate", None, f"{run.output}/evaluate", scoring))
+        with settings_under("evaluate"):
+            done.append(subflow("evaluate", "evaluate", None, f"{run.output}/evaluate", scoring))
     return step(seal_pipeline, run, done)

@@ -1,11 +1,11 @@
 """Settings of the evaluate flow."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.gui import Profile
+from jori.schemas.gui import BoxForm, Profile
 from jori.schemas.models import ModelFlowSettings, Models, Role
 
 Layout = Literal[
@@ -24,6 +24,7 @@ Layout = Literal[
     "ui-vision",
     "ui-vision-layout",
 ]
+Space = Literal["0-1", "0-100", "0-1000", "pixels", "stated-size"]
 
 
 class Benchmark(Settings):
@@ -33,6 +34,8 @@ class Benchmark(Settings):
     name: str | None = Field(None, min_length=1, description="Its name in the scores; null names it by its layout.")
     layout: Layout | None = Field(None, description="How to read it; null goes by its fields.")
     image_root: str | None = Field(None, description="The folder of its images or PDFs; null looks beside its files.")
+    space: Space | None = Field(None, description="What the numbers of its boxes count; null goes by each file.")
+    box: BoxForm | None = Field(None, description="How it writes a box; null goes by each file.")
 
 
 class PointingSettings(Settings):
@@ -73,8 +76,13 @@ class EvaluateSettings(ModelFlowSettings):
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of that sample, and of the bootstrap.")
     layout: Layout | None = Field(None, description="How to read --source; null goes by its fields.")
     image_root: str | None = Field(None, description="The folder of --source's images or PDFs; null looks beside it.")
+    space: Space | None = Field(None, description="What the numbers of --source's boxes count; null goes by each file.")
+    box: BoxForm | None = Field(None, description="How --source writes a box; null goes by each file.")
     benchmarks: list[Benchmark] = Field(
-        [], description="Further sources, each with source and optionally name, layout and image_root."
+        [], description="Further sources, each with source and optionally name, layout, image_root, space and box."
+    )
+    leave_out: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
+        [], description="Items that are neither asked nor scored, each as ID or BENCHMARK:ID. The report lists them."
     )
     max_tokens: int | None = Field(
         None, ge=1, le=1_000_000, description="Most tokens of a reply; null is 1,024, or fewer for a place on a screen."

@@ -117,6 +117,7 @@ class Evaluation(BaseModel):
     revision: str | None
     scores: list[Score]
     notes: list[str]
+    left_out: dict[str, list[str]] = {}  # the ids that `leave_out` kept from each benchmark's scores
 
 
 class Comparison(Score):

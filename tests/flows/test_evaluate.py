@@ -94,14 +94,14 @@ def test_bad_replies_are_wrong_and_never_stop_the_run(tmp_path):
     bad = {
         "cut": lambda: reply("A", "length"),
         "loop": lambda: "A. It is a cat, I think so. " * 60,
-        "long": lambda: error(400, "This model's maximum context length is 8 tokens."),
         "empty": lambda: reply(None),
+        "prose": lambda: "Hi",
     }
     with ModelServer(lambda call: bad.get(echo(call), lambda: "Hi")()) as server:
         manifest = evaluate(
             muirbench(tmp_path / "in", *bad), tmp_path / "out", *served(server), "models.give_up_after=1"
         )
-    assert manifest.stages[0].reasons == {"cut_off": 1, "loop": 1, "too_long": 1, "unparsable": 1}
+    assert manifest.stages[0].reasons == {"cut_off": 1, "loop": 1, "unparsable": 2}
     assert scores(tmp_path / "out")["muirbench", "accuracy"] == 0
     assert read_table(tmp_path / "out", "replies")[0]["reply"] == "A"
 

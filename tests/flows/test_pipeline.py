@@ -8,7 +8,7 @@ import torch
 
 from jori.cli import exit_status
 from jori.infra import versions
-from jori.infra.errors import UserError
+from jori.infra.errors import RunError, UserError
 from jori.infra.leases import lease, new_scratch
 from jori.infra.settings import overridden
 from jori.schemas.pipeline import PipelineSettings
@@ -67,6 +67,17 @@ def test_only_what_changed_is_done_again(run, tmp_path, capsys):
     with lease(output := f"{tmp_path}/out", new_scratch(output)):  # gc keeps out of the outputs inside, too
         (sentence,) = find_garbage(output, delete=True).spared
     assert "a run is under way" in sentence
+
+
+def test_an_item_that_is_too_long_is_left_out_without_training_again(run, tmp_path):
+    rows = [{"id": size, "question": "Which " * size, "options": ["x", "y"], "answer": "A"} for size in (1, 20_000)]
+    write_jsonl(tmp_path / "quiz.jsonl", rows)
+    scoring = {"benchmarks": [{"source": f"{tmp_path}/quiz.jsonl"}], "max_tokens": 1}
+    with pytest.raises(RunError, match=r"""--set evaluate.leave_out='\["20000"\]'"""):
+        run(evaluate=scoring)
+    manifest = run(evaluate=scoring | {"leave_out": ["20000"]})
+    assert (manifest.evaluation.left_out, run.trained) == ({"quiz": ["20000"]}, ["train"])
+    assert "leave out 1 of its 2 items" in (tmp_path / "out" / manifest.report).read_text()
 
 
 def test_a_benchmarks_documents_are_never_trained_on(run, tmp_path):

@@ -354,3 +354,16 @@ def test_a_trial_estimates_the_whole(tmp_path):
     trial, _ = run(tmp_path, "limit=2")
     full, _ = run(tmp_path)
     assert trial.manifest.stages[0].entered == 2 and trial.manifest.estimate.usage == full.manifest.usage
+
+
+def test_a_refused_request_is_no_failure_to_solve(tmp_path):
+    def sometimes_refused(call):
+        return error(413) if call.body["seed"] % 3 == 1 else f"It is plain to see. <answer>{letters(call)[0]}</answer>"
+
+    def unless_a_control(call):
+        return sometimes_refused(call) if RIGHT in call.text else "Hi"
+
+    run(tmp_path, rollout=unless_a_control, check=unless_a_control)
+    problems = read_table(tmp_path / "out", "problems")
+    assert {row["solve_rate"] for row in problems} == {1}
+    assert {row["agreement"] for row in problems} == {None, 1}

@@ -8,6 +8,7 @@ import pytest
 from jori.infra.errors import UserError
 from jori.infra.storage import File
 from jori.schemas.evaluate_tables import REPLIES
+from jori.schemas.train import Rewards
 from jori.tasks.evaluation import answers, places
 from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item, Shown, Target
@@ -19,6 +20,7 @@ from jori.tasks.gui.setup import PROMPTS
 from jori.tasks.multi_image.samples import Choices
 from jori.tasks.multi_image.wording import _REFUSALS
 from jori.tasks.prompts import own_prompts
+from jori.tasks.training.rewards import Problem, judge
 
 SCREEN = Shown(File("s.png", 1, "", 0), "hash", 1920, 1080)
 
@@ -107,6 +109,14 @@ def test_slidevqa_scores(answer, reference, question, exact, f1):
         ("It is Tampa, Florida", ["Miami", "Tampa"], True),
         ("banana", ["A"], False),
         ("a", ["A"], True),
+        ("Point A shows it.", ["A"], True),
+        ("It is a cat", ["A"], False),
+        ("It is a category", ["cat"], False),
+        ("It is not Tampa", ["Tampa"], False),
+        ("It is 12 or 13", ["12"], False),
+        ("It is 1/12", ["12"], False),
+        ("It is 12kg", ["12"], True),
+        (r"It is \( \text{MgS} \)", ["$MgS$"], True),
     ],
 )
 def test_mmmu_open_questions(answer, references, right):
@@ -129,6 +139,59 @@ def test_every_refusal_that_twins_teach_is_read_as_one():
     assert not any(map(answers.is_refusal, ["The dog is sleeping.", "No, it can't fly.", "의자가 없습니다."]))
 
 
+@pytest.mark.parametrize(
+    ("reference", "reply", "right"),
+    [
+        ("red", "The cup is **red**.", True),
+        ("No.", "No, it isn't.", True),
+        ("2", "Image 3 has 2 cats.", True),
+        ("The wheel is missing.", "I think the wheel is missing.", True),
+        ("A cat, a dog", "A cat; a dog", True),
+        ("red", "It is not red.", False),
+        ("red", "Red or blue", False),
+        ("Yes", "Yes and no.", False),
+        ("No", "There is no doubt that it is.", False),
+        ("2", "Image 2 has 3 cats.", False),
+        ("5", "-5", False),
+        ("5", "2.5", False),
+        (None, "I can't answer this.", True),
+        (None, "The wheel is missing.", False),
+        (None, "None of the dogs is red.", False),
+        (None, "I can't tell, but it is probably a cat.", False),
+    ],
+)
+def test_a_free_answer_to_a_twin(reference, reply, right):
+    item = Item("twin", "?", "?", [], [reference or "Please attach it."], answerable=bool(reference))
+    assert reply_row(None, {}, item, Answered(reply))["score"] == right
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *[r"\( 42 \)", "$42$", "**42**", "`42`", "```text\n42\n```", r"\[\boxed{\text{42}}\]", "__42__", "<b>42</b>"],
+        *[r"Answer: \( 42 \)", "6 times 7.\n\n**Answer:** 42", "Hm.\n**Final answer: 42**", "<answer>**42**</answer>"],
+        "<|begin_of_box|>42<|end_of_box|>",
+    ],
+)
+def test_markup_around_a_short_answer_costs_nothing(reply):
+    assert answers.final_answer(reply) == "42"
+    verdicts = [judge(Problem([], answer), reply, Convention("0-1"), Rewards()).right for answer in ("42", "4")]
+    assert verdicts == [True, False]
+
+
+def test_the_reward_reads_latex_and_leaves_what_is_no_markup():
+    assert judge(Problem([], "B", ["x", "y"]), r"Answer: \( B \)", Convention("0-1"), Rewards()).right
+    assert answers.final_answer(r"So \boxed{\frac{\sqrt{2}}{2}}.") == r"\frac{\sqrt{2}}{2}"
+    for text in ("$5 and $6", "2*3*4", "a_b_c", "**a** or **b**"):
+        assert answers.final_answer(text) == text
+
+
+def test_no_score_is_nan():
+    with pytest.raises(UserError, match="NaN"):
+        only([replies([{"loss": (float("nan"), 1)}])])
+    assert only([replies([{"f1": (0, 0)}])])["value"] == 0
+
+
 def test_a_rectangle_scores_alike_as_a_box_and_as_a_polygon():
     rng = random.Random(0)
     for _ in range(300):
@@ -144,6 +207,7 @@ def test_a_rectangle_scores_alike_as_a_box_and_as_a_polygon():
     ("pointer", "reply", "place"),
     [
         (Pointer(Convention("0-1")), "<point>0.5, 0.25</point>", [0.5, 0.25]),
+        (Pointer(Convention("qwen3-vl")), r"\[ \left(500,\ 250\right) \]", [0.5, 0.25]),
         (Pointer(Convention("0-1")), "There is no such element on this screen.", [-1, -1]),
         (Pointer(Convention("qwen2.5-vl"), "gta1"), "(966,273)", [0.5, 0.25]),
         (Pointer(Convention("qwen2.5-vl"), "ui-venus"), "[0,0,1932,546]", [0.5, 0.25]),

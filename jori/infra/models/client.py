@@ -32,6 +32,7 @@ Bill = Counter[str]  # by role/purpose/what is counted
 _THINKING = re.compile(r"\A\s*+(?:<think>)?+(?:(?!<think>).)*?</think>", re.DOTALL)
 COUNTED = ("calls", "input_tokens", "output_tokens")
 _CUT = ("length", "max_tokens", "model_length")
+_SMALLEST_CONTEXT = 512  # tokens; a server that reports fewer has not counted them
 _EMBEDDED = "jori.infra.models.embedded:EmbeddedModel"
 _SECONDS_TO_KEEP_ALIVE = 4  # uvicorn drops an idle connection after 5
 
@@ -129,6 +130,8 @@ class Client:
             reply = await self._logs.once(topic, key, send)
             if reply.finish in _CUT and reply.cap < request.max_tokens:
                 reply = await self._logs.once(topic, fingerprint(key, request.max_tokens), send)
+            if _hindrance(reply, request):  # stored by an earlier release
+                reply = await self._logs.once(topic, fingerprint(key, "unhindered"), send)
             if request.transcript is not None:
                 request.transcript.append(reply.whole_text)
             counted = zip(COUNTED, (1, reply.input_tokens, reply.output_tokens), strict=True)
@@ -160,7 +163,22 @@ class Client:
         service = await self._service(name)
         async with self._loading[_place(service.role)]:
             reply = await service.send(await chat_body(service.role, request, attempt, key), topic)
-        return reply._replace(cap=request.max_tokens)
+        reply = reply._replace(cap=request.max_tokens)
+        if hindrance := _hindrance(reply, request):
+            raise hindrance
+        return reply
+
+
+def _hindrance(reply: Reply, request: Request) -> BadReply | None:
+    if not request.must_be_unhindered:
+        return None
+    if reply.finish == "content_filter":
+        return BadReply("refused", "The server's content filter stopped the reply.")
+    total = reply.input_tokens + reply.output_tokens
+    stopped_early = reply.finish in _CUT and reply.output_tokens < reply.cap and total >= _SMALLEST_CONTEXT
+    if stopped_early and not request.start_will_do:
+        return BadReply("too_long", f"The server's limit of {total:,} tokens left no room for the whole reply.")
+    return None
 
 
 def _place(role: Role) -> str:

@@ -22,6 +22,7 @@ from tokenizers import normalizers
 from jori.infra import storage
 from jori.infra.models.loading import Options, load, local_copy
 from jori.infra.models.loops import is_looping
+from jori.infra.models.weights import check_weights, not_finite
 
 # A tile takes about two seconds of one core. This is one page at 1,536 px, two at 1,024, or more at 512.
 _CPU_TILES_A_REQUEST = 10
@@ -93,6 +94,7 @@ class EmbeddedModel:
         if revision and storage.is_remote(name):
             name = local_copy(name, revision)
         self._processor, self._model = load(name, revision, _from_pretrained)
+        check_weights(self._name, self._model.named_parameters())
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         self._image_processor: Any = getattr(self._processor, "image_processor", None)
         config = self._model.config.get_text_config()
@@ -174,6 +176,12 @@ class EmbeddedModel:
             self._encoded_images.popitem(last=False)
         return self._encoded_images[key]
 
+    def _checked_scores(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Finite weights can still overflow. Greedy decoding would take token 0, and the reply would pass for wrong."""
+        if not scores.max().isfinite():
+            raise not_finite(self._name, "its output is")
+        return scores
+
     @torch.inference_mode()
     def _reply(self, request: _Request, inputs: Any, constraints: list["_SchemaConstraint"]) -> dict[str, Any]:
         inputs = inputs.to(self._model.device)
@@ -195,7 +203,7 @@ class EmbeddedModel:
             repetition_penalty=float(request.repetition_penalty),
             max_new_tokens=min(request.cap or room, room),
             eos_token_id=self._ends,
-            logits_processor=transformers.LogitsProcessorList(constraints),
+            logits_processor=transformers.LogitsProcessorList([self._checked_scores, *constraints]),
             stopping_criteria=transformers.StoppingCriteriaList([watch]),
         )[0, prompt_tokens:].tolist()
         ended = tokens[-1] in self._ends

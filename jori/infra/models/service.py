@@ -39,6 +39,23 @@ class BadReply(Exception):
         super().__init__(reason, detail)
         self.reason, self.detail, self.said = reason, detail, said
 
+    @property
+    def is_the_servers(self) -> bool:
+        """Whether the server kept the model from answering, so that this says nothing about the model."""
+        return self.reason in ("too_long", "refused", "server_error")
+
+
+class ServerFault(RunError):
+    """The server fails on a request, and on a harmless one with as many images."""
+
+    def __init__(self, message: str, answer: Answer) -> None:
+        super().__init__(message)
+        self.answer = answer
+
+    def __reduce__(self) -> tuple[type[RunError], tuple[str]]:
+        """Outside the event loop, only its message matters."""
+        return RunError, (str(self),)
+
 
 class Service:
     def __init__(
@@ -157,9 +174,10 @@ class Service:
             self._down_since = now
         asked_for = min(answer.retry_after, _LONGEST_RETRY_AFTER)
         if now - self._down_since > self.patience + _WAITS_TO_OBEY * asked_for:
-            raise RunError(
+            raise ServerFault(
                 f"The {self.name}'s server at {replica.url} has not answered for {self.patience:g} seconds "
-                f"({answer.message}). Nothing was rejected for it; the same command goes on from here."
+                f"({answer.message}). Nothing was rejected for it; the same command goes on from here.",
+                answer,
             )
         if answer.status == UNREACHABLE and now > replica.shunned_until + 60:
             console.print(f"Waiting for the {self.name}'s server at {replica.url}: {answer.message}")
@@ -176,7 +194,7 @@ class Service:
                 sent = time.monotonic()
                 replica, answer = await self._persist(control, topic)
                 if not _reply(answer):
-                    raise RunError(self._fault(replica, answer))
+                    raise ServerFault(self._fault(replica, answer), answer)
                 self._sound_at[control] = sent
 
     async def _check_continuing(self, topic: str) -> None:

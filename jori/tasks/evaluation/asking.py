@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 from collections import Counter
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from jori.infra.gates import Gate
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.requests import Picture, Request
-from jori.infra.models.service import BadReply
+from jori.infra.models.service import BadReply, ServerFault
 from jori.infra.placeholders import as_text
 from jori.infra.progress import progress
 from jori.schemas.conversations import IMAGE_MARK
@@ -22,6 +23,7 @@ from jori.tasks.evaluation.pictures import prepared
 from jori.tasks.evaluation.pointing import place_request
 from jori.tasks.evaluation.scoring import Answered
 from jori.tasks.evaluation.setup import Setup
+from jori.tasks.evaluation.unanswered import unanswered
 from jori.tasks.multi_image.wording import language_of_question
 from jori.tasks.pdf.chunks import page_label
 from jori.tasks.prompts import fill
@@ -29,7 +31,13 @@ from jori.tasks.run import Run
 from jori.tasks.training.rewards import outside_thinking
 
 _MAX_TOKENS, _EXTRACTED_TOKENS = 1024, 1024
+_TOO_MUCH = (400, 413, 422, 500)  # what a server answers to a request beyond its limits or its memory
 _PROMPTS = {"choice": "choice", "open": "short", "short": "short", "slides": "short", "document": "document"}
+_PROMPTS |= {"choices": "choices"}
+
+
+class Refused(NamedTuple):
+    cause: str
 
 
 def ask_all(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting: str) -> tuple[list[Answered], Bill]:
@@ -45,15 +53,24 @@ def ask_all(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting
         asker = _Asker(client, setup, run.settings, sitting)
         with progress("ask", len(items), "items") as advance:
 
-            async def ask(place: int) -> Answered:
+            async def ask(place: int) -> Answered | Refused:
                 answered = await asker.ask(items[place])
                 advance()
                 return answered
 
             answers = dict(zip(order, await Gate(client.window).map(ask, order), strict=True))
-        return [answers[place] for place in range(len(items))], asker.bill
+        results = [(items[place], answer) for place, answer in sorted(answers.items())]
+        if refusals := [(item, answer.cause) for item, answer in results if isinstance(answer, Refused)]:
+            raise unanswered(setup.suite, run.settings.leave_out, refusals)
+        return [answer for _, answer in results if isinstance(answer, Answered)], asker.bill
 
     return converse(patient, loadable_roles(setup.model), work)
+
+
+def _extracted(reply: str) -> str:
+    if not reply:
+        raise BadReply("empty", "The reply is empty.")
+    return reply
 
 
 class _Asker:
@@ -63,7 +80,16 @@ class _Asker:
         self._sample = int(fingerprint(sitting, settings.max_tokens)[:15], 16)
         self._pictures = WeakValueDictionary[str, Picture]()  # each lasts while an item that shows it is under way
 
-    async def ask(self, item: Item) -> Answered:
+    async def ask(self, item: Item) -> Answered | Refused:
+        try:
+            return await self._ask(item)
+        except ServerFault as fault:
+            # Such as too many images. Other flows stop at that, but here it may be a few items of many.
+            if fault.answer.status in _TOO_MUCH:
+                return Refused(fault.answer.message)
+            raise
+
+    async def _ask(self, item: Item) -> Answered | Refused:
         request = self._request(item)
         request = request._replace(
             max_tokens=self.settings.max_tokens or request.max_tokens,
@@ -71,19 +97,20 @@ class _Asker:
             attempts=1,
             with_thinking=True,
             start_will_do=self.settings.score_cut_off,
+            must_be_unhindered=True,
         )
         try:
             reply = await self.client.ask(self.bill, "default", request, str)
         except BadReply as bad:
-            return Answered(bad.said, bad.reason)
+            return Refused(bad.detail) if bad.is_the_servers else Answered(bad.said, bad.reason)
         if item.kind != "document" or not self.setup.has_extractor or not (said := outside_thinking(reply).strip()):
             return Answered(reply)
         text = fill(self.setup.prompts, "extract", "en", question=item.question, answer=said)
         try:
-            extracting = Request("extraction", [text], _EXTRACTED_TOKENS)
-            return Answered(reply, None, await self.client.ask(self.bill, "extractor", extracting, str))
+            extracting = Request("extraction", [text], _EXTRACTED_TOKENS, must_be_unhindered=True)
+            return Answered(reply, None, await self.client.ask(self.bill, "extractor", extracting, _extracted))
         except BadReply as bad:
-            return Answered(reply, f"extractor_{bad.reason}")
+            return Refused(f"the extractor failed: {bad.detail}")
 
     def _picture(self, shown: Shown, frame: tuple[int, int] | None) -> Picture:
         most = self.settings.max_pixels
@@ -97,7 +124,7 @@ class _Asker:
             return place_request(pointer, prompts, item, self._picture(item.shown[0], pointer.frame(item.shown[0])))
         language = language_of_question(item.question)
         pages = (f"{page_label(number, language)}\n{IMAGE_MARK}\n" for number in range(1, len(item.shown) + 1))
-        text = item.text or "".join(pages) + as_text(item.question)
+        text = item.text or "".join(pages) + as_text(item.with_context or item.question)
         if item.kind in _PROMPTS and not (item.kind == "document" and self.setup.has_extractor):
             text = fill(prompts, _PROMPTS[item.kind], language, question=text)
         pictures = [self._picture(shown, None) for shown in item.shown]

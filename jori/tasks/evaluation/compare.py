@@ -39,6 +39,8 @@ def estimate(runs: Sequence[pa.Table], against: Sequence[pa.Table], seed: int) -
         if not all(table["id"].equals(tables[0]["id"]) for table in tables):
             raise UserError(f"The evaluations did not score the same items of {benchmark}, so they cannot be paired.")
         metrics, terms = _terms(tables)
+        if not np.isfinite(terms).all():
+            raise UserError(f"An evaluation has NaN or infinite results for {benchmark}, so its model is broken.")
         subjects = tables[0]["subject"].combine_chunks().dictionary_encode().indices.to_numpy()
         for group, places in _groups(tables[0]):
             found = _estimate_group(metrics, terms[places], subjects[places], len(runs), np.random.default_rng(seed))
@@ -109,7 +111,9 @@ def _estimate_group(
     for metric in sorted(ratios, key=lambda name: name == "unparsed"):
         values, (least, most) = ratios[metric], _RANGES.get(metric, (0.0, 1.0))
         own, other = values[:, :runs], values[:, runs:]
-        if np.isnan(own[0]).any():
+        if metric == "f1" and np.isnan(values[0]).any():  # nothing to find and nothing claimed, as in its scorer
+            own, other = np.nan_to_num(own), np.nan_to_num(other)
+        if np.isnan(own[0]).any():  # the group has no item of this metric
             continue
         value, drawn = float(own[0].mean()), _over_seeds(own[1:], rng)
         low, high = _interval(metric, value, drawn, counts[metric], least, most)

@@ -14,7 +14,9 @@ Fields = dict[str, Any]
 
 
 class Target(NamedTuple):
-    shape: str  # box (two corners), polygon or refusal
+    """As its row writes it, until the file's convention is settled. From then on a box is two corners."""
+
+    shape: str  # box, polygon or refusal
     numbers: Sequence[float]
     size: Sequence[float] | None  # what the numbers count to; None is the image's own pixels
 
@@ -36,8 +38,10 @@ class Item(NamedTuple):
     references: Sequence[str | bytes]  # its images or its PDF, as the row gives them
     answers: Sequence[str] = ()
     choices: Choices | None = None
+    right_options: Sequence[int] = ()  # in place of `choices.right`, where a question may have several
     target: Target | None = None
     system: str | None = None
+    with_context: str = ""  # where `text` is empty, the question and whatever else its row adds to it
     answer_format: str = ""
     answerable: bool | None = None  # only in benchmarks of twins
     counterpart: str | None = None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jori.tasks.evaluation import question_layouts, screen_layouts
+from jori.tasks.evaluation.choice_rows import has_inline_options
 from jori.tasks.evaluation.items import Fields, Item
 
 
@@ -25,8 +26,12 @@ LAYOUTS = {
     "mmbench-gui": Layout(screen_layouts.mmbench_gui, ("grounding_type bbox",)),
     "ui-vision": Layout(screen_layouts.ui_vision, ("prompt_to_evaluate",)),
     "ui-vision-layout": Layout(screen_layouts.ui_vision_layout, ("name explanation bbox",)),
-    "screenspot-pro": Layout(screen_layouts.screenspot_pro, ("img_filename ui_type", "img_filename img_size")),
-    "screenspot-v2": Layout(screen_layouts.screenspot_v2, ("img_filename bbox",)),
+    "screenspot-pro": Layout(
+        screen_layouts.screenspot_pro, ("img_filename ui_type", "img_filename img_size", "bbox ui_type")
+    ),
+    "screenspot-v2": Layout(
+        screen_layouts.screenspot_v2, ("img_filename bbox", "bbox data_type", "file_name bbox instruction")
+    ),
 }
 FILE_LAYOUTS = [name for name, layout in LAYOUTS.items() if layout.signs]
 
@@ -34,5 +39,5 @@ FILE_LAYOUTS = [name for name, layout in LAYOUTS.items() if layout.signs]
 def recognise(fields: Fields) -> str | None:
     return next(
         (name for name, layout in LAYOUTS.items() if any(fields.keys() >= set(sign.split()) for sign in layout.signs)),
-        None,
+        "choice" if has_inline_options(fields) else None,
     )

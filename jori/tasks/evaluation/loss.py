@@ -1,5 +1,6 @@
 """The metric `loss`, on the held-out rows of a flow's OUTPUT."""
 
+import math
 from collections import Counter
 from contextlib import closing
 from typing import Any
@@ -34,6 +35,10 @@ def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, A
                     f"No row of {one.given.source} is held out. Raise held_out.share; 1 takes all rows that the "
                     "model was not trained on."
                 )
+            if not all(math.isfinite(row["loss"]) for row in measured):
+                from jori.infra.models.weights import not_finite
+
+                raise not_finite(model.name, f"its loss on {one.given.source} is")
             taken = Counter[str]()
             rows += [
                 {

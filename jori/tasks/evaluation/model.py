@@ -60,6 +60,15 @@ def loadable_roles(model: Model) -> dict[str, Role]:
     return model.roles | {"default": model.role.model_copy(update={"name": folder})}
 
 
+def check_checkpoint(model: Model) -> None:
+    """From its files, since vLLM loads NaN weights without a word, and stored replies need no model at all."""
+    folder = loadable_roles(model)["default"].name or ""
+    if model.is_folder and not storage.is_remote(folder):
+        from jori.infra.models.weights import check_weights, stored_tensors
+
+        check_weights(model.name, stored_tensors(folder))
+
+
 def _sitting_file(output: str, model: Model, limit: int | None) -> str:
     return f"{output}/cache/unfinished/{fingerprint(identities(model.roles), limit)}"
 

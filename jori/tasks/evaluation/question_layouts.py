@@ -1,23 +1,24 @@
 """The rows of benchmarks that are answered in words or by an option."""
 
 import re
-import string
-from contextlib import suppress
 from typing import Any
 
 from jori.schemas.conversations import IMAGE_MARK
+from jori.tasks.data.conversations.reader import has_conversation
+from jori.tasks.evaluation import choice_rows
 from jori.tasks.evaluation.answers import read_option
 from jori.tasks.evaluation.items import Fields, Item, as_list, groups_of, text_field
 from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE
+from jori.tasks.interleaved.documents import Picture
 from jori.tasks.interleaved.layouts import read_picture
 from jori.tasks.multi_image.layouts import read_sample
 from jori.tasks.multi_image.marks import place_images
 from jori.tasks.multi_image.options import Kind, read_menu
-from jori.tasks.multi_image.prose import read_turn
-from jori.tasks.multi_image.samples import ALPHABETS, Choices, Turn
+from jori.tasks.multi_image.samples import Choices, Sample, Turn
 from jori.tasks.readers.records import BadRow
 
 _FORMATS = ("Int", "Float", "Str", "List", "None")
+_NO_LABEL = "?" * 100  # an answer that is too long to be looked for among the options in a question
 _MMMU_ID = re.compile(r"(?:validation|test|dev)_(.+)_\d+")
 
 
@@ -32,16 +33,36 @@ def _is_none(turn: Turn, choices: Choices) -> bool:
 
 
 def choice(fields: Fields, file: str) -> Item:
-    if fields.get("options") is None and fields.get("choices") is None:  # a column an option
-        fields = fields | {
-            "options": {one: fields[one] for one in string.ascii_uppercase if fields.get(one) is not None}
-        }
-    if type(fields.get("answer")) is int:
-        raise BadRow("bad_answer", "Its answer is a number, which could count from 0 or 1. Give the option's letter.")
+    if has_conversation(fields):
+        return _choice_in_conversation(fields)
+    options, question = choice_rows.listed_options(fields), text_field(fields, "question")
+    asked = choice_rows.prompt_before_options(fields, question) if options else question
+    asked = choice_rows.with_context(fields, asked)
+    stand_in = "A" if options else _NO_LABEL  # the key is read below, since it may be several options
+    taken = dict.fromkeys(("choices", "hint", "context", "system", "system_prompt"))
+    sample, images = read_sample(fields | taken | {"question": asked, "options": options, "answer": stand_in})
+    turn, text = sample.turns[0], sample.turns[0].question
+    if not options:
+        turn = choice_rows.inline_options(text)
+        turn = turn if turn.choices else choice_rows.loose_options(text)
+    assert turn.choices
+    right = choice_rows.right_options(fields, turn.choices)
+    return _choice_item(fields, sample, turn, images)._replace(
+        question=question if options and asked != question else turn.stem,
+        text=re.sub(f"\n[A-Z]\\. {choice_rows.GAP}", "", text),
+        choices=turn.choices._replace(right=right[0]),
+        right_options=right if len(right) > 1 else (),
+    )
+
+
+def _choice_in_conversation(fields: Fields) -> Item:
     sample, images = read_sample(fields)
-    turn = sample.turns[0]
-    if turn.choices is None:
+    if sample.turns[0].choices is None:
         raise BadRow("bad_options", "It has no options with one right answer.")
+    return _choice_item(fields, sample, sample.turns[0], images)
+
+
+def _choice_item(fields: Fields, sample: Sample, turn: Turn, images: list[Picture]) -> Item:
     groups = groups_of(category=fields.get("category"), subject=fields.get("subject"), task=fields.get("task"))
     return Item(
         "choice",
@@ -49,6 +70,7 @@ def choice(fields: Fields, file: str) -> Item:
         turn.question,
         [image.source for image in images],
         choices=turn.choices,
+        system=sample.system or choice_rows.system_of(fields),
         counterpart=sample.counterpart,
         answerable=sample.answerable,
         groups=groups,
@@ -64,13 +86,16 @@ def muirbench(fields: Fields, file: str) -> Item:
 
 def mmmu(fields: Fields, file: str) -> Item:
     """As in the official code, an image that the text does not name is not shown."""
-    named = set(map(int, re.findall(r"<image (\d{1,3})>", f"{fields.get('question')} {fields.get('options')}")))
+    asked = choice_rows.with_context(fields, str(fields.get("question")))
+    named = set(map(int, re.findall(r"<image (\d{1,3})>", f"{asked} {fields.get('options')}")))
     images = {number: image for number, image in _numbered(fields, "image").items() if number in named or not named}
     in_id = _MMMU_ID.fullmatch(str(fields.get("id")))
     subject = fields.get("subject") or (in_id and in_id[1])
     if fields.get("question_type") == "open":
-        (question,), _, shown = place_images([text_field(fields, "question")], [], images, False)
-        answers = list(map(str, as_list(text_field(fields, "answer"))))
+        asked = choice_rows.with_context(fields, text_field(fields, "question"))
+        (question,), _, shown = place_images([asked], [], images, False)
+        answer = fields["answer"] if isinstance(fields.get("answer"), list) else text_field(fields, "answer")
+        answers = list(map(str, as_list(answer))) or [text_field(fields, "answer")]
         references = [read_picture(image).source for image in shown]
         return Item("open", question, question, references, answers, groups=groups_of(subject=subject))
     unnamed = {f"image_{number}": None for number in _numbered(fields, "image").keys() - images.keys()}
@@ -83,7 +108,7 @@ def twins(fields: Fields, file: str) -> Item:
     said = [message["content"] for message in fields["messages"] if message["role"] != "system"]
     place = 2 * (fields["turn"] - 1) if fields["turn"] and 2 * fields["turn"] <= len(said) else 0
     text = f"{IMAGE_MARK}\n" * "".join(said[:place]).count(IMAGE_MARK) + said[place]
-    answer, turn, answerable = said[place + 1], _with_options(text), fields["answerable"]
+    answer, turn, answerable = said[place + 1], choice_rows.inline_options(text), fields["answerable"]
     choices = None
     if turn.choices:
         right = read_option(answer, turn.choices)
@@ -104,15 +129,6 @@ def twins(fields: Fields, file: str) -> Item:
         counterpart=fields["counterpart"],
         groups=groups_of(method=fields["method"], language=fields["language"]),
     )
-
-
-def _with_options(question: str) -> Turn:
-    """A refusal picks no option, so they are found by way of an answer that would."""
-    for alphabet in ALPHABETS:
-        with suppress(BadRow):
-            if (turn := read_turn(question, alphabet[0])).choices:
-                return turn
-    return Turn(question, "")
 
 
 def pdf(fields: Fields, file: str) -> Item:
@@ -139,7 +155,8 @@ def mmlongbench_doc(fields: Fields, file: str) -> Item:
         type=fields.get("doc_type"),
     )
     question = text_field(fields, "question")
-    return Item("document", question, "", [document], [answer], answer_format=format, document=document, groups=groups)
+    item = Item("document", question, "", [document], [answer], answer_format=format, document=document, groups=groups)
+    return item._replace(with_context=choice_rows.with_context(fields, question))
 
 
 def slidevqa(fields: Fields, file: str) -> Item:
@@ -152,4 +169,5 @@ def slidevqa(fields: Fields, file: str) -> Item:
     pages = fields.get("evidence_pages")
     groups = groups_of(evidence=pages and ("single-page" if len(as_list(pages)) == 1 else "cross-page"))
     question, answer = text_field(fields, "question"), text_field(fields, "answer")
-    return Item("slides", question, "", references, [answer], document=deck, groups=groups)
+    item = Item("slides", question, "", references, [answer], document=deck, groups=groups)
+    return item._replace(with_context=choice_rows.with_context(fields, question))

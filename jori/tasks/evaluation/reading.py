@@ -15,9 +15,11 @@ from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
 from jori.infra.storage import File
 from jori.schemas.evaluate import EvaluateSettings
+from jori.tasks.evaluation.choice_rows import unasked_prose
 from jori.tasks.evaluation.items import Fields, Item
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
 from jori.tasks.evaluation.sources import Input
+from jori.tasks.evaluation.targets import Size, with_settled_targets
 from jori.tasks.images.find import locate_files, look_at
 from jori.tasks.images.roots import best_root
 from jori.tasks.interleaved.layouts import as_id
@@ -36,17 +38,30 @@ class Suite(NamedTuple):
     items: list[Item]
     losses: dict[str, Input]  # by name
     warnings: list[str]
+    notes: list[str]  # on how its files were read
+    left_out: dict[str, list[str]]  # ids, by benchmark
+    shared_ids: set[str]  # that several benchmarks use
+
+
+class _File(NamedTuple):
+    items: list[Item]
+    notes: list[str]
+    warnings: list[str]
 
 
 def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettings, store: str | None) -> Suite:
     """Images that the rows hold are written under `store`. Without one they are only checked."""
-    suite, taken = Suite([], {}, []), Counter[str]()
+    suite, taken = Suite([], {}, [], [], {}, set()), Counter[str]()
+    benchmarks: list[list[Item]] = []
     for one in inputs:
         if one.given.layout == "loss":
             suite.losses[unique(one.given.name or "loss", taken)] = one
             continue
         parts, bare = one.found.parts, one._replace(found=one.found._replace(parts=[]))
-        read = runner.map("read", partial(_read_file, bare, store), parts)
+        files = runner.map("read", partial(_read_file, bare, store), parts)
+        read = [file.items for file in files]
+        suite.notes.extend(note for file in files for note in file.notes)
+        suite.warnings.extend(warning for file in files for warning in file.warnings)
         if not any(read):
             raise UserError(
                 f"{one.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
@@ -60,8 +75,47 @@ def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettin
         for name, items in by_name.items():
             if one.given.name:
                 name = one.given.name if len(by_name) == 1 else f"{one.given.name}/{name}"
-            suite.items.extend(_sample(_identified(items, unique(name, taken), not one.version), settings))
+            benchmarks.append(_with_one_kind_of_key(_identified(items, unique(name, taken), not one.version)))
+    _choose_items(suite, benchmarks, settings)
     return suite
+
+
+def _with_one_kind_of_key(items: list[Item]) -> list[Item]:
+    """If any question has several right options, all are asked so, or the instruction would tell which ones do."""
+    if not any(item.right_options for item in items):
+        return items
+    return [
+        item._replace(kind="choices", right_options=item.right_options or [item.choices.right])
+        if item.choices
+        else item
+        for item in items
+    ]
+
+
+def full_id(item: Item) -> str:
+    return f"{item.benchmark}:{item.id}"
+
+
+def _choose_items(suite: Suite, benchmarks: list[list[Item]], settings: EvaluateSettings) -> None:
+    """`leave_out` comes after the sample, which stays the same with and without it."""
+    unwanted, everything = set(settings.leave_out), list(itertools.chain(*benchmarks))
+    suite.shared_ids.update(id for id, count in Counter(item.id for item in everything).items() if count > 1)
+    if unclear := sorted(unwanted & suite.shared_ids):
+        meant = " or ".join(full_id(item) for item in everything if item.id == unclear[0])
+        raise UserError(f"leave_out has the id {unclear[0]}, which several benchmarks use. Write {meant}.")
+    if unknown := sorted(unwanted - {name for item in everything for name in (item.id, full_id(item))}):
+        suite.warnings.append(f"leave_out names what no benchmark has: {', '.join(unknown)}.")
+    for items in benchmarks:
+        sample, name = _sample(items, settings), items[0].benchmark
+        ids = [item.id for item in sample if unwanted & {item.id, full_id(item)}]
+        if len(ids) == len(sample):
+            raise UserError(f"leave_out names every item of {name}, which leaves nothing to score.")
+        suite.items.extend(item for item in sample if not unwanted & {item.id, full_id(item)})
+        if ids:
+            suite.left_out[name] = ids
+            suite.warnings.append(
+                f"The scores of {name} leave out {len(ids):,} of its {len(sample):,} items: {', '.join(ids)}."
+            )
 
 
 def unique(name: str, taken: Counter[str]) -> str:
@@ -89,12 +143,14 @@ def _is_side_file(part: Part) -> bool:
     return isinstance(fields, dict) and not recognise(fields)
 
 
-def _read_file(source: Input, store: str | None, part: Part) -> list[Item]:
+def _read_file(source: Input, store: str | None, part: Part) -> _File:
     name, path = part.names[0], part.files[0].path
     layout: str | None = source.given.layout
     if _is_side_file(part):
-        return []
+        return _File([], [], [])
     items, problems, held = [], [], dict[bytes, File]()
+    sizes: dict[File, Size] = {}  # of the images that it holds
+    unasked: set[str] = set()
     for row, fields in _rows(part):
         try:
             if isinstance(fields, BadRow):
@@ -104,8 +160,10 @@ def _read_file(source: Input, store: str | None, part: Part) -> list[Item]:
             if layout == "pdf" and fields["rejected_by"]:
                 continue
             item = LAYOUTS[layout].read(fields, name)
+            if item.kind in ("choice", "open"):
+                unasked.update(unasked_prose(fields, item.text))
             ids = (as_id(fields.get(field)) for field in ("id", "idx", "qa_id", "index") if field in fields)
-            files = [_held(one, store, held) for one in item.references if isinstance(one, bytes)]
+            files = [_held(one, store, held, sizes) for one in item.references if isinstance(one, bytes)]
             items.append(
                 item._replace(
                     id=next(filter(None, ids), f"{name}#{row}"),
@@ -124,15 +182,21 @@ def _read_file(source: Input, store: str | None, part: Part) -> list[Item]:
             f"{path} has {len(problems):,} row(s) that cannot be read{f' as {layout}' if layout else ''}. "
             f"Row {row:,}: {first.detail} Mend or remove them, since a score without them is of another benchmark."
         )
-    return _located(source, path, items)
+    items, notes = with_settled_targets(path, source.given, _located(source, path, items), sizes)
+    warning = (
+        f"The model is not shown {', '.join(f'`{field}`' for field in sorted(unasked))} of {name}. "
+        "If that is part of the question, rename it to `context`."
+    )
+    return _File(items, notes, [warning] if unasked else [])
 
 
-def _held(content: bytes, store: str | None, known: dict[bytes, File]) -> File:
+def _held(content: bytes, store: str | None, known: dict[bytes, File], sizes: dict[File, Size]) -> File:
     if (digest := xxhash.xxh3_128_digest(content)) not in known:
         look = look_at(content)
         if look.problem:
             raise BadRow("bad_image", f"It holds an image that cannot be used ({look.problem}).")
         known[digest] = File(f"{store}/{look.location}", len(content), "", 0)
+        sizes[known[digest]] = look.width or 0, look.height or 0
         if store:
             storage.write(known[digest].path, content, durable=False)
     return known[digest]

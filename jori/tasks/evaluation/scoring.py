@@ -24,6 +24,8 @@ def reply_row(pointer: Pointer | None, prompts: Prompts, item: Item, answered: A
     reply = "" if answered.problem else answered.reply
     if item.target and pointer:
         read, terms = _place(item, read_reply(pointer, prompts, item.shown[0], reply, item.kind))
+    elif item.kind == "choices":
+        read, terms = _pick_several(item, reply)
     elif item.kind in ("choice", "twin"):
         read, terms = _pick(item, reply)
     else:
@@ -57,6 +59,8 @@ def _means(scores: Mapping[str, float]) -> Terms:
 def _expected(item: Item) -> str:
     if item.target:
         return " ".join([item.target.shape, *(f"{number:g}" for number in item.target.numbers)])
+    if item.choices and item.right_options:
+        return "".join(item.choices.alphabet[index] for index in item.right_options)
     if item.choices and item.choices.right >= 0:
         return item.choices.alphabet[item.choices.right]
     return " | ".join(item.answers)
@@ -78,16 +82,26 @@ def _pick(item: Item, reply: str) -> Read:
     if item.choices and (picked := answers.read_option(reply, item.choices)) is not None:
         read, right = item.choices.alphabet[picked], picked == item.choices.right
     elif item.kind == "twin" and said:
-        is_the_reference = answers.words(said) == answers.words(item.answers[0])
+        reference = answers.final_answer(item.answers[0]) or item.answers[0]
+        is_the_reference = comparable(said) == comparable(reference)
         if not item.answerable if is_the_reference else answers.is_refusal(said):
             read, right = "refusal", not item.answerable
         elif not item.choices:
-            read, right = said, bool(item.answerable) and answers.words(item.answers[0]) in answers.words(said)
+            read, right = said, bool(item.answerable) and (is_the_reference or answers.states(said, reference))
     return read, _means({"accuracy": right})
 
 
+def _pick_several(item: Item, reply: str) -> Read:
+    """Right is every right option and no other."""
+    assert item.choices
+    picked = answers.read_options(reply, item.choices)
+    read = "".join(item.choices.alphabet[index] for index in sorted(picked))
+    return read or None, _means({"accuracy": picked == set(item.right_options)})
+
+
 def _words(item: Item, said: str) -> Read:
-    reference = item.answers[0]
+    references = [answers.final_answer(text) or text for text in item.answers]  # without markup, as the reply is
+    reference = references[0]
     if item.kind == "document":
         said = NOT_ANSWERABLE if comparable(said) == comparable(NOT_ANSWERABLE) else said
         score, answerable = document_score(said, reference, item.answer_format), reference != NOT_ANSWERABLE
@@ -97,8 +111,8 @@ def _words(item: Item, said: str) -> Read:
             "f1": (2 * score * answerable, answerable + (said != NOT_ANSWERABLE)),
         }
     if item.kind == "open":
-        return said or None, _means({"accuracy": answers.open_match(said, item.answers)})
-    anls = answers.anls(said, item.answers)
+        return said or None, _means({"accuracy": answers.open_match(said, references)})
+    anls = answers.anls(said, references)
     if item.kind == "slides":
         return said or None, _means(answers.slide_scores(said, reference, item.question) | {"anls": anls})
-    return said or None, _means({"anls": anls, "exact_match": answers.exact_match(said, item.answers)})
+    return said or None, _means({"anls": anls, "exact_match": answers.exact_match(said, references)})

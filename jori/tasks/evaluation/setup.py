@@ -33,7 +33,7 @@ class Setup(NamedTuple):
     @property
     def notes(self) -> list[str]:
         """What a reader must know to compare the scores with others."""
-        notes = []
+        notes = list(self.suite.notes)
         if any(item.kind == "document" for item in self.suite.items):
             notes.append(
                 f"MMLongBench-Doc: {self.model.roles['extractor'].name} took a short answer from each reply."

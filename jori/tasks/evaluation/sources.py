@@ -26,7 +26,8 @@ def list_inputs(source: str, output: str, settings: EvaluateSettings) -> list[In
     """--source counts once, even if `benchmarks` has it too."""
     listed = list(settings.benchmarks)
     if storage.absolute(source) not in [storage.absolute(one.source) for one in listed]:
-        listed.insert(0, Benchmark(source=source, layout=settings.layout, image_root=settings.image_root))
+        reading = settings.model_dump(include={"layout", "image_root", "space", "box"})
+        listed.insert(0, Benchmark(source=source, **reading))
     return [_input(one, output, settings) for one in listed]
 
 

@@ -86,6 +86,7 @@ def seal_evaluation(
         revision=setup.model.role.revision,
         scores=[Score(**row) for row in scores.to_pylist()],
         notes=setup.notes,
+        left_out=setup.suite.left_out,
     )
     write_report(run, manifest, items, rows, setup.trained_on)
     return seal(run, manifest, files=files)

@@ -23,7 +23,7 @@ _LONGEST_BARE_ANSWER = 80
 
 
 def read_turn(question: str, answer: str) -> Turn:
-    labels, alphabet = _listed(question)
+    labels, alphabet = listed_labels(question)
     if not labels:
         return Turn(question, answer)
     *options, last = [
@@ -41,7 +41,7 @@ def read_turn(question: str, answer: str) -> Turn:
     label = ("{}" if first["circled"] else f"{first['open']}{{}}{first['close']}") + first["gap"]
     choices = Choices(options, 0, (), alphabet, label, separator, last[len(own) :])
     # Parts of a question, or steps, are listed in the same way, and then the answer goes through them.
-    if len(_listed(answer)[0]) == len(options) and not re.search(r"(?i)answer|정답", answer):
+    if len(listed_labels(answer)[0]) == len(options) and not re.search(r"(?i)answer|정답", answer):
         return Turn(question, answer, unclear=True)
     try:
         turn = answered(question[: first.start()], choices, answer)
@@ -66,7 +66,7 @@ def answered(stem: str, choices: Choices, answer: str) -> Turn:
     return Turn(stem, answer, choices._replace(right=right, places=pick.places))
 
 
-def _listed(text: str) -> tuple[list[re.Match[str]], str]:
+def listed_labels(text: str) -> tuple[list[re.Match[str]], str]:
     """The last run of labels in one style that count up from the first, and their alphabet."""
     if not _SECOND_LABEL.search(text):
         return [], ""

@@ -143,14 +143,22 @@ async def check_consistency(desk: Desk, problem: Problem) -> None:
     prompt = desk.prompt("check", problem=problem.text)
     request = desk.request("check", [prompt], settings.questions.max_tokens, WRITING_TEMPERATURE)
 
+    refusals: list[BadReply] = []
+
     async def agrees(sample: int) -> bool:
-        with suppress(BadReply):
+        try:
             reply = await desk.client.ask(desk.study.bill, "writer", request._replace(sample=sample), str)
             return read_choice(reply, problem.options) == problem.right
-        return False
+        except BadReply as bad:
+            refusals.extend([bad] if bad.is_the_servers else [])
+            return False
 
     least = settings.compose.min_agreement
-    problem.agreement = sum(await together(map(agrees, range(settings.compose.checks)))) / settings.compose.checks
+    agreed = sum(await together(map(agrees, range(settings.compose.checks))))
+    if len(refusals) == settings.compose.checks:
+        problem.verdict = Verdict(stage="compose", reason=refusals[0].reason, detail=refusals[0].detail)
+        return
+    problem.agreement = agreed / (settings.compose.checks - len(refusals))
     if problem.agreement < least:
         problem.verdict = Verdict(stage="compose", reason="inconsistent", value=problem.agreement, threshold=least)
 

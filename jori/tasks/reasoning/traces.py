@@ -78,16 +78,18 @@ async def roll_out(desk: Desk, problem: Problem) -> None:
         with_thinking=True, attempts=1
     )
 
-    async def one(sample: int) -> Thought:
-        with suppress(BadReply):
+    async def roll(sample: int) -> Thought | None:
+        """None if the server refused it, which is no failure to solve the problem."""
+        try:
             reply = await desk.client.ask(desk.study.bill, "solver", request._replace(sample=sample), str)
             think, choice = _split(reply, problem)
             return Thought(think=think.strip(), choice=choice)
-        return Thought(think="", choice=None)
+        except BadReply as bad:
+            return None if bad.is_the_servers else Thought(think="", choice=None)
 
-    thoughts = await together(map(one, range(settings.count)))
+    thoughts = [thought for thought in await together(map(roll, range(settings.count))) if thought is not None]
     answered = [thought for thought in thoughts if thought.choice is not None]
-    problem.solve_rate = rate = sum(thought.choice == problem.right for thought in answered) / len(thoughts)
+    problem.solve_rate = rate = sum(thought.choice == problem.right for thought in answered) / max(len(thoughts), 1)
     if not answered:
         problem.solve_rate = None
         problem.verdict = Verdict(stage="rollouts", reason="no_answer", detail="No rollout ends in an option.")
