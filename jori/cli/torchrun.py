@@ -1,5 +1,6 @@
 """The train flow for machines without Ray and Prefect: torchrun ... -m jori.torchrun --source X --output Y"""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Annotated
 
@@ -39,25 +40,27 @@ def train(
 
     from jori.infra.signals import LocalStopRequests, print_if_possible
     from jori.tasks.training.mesh import join_mesh
-    from jori.tasks.training.preparation import begin, prepare_training
+    from jori.tasks.training.preparation import begin
     from jori.tasks.training.rank import print_step, run_rank
+    from jori.tasks.training.reservation import reserved_training
     from jori.tasks.training.version import commit_training
 
     # One rank prepares, so that all train on the same versions. If it fails, torchrun stops the others.
     first = join_mesh(settings.parallel, settings.packs_a_step).rank == 0
-    shared = [prepare_training(source, output, settings) if first else None]
-    if shared[0]:
-        begin(shared[0])
-    dist.broadcast_object_list(shared)
-    run = shared[0]
-    assert run is not None
-    if not run.finished:
-        try:
-            run_rank(run.job, partial(print_step, run.job), LocalStopRequests(announce=first))
-        except KeyboardInterrupt:
-            if first:
-                print_if_possible("Stopped. The same command goes on from the last checkpoint.")
-            raise
-    if first:
-        print_run(output, commit_training(run), as_json)
+    with ExitStack() as stack:
+        shared = [stack.enter_context(reserved_training(source, output, settings))[0] if first else None]
+        if shared[0]:
+            begin(shared[0])
+        dist.broadcast_object_list(shared)
+        run = shared[0]
+        assert run is not None
+        if not run.finished:
+            try:
+                run_rank(run.job, partial(print_step, run.job), LocalStopRequests(announce=first))
+            except KeyboardInterrupt:
+                if first:
+                    print_if_possible("Stopped. The same command goes on from the last checkpoint.")
+                raise
+        if first:
+            print_run(output, commit_training(run), as_json)
     dist.destroy_process_group()

@@ -3,27 +3,24 @@
 from functools import partial
 
 from jori.flows.skeleton import announce, step
-from jori.infra import storage
 from jori.infra.cluster import cluster
-from jori.infra.leases import lease, new_scratch
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.job import Job
 from jori.tasks.training.mesh import count_ranks
-from jori.tasks.training.preparation import begin, prepare_training
+from jori.tasks.training.preparation import begin
 from jori.tasks.training.rank import print_step, run_rank
+from jori.tasks.training.reservation import reserved_training
 from jori.tasks.training.version import commit_training
 
 
 def train(flow: str, source: str | None, output: str, settings: TrainSettings) -> Manifest:
     """In place of `curate`: a finished training needs no cluster."""
-    output = storage.absolute(output)
-    with lease(output, new_scratch(output)) as alive:
-        run = prepare_training(source, output, settings)
+    with reserved_training(source, output, settings) as (run, alive):
         step(begin, run)
         if not run.finished:
             step(train_on_cluster, run.job, alive)
-        return announce(output, step(commit_training, run))
+        return announce(run.job.output, step(commit_training, run))
 
 
 def train_on_cluster(job: Job, alive: str) -> None:

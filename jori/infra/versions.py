@@ -11,6 +11,7 @@ from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import FORMAT, Manifest
 
 ID_LENGTH = 16
+LAST_USED = "cache/last_used"
 
 
 class Head(NamedTuple):
@@ -58,6 +59,11 @@ def pin(output: str, version: str, why: str) -> None:
         storage.write(path, f"{why}\n".encode())
 
 
+def mark_used(output: str, version: str) -> None:
+    """`jori gc` counts a version's grace period from its mark's modification time, if that is later than its files'."""
+    storage.write(f"{output}/{LAST_USED}/{version}", b"")
+
+
 def current(output: str) -> Manifest:
     if head := read_head(output):
         return head.manifest
@@ -97,6 +103,8 @@ def commit(output: str, manifest: Manifest, started_from: Head | None) -> None:
     previous = started_from.manifest if started_from else None
     # The next run is checked against the overrides, which can change without making another version.
     if not (previous and (previous.version, previous.overrides) == (manifest.version, manifest.overrides)):
+        if previous and previous.version != manifest.version:
+            mark_used(output, previous.version)
         head = started_from
         while (head and head.manifest.version) == (previous and previous.version):
             if storage.swap(f"{output}/manifest.json", _encode(manifest), head.content if head else None):

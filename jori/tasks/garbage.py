@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from jori.infra import cache, storage, versions
+from jori.infra.errors import UserError
 from jori.infra.leases import claim
 from jori.infra.models.replies import LOG_NAME
 from jori.infra.runner import batches
@@ -27,6 +28,8 @@ _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
 _STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies")
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
+_DEEPEST_PART = 4  # folders below an ablation: runs/VARIANT/SEED/train
+_RECENTLY_USED = "was replaced, or tried, less than a day ago"
 _UNDER_WAY = "Everything stays: a run is under way, or was killed less than a day ago."
 _STARTED = "Everything else stays: a run has started meanwhile."
 
@@ -79,24 +82,18 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
         return Sweep([], [_UNDER_WAY])
 
     current = versions.current(output)  # only now, since a run may have just committed
-    pinned = {_name_below(f"{output}/pins", file) for file in storage.list_files(f"{output}/pins")}
-    by_version = defaultdict(list)
-    for file in _list(f"{output}/versions", _IN_A_VERSION):
-        by_version[_name_below(f"{output}/versions", file)].append(file)
-    garbage, spared, staying = [], [], []
+    by_version, marks = _files_by_version(output), _marks(output)
+    staying = _parts_of_enclosing_output(output, cutoff) | _reasons_to_stay(output, by_version, marks, cutoff)
+    staying = {version: staying[version] for version in by_version if version in staying}
+    garbage, spared = [], [f"Version {version} stays: it {why}." for version, why in staying.items()]
     for version, files in by_version.items():
-        young = any(file.modified > cutoff for file in files)
-        why = "current" if version == current.version else "pinned" if version in pinned else "under a day old" * young
-        if why:
-            staying.append(version)
-            spared.append(f"Version {version} stays: it is {why}.")
-        else:
+        if version not in staying:
             # Its manifest goes first, so that a half-deleted version never passes for a whole one.
-            garbage.append(
-                Garbage(f"version {version}", sorted(files, key=lambda file: "manifest.json" not in file.path))
-            )
+            files = sorted(files, key=lambda file: "manifest.json" not in file.path)
+            garbage.append(Garbage(f"version {version}", [*files, *filter(None, [marks.get(version)])]))
 
-    checkpoints = _old_checkpoints(output, cutoff)
+    recently_used = [version for version, why in staying.items() if why == _RECENTLY_USED]
+    checkpoints = _old_checkpoints(output, cutoff, marks, recently_used)
     garbage, spared = garbage + checkpoints.garbage, spared + checkpoints.spared
 
     lineages = list(filter(None, (versions.read_lineage(output, version) for version in staying)))
@@ -120,9 +117,70 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
     return Sweep([item for item in garbage if item.files], spared)
 
 
-def _old_checkpoints(output: str, cutoff: float) -> Sweep:
-    """A stopped training run counts as abandoned once a later one has finished."""
-    sweep, head = Sweep([], []), storage.stat(f"{output}/manifest.json")
+def _files_by_version(output: str) -> dict[str, list[File]]:
+    by_version = defaultdict(list)
+    for file in _list(f"{output}/versions", _IN_A_VERSION):
+        by_version[_name_below(f"{output}/versions", file)].append(file)
+    return by_version
+
+
+def _marks(output: str) -> dict[str, File]:
+    folder = f"{output}/{versions.LAST_USED}"
+    return {_name_below(folder, file): file for file in storage.list_files(folder)}
+
+
+def _commit_times(output: str, marks: dict[str, File]) -> list[float]:
+    """Those that are still known."""
+    return [file.modified for file in (storage.stat(f"{output}/manifest.json"), *marks.values()) if file]
+
+
+def _reasons_to_stay(
+    output: str, by_version: dict[str, list[File]], marks: dict[str, File], cutoff: float
+) -> dict[str, str]:
+    current = versions.current(output).version
+    pinned = {_name_below(f"{output}/pins", file) for file in storage.list_files(f"{output}/pins")}
+    commits, reasons = _commit_times(output, marks), {}
+    for version, files in by_version.items():
+        made = max(file.modified for file in files)
+        if version in marks:
+            last_used = marks[version].modified
+        elif any(file.path.endswith(f"/{version}/manifest.json") for file in files):
+            # Release 0.1.0 left no marks, and users may delete the cache. It was replaced before any later commit.
+            last_used = min((moment for moment in commits if moment >= made), default=made)
+        else:
+            last_used = made
+        if version == current:
+            reasons[version] = "is current"
+        elif version in pinned:
+            reasons[version] = "is pinned"
+        elif made > cutoff:
+            reasons[version] = "is under a day old"
+        elif last_used > cutoff:
+            reasons[version] = _RECENTLY_USED
+    return reasons
+
+
+def _parts_of_enclosing_output(output: str, cutoff: float) -> dict[str, str]:
+    """The versions of `output` that are parts of a staying version of the pipeline or ablation around it."""
+    for enclosing in (output.rsplit("/", depth)[0] for depth in range(1, _DEEPEST_PART + 1)):
+        try:
+            head = versions.read_head(storage.absolute(enclosing))
+        except (UserError, PermissionError):
+            continue
+        if head and head.manifest.parts:
+            staying = _reasons_to_stay(enclosing, _files_by_version(enclosing), _marks(enclosing), cutoff)
+            return {
+                part.version: f"is part of version {manifest.version} of {enclosing}"
+                for manifest in filter(None, (versions.finished(enclosing, version) for version in staying))
+                for part in manifest.parts
+                if storage.resolve(enclosing, part.output) == output
+            }
+    return {}
+
+
+def _old_checkpoints(output: str, cutoff: float, marks: dict[str, File], recently_used: Sequence[str]) -> Sweep:
+    """A stopped training run counts as abandoned a day after a later one has finished."""
+    sweep, commits = Sweep([], []), _commit_times(output, marks)
     listed = _list(f"{output}/checkpoints", _IN_A_VERSION)
     for version, group in itertools.groupby(listed, lambda file: _name_below(f"{output}/checkpoints", file)):
         # What marks a checkpoint as whole goes first.
@@ -130,9 +188,11 @@ def _old_checkpoints(output: str, cutoff: float) -> Sweep:
         newest = max(file.modified for file in files)
         if newest > cutoff:
             sweep.spared.append(f"The checkpoints of {version} stay: they are under a day old.")
+        elif version in recently_used:
+            sweep.spared.append(f"The checkpoints of {version} stay: that version {_RECENTLY_USED}.")
         elif versions.finished(output, version):
             sweep.garbage.append(Garbage(f"the checkpoints of the finished version {version}", files))
-        elif head and head.modified > newest:
+        elif any(newest < moment <= cutoff for moment in commits):
             sweep.garbage.append(Garbage(f"the checkpoints of the abandoned run {version}", files))
         else:
             sweep.spared.append(f"The checkpoints of {version} stay: that run can still be resumed.")

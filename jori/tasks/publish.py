@@ -26,6 +26,7 @@ from jori.tasks.report.page import write_report
 from jori.tasks.rules import Rule
 from jori.tasks.run import Run
 from jori.tasks.shards import ROWS_A_SHARD, Measured
+from jori.tasks.shrinking import refuse_unexplained_loss
 
 TABLES = ("kept", "rejected", "signals")
 TEXT_ROW_GROUP = 1024  # one record can be fetched without reading its whole file
@@ -195,6 +196,10 @@ def seal(run: Run, manifest: Manifest, **made_from: Any) -> Manifest:
 def commit(run: Run, version: Manifest) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
     manifest = version.model_copy(update={"work": run.work, "warnings": run.warnings, **settings_fields(run.settings)})
+    if not run.head or run.head.manifest.version != manifest.version:
+        versions.mark_used(run.output, manifest.version)  # even if it does not become current
+    if run.head and not run.settings.allow_shrink:
+        refuse_unexplained_loss(run.output, run.head.manifest, manifest)
     if manifest.is_trial and run.head and not run.head.manifest.is_trial:
         manifest.warnings.append(f"This was a trial with limit, so version {run.head.manifest.version} stays current.")
     else:

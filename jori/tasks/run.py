@@ -13,6 +13,7 @@ from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Work
+from jori.tasks.outputs_read import leasing_inputs
 from jori.tasks.places import places_of
 from jori.tasks.sources import Source, find_source
 
@@ -69,6 +70,6 @@ def prepare_run(
 @contextmanager
 def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]:
     run.runner = runner
-    with lease(run.output, run.scratch) as alive, run.hosting:
+    with lease(run.output, run.scratch) as alive, leasing_inputs(run.source.given, run.settings), run.hosting:
         runner.require([alive, *places_of(run.source, run.settings)])
         yield run
