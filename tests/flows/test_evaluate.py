@@ -337,3 +337,16 @@ def test_source_output_and_checkpoint_may_be_on_s3(tmp_path, bucket, monkeypatch
     manifest = evaluate(f"{bucket}/in", f"{bucket}/out", f"models.default.name={bucket}/model", "max_tokens=2", limits)
     assert hosted == [f"{bucket}/model"]  # an actor may share no disk with the flow
     assert (manifest.tables["replies"].rows, manifest.usage[0].output_tokens) == (2, 4)
+
+
+def test_an_answer_that_is_not_learned_is_no_key_and_thinking_is_no_part_of_one(tmp_path, server):
+    rows = [quiz("hint", ["cat", "dog"], "B") | {"hint": "nan", "context": "It barks."}]
+    for id, fields in (("wrong", {"loss": False}), ("thinks", {"reasoning_content": "No cat."})):
+        turns = [{"role": "user", "content": "<image>What is it?"}, {"role": "assistant", "content": "dog", **fields}]
+        rows.append({"id": id, "messages": turns, "images": [f"{id}.jpg"]})
+    kept = run_twins(write_source(tmp_path / "in", rows), tmp_path / "twins", "share=0").kept
+    assert said(kept[0])[0].startswith("It barks.\n<image>")
+    server.script = lambda call: "dog"
+    manifest = evaluate(tmp_path / "twins", tmp_path / "out", *served(server))
+    assert {row["id"]: row["score"] for row in read_table(tmp_path / "out", "replies")} == {"hint": 1, "thinks": 1}
+    assert "no plain answer to score: 1." in " ".join([*manifest.evaluation.notes, *manifest.warnings])

@@ -1,6 +1,5 @@
 """The options, the key and the context of a question, in the many forms that benchmark rows give them."""
 
-import math
 import re
 import string
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from jori.tasks.choices import comparable, find_pick, read_choices
+from jori.tasks.data.conversations.messages import is_blank
 from jori.tasks.evaluation.items import Fields, as_list
 from jori.tasks.interleaved.columns import parsed
 from jori.tasks.interleaved.documents import normalised
@@ -29,13 +29,6 @@ _NOT_ASKED = re.compile(
     r"|query|prompt|image|path|categor|topic|subject|field|task|question|option|choice|meta"
 )
 _FEWEST_WORDS_OF_PROSE = 8
-
-
-def is_blank(value: Any) -> bool:
-    """An empty cell, as JSON, pandas or a spreadsheet leave it."""
-    if isinstance(value, str):
-        return value.strip() in ("", "nan")
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _texts_in(fields: Fields, names: Sequence[str]) -> list[str]:

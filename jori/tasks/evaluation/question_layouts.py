@@ -108,7 +108,11 @@ def twins(fields: Fields, file: str) -> Item:
     said = [message["content"] for message in fields["messages"] if message["role"] != "system"]
     place = 2 * (fields["turn"] - 1) if fields["turn"] and 2 * fields["turn"] <= len(said) else 0
     text = f"{IMAGE_MARK}\n" * "".join(said[:place]).count(IMAGE_MARK) + said[place]
-    answer, turn, answerable = said[place + 1], choice_rows.inline_options(text), fields["answerable"]
+    answer, turn, answerable = (
+        said[place + 1].rpartition("</think>")[2].strip(),
+        choice_rows.inline_options(text),
+        fields["answerable"],
+    )
     choices = None
     if turn.choices:
         right = read_option(answer, turn.choices)

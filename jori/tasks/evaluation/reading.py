@@ -15,6 +15,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
 from jori.infra.storage import File
 from jori.schemas.evaluate import EvaluateSettings
+from jori.tasks.data.conversations.reader import read_conversation
 from jori.tasks.evaluation.choice_rows import unasked_prose
 from jori.tasks.evaluation.items import Fields, Item
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
@@ -151,6 +152,7 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
     items, problems, held = [], [], dict[bytes, File]()
     sizes: dict[File, Size] = {}  # of the images that it holds
     unasked: set[str] = set()
+    not_plain = 0
     for row, fields in _rows(part):
         try:
             if isinstance(fields, BadRow):
@@ -158,6 +160,9 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
             if not (layout := layout or recognise(fields)):
                 raise BadRow("unknown_layout", "It has the fields of no benchmark.")
             if layout == "pdf" and fields["rejected_by"]:
+                continue
+            if layout == "twins" and read_conversation(fields).special_fields:
+                not_plain += 1
                 continue
             item = LAYOUTS[layout].read(fields, name)
             if item.kind in ("choice", "open"):
@@ -183,6 +188,8 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
             f"Row {row:,}: {first.detail} Mend or remove them, since a score without them is of another benchmark."
         )
     items, notes = with_settled_targets(path, source.given, _located(source, path, items), sizes)
+    if not_plain:
+        notes.append(f"Rows of {name} with weights, tools or `objects` have no plain answer to score: {not_plain:,}.")
     warning = (
         f"The model is not shown {', '.join(f'`{field}`' for field in sorted(unasked))} of {name}. "
         "If that is part of the question, rename it to `context`."

@@ -9,7 +9,7 @@ from typing import Any
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations import reader
 from jori.tasks.data.conversations.conversation import Conversation, check_turns, stored_columns, without_marks
-from jori.tasks.data.conversations.messages import first_of
+from jori.tasks.data.conversations.messages import first_of, is_blank
 from jori.tasks.interleaved.columns import parsed
 from jori.tasks.interleaved.documents import Picture, normalised
 from jori.tasks.interleaved.layouts import as_id, read_picture
@@ -106,8 +106,10 @@ def _unchanged(conversation: Conversation) -> tuple[Sample, list[Picture]]:
 def _question(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
     reader.refuse_unsupported(fields)
     question = _text(fields["question"], "The question")
-    passages = [text.strip() for name in ("context", "hint") if isinstance(text := fields.get(name), str)]
-    question = "\n".join([*(normalised(text) for text in passages if text and text not in question), question])
+    passages = [text.strip() for name in reader.PASSAGES if isinstance(text := fields.get(name), str)]
+    question = "\n".join(
+        [*(normalised(text) for text in passages if not is_blank(text) and text not in question), question]
+    )
     given = [question, *_options(first_of(fields, "options", "choices"))]
     answer = _text(fields.get("answer"), "The answer")
     _check_length(*given, answer)

@@ -37,6 +37,13 @@ def first_of(fields: Fields, *names: str) -> Any:
     return None
 
 
+def is_blank(value: Any) -> bool:
+    """An empty cell, as JSON, pandas or a spreadsheet leave it."""
+    if isinstance(value, str):
+        return value.strip() in ("", "nan")
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def unsupported(field: str, why: str) -> BadRow:
     return BadRow("unsupported_field", f"The row has `{field}`, {why}.")
 

@@ -23,6 +23,7 @@ from jori.tasks.data.conversations.messages import (
     Fields,
     first_of,
     is_assistants,
+    is_blank,
     joined,
     read_messages,
     read_tools,
@@ -39,7 +40,8 @@ _QUESTIONS = ("prompt", "query", "instruction", "question", "problem", "input")
 _ANSWERS = ("completion", "response", "output")
 # Where a list holds exchanges instead of messages: FineVision, ms-swift and XTuner.
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"))
-_BESIDE_A_QUESTION = ("options", "choices", "hint", "context")
+PASSAGES = ("passage", "context", "hint")
+_BESIDE_A_QUESTION = ("options", "choices", *PASSAGES)
 _OTHER_MEDIA = frozenset(("videos", "video", "audios", "audio"))
 _THINKING_SWITCHES = {"enable_thinking", "preserve_thinking"}  # they act only when a model generates
 _IMAGE_COLUMN = re.compile(r"image_(\d{1,3})")
@@ -168,7 +170,7 @@ def _question_and_answer(row: Fields) -> list[Fields]:
         question = "\n".join(str(text) for text in (question, row["input"]) if text)
     for field in _BESIDE_A_QUESTION if row.get("prompt") is None else ():
         texts = value if isinstance(value := parsed(row.get(field)) or [], list) else [value]
-        if not all(str(text) in str(question) for text in texts):
+        if not all(is_blank(text) or str(text) in str(question) for text in texts):
             raise unsupported(field, "which is not part of its question, so the answer would be learned without it")
     history = parsed(row.get("history")) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
