@@ -24,7 +24,7 @@ FOLDABLE = f"[{''.join(ASCII_FOR)}]|{ESCAPE}"
 # Folding costs two more passes, so it waits for a sign that it may matter.
 ODD_SEPARATOR = f"[{DASHES}{HANGUL_DASH}{SPACES}{DOTS}{INVISIBLE}－．／（）＋]"
 NEEDS_FOLDING = (
-    rf"[０-９＠]|＊＊|{ODD_SEPARATOR} ?[\d*][\d*xX●○]{{2}}|공 ?{ODD_SEPARATOR}|．[a-z\d]"
+    rf"[０-９＠]|＊＊|{ODD_SEPARATOR} ?[\d*][\d*xX●○]{{2}}|공 ?{ODD_SEPARATOR}|\d[{DASHES}－] ?\r?\n|．[a-z\d]"
     rf"|[{INVISIBLE}][\d@]|[시군구로길동리][{SPACES}][가-힣\d]|{HIDES_A_VALUE}"
 )
 

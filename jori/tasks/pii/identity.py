@@ -10,9 +10,9 @@ from jori.tasks.pii.digits import (
     is_quantity,
     touches_a_date,
 )
-from jori.tasks.pii.labels import OTHER, REACH_BYTES, label_of
+from jori.tasks.pii.labels import REACH_BYTES, label_of
 from jori.tasks.pii.places import PROVINCE_SHORT
-from jori.tasks.pii.rule import DOUBTFUL, Candidate, Rule, Span, compiled, contains
+from jori.tasks.pii.rule import DOUBTFUL, OTHER, Candidate, Rule, Span, compiled, contains
 
 BIRTH = r"\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 HIDDEN = "[*xX●○•#■□]"

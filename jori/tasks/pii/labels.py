@@ -2,10 +2,8 @@
 
 from functools import lru_cache
 
-from jori.tasks.pii.rule import Candidate, any_of, compiled, contains
-
-# The label of a number that is known not to be personal data.
-OTHER = "other"
+from jori.tasks.pii.headings import heading_of
+from jori.tasks.pii.rule import OTHER, Candidate, any_of, compiled, contains
 
 BANKS = any_of("""
     은행 뱅크 농협 수협 축협 신협 새마을금고 저축 우체국 증권 미래에셋 키움 신한 카뱅 케뱅 토스 씨티 SC제일
@@ -53,16 +51,19 @@ TRAILING_BANK = (
 
 
 def label_of(candidate: Candidate) -> str | None:
-    """The kind that the nearest label names: one of `LABELS`, or None if there is no label."""
+    """The kind that the nearest label, or else the heading of its column, names: one of `LABELS`, or None."""
     text, start, _, previous = candidate
     first = max(0, start - REACH_BYTES)
     if previous and previous.end > first:
         first = min(previous.end, start)
-        if contains(LIST_SEPARATOR, text[first:start]):
+        # In a table, a comma starts another column.
+        if contains(LIST_SEPARATOR, text[first:start]) and not heading_of(Candidate(text, *previous[:2], None)):
             return previous.kind
-    label = None
+    label, is_on_its_line = None, False
     for match in compiled(f"{ANY_LABEL}|{BARRIER}").finditer(text[first:start]):
-        label = kind_named_by(match.group())
+        label, is_on_its_line = kind_named_by(match.group()), b"\n" not in text[first + match.start() : start]
+    if not (label and is_on_its_line):
+        label = heading_of(candidate) or label
     if label is None and contains(TRAILING_BANK, candidate.after(30)):
         return "account"
     return label

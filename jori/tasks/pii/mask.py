@@ -8,7 +8,7 @@ from typing import Any
 
 import re2
 
-from jori.tasks.pii import addresses, emails, identity, ips, payments, phones
+from jori.tasks.pii import addresses, emails, identity, ips, line_breaks, payments, phones
 from jori.tasks.pii.folding import NEEDS_FOLDING, fold
 from jori.tasks.pii.repeats import find_repeats
 from jori.tasks.pii.rule import DOUBTFUL, Candidate, Span, compiled, options
@@ -16,7 +16,8 @@ from jori.tasks.pii.rule import DOUBTFUL, Candidate, Span, compiled, options
 KINDS = ("resident", "foreigner", "phone", "email", "card", "account", "passport", "licence", "ip", "address")
 
 # Of two rules that accept the same text, the earlier names its kind.
-RULES = (*identity.RULES, *phones.RULES, *payments.RULES, *emails.RULES, *ips.RULES, *addresses.RULES)
+LINE_RULES = (*identity.RULES, *phones.RULES, *payments.RULES, *emails.RULES, *ips.RULES, *addresses.RULES)
+RULES = (*LINE_RULES, *line_breaks.rules(lambda joined: scan(joined, is_folded=True, rule_count=len(LINE_RULES)) or []))
 SHAPES = (*(rule.shape for rule in RULES), NEEDS_FOLDING)
 ANY_SHAPE = "|".join(SHAPES)
 MAX_PASSES = 4
@@ -80,8 +81,8 @@ def shapes_at_start() -> Any:
     return shapes
 
 
-def scan(text: bytes, is_folded: bool) -> list[Span] | None:
-    """The spans, or None if the text must be folded first."""
+def scan(text: bytes, is_folded: bool, rule_count: int = len(RULES)) -> list[Span] | None:
+    """The spans that the first `rule_count` rules find, or None if the text must be folded first."""
     found: list[Span] = []
     doubtful: list[Span] = []
     search = compiled(ANY_SHAPE).search
@@ -92,10 +93,9 @@ def scan(text: bytes, is_folded: bool) -> list[Span] | None:
             position = end
             continue
         matching = sorted(shapes_at_start().Match(text[start:end]) or ())
-        if len(RULES) in matching:
-            if not is_folded:
-                return None
-            matching.pop()
+        if len(RULES) in matching and not is_folded:
+            return None
+        matching = [index for index in matching if index < rule_count]
         span = longest_accepted(text, start, matching, found[-1] if found else None)
         if span and span.kind == DOUBTFUL:
             doubtful.append(span)

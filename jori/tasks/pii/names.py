@@ -4,8 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from jori.tasks.pii.labels import OTHER
-from jori.tasks.pii.rule import any_of
+from jori.tasks.pii.rule import OTHER, any_of
 from jori.tasks.text.normal import nfc
 
 _WORD = re.compile(r"(?i:ipv[46])|[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|[가-힣]+")

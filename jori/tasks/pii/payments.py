@@ -9,9 +9,9 @@ from jori.tasks.pii.digits import (
     is_in_row_of_numbers,
     is_quantity,
 )
-from jori.tasks.pii.labels import OTHER, label_of
+from jori.tasks.pii.labels import label_of
 from jori.tasks.pii.phones import HYPHENATED_MOBILE
-from jori.tasks.pii.rule import Candidate, Rule, Span, any_of, contains
+from jori.tasks.pii.rule import OTHER, Candidate, Rule, Span, any_of, contains
 
 PARTLY_HIDDEN = r"[\d*xX●]{4}"
 LAST_GROUP = r"(?:\d{3,4}\b|[\d*]{3}\*|[xX●]{4})"

@@ -10,8 +10,8 @@ from jori.tasks.pii.digits import (
     is_quantity,
     touches_a_date,
 )
-from jori.tasks.pii.labels import OTHER, label_of
-from jori.tasks.pii.rule import Candidate, Rule, Span, contains
+from jori.tasks.pii.labels import label_of
+from jori.tasks.pii.rule import OTHER, Candidate, Rule, Span, contains
 
 PREFIX = r"(?:1[016789]|2|3[1-3]|4[1-4]|5[1-5]|6[1-4]|[678]0|50\d?|303)"
 SUBSCRIBER = rf"\d{{3,4}}{SEPARATOR}?\d{{4}}"

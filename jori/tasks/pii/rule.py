@@ -39,6 +39,8 @@ class Candidate(NamedTuple):
 
 # The kind of a span that stays, unless the same value is masked elsewhere in the text.
 DOUBTFUL = "doubtful"
+# The label of a number that is known not to be personal data.
+OTHER = "other"
 
 
 class Rule(NamedTuple):
