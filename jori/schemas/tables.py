@@ -63,3 +63,5 @@ DOCUMENTS = pa.schema(
         "metadata": pa.string(),
     }
 )
+# In the metadata of a file of documents. An earlier jori wrote none, and left ids and URLs unmasked.
+MASKED = {b"jori.masked": b"text,fields,references"}

@@ -17,8 +17,8 @@ from jori.tasks.export.table import Table
 from jori.tasks.gui.conventions import CONVENTIONS, Convention
 
 _MASKED = (
-    "Personal data in {what} is masked: identity, phone, card and account numbers, and e-mail, IP and street "
-    "addresses. Masking goes by patterns and can miss some. Names of people are not masked."
+    "Personal data is masked, also in ids, URLs and carried fields: identity, phone, card and account numbers, and "
+    "e-mail, IP and street addresses. Masking goes by patterns and can miss some. Names of people are not masked."
 )
 _NOT_MASKED = "Personal data is not masked."
 _ONLY_EXCERPTS = "Only the column `excerpt` is searched for personal data. In the other columns it is not masked."
@@ -119,9 +119,7 @@ def _contents(table: Table) -> str:
 def _personal_data(table: Table) -> str:
     manifest = table.manifest
     if manifest.flow == "interleaved":
-        if table.kind == "documents":
-            return _MASKED.format(what="the text and alt text") + " Ids and URLs are not masked."
-        return _ONLY_EXCERPTS if "excerpt" in table.schema.names else _NOT_MASKED
+        return _MASKED
     masking = _ONLY_EXCERPTS if "excerpt" in table.schema.names else _NOT_MASKED
     if kinds := manifest.settings.get("pii", {}).get("reject"):
         return f"{masking} {_REJECTED_DOCUMENTS.format(kinds=_text(', '.join(kinds)))}"

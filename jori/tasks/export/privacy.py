@@ -1,10 +1,15 @@
-"""What an export leaves out because it travels: the paths and server addresses of those who made it."""
+"""What an export leaves out: its makers' paths and servers, and what an earlier jori left unmasked."""
 
 import functools
+import hmac
 import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jori.tasks.export.table import Kind, Row
+from jori.infra import storage
+from jori.tasks.export.table import Kind, Row, Table
+from jori.tasks.pii.record import DEFAULT_TOKENS, mask_record
+from jori.tasks.pii.references import Reference, mask_reference
 
 _LEFT_OUT = "(location left out)"
 _LOCATION = re.compile(r"^(/|~|\.\.?/)|://")
@@ -53,8 +58,46 @@ def _unless_absolute(path: str | None) -> str | None:
     return _last_part(path) if path and path.startswith(("/", "s3://")) else path
 
 
-def without_locations(kind: Kind, row: Row) -> Row:
-    """Changes the row in place. The images of documents and conversations are renamed when they are copied."""
+def row_scrubber(output: str, table: Table) -> Callable[[Row], Row]:
+    """The function that makes a stored row fit to leave. It changes the row in place."""
+    if table.manifest.flow != "interleaved" or table.has_masked_references:
+        return functools.partial(_without_locations, table.kind)
+    # The lineage holds the times of the source's files and the hashes of its rows, which no export gives away.
+    lineage = f"{output}/versions/{table.manifest.version}/lineage.json"
+    secret = storage.read(lineage if storage.stat(lineage) else table.files[0].path)
+    tokens = DEFAULT_TOKENS | table.manifest.settings.get("pii", {}).get("tokens", {})
+    return functools.partial(_masked_again, table.kind, tokens, hmac.digest(secret, b"ids", "sha256"))
+
+
+def _masked_again(kind: Kind, tokens: Mapping[str, str], key: bytes, row: Row) -> Row:
+    """Changes nothing in a row that this jori has masked."""
+    for column in ("id", "duplicate_of"):
+        if (id := row.get(column)) and (masked := mask_reference(id, DEFAULT_TOKENS)) != id:
+            row[column] = f"{masked}~{hmac.digest(key, id.encode(), 'sha256').hex()[:16]}"
+    if kind == "documents":
+        return _masked_document(tokens, row)
+    if row.get("excerpt"):
+        row["excerpt"] = mask_record([row["excerpt"]], None, tokens)[0][0].decode()
+    for holder in (row, *(row.get("images") or ())):
+        for column in holder.keys() & {"source_file", "detail", "reference"}:
+            holder[column] = holder[column] and mask_reference(holder[column], tokens)
+    return _without_locations(kind, row)
+
+
+def _masked_document(tokens: Mapping[str, str], row: Row) -> Row:
+    fields = [row["url"] and Reference(row["url"]), row["metadata"]]
+    fields += [info and [info["alt"], info["metadata"]] for info in row["image_info"]]
+    texts, (url, metadata, *about) = mask_record(list(filter(None, row["texts"])), fields, tokens)
+    for info, masked in zip(row["image_info"], about, strict=True):
+        if info:
+            info["alt"], info["metadata"] = masked
+    remaining = iter(texts)
+    row.update(texts=[text and next(remaining).decode() for text in row["texts"]], url=url, metadata=metadata)
+    return row
+
+
+def _without_locations(kind: Kind, row: Row) -> Row:
+    """The images of documents and conversations are renamed when they are copied."""
     if kind == "documents":
         return row
     for column in _MODEL_COLUMNS:

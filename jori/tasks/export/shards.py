@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import xxhash
@@ -15,9 +15,8 @@ from jori.tasks.export.folder import Staging, image_name
 from jori.tasks.export.formats import Layout
 from jori.tasks.export.places import placed
 from jori.tasks.export.plan import Piece
-from jori.tasks.export.privacy import without_locations
 from jori.tasks.export.samples import Sample, clean, image_paths, make_sample, read_images
-from jori.tasks.export.table import Kind, read_rows
+from jori.tasks.export.table import Kind, Row, read_rows
 from jori.tasks.export.trainers import Unfit
 from jori.tasks.gui.conventions import Convention
 
@@ -41,6 +40,7 @@ class Written:
 def write_shard(
     output: str,
     kind: Kind,
+    scrub: Callable[[Row], Row],
     layout: Layout,
     convention: Convention | None,
     staging: Staging,
@@ -49,7 +49,9 @@ def write_shard(
     pieces: list[Piece],
 ) -> Written:
     written = Written()
-    samples = (sample for piece in pieces for sample in _samples(output, kind, layout, convention, piece, written))
+    samples = (
+        sample for piece in pieces for sample in _samples(output, kind, scrub, layout, convention, piece, written)
+    )
     for part, batch in enumerate(batches(samples, lambda sample: sample.weight, _OVERRUN * shard_bytes)):
         label = f"{number:06}-{part:03}"
         images = [image for sample in batch for image in sample.images]
@@ -66,7 +68,13 @@ def write_shard(
 
 
 def _samples(
-    output: str, kind: Kind, layout: Layout, convention: Convention | None, piece: Piece, written: Written
+    output: str,
+    kind: Kind,
+    scrub: Callable[[Row], Row],
+    layout: Layout,
+    convention: Convention | None,
+    piece: Piece,
+    written: Written,
 ) -> Iterator[Sample]:
     piece_rows = list(read_rows(piece.file, piece.start, piece.end))
     piece_paths = [[image_paths(output, kind, row) for row, _ in rows] for rows in piece_rows]
@@ -76,7 +84,7 @@ def _samples(
         clean_once = functools.cache(clean)  # neighbouring rows often ask about one image
         for (row, size), own in zip(rows, paths, strict=True):
             try:
-                row, frame = placed(without_locations(kind, row), convention)
+                row, frame = placed(scrub(row), convention)
                 cleaned = [clean_once(contents[path], frame) for path in own]
                 sample, undecodable = make_sample(kind, row, size, own, cleaned)
                 for path in undecodable:

@@ -10,7 +10,7 @@ from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.conversations import CONVERSATIONS, FULL_CONVERSATIONS
 from jori.schemas.manifest import Manifest
-from jori.schemas.tables import DOCUMENTS
+from jori.schemas.tables import DOCUMENTS, MASKED
 from jori.tasks.readers.parquet import open_parquet
 
 Kind = Literal["documents", "conversations", "rows"]
@@ -25,6 +25,7 @@ class Table(NamedTuple):
     kind: Kind
     schema: pa.Schema
     files: list[storage.File]
+    has_masked_references: bool = False
 
     @property
     def has_full_messages(self) -> bool:
@@ -59,8 +60,8 @@ def find_table(output: str, name: str) -> Table:
 
     files = storage.overlapped(output, find, manifest.tables[name].files)
     with open_parquet(files[0]) as parquet:
-        schema = parquet.schema_arrow.remove_metadata()
-    return Table(manifest, name, _kind(schema), schema, files)
+        schema, metadata = parquet.schema_arrow.remove_metadata(), parquet.schema_arrow.metadata or {}
+    return Table(manifest, name, _kind(schema), schema, files, MASKED.items() <= metadata.items())
 
 
 def _kind(schema: pa.Schema) -> Kind:

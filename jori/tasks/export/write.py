@@ -15,6 +15,7 @@ from jori.tasks.export.formats import check_format, choose_layout
 from jori.tasks.export.locks import version_lease
 from jori.tasks.export.places import convention_for
 from jori.tasks.export.plan import plan_shards
+from jori.tasks.export.privacy import row_scrubber
 from jori.tasks.export.shards import write_shard
 from jori.tasks.export.table import Table, find_table
 from jori.tasks.gui.conventions import Convention
@@ -80,7 +81,9 @@ def write_export(runner: Runner, export: Export) -> Exported:
     layout = choose_layout(format, found, rows_with_images, convention)
 
     with staging_in(runner, to) as (staging, confirm_lock):
-        write = partial(write_shard, output, found.kind, layout, convention, staging, SHARD_BYTES)
+        write = partial(
+            write_shard, output, found.kind, row_scrubber(output, found), layout, convention, staging, SHARD_BYTES
+        )
         written = runner.map("export", write, range(len(shards)), shards)
 
         rows, images = sum(shard.rows for shard in written), sum(shard.images for shard in written)

@@ -40,8 +40,12 @@ def look_at(content: bytes, location: str | None = None, stamp: str | None = Non
         return _too_large(stamp)
     width, height, extension, problem = check_image(content)
     digest = xxhash.xxh3_128_hexdigest(content)
-    location = location or (None if problem else f"images/{digest[:2]}/{digest}.{extension}")
+    location = location or (None if problem else stored_location(digest, extension))
     return Look(location, digest, width, height, problem, stamp or digest)
+
+
+def stored_location(digest: str, extension: str) -> str:
+    return f"images/{digest[:2]}/{digest}.{extension}"
 
 
 def _too_large(stamp: str | None) -> Look:

@@ -5,6 +5,7 @@ A colour profile stays, since viewers need it to show the right colours.
 
 import re
 import struct
+import zlib
 from collections.abc import Iterator
 
 from jori.tasks.images.formats import sniff_format
@@ -13,7 +14,7 @@ from jori.tasks.images.formats import sniff_format
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _JPEG_FIRST_SEGMENT, _JPEG_END, _JPEG_SCAN = 0xC0, 0xD9, 0xDA
 _JPEG_WITHOUT_LENGTH = (0x01, 0xD8)
-_JPEG_JFIF, _JPEG_ICC, _JPEG_ADOBE = 0xE0, 0xE2, 0xEE
+_JPEG_JFIF, _JPEG_EXIF, _JPEG_ICC, _JPEG_ADOBE = 0xE0, 0xE1, 0xE2, 0xEE
 
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 # Pixels, transparency, colour space and pixel size. Without its own chunks, an animation is its first frame.
@@ -24,18 +25,22 @@ _WEBP_EXIF_FLAG, _WEBP_XMP_FLAG = 0x08, 0x04
 _WEBP_FRAME_HEADER_BYTES = 16
 
 
-def strip_metadata(data: bytes) -> bytes:
-    """The EXIF orientation goes too. Raises ValueError for another format, or a file that cannot be taken apart."""
+def strip_metadata(data: bytes, orientation: int = 1) -> bytes:
+    """Any orientation but upright is written as the only EXIF tag.
+
+    Raises ValueError for another format, or a file that cannot be taken apart.
+    """
+    exif = b"" if orientation == 1 else struct.pack(">4sIHHHIHxxI", b"MM\0*", 8, 1, 0x0112, 3, 1, orientation, 0)
     strip = {"jpg": _strip_jpeg, "png": _strip_png, "webp": _strip_webp}.get(sniff_format(data))
     if strip is None:
         raise ValueError("not a JPEG, PNG or WebP image")
     try:
-        return b"".join(strip(data))
+        return b"".join(strip(data, exif))
     except (IndexError, struct.error):
         raise ValueError("the file is cut short") from None
 
 
-def _strip_jpeg(data: bytes) -> Iterator[bytes]:
+def _strip_jpeg(data: bytes, exif: bytes) -> Iterator[bytes]:
     """Stops at the first end marker, before an MPO's further frames or a motion photo's video."""
     yield data[:2]
     position, in_scan = 2, False
@@ -52,6 +57,9 @@ def _strip_jpeg(data: bytes) -> Iterator[bytes]:
         if marker < _JPEG_FIRST_SEGMENT:
             raise ValueError("the JPEG has a reserved marker")
         position += max(struct.unpack_from(">H", data, position)[0], 2)
+        if exif and marker != _JPEG_JFIF:
+            yield _jpeg_segment(_JPEG_EXIF, b"Exif\0\0" + exif)
+            exif = b""
         if marker < _JPEG_JFIF:
             yield data[start:position]
         elif body := _needed_for_decoding(marker, data[start + 4 : position]):
@@ -72,7 +80,7 @@ def _jpeg_segment(marker: int, body: bytes) -> bytes:
     return struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body
 
 
-def _strip_png(data: bytes) -> Iterator[bytes]:
+def _strip_png(data: bytes, exif: bytes) -> Iterator[bytes]:
     yield data[:8]
     position = 8
     while position < len(data):
@@ -84,13 +92,19 @@ def _strip_png(data: bytes) -> Iterator[bytes]:
             raise ValueError("the PNG ends within a chunk")
         if kind in _PNG_KEPT:
             yield data[position:end]
+        if kind == b"IHDR" and exif:
+            yield struct.pack(">I", len(exif)) + b"eXIf" + exif + struct.pack(">I", zlib.crc32(b"eXIf" + exif))
         position = end
     yield _PNG_END
 
 
-def _strip_webp(data: bytes) -> Iterator[bytes]:
+def _strip_webp(data: bytes, exif: bytes) -> Iterator[bytes]:
     (size,) = struct.unpack_from("<I", data, 4)
-    yield _riff_chunk(b"RIFF", b"WEBP" + b"".join(_webp_chunks(data[12 : size + 8])))
+    chunks = bytearray().join(_webp_chunks(data[12 : size + 8]))
+    if exif:  # only a file that starts with VP8X can have had an orientation
+        chunks[8] |= _WEBP_EXIF_FLAG
+        chunks += _riff_chunk(b"EXIF", exif)
+    yield _riff_chunk(b"RIFF", b"WEBP" + chunks)
 
 
 def _webp_chunks(data: bytes) -> Iterator[bytes]:

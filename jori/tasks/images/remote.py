@@ -8,6 +8,7 @@ from jori.infra import storage
 from jori.infra.hashing import fingerprint
 from jori.schemas.steps import ImageSettings
 from jori.tasks.images.find import Look, look_at, store_image
+from jori.tasks.images.private import store_stripped
 
 
 def is_url(reference: str) -> bool:
@@ -27,8 +28,9 @@ def _may_pass(look: Look, content: bytes) -> bool:
 
 
 def find_urls(
-    output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, Look]
+    output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, Look], private: bool = False
 ) -> dict[str, Look]:
+    """A `private` image is stored without its metadata."""
     if not urls or not settings.download:
         return dict.fromkeys(urls, Look(problem="not_downloaded"))
     from jori.tasks.images.download import download
@@ -39,11 +41,18 @@ def find_urls(
         key = receipt_key(url)
         return f"{output}/cache/downloads/{key[:2]}/{key}"
 
+    def write_receipt(url: str, look: Look) -> None:
+        storage.write(receipt(url), orjson.dumps(look._asdict() | {"private": private}))
+
     def recall(url: str) -> Look | None:
         look = known.get(url)
         if look is None or look.stamp is None:
             try:
-                look = Look(**orjson.loads(storage.read(receipt(url))))
+                fields = orjson.loads(storage.read(receipt(url)))
+                was_private, look = fields.pop("private", False), Look(**fields)
+                if private and not was_private and look.location:  # an earlier jori stored it as it came
+                    look = store_stripped(output, storage.read(f"{output}/{look.location}"), look.stamp)
+                    write_receipt(url, look)
             except FileNotFoundError:
                 return None
         if int(str(look.stamp)) > max_bytes:
@@ -51,14 +60,15 @@ def find_urls(
         return look if look.location is None or storage.stat(f"{output}/{look.location}") else None
 
     def keep(address: str, content: bytes) -> None:
-        look = look_at(content, stamp=str(len(content)))
-        if look.location:
-            store_image(output, look.location, content)
+        if private:
+            look = store_stripped(output, content, str(len(content)))
+        elif (look := look_at(content, stamp=str(len(content)))).location:
+            store_image(output, str(look.location), content)
         for url in spellings[address]:
             if _may_pass(look, content):
                 looks[url] = Look(problem=look.problem)
             else:
-                storage.write(receipt(url), orjson.dumps(look._asdict()))
+                write_receipt(url, look)
                 looks[url] = look
 
     looks = {url: look for url, look in zip(urls, storage.overlapped(output, recall, urls), strict=True) if look}

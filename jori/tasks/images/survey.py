@@ -16,6 +16,7 @@ from jori.schemas.lineage import Shard
 from jori.schemas.steps import ImageSettings
 from jori.schemas.tables import IMAGE
 from jori.tasks.images.find import Look, find_files, look_at
+from jori.tasks.images.private import find_files_privately, look_at_stripped
 from jori.tasks.images.remote import find_urls, is_url
 from jori.tasks.rules import Rule, passing
 from jori.tasks.run import Run
@@ -52,6 +53,7 @@ class _Job(NamedTuple):
     key: str
     entry: cache.Entry | None
     only: np.ndarray | None
+    private: bool
 
 
 def survey_images(
@@ -60,13 +62,19 @@ def survey_images(
     rules: Sequence[Rule],
     settings: ImageSettings,
     only: Mapping[int, np.ndarray] | None = None,
+    private: bool = False,
 ) -> Survey:
-    """`only` narrows it to some rows, by the number of their shard and their places in it."""
+    """`only` narrows it to some rows, by the number of their shard and their places in it.
+
+    With `private`, no image's location holds personal data, and those that are stored have no metadata.
+    """
     root = storage.absolute(settings.root) if settings.root else run.source.root
     entries = cache.finished(run.output, "images")
     shards = [shard for shard in measured.shards if shard.images and (only is None or shard.number in only)]
     keys = {shard: fingerprint(cache.key_of(shard.signals), root) for shard in shards}
-    jobs = [_Job(shard, key, entries.get(key), only[shard.number] if only else None) for shard, key in keys.items()]
+    jobs = [
+        _Job(shard, key, entries.get(key), only[shard.number] if only else None, private) for shard, key in keys.items()
+    ]
     tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_A_TASK, run.runner.workers)
     results = run.runner.map("images", partial(_survey, run.output, root, rules, settings), tasks)
     seen = dict(zip(keys, (one for own, _ in results for one in own), strict=True))
@@ -113,7 +121,7 @@ def _survey_together(
         job, rows = jobs[place], np.flatnonzero(passes[place])
         rows = rows if job.only is None else np.intersect1d(rows, job.only)
         before = list(zip(*earlier[job.key].to_pydict().values(), strict=True)) if job.entry else []
-        return _survey_shard(output, root, settings, signals[place], rows, before)
+        return _survey_shard(output, root, settings, signals[place], rows, before, job.private)
 
     # Small shards wait on the store more than they work. With downloads, side by side would lift the limit a host.
     if settings.download or max(job.shard.images for job in jobs) > 20:
@@ -122,7 +130,13 @@ def _survey_together(
 
 
 def _survey_shard(
-    output: str, root: str, settings: ImageSettings, signals: pa.Table, rows: np.ndarray, before: list[tuple]
+    output: str,
+    root: str,
+    settings: ImageSettings,
+    signals: pa.Table,
+    rows: np.ndarray,
+    before: list[tuple],
+    private: bool,
 ) -> tuple[_Seen, list[tuple]]:
     """Also gives the rows of its cache entry, if they are not those of `before`."""
     lists = signals["images"].take(rows).combine_chunks()
@@ -132,7 +146,7 @@ def _survey_shard(
     known = {image[1]: Look(*image[2:]) for image in before}
     needed = [
         (row, reference, *look)
-        for row, (reference, look) in zip(rows, _look_for(images, output, root, settings, known), strict=True)
+        for row, (reference, look) in zip(rows, _look_for(images, output, root, settings, known, private), strict=True)
     ]
 
     # What an earlier, looser run saw stays, so that loosening again opens nothing.
@@ -152,26 +166,29 @@ def _survey_shard(
 
 
 def _look_for(
-    images: list[dict[str, Any]], output: str, root: str, settings: ImageSettings, known: dict[str, Look]
+    images: list[dict[str, Any]], output: str, root: str, settings: ImageSettings, known: dict[str, Look], private: bool
 ) -> list[tuple[str | None, Look]]:
     references: list[Any] = [image["reference"] for image in images]
-    looks = find_files(root, dict.fromkeys(path for path in references if path and not is_url(path)), known)
+    paths = dict.fromkeys(path for path in references if path and not is_url(path))
+    looks = find_files_privately(output, root, paths, known) if private else find_files(root, paths, known)
     if settings.download:
         references = [
             image["url"] if image["url"] and looks.get(reference, Look()).problem == "missing" else reference
             for reference, image in zip(references, images, strict=True)
         ]
-    looks |= find_urls(output, dict.fromkeys(url for url in references if url and url not in looks), settings, known)
+    urls = dict.fromkeys(url for url in references if url and url not in looks)
+    looks |= find_urls(output, urls, settings, known, private)
     return [
         (reference, looks[reference] if reference else Look(**image["embedded"]))
         for reference, image in zip(references, images, strict=True)
     ]
 
 
-def mention(source: str | bytes, url: str | None) -> dict[str, Any]:
+def mention(source: str | bytes, url: str | None, private: bool = False) -> dict[str, Any]:
     """An image as MENTION stores it. An embedded one is looked at now, while its bytes are at hand."""
     if isinstance(source, bytes) or not source:
-        return {"embedded": look_at(source or b"")._asdict()}
+        look = look_at_stripped(source or b"")[0] if private else look_at(source or b"")
+        return {"embedded": look._asdict()}
     return {"reference": source, "url": url}
 
 

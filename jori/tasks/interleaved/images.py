@@ -11,6 +11,7 @@ from jori.schemas.interleaved import InterleavedImageSettings, InterleavedSettin
 from jori.schemas.tables import IMAGE
 from jori.tasks.images.survey import Survey, explain, survey_images
 from jori.tasks.interleaved.rules import text_rules
+from jori.tasks.pii.references import mask_reference
 from jori.tasks.run import Run
 from jori.tasks.shards import Measured, with_columns
 
@@ -24,13 +25,15 @@ def look_at_images(run: Run[InterleavedSettings], measured: Measured) -> Survey:
             f"No document in {run.source.given} names an image. If a field holds them, name it with "
             f"--set columns.images=FIELD. {_OR_GO_WITHOUT}"
         )
-    survey = survey_images(run, measured, text_rules(run.settings), settings)
+    survey = survey_images(run, measured, text_rules(run.settings), settings, private=True)
     causes = [cause for cause, _ in survey.unfound.most_common()]
     if settings.min_images and causes and not survey.found:
         raise UserError(
             f"No image was found: {explain(causes[0], survey)} One is {survey.examples[causes[0]]!r}. {_OR_GO_WITHOUT}"
         )
     run.warnings += [explain(cause, survey) for cause in causes]
+    # These are the last warnings that name a file.
+    run.warnings[:] = [mask_reference(warning, run.settings.pii.tokens.model_dump()) for warning in run.warnings]
     return survey
 
 

@@ -15,6 +15,7 @@ from jori.tasks.ids import make_ids_unique
 from jori.tasks.images.repeats import find_repeated
 from jori.tasks.images.survey import load_looks
 from jori.tasks.interleaved.images import with_images
+from jori.tasks.interleaved.privacy import with_masked_references
 from jori.tasks.interleaved.rules import all_rules, text_rules
 from jori.tasks.ledger import Judged
 from jori.tasks.rules import passing, verdicts
@@ -59,4 +60,5 @@ def _apply_rules(
     compared &= np.bool_(settings.dedup.threshold is not None)
     hashes = ["content_hash", "signature_hash", "signature"]
     entrants = enter(scratch, table.select(["key", "id", *hashes]).filter(compared), partitions)
-    return stash(scratch, table.drop_columns([*hashes, "problem"])), entrants
+    table = with_masked_references(table.drop_columns([*hashes, "problem"]), settings.pii.tokens.model_dump())
+    return stash(scratch, table), entrants

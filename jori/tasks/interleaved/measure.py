@@ -18,6 +18,7 @@ from jori.tasks.images.survey import MENTION, mention
 from jori.tasks.interleaved.columns import check_mapping
 from jori.tasks.interleaved.documents import canonical, joined
 from jori.tasks.interleaved.layouts import read_document, read_id
+from jori.tasks.interleaved.privacy import masked_id
 from jori.tasks.readers.records import BadRow, Record
 from jori.tasks.run import Run
 from jori.tasks.shards import Measured, Recipe, measure_source
@@ -109,16 +110,22 @@ def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]
 
 def _row(record: Record, columns: ColumnSettings) -> _Row:
     if isinstance(record.fields, BadRow):
-        return _Row(record.fields.id, record.file, record.row, record.fields.reason, record.fields.detail)
-    place = read_id(record.fields, columns), record.file, record.row
+        return _unread_row(record.fields.id, record, record.fields)
+    id = read_id(record.fields, columns)
     try:
         document = read_document(record.fields, columns)
         text = joined(document.texts)
         content_hash = xxhash.xxh3_64_intdigest(text.encode("utf-16-le"), xxhash.xxh3_64_intdigest(canonical(document)))
     except BadRow as bad:
-        return _Row(*place, bad.reason, bad.detail)
-    images = [mention(picture.source, picture.url) for picture in document.pictures]
-    return _Row(*place, None, None, content_hash, images, text)
+        return _unread_row(id, record, bad)
+    id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
+    images = [mention(picture.source, picture.url, private=True) for picture in document.pictures]
+    return _Row(id, record.file, record.row, None, None, content_hash, images, text)
+
+
+def _unread_row(id: str | None, record: Record, bad: BadRow) -> _Row:
+    masked = masked_id(id, record.file, None, "")
+    return _Row(masked[0] if masked else id, record.file, record.row, bad.reason, bad.detail)
 
 
 def _check_opening(columns: ColumnSettings, records: Iterator[Record]) -> None:

@@ -1,6 +1,5 @@
 """Builds the kept and rejected rows from their source, masked."""
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -9,10 +8,12 @@ import orjson
 import pyarrow as pa
 
 from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
-from jori.schemas.tables import DOCUMENTS, REJECTED, VERDICT
+from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.images.find import store_image
-from jori.tasks.interleaved.documents import BETWEEN_BLOCKS, Document, Picture, joined, normalised
+from jori.tasks.images.private import stripped
+from jori.tasks.interleaved.documents import BETWEEN_BLOCKS, Document, Picture
 from jori.tasks.interleaved.layouts import read_document
+from jori.tasks.interleaved.privacy import blocks_and_fields
 from jori.tasks.ledger import Judged
 from jori.tasks.pii.record import excerpt, mask_record
 from jori.tasks.publish import Written, write_tables
@@ -44,34 +45,24 @@ def build_tables(
             document = read_document(record.fields, columns)
             kept.append({"id": row["id"], **_cleaned(document, row["images"], output, tokens)})
         elif row["stage"] is not None and "rejected" in wanted:
-            blocks, fields = _parts(read_document(record.fields, columns))
+            blocks, fields = blocks_and_fields(read_document(record.fields, columns))
             excerpts.append(excerpt([block for block in blocks if isinstance(block, str)], fields, tokens))
 
     tables = {}
     if "kept" in wanted:
-        tables["kept"] = pa.Table.from_pylist(kept, DOCUMENTS)
+        tables["kept"] = pa.Table.from_pylist(kept, DOCUMENTS.with_metadata(MASKED))
     if "rejected" in wanted:
         rejected = ledger.select(VERDICT.names).filter(ledger["stage"].is_valid())
         tables["rejected"] = pa.table([*rejected.columns, excerpts], schema=REJECTED)
     return tables
 
 
-def _parts(document: Document) -> tuple[list[str | Picture], list[Any]]:
-    """The blocks with adjacent texts joined, and all that is carried beside them."""
-    blocks: list[str | Picture] = []
-    for is_text, group in itertools.groupby(document.blocks, key=lambda block: isinstance(block, str)):
-        run = list(group)
-        blocks += [joined(map(str, run))] if is_text else run
-    about = [[picture.alt and normalised(picture.alt), picture.metadata] for picture in document.pictures]
-    return blocks, [document.metadata, about]
-
-
 def _cleaned(
     document: Document, images: list[dict[str, Any]], output: str, tokens: Mapping[str, str]
 ) -> dict[str, Any]:
     """Mask, drop unusable images, and merge the texts that they stood between."""
-    blocks, fields = _parts(document)
-    masked, (metadata, about) = mask_record([block for block in blocks if isinstance(block, str)], fields, tokens)
+    blocks, fields = blocks_and_fields(document)
+    masked, (metadata, about, url) = mask_record([block for block in blocks if isinstance(block, str)], fields, tokens)
     texts, pictures = iter(masked), zip(images, about, strict=True)
     places: list[tuple[list[bytes], dict[str, Any] | None]] = []
     for block in blocks:
@@ -80,7 +71,7 @@ def _cleaned(
             if image["problem"]:
                 continue
             if isinstance(block.source, bytes):
-                store_image(output, image["location"], block.source)
+                store_image(output, image["location"], stripped(block.source))
             places.append(([], image | {"alt": alt, "metadata": _as_json(carried)}))
         elif (text := next(texts)) and not text.isspace():
             if places and places[-1][1] is None:
@@ -91,7 +82,7 @@ def _cleaned(
         "texts": [BETWEEN_BLOCKS.encode().join(run) or None for run, _ in places],
         "images": [info and info["location"] for _, info in places],
         "image_info": [info for _, info in places],
-        "url": document.url,
+        "url": url,
         "metadata": _as_json(metadata),
     }
 

@@ -86,7 +86,7 @@ def judge_number(scan: Scan, candidate: Candidate) -> Span | None:
                     return span
         if not (line := compiled(NEXT_BREAK).match(text, breaks[-1][1])):
             break
-        breaks.append(break_in(Candidate(text, *line.span(), None)))
+        breaks.append(break_in(Candidate(text, line.start(), line.end(), None)))
     return None
 
 

@@ -22,6 +22,8 @@ SHAPES = (*(rule.shape for rule in RULES), NEEDS_FOLDING)
 ANY_SHAPE = "|".join(SHAPES)
 MAX_PASSES = 4
 
+Found = tuple[bytes, str]  # a masked value, and its kind
+
 
 def find_spans(text: bytes) -> list[Span]:
     """The personal data in NFC UTF-8, as byte offsets, sorted and never overlapping."""
@@ -35,18 +37,18 @@ def find_spans(text: bytes) -> list[Span]:
 
 def mask(text: bytes, tokens: Mapping[str, str]) -> tuple[bytes, list[str]]:
     """The text with each span replaced by the token for its kind, and the kinds of those spans."""
-    (masked,), kinds = mask_together([(b"", text)], tokens)
-    return masked, kinds
+    (masked,), found = mask_together([(b"", text)], tokens)
+    return masked, [kind for _, kind in found]
 
 
-def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, str]) -> tuple[list[bytes], list[str]]:
+def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, str]) -> tuple[list[bytes], list[Found]]:
     """Masks texts as if they were one. Each comes after a lead, which is read as its context and not returned."""
     leads, texts = [lead for lead, _ in pieces], [text for _, text in pieces]
-    kinds: list[str] = []
+    found: list[Found] = []
     # A token can uncover a value that was run together with its neighbour, so look again after masking.
     for _ in range(MAX_PASSES):
         parts = list(chain.from_iterable(zip(leads, texts, strict=True)))
-        count = len(kinds)
+        count = len(found)
         for index, spans in spans_by_text(find_spans(b"".join(parts)), parts).items():
             text, kept, position = texts[index], [], 0
             for start, end, kind in spans:
@@ -54,11 +56,11 @@ def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, st
                 if text[start:end] not in token:
                     kept += [text[position:start], token]
                     position = end
-                    kinds.append(kind)
+                    found.append((text[start:end], kind))
             texts[index] = b"".join([*kept, text[position:]])
-        if len(kinds) == count:
+        if len(found) == count:
             break
-    return texts, kinds
+    return texts, found
 
 
 def spans_by_text(spans: list[Span], parts: list[bytes]) -> dict[int, list[Span]]:

@@ -7,12 +7,13 @@ from typing import Any
 from jori.schemas.steps import PiiTokens
 from jori.tasks.pii.mask import mask, mask_together
 from jori.tasks.pii.names import Name
+from jori.tasks.pii.references import Known, mask_reference
 from jori.tasks.pii.values import replaced
 from jori.tasks.text.normal import nfc
 
 EXCERPT_CHARS = 300
 _WINDOW_CHARS = 1000
-_DEFAULT_TOKENS = PiiTokens().model_dump()
+DEFAULT_TOKENS = PiiTokens().model_dump()
 # Whatever could be a value, once the rest of the record has given it away.
 _SUSPECT = re.compile(
     r"[@＠]|\d([\W_]{0,3}\d){5}|\d\.\d+\.\d+\.\d|[동층호길로리읍면가산하],?\s?\d|[공영일이삼사오육칠팔구]{3}"
@@ -25,17 +26,23 @@ def mask_record(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) ->
     # One line break stands for an image, so that a label reaches the number after it.
     cores = [text.strip() for text in texts]
     pieces = [(b"\n", core.encode()) for core in cores]
+    references: list[str] = []
 
-    def collect(label: str, text: str) -> None:
-        pieces.append((f"\n\n{label}".encode(), nfc(text).encode()))
+    def collect(label: str | None, text: str) -> None:
+        if label is None:
+            references.append(text)
+        else:
+            pieces.append((f"\n\n{label}".encode(), nfc(text).encode()))
 
     plain = replaced(fields, Name(), collect)
-    masked, kinds = mask_together(pieces, tokens)
-    count = len(texts)
-    if kinds:
-        pairs = zip(pieces[count:], masked[count:], strict=True)
-        changes = (None if after == before else after.decode() for (_, before), after in pairs)
-        plain = replaced(fields, Name(), lambda _label, _text: next(changes))
+    masked, found = mask_together(pieces, tokens)
+    known = Known.of(found)
+    masked_references = [mask_reference(reference, tokens, known) for reference in references]
+    if found or masked_references != references:
+        pairs = zip(pieces[len(texts) :], masked[len(texts) :], strict=True)
+        new_values = (None if after == before else after.decode() for (_, before), after in pairs)
+        new_references = iter(masked_references)
+        plain = replaced(fields, Name(), lambda label, _: next(new_references if label is None else new_values))
     return list(map(_with_margins, texts, cores, masked)), plain
 
 
@@ -57,4 +64,4 @@ def excerpt(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) -> str
 
 def default_excerpt(texts: Sequence[str]) -> str:
     """For the flows that mask nothing else, and so have no tokens of their own."""
-    return excerpt(texts, None, _DEFAULT_TOKENS)
+    return excerpt(texts, None, DEFAULT_TOKENS)

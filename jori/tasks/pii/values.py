@@ -7,17 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 from jori.tasks.pii.names import Name, name_under
+from jori.tasks.pii.references import Reference
 from jori.tasks.readers.jsonl import parse_json
 from jori.tasks.readers.records import BadRow
 
-# Takes a label and a text. Returns the masked text, or None if it stays.
-Replace = Callable[[str, str], str | None]
+# Takes a label, which is None for a reference, and a text. Returns the masked text, or None if it stays.
+Replace = Callable[[str | None, str], str | None]
 
 _SHORTEST_NUMBER = 10**5
 _MAX_JSON_IN_JSON = 8
 _JSON_START = re.compile(r'\s*[{\["]')
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|-?\d[\d.eE+-]*|[{}\[\]]', re.DOTALL)
-_RELATIVE_PATH = re.compile(r"[^\s@:]*\.[A-Za-z]\w{1,4}")
+_URL_OR_PATH = re.compile(r"(?:https?://|s3://|/).*|[^\s@:]*\.[A-Za-z]\w{1,4}")
+# People sign up with their mobile number as their name.
+_LOGIN_KEY = re.compile(r"(?:kakao|user|login|member|author|writer|customer|sender|seller|buyer) ?id$|아이디$")
+_MOBILE = re.compile(r"010[1-9]\d{7}")
 # Stored as a number, a Korean phone has lost its leading zero.
 _PHONE_WITHOUT_ZERO = re.compile(r"(?:1[016789]|2|[3-6][1-5]|[78]0|50\d)\d{7,8}")
 
@@ -44,8 +48,9 @@ def replaced(value: Any, name: Name, replace: Replace, depth: int = 0) -> Any:
             return value
         return _replaced_digits(str(int(value)), name, replace, value)
     text = value.isoformat() if hasattr(value, "isoformat") else str(value)
-    if name.is_reference and (text.startswith(("http://", "https://", "s3://", "/")) or _RELATIVE_PATH.fullmatch(text)):
-        return text
+    if isinstance(value, Reference) or (name.is_reference and _URL_OR_PATH.fullmatch(text)):
+        masked = replace(None, text)
+        return text if masked is None else masked
     if text.isdigit():
         return _replaced_digits(text, name, replace, text)
     if depth < _MAX_JSON_IN_JSON and _JSON_START.match(text) and not isinstance(parse_json(text.encode()), BadRow):
@@ -60,6 +65,8 @@ def _replaced_key(key: str, replace: Replace) -> str:
 
 
 def _replaced_digits(digits: str, name: Name, replace: Replace, original: Any) -> Any:
+    if _MOBILE.fullmatch(digits) and _LOGIN_KEY.search(name.words):
+        name = Name(kind="phone")
     if name.kind == "phone" and _PHONE_WITHOUT_ZERO.fullmatch(digits):
         digits = f"0{digits}"
     elif name.kind in ("resident", "foreigner") and len(digits) >= 10:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Manifest
+from jori.tasks.pii.record import DEFAULT_TOKENS
+from jori.tasks.pii.references import mask_reference
 from jori.tasks.report import images
 from jori.tasks.report.examples import fetch_contents
 from jori.tasks.report.fetch import duplicate_pairs
@@ -39,7 +41,7 @@ def write_report(runner: Runner, output: str, manifest: Manifest, rules: Sequenc
     ]
     render_report(
         output,
-        manifest,
+        manifest.model_copy(update={"source": mask_reference(manifest.source, DEFAULT_TOKENS)}),
         rules,
         summary,
         "interleaved.html.jinja",
