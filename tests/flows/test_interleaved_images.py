@@ -8,7 +8,9 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.schemas.steps import ImageSettings
 from jori.tasks.images import find
+from jori.tasks.images.remote import find_urls
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl
 
 
@@ -206,6 +208,16 @@ def test_a_download_is_made_once_and_a_failed_one_is_tried_in_the_next_run(sourc
     files["/b.jpg"] = photo(seed=2)
     assert run(source, rows[::-1], *DOWNLOAD).kept_ids == ["a", "b"]
     assert sorted(requests) == ["/a.jpg", "/b.jpg", "/b.jpg"]
+
+
+def test_a_download_loses_its_metadata_also_if_an_earlier_jori_stored_it(source, site):
+    address, files, requests = site
+    plain, output = photo(seed=5), source.parent / "out"
+    files["/old.jpg"] = files["/new.jpg"] = plain + b"GPS 37.5N"
+    find_urls(str(output), [f"{address}/old.jpg"], ImageSettings(download=True, allow_private_hosts=True), {})
+    (kept,) = run(source, [document("a", article(0), [f"{address}/old.jpg", f"{address}/new.jpg"])], *DOWNLOAD).kept
+    assert [(output / name).read_bytes() for name in kept["images"][1:]] == [plain, plain]
+    assert requests == ["/old.jpg", "/new.jpg"]
 
 
 def test_an_error_page_is_asked_for_again_but_an_svg_is_not(source, site):

@@ -13,6 +13,7 @@ HEADING_WORD = any_of("""
     (?i:account|acct|iban|card|passport|licen[cs]e|resident|rrn|phone|mobile|\\btel\\b|\\bfax\\b)
 """)
 _MAX_HEADING_BYTES, _MAX_LINE_BYTES = 40, 4000
+_MAX_RESCANNED_BYTES = 400
 _CELL_EDGES = b'|\t,;"*` \r\n'
 # Markdown, TSV and CSV. Otherwise cells are parted by spaces, as in a PDF's text layer.
 _CELLS = {
@@ -32,12 +33,12 @@ def heading_of(candidate: Candidate) -> str | None:
     text, start, end, _ = candidate
     if text[start - 1 : start] not in _CELL_EDGES or text[end : end + 1] not in _CELL_EDGES:
         return None
-    cells = _cells_under_headings(text)
+    # Short stretches are scanned again in between, and must not push their whole text out of the cache.
+    cells = _cached_cells(text) if len(text) > _MAX_RESCANNED_BYTES else _cells_under_headings(text)
     index = bisect_right(cells, (start, len(text) + 1)) - 1
     return cells[index].kind if index >= 0 and end <= cells[index].end else None
 
 
-@lru_cache(maxsize=2)  # a text, and a part of it that is scanned again
 def _cells_under_headings(text: bytes) -> list[Span]:
     cells: list[Span] = []
     position = 0
@@ -45,9 +46,15 @@ def _cells_under_headings(text: bytes) -> list[Span]:
         line = _LINE.match(text, text.rfind(b"\n", 0, word.start()) + 1)
         assert line
         cells += _cells_below(text, line)
-        last = _LINE.match(text, cells[-1].end - 1) if cells else None
-        position = max(line.end(), last.end() if last else 0)
+        position = line.end()
+        if cells and cells[-1].end > position:  # the rows of that table are no headings
+            position = text.find(b"\n", cells[-1].end)
+            if position < 0:
+                break
     return cells
+
+
+_cached_cells = lru_cache(maxsize=1)(_cells_under_headings)
 
 
 def _cells_below(text: bytes, header: re.Match[bytes]) -> Iterator[Span]:
