@@ -8,6 +8,7 @@ from jori.infra.errors import UserError
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.files import files_of
 from jori.tasks.training.data.plan import plan_data
+from tests.helpers import write_jsonl
 from tests.tasks.training.data_inputs import chat, document, plan_of, write_output
 
 ROWS = [chat("a", "Q", "A")]
@@ -69,3 +70,9 @@ def test_planning_needs_no_heavy_library():
     heavy = {"torch", "transformers", "ray", "prefect", "numba"}
     code = f"import sys, jori.tasks.training.data.plan; sys.exit(bool({heavy} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_benchmarks_export_is_refused(tmp_path):
+    source = write_jsonl(tmp_path / "data/test-00000-of-00001.jsonl", [chat("a", "Q", "A", review_key="0" * 32)])
+    with pytest.raises(UserError, match="export of a benchmark"):
+        plan_of(source.parents[1])

@@ -212,6 +212,8 @@ def _users_files(method: Method, source: str, image_root: str | None, output: st
     warnings += found.source([], []).warnings
     listed = found.files
     tried = [row for _, row in itertools.islice(files.all_rows(listed), _TRIED_ROWS)]
+    if any(isinstance(row, dict) and row.get("review_key") for row in tried):
+        raise UserError(f"{source} is the export of a benchmark. Training on it would spoil its scores.")
     references, problems = [], []
     for row in tried:
         try:
