@@ -72,6 +72,7 @@ class ModelServer:
     def __init__(self, script, models=("small", "large"), slots=10_000, seconds=0, key=None, keep_bodies=True):
         self.script, self.models, self.slots, self.seconds, self.key = script, models, slots, seconds, key
         self.keep_bodies = keep_bodies
+        self.cards, self.native = {}, {}  # further fields in the list of models, by name; other routes, by path
         self.calls, self.in_flight, self.most_in_flight, self.port = [], 0, 0, 0
 
     @property
@@ -86,8 +87,11 @@ class ModelServer:
             return web.json_response({"error": "Unauthorized"}, status=401)
 
     async def _list(self, request):
-        listed = web.json_response({"data": [{"id": name} for name in self.models]})
+        listed = web.json_response({"data": [{"id": name} | self.cards.get(name, {}) for name in self.models]})
         return listed if (refusal := self._refusal(request)) is None else refusal
+
+    async def _native(self, request):
+        return web.json_response(self.native[request.path]) if request.path in self.native else error(404)
 
     async def _chat(self, request):
         if (refusal := self._refusal(request)) is not None:
@@ -123,6 +127,7 @@ class ModelServer:
         self._slots = asyncio.Semaphore(self.slots)
         app = web.Application(client_max_size=1 << 28)
         app.add_routes([web.get("/v1/models", self._list), web.post("/v1/chat/completions", self._chat)])
+        app.add_routes([web.get("/{path:(?!v1/).*}", self._native)])
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()

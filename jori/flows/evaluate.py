@@ -14,7 +14,7 @@ from jori.tasks.run import Run
 
 def make_version(run: Run[EvaluateSettings]) -> Manifest:
     setup, items = step(read_benchmarks, run)
-    sitting = begin_sitting(run.output, setup.model, run.settings.limit)
+    run.reply_scope = sitting = begin_sitting(run.output, setup.model, run.settings.limit)
     version = evaluation_version(run, setup, items, sitting)
     if manifest := versions.finished(run.output, version):
         run.warnings = list(manifest.warnings)  # the overlap is still there

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, chdir, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, chdir, contextmanager, redirect_stdout, suppress
 from functools import partial
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -27,6 +27,13 @@ from jori.infra.witnesses import witness_of, witnessed
 
 Result = TypeVar("Result")
 _SECONDS_TO_STOP, _SECONDS_A_COUNT = 3, 2
+_START_ATTEMPTS, _SECONDS_TO_START = 3, 120
+# Ray's own deadlines assume an idle machine. On a single one, a process that is slow is no reason to give up.
+_PATIENCE = {
+    "RAY_gcs_server_port_wait_time_s": str(_SECONDS_TO_START),
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_health_check_failure_threshold": "60",
+}
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -166,6 +173,7 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
     ray_address.check_address()
     _configure(loopback=own)
     if own:
+        os.environ.update(_PATIENCE | {name: os.environ[name] for name in _PATIENCE if name in os.environ})
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # other users of this machine stay out
     else:
@@ -229,12 +237,43 @@ class _PrivateRayProcess(subprocess.Popen[bytes]):
 
 
 def _start(workers: int | None, folder: str) -> None:
+    """The raylet exits if its Python agents start too slowly, whatever the settings. So Ray gets several tries."""
     import ray
+    from ray._private import services
     from ray._private.utils import get_num_cpus
 
-    cpus = max(int(min(workers or get_num_cpus(), get_num_cpus())), 1)
-    with _only_what_tasks_need(), patch("ray._private.services.ConsolePopen", _PrivateRayProcess):
-        ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
+    cpus, get_node = max(int(min(workers or get_num_cpus(), get_num_cpus())), 1), services.get_node
+    processes: list[_PrivateRayProcess] = []
+
+    def start_process(*arguments: Any, **options: Any) -> _PrivateRayProcess:
+        processes.append(_PrivateRayProcess(*arguments, **options))
+        return processes[-1]
+
+    def wait_for_node(*arguments: Any) -> Any:
+        """Ray itself waits a fixed 30 seconds for its raylet, even if that has died."""
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while time.monotonic() < deadline and all(process.poll() is None for process in processes):
+            with suppress(RuntimeError):
+                return get_node(*arguments)
+            time.sleep(0.1)
+        raise TimeoutError("its node did not come up")
+
+    for attempt in range(1, _START_ATTEMPTS + 1):
+        try:
+            with _only_what_tasks_need(), patch.multiple(services, ConsolePopen=start_process, get_node=wait_for_node):
+                ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **_QUIET)
+            return
+        except Exception as error:  # Ray raises plain exceptions too
+            _shut_down()
+            while processes:
+                processes.pop().kill()
+            reason = " ".join(str(error).split())[:300].rstrip(".")
+            if attempt == _START_ATTEMPTS:
+                raise RunError(
+                    f"Ray did not start in {attempt} tries ({reason}). The machine may be overloaded or short of "
+                    "memory. The same command can be run again."
+                ) from None
+            console.print(f"Ray did not start ({reason}). Trying again.")
 
 
 def run_node(flags: list[str]) -> None:

@@ -134,8 +134,25 @@ def _using(server: AbstractContextManager[None]) -> Iterator[None]:
         gc.enable()
         try:
             yield
+        except Exception as error:
+            _raise_if_prefects(error)
+            raise
         finally:
             _drain_clients()
+
+
+def _raise_if_prefects(error: Exception) -> None:
+    """A request that Prefect's client has given up on, after all its retries."""
+    import httpx
+
+    address = os.environ["PREFECT_API_URL"]
+    for failure in (error, error.__cause__):
+        if isinstance(failure, httpx.HTTPError) and str(failure.request.url).startswith(address):
+            reason = str(failure).partition("\n")[0] or type(failure).__name__
+            raise RunError(
+                f"The Prefect server at {address} does not answer ({reason}). It or this machine may be overloaded. "
+                "The same command goes on from the finished work."
+            ) from None
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """Settings of the flows that call models."""
 
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue, PrivateAttr
 
 from jori.schemas.base import FlowSettings, Settings
 
@@ -37,6 +37,9 @@ class Role(Settings):
     )
     name: str | None = Field(None, description="The model, as its server or the Hugging Face Hub names it.")
     revision: str | None = Field(None, description="Change it when the weights change; stored replies go by it.")
+    replies_of: str | None = Field(
+        None, description="The name that the same weights had before, so that their stored replies are still used."
+    )
     api_key_env: KeyVariable = Field(None, description="Name of the environment variable that holds the API key.")
     concurrency: int | None = Field(
         None,
@@ -66,7 +69,22 @@ class Models(Settings):
     give_up_after: int | None = Field(
         20, ge=1, description="A first run stops if a role fails on this many records before it succeeds on any."
     )
+    same_weights: list[str] = Field(
+        [], description="Paths or fingerprints of weights that are the same as those behind the stored replies."
+    )
     default: Role = Role()
+    _times_mended: int = PrivateAttr(0)
+
+    @property
+    def retry_key(self) -> tuple[int, int]:
+        """Part of the key of whatever holds a rejection for want of a reply. When it changes, that is done again."""
+        return self.attempts, self._times_mended
+
+    def mended(self, times: int) -> Self:
+        """For an OUTPUT whose servers were found, this many times, to answer what they had refused."""
+        models = self.model_copy()
+        models._times_mended = times
+        return models
 
 
 class ModelFlowSettings(FlowSettings):

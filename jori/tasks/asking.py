@@ -22,7 +22,7 @@ def converse(run: Run, roles: Mapping[str, Role], work: Callable[[Client], Await
         models = models.model_copy(update={"give_up_after": None})
 
     async def main() -> Result:
-        async with model_client(run.output, models, roles, run.runner, run.hosting) as client:
+        async with model_client(run.output, models, roles, run.runner, run.hosting, run.reply_scope) as client:
             result = await work(client)
             run.work.model_calls += client.calls
             return result

@@ -13,6 +13,7 @@ from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Work
+from jori.schemas.models import ModelFlowSettings
 from jori.tasks.outputs_read import leasing_inputs
 from jori.tasks.places import places_of
 from jori.tasks.sources import Source, find_source
@@ -36,6 +37,7 @@ class Run(Generic[AnySettings]):
     warnings: list[str]
     work: Work = field(default_factory=Work)
     hosting: Hosting = field(default_factory=Hosting)
+    reply_scope: str = ""  # of an evaluation whose replies last only until it finishes
 
     @property
     def chunk_bytes(self) -> int:
@@ -64,7 +66,17 @@ def prepare_run(
                 f"{output}, such as {min(lacking)}. If that is meant, add --set allow_shrink=true."
             )
     scratch = new_scratch(output)
-    return Run(flow, found, output, settings, head, previous, InProcess(), scratch, list(found.warnings))
+    return Run(
+        flow,
+        found,
+        output,
+        _with_times_mended(output, settings),
+        head,
+        previous,
+        InProcess(),
+        scratch,
+        list(found.warnings),
+    )
 
 
 @contextmanager
@@ -72,4 +84,25 @@ def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]
     run.runner = runner
     with lease(run.output, run.scratch) as alive, leasing_inputs(run.source.given, run.settings), run.hosting:
         runner.require([alive, *places_of(run.source, run.settings)])
+        _recheck_models(run)
         yield run
+
+
+def _with_times_mended(output: str, settings: AnySettings) -> AnySettings:
+    if not isinstance(settings, ModelFlowSettings):
+        return settings
+    from jori.infra.models.refusals import times_mended  # the other flows need no HTTP client
+
+    return settings.model_copy(update={"models": settings.models.mended(times_mended(output))})
+
+
+def _recheck_models(run: Run) -> None:
+    if not isinstance(run.settings, ModelFlowSettings):
+        return
+    from jori.infra.models.recheck import recheck_models
+
+    # An evaluation takes no earlier run's replies from a server, unless it is told the revision.
+    reuses_replies = run.flow != "evaluate" or run.settings.models.default.revision
+    used_before = {usage.model for usage in run.head.manifest.usage} if run.head and reuses_replies else set()
+    run.work.model_calls += recheck_models(run.output, run.settings, used_before)
+    run.settings = _with_times_mended(run.output, run.settings)

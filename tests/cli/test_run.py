@@ -163,3 +163,21 @@ def test_installed_elsewhere_it_runs_from_a_folder_with_modules_of_its_own(tmp_p
     manifest = finish(start("data", "out", command=[site / "bin/jori"], cwd=work, PYTHONPATH=str(site))[0])
     assert manifest["tables"]["kept"]["rows"] == 8 and (work / "out" / manifest["report"]).is_file()
     assert list(site.glob("jori/tasks/text/__pycache__/*.nbi"))  # the workers ran this copy
+
+
+@pytest.mark.slow
+def test_a_raylet_that_takes_longer_than_ray_expects_is_waited_for(tmp_path):
+    process, family = start(EXAMPLE, tmp_path)
+    wait_until(lambda: any(member.name() == "raylet" for member in family()), pause=0.001)
+    (raylet,) = [member for member in family() if member.name() == "raylet"]
+    raylet.suspend()
+    time.sleep(35)
+    raylet.resume()
+    assert finish(process)["tables"]["kept"]["rows"]
+
+
+def test_a_prefect_that_does_not_answer_in_time_gives_one_message(tmp_path):
+    impatient = {"PREFECT_API_REQUEST_TIMEOUT": "0.000001", "PREFECT_CLIENT_MAX_RETRIES": "0"}
+    process, _ = start(EXAMPLE, tmp_path, "--set", "workers=1", **impatient)
+    stderr = process.communicate(timeout=300)[1]
+    assert process.returncode == 1 and "Traceback" not in stderr and "does not answer" in stderr.splitlines()[-1]

@@ -62,3 +62,20 @@ def test_bad_input_is_not_retried_and_stops_the_waiting_calls(runner, tmp_path):
         runner.map("refuse", partial(refuse, tmp_path / "log"), range(100))
     calls = (tmp_path / "log").read_text().split()
     assert len(calls) == len(set(calls)) <= 4
+
+
+def test_a_ray_that_does_not_start_is_tried_again_and_then_gives_one_message(monkeypatch, tmp_path):
+    failures = []
+
+    def init(*_, **__):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr("ray.init", init)
+    monkeypatch.setattr(module, "_shut_down", lambda: None)
+    failures += [Exception("The current node timed out during startup.")] * 2
+    module._start(1, str(tmp_path))
+    assert not failures
+    failures += [RuntimeError("Failed to start GCS.\nSee its log.")] * 3
+    with pytest.raises(RunError, match=r"Ray did not start in 3 tries \(Failed to start GCS. See its log\)"):
+        module._start(1, str(tmp_path))

@@ -3,12 +3,13 @@
 import asyncio
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
+import orjson
 from pydantic import BaseModel, ValidationError
 
 from jori.infra.errors import RunError
@@ -17,11 +18,13 @@ from jori.infra.hashing import fingerprint
 from jori.infra.lenient_json import parse_leniently
 from jori.infra.models.hosting import Hosting
 from jori.infra.models.loops import is_looping
-from jori.infra.models.replicas import SECONDS_TO_CONNECT, EmbeddedReplica, HttpReplica, Replica
+from jori.infra.models.provenance import Kind, Provenance, file_weights, served_weights
+from jori.infra.models.refusals import Refusal, RefusalSampler
+from jori.infra.models.replicas import SECONDS_TO_CONNECT, UNREACHABLE, EmbeddedReplica, HttpReplica, Replica
 from jori.infra.models.replies import Reply, ReplyLogs
 from jori.infra.models.requests import Request, chat_body, reply_key
-from jori.infra.models.roles import api_key
-from jori.infra.models.service import BadReply, Service
+from jori.infra.models.roles import api_key, identity
+from jori.infra.models.service import BadReply, Service, reply_in
 from jori.infra.runner import Hosted, Runner
 from jori.schemas.models import DEFAULT_CONCURRENCY, EMBEDDED, VLLM, Models, Role
 
@@ -46,7 +49,11 @@ class Client:
         roles: Mapping[str, Role],
         runner: Runner,
         hosting: Hosting,
+        provenance: Provenance,
     ) -> None:
+        self._provenance, self._refusals, self._resent = provenance, RefusalSampler(provenance.output), 0
+        self._unrecorded: dict[str, tuple[Kind, list[str | None]]] = {}  # by role, until it is first asked
+        self._checked_files: set[tuple[str, str | None]] = set()
         self.settings, self.roles, self.runner = settings, roles, runner
         self._session, self._logs, self._hosting = session, logs, hosting
         self._services: dict[str, Service] = {}
@@ -72,15 +79,22 @@ class Client:
 
     @property
     def calls(self) -> int:
-        return sum(service.calls for service in self._services.values())
+        return self._resent + sum(service.calls for service in self._services.values())
 
     async def compute(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Have a worker do what would hold up the event loop."""
         async with self._computing:
             return await self.runner.call(function, *arguments)
 
-    async def local(self, copies: int, class_name: str, *arguments: Any) -> Hosted:
-        return await self._hosting.local(self.runner, copies, class_name, *arguments)
+    async def local(self, copies: int, class_name: str, name: str, revision: str | None, *arguments: Any) -> Hosted:
+        """A model that has no role, such as a detector."""
+        hosted = await self._hosting.local(self.runner, copies, class_name, name, revision, *arguments)
+        if (name, revision) not in self._checked_files:
+            self._checked_files.add((name, revision))
+            section = class_name.partition(":")[0].rpartition(".")[2]  # its settings are named like its module
+            role = Role(name=name, revision=revision)
+            self._provenance.check(section, role, "files", [file_weights(name, revision)], record=True)
+        return hosted
 
     async def stored(self, about: str, key: str, compute: Callable[[], Awaitable[str]]) -> str:
         """Keeps what a local model gave with the replies about the same thing."""
@@ -101,15 +115,48 @@ class Client:
                 limits = [self._slots[_place(role)], *self._whole_run]
                 service = Service(name, role, await self._replicas(name, role), limits, self.settings.patience)
                 await service.check()
+                await self._check_weights(service)
                 self._services[name] = service
         return self._services[name]
 
-    async def _replicas(self, name: str, role: Role) -> list[Replica]:
+    async def _check_weights(self, service: Service) -> None:
+        name, role, model = service.name, service.role, service.role.name or ""
+
+        async def check_replica(replica: HttpReplica) -> None:
+            self._provenance.check(name, role, "served", [await served_weights(replica, model)], record=True)
+
+        kind: Kind = "served" if isinstance(role.url, list) else "files"
+        if kind == "served":
+            found = await together(served_weights(replica, model) for replica in self.http_replicas(name))
+            service.check_weights = check_replica if any(found) else None
+        else:
+            found = [file_weights(model, role.revision)]
+        self._provenance.check(name, role, kind, found, record=False)
+        self._unrecorded[name] = kind, found
+
+    def http_replicas(self, name: str) -> list[HttpReplica]:
+        """Of a role whose servers the user runs."""
+        role = self.roles[name]
+        urls = role.url if isinstance(role.url, list) else []
+        return [HttpReplica(self._session, url, api_key(name, role), self.settings.patience) for url in urls]
+
+    async def resend(self, replica: HttpReplica, refusal: Refusal) -> bool:
+        """Tries a refused request once more. A reply is stored, and so is not paid for again."""
+        answer = await replica.chat(orjson.dumps(refusal.body))
+        self._resent += answer.status != UNREACHABLE
+        if reply := reply_in(answer):
+            stored = reply._replace(cap=refusal.max_tokens)
+            await self._logs.once(refusal.topic, refusal.key, lambda: asyncio.sleep(0, stored))
+        return reply is not None
+
+    async def _replicas(self, name: str, role: Role) -> Sequence[Replica]:
         if role.url == EMBEDDED:
-            return [EmbeddedReplica(await self.local(1, _EMBEDDED, role.name, role.revision))]
+            return [
+                EmbeddedReplica(await self._hosting.local(self.runner, 1, _EMBEDDED, role.name or "", role.revision))
+            ]
         if role.url == VLLM:
             return [HttpReplica(self._session, *await self._hosting.vllm(self.roles, name), self.settings.patience)]
-        return [HttpReplica(self._session, url, api_key(name, role), self.settings.patience) for url in role.url or ()]
+        return self.http_replicas(name)
 
     async def ask(self, bill: Bill, name: str, request: Request, parse: Callable[[str], Result]) -> Result:
         """`parse` raises BadReply for text that will not do. After the last attempt, so does this."""
@@ -127,9 +174,10 @@ class Client:
         for attempt in range(request.attempts or self.settings.attempts):
             key = reply_key(self.roles[name], request, attempt)
             send = partial(self._send, name, request, attempt, key, topic)
-            reply = await self._logs.once(topic, key, send)
+            reply = await self._logs.once(topic, key, partial(send, key))
             if reply.finish in _CUT and reply.cap < request.max_tokens:
-                reply = await self._logs.once(topic, fingerprint(key, request.max_tokens), send)
+                longer_key = fingerprint(key, request.max_tokens)
+                reply = await self._logs.once(topic, longer_key, partial(send, longer_key))
             if _hindrance(reply, request):  # stored by an earlier release
                 reply = await self._logs.once(topic, fingerprint(key, "unhindered"), send)
             if request.transcript is not None:
@@ -159,10 +207,21 @@ class Client:
     async def ask_for(self, bill: Bill, name: str, request: Request, schema: type[Schema]) -> Schema:
         return await self.ask(bill, name, request._replace(schema=schema), partial(_validated, schema))
 
-    async def _send(self, name: str, request: Request, attempt: int, key: str, topic: str) -> Reply:
+    async def _send(self, name: str, request: Request, attempt: int, key: str, topic: str, log_key: str) -> Reply:
         service = await self._service(name)
-        async with self._loading[_place(service.role)]:
-            reply = await service.send(await chat_body(service.role, request, attempt, key), topic)
+        role = service.role
+        if name in self._unrecorded:
+            self._provenance.check(name, role, *self._unrecorded.pop(name), record=True)
+        async with self._loading[_place(role)]:
+            body = await chat_body(role, request, attempt, key)
+            try:
+                reply = await service.send(body, topic)
+            except BadReply as bad:
+                if name != "default":  # an evaluation, which has no result until every request is answered
+                    sender = {"role": name, "model": fingerprint(identity(role)), "vllm_args": role.vllm_args}
+                    sent = {"topic": topic, "key": log_key, "max_tokens": request.max_tokens, "body": body}
+                    await self._refusals.add(request.purpose, bad.reason, **sender, **sent)
+                raise
         reply = reply._replace(cap=request.max_tokens)
         if hindrance := _hindrance(reply, request):
             raise hindrance
@@ -217,10 +276,10 @@ def _validated(schema: type[Schema], text: str) -> Schema:
 
 @asynccontextmanager
 async def model_client(
-    output: str, settings: Models, roles: Mapping[str, Role], runner: Runner, hosting: Hosting
+    output: str, settings: Models, roles: Mapping[str, Role], runner: Runner, hosting: Hosting, scope: str = ""
 ) -> AsyncIterator[Client]:
     logs = ReplyLogs(output)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_TO_KEEP_ALIVE)
     timeout = aiohttp.ClientTimeout(total=settings.timeout, sock_connect=SECONDS_TO_CONNECT)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session, logs.flushing():
-        yield Client(session, logs, settings, roles, runner, hosting)
+        yield Client(session, logs, settings, roles, runner, hosting, Provenance(output, settings, scope))

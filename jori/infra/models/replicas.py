@@ -71,6 +71,7 @@ class HttpReplica(Replica):
         self._session, self._key, self._patience, self._proxy = session, key, patience, _proxy_for(URL(url))
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._heard = 0.0
+        self.last_reply_at = time.monotonic()  # or minus infinity after a failure
 
     async def lists_for_anyone(self) -> bool:
         """Whether its list of models says nothing about a key that it may well need."""
@@ -79,14 +80,21 @@ class HttpReplica(Replica):
         return self.url.startswith("https:")
 
     async def list_models(self, with_key: bool = True) -> Answer:
+        return await self._get(f"{self.url}/models", self._headers if with_key else {})
+
+    async def get_native(self, path: str) -> dict[str, Any]:
+        """From the server's own API, beside /v1. Empty if it has no such route."""
+        answer = await self._get(f"{self.url.removesuffix('/v1')}/{path}", self._headers)
+        return answer.content if answer.status == 200 and isinstance(answer.content, dict) else {}
+
+    async def _get(self, url: str, headers: dict[str, str]) -> Answer:
         try:
-            headers = self._headers if with_key else {}
-            return await asyncio.wait_for(self._send("GET", "models", headers, None), SECONDS_TO_CONNECT)
+            return await asyncio.wait_for(self._send("GET", url, headers, None), SECONDS_TO_CONNECT)
         except TimeoutError:
             return Answer(UNREACHABLE, None, f"no answer in {SECONDS_TO_CONNECT} seconds")
 
     async def _chat(self, body: bytes) -> Answer:
-        sending = asyncio.create_task(self._send("POST", "chat/completions", self._headers, body))
+        sending = asyncio.create_task(self._send("POST", f"{self.url}/chat/completions", self._headers, body))
         try:
             # A frozen server keeps its connections open, so silence is told from a slow reply by asking.
             while not (await asyncio.wait([sending], timeout=self._patience))[0]:
@@ -97,10 +105,10 @@ class HttpReplica(Replica):
         finally:
             sending.cancel()
 
-    async def _send(self, method: str, path: str, headers: dict[str, str], body: bytes | None) -> Answer:
+    async def _send(self, method: str, url: str, headers: dict[str, str], body: bytes | None) -> Answer:
         try:
             async with self._session.request(
-                method, f"{self.url}/{path}", data=body, headers=headers, proxy=self._proxy, allow_redirects=False
+                method, url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
             ) as response:
                 content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -23,7 +23,7 @@ def is_named(models: Models, name: str) -> bool:
 
 def identity(role: Role) -> tuple[Any, ...]:
     """All that a role's replies depend on. Where the model runs is no part of it."""
-    return role.name, role.revision, role.extra
+    return role.replies_of or role.name, role.revision, role.extra
 
 
 def identities(roles: Mapping[str, Role]) -> dict[str, Any]:
@@ -46,10 +46,11 @@ def _filled(models: Models, name: str) -> Role:
         inherited = models.default.model_dump(exclude_defaults=True)
         if own.url and own.url != models.default.url:
             # One server's key never goes to another.
-            lent = {"concurrency"} | (set() if own.url == EMBEDDED else {"name", "revision"})
+            lent = {"concurrency"} | (set() if own.url == EMBEDDED else {"name", "revision", "replies_of"})
             inherited = {field: value for field, value in inherited.items() if field in lent}
         if own.name and own.name != models.default.name:
             inherited.pop("revision", None)
+            inherited.pop("replies_of", None)
         fields = inherited | fields
     role = type(own)(**fields)
     if not role.url:

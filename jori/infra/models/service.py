@@ -4,10 +4,11 @@ import asyncio
 import base64
 import io
 import itertools
+import math
 import random
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -27,6 +28,7 @@ _TOO_LONG = re.compile(
 _OF_THE_REQUEST = (400, 403, 413, 422)
 _PASSING = (408, 409, 429)
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.25, 8, 300
+_SECONDS_TO_RESTART = 10
 _ROUNDS_TO_BLAME, _WAITS_TO_OBEY = 3, 5
 _COUNTING = "<think>\nFirst I count to ten: one, two, three, four, five, six, sev"  # no new turn goes on from that
 _BUSIER_BY = 4  # requests; beyond that, sharing a prefix is not worth the queue
@@ -63,6 +65,7 @@ class Service:
     ) -> None:
         self.name, self.role, self.replicas, self.limits, self.patience = name, role, replicas, limits, patience
         self.calls = 0
+        self.check_weights: Callable[[HttpReplica], Awaitable[None]] | None = None  # after what may be a restart
         self._down_since: float | None = None
         self._sound_at: dict[bytes, float] = {}  # when each control request that passed was sent
         self._continues = False
@@ -85,7 +88,7 @@ class Service:
                 answer = await asyncio.wait_for(replica.chat(self._small("Hi")), SECONDS_TO_CONNECT)
             except TimeoutError:
                 return
-            if _reply(answer) or answer.status in _PASSING or answer.status >= 500:
+            if reply_in(answer) or answer.status in _PASSING or answer.status >= 500:
                 return
         raise UserError(self._fault(replica, answer, () if is_listed else served))
 
@@ -124,7 +127,7 @@ class Service:
             if body.get("continue_final_message") and not self._continues:
                 await self._check_continuing(topic)
             replica, answer = await self._persist(orjson.dumps(body), topic, of_a_record=True)
-            if reply := _reply(answer):
+            if reply := reply_in(answer):
                 return reply
             if answer.status in _OF_THE_REQUEST:
                 await self._check_shape(body, topic)
@@ -138,14 +141,14 @@ class Service:
         for tries in itertools.count():
             replica = self._choose(topic)
             answer = await self._chat(replica, content)
-            if _reply(answer) or (300 <= answer.status < 500 and answer.status not in _PASSING):
+            if reply_in(answer) or (300 <= answer.status < 500 and answer.status not in _PASSING):
                 return replica, answer
             # A request that alone makes a sound server fail must not hold up every run for ever.
             overdue = time.monotonic() - min(first_sent, self._down_since or first_sent) > self.patience
             if of_a_record and overdue and answer.status != 429:
                 if blamed == _ROUNDS_TO_BLAME:
                     raise BadReply("server_error", answer.message)
-                if _reply(await self._chat(replica, _control(content, full_size=True))):
+                if reply_in(await self._chat(replica, _control(content, full_size=True))):
                     blamed += 1
                     continue
             blamed = 0
@@ -155,8 +158,15 @@ class Service:
     async def _chat(self, replica: Replica, content: bytes) -> Answer:
         self.calls += 1
         answer = await replica.chat(content)
-        if _reply(answer):
+        if reply_in(answer):
             self._down_since = None
+        if self.check_weights and isinstance(replica, HttpReplica):
+            if reply_in(answer):
+                if time.monotonic() - replica.last_reply_at > _SECONDS_TO_RESTART:
+                    await self.check_weights(replica)
+                replica.last_reply_at = time.monotonic()
+            elif answer.status == UNREACHABLE or answer.status >= 500:
+                replica.last_reply_at = -math.inf
         return answer
 
     def _choose(self, topic: str) -> Replica:
@@ -193,7 +203,7 @@ class Service:
             if self._sound_at.get(control, 0) < refused_at:
                 sent = time.monotonic()
                 replica, answer = await self._persist(control, topic)
-                if not _reply(answer):
+                if not reply_in(answer):
                     raise ServerFault(self._fault(replica, answer), answer)
                 self._sound_at[control] = sent
 
@@ -204,7 +214,7 @@ class Service:
             fields = {"continue_final_message": continuing, "add_generation_prompt": not continuing, "temperature": 0}
             content = self._small(question, {"role": "assistant", "content": _COUNTING}, **fields)
             replica, answer = await self._persist(content, topic)
-            if reply := _reply(answer):
+            if reply := reply_in(answer):
                 return reply
             raise RunError(cannot(answer.message) if answer.status in (400, 422) else self._fault(replica, answer))
 
@@ -252,7 +262,7 @@ def _control(content: bytes, full_size: bool) -> bytes:
     return orjson.dumps(body | {"messages": messages} | ({"seed": 0} if "seed" in body else {}))
 
 
-def _reply(answer: Answer) -> Reply | None:
+def reply_in(answer: Answer) -> Reply | None:
     """None for an error, for what a proxy sends in a server's place, and for a reply that the server gave up on."""
     try:
         choice, usage = answer.content["choices"][0], answer.content.get("usage") or {}

@@ -55,7 +55,7 @@ def set_up(settings: GuiSettings) -> Setup:
     salts = {
         name: fingerprint(
             identity(roles[name]),
-            models.attempts,
+            models.retry_key,
             profiles[name],
             {file: text for file, text in prompts.items() if file.startswith(str(profiles[name]))},
         )

@@ -23,7 +23,7 @@ _SUSPECTS = {
     "missing": "dataset.image_root",
     "off_screen": "dataset.space and dataset.box",
     "unverified": "the verifiers' profiles",
-    "too_long": "the context length of the verifiers' servers; another models.attempts then has them asked again",
+    "too_long": "the context length of the verifiers' servers",
 }
 
 
@@ -31,7 +31,7 @@ def version_of(
     run: Run[GuiSettings], setup: Setup, predictions: Mapping[str, Source], partitions: Sequence[Partition]
 ) -> str:
     files = {name: (source.stamps, getattr(run.settings.models, name).name) for name, source in predictions.items()}
-    models = identities(setup.roles), setup.profiles, run.settings.models.attempts, files
+    models = identities(setup.roles), setup.profiles, run.settings.models.retry_key, files
     return version_id(run, models, setup.prompts, str(sum(partition.digest for partition in partitions)))
 
 

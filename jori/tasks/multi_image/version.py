@@ -16,7 +16,7 @@ from jori.tasks.shards import Measured
 
 
 def version_of(run: Run[MultiImageSettings], setup: Setup, survey: Survey) -> str:
-    verifier = (identities(setup.roles), run.settings.models.attempts, setup.prompts) if setup.roles else None
+    verifier = (identities(setup.roles), run.settings.models.retry_key, setup.prompts) if setup.roles else None
     return version_id(run, survey.digest, verifier)
 
 

@@ -54,7 +54,7 @@ def ask_questions(
     settings = setup.settings
     verdicts = verdict_store(run.output, setup.roles, settings.pii.reject, with_stored=False)
     how = fingerprint(
-        identities(setup.roles), settings.models.attempts, settings.questions, setup.prompts, questioning.depends_on
+        identities(setup.roles), settings.models.retry_key, settings.questions, setup.prompts, questioning.depends_on
     )
     jobs = list(zip(groups, places(run, version, [group.name for group in groups]), strict=True))
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jori.infra import cache, storage, versions
+from jori.infra.models.refusals import forget_refusals
 from jori.infra.models.replies import LOG_NAME, Reply, log_path, remove_replies
 from jori.infra.models.requests import Picture, Request
 from jori.infra.runner import batches
@@ -108,6 +109,7 @@ def _purge(output: str, kinds: Collection[str], used: set[str], purges: list[Pen
             (shared if used.issuperset(chunk) else unshared).add(_log_of(output, chunk))
         unshared.update(f"{output}/{image}" for image in purge.pages if image not in used)
     storage.delete(sorted(unshared - shared))
+    forget_refusals(output, {_file_name(log).removesuffix(".jsonl") for log in unshared | shared})
     storage.overlapped(output, partial(remove_replies, partial(_shows_a_number, kinds)), shared)
 
 

@@ -50,7 +50,7 @@ def _keys(run: Run, setup: Setup) -> dict[str, Part]:
     how = fingerprint(
         code_version(),
         [settings.render, settings.markdown.model_dump(exclude={"max_unread_share"}), settings.pii, settings.language],
-        [identity(setup.roles["reader"]), settings.models.attempts],
+        [identity(setup.roles["reader"]), settings.models.retry_key],
         named(setup.prompts, "markdown", "sideways", "metadata"),
     )
     return {

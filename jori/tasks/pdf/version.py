@@ -22,7 +22,7 @@ _FONT_FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")  # where PDFium l
 
 
 def version_of(run: Run, setup: Setup, *other_inputs: Any) -> str:
-    models = identities(setup.roles), setup.settings.models.attempts
+    models = identities(setup.roles), setup.settings.models.retry_key
     fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
     return version_id(run, models, setup.prompts, page_digests(setup.benchmarks), fonts, *other_inputs)
 

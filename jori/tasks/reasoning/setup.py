@@ -19,7 +19,7 @@ class Setup(NamedTuple):
     @property
     def depends_on(self) -> Any:
         """What the rows depend on, besides the settings."""
-        return identities(self.roles), self.settings.models.attempts, self.prompts
+        return identities(self.roles), self.settings.models.retry_key, self.prompts
 
 
 def set_up(settings: ReasoningSettings) -> Setup:
