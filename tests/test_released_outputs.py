@@ -13,8 +13,11 @@ import pytest
 import torch
 
 from jori.cli import exit_status
+from jori.flows.catalog import load
+from jori.flows.unnamed_settings import settings_for_run
 from jori.infra import versions
 from jori.infra.errors import UserError
+from jori.infra.settings import given_settings, overridden
 from jori.tasks.training.held_out_loss import HeldOutLoss
 from tests.helpers import read_table
 from tests.make_released_outputs import MODELS
@@ -71,6 +74,21 @@ def test_an_output_opens_exports_and_reruns_to_the_same_rows_without_a_call(rele
     for name, rows in tables.items():
         assert without_nulls(read_table(output, name)) == without_nulls(rows), name
     assert exit_status(["tune", str(output)]) == 0
+
+
+@pytest.mark.parametrize("flow", [*FLOWS, "train"])
+def test_a_rerun_is_checked_against_the_settings_that_the_output_was_made_with(released, flow):
+    folder, runs = released
+    (source, settings), output = runs[flow], str(folder / ("trained" if flow == "train" else flow))
+    schema, before = load(flow, "settings"), versions.current(output)
+    kept = settings_for_run(flow, source, output, {"unnamed_settings": "keep"})
+    assert overridden(schema, before.settings, [{"unnamed_settings": "keep"}]) == kept
+    if flow != "train":
+        given = given_settings(schema, None, [setting.replace("URL", "http://127.0.0.1:1") for setting in settings])
+        assert settings_for_run(flow, source, output, given) == overridden(schema, given, [])
+    if flow in ("pdf", "train"):
+        with pytest.raises(UserError, match="does not name"):
+            settings_for_run(flow, source, output, {})
 
 
 def test_a_stopped_training_goes_on_to_the_losses_of_an_unbroken_one(released, capsys):
