@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 from jori.infra import storage, versions
+from jori.infra.dotted import texts_named
 from jori.infra.errors import UserError
 from jori.schemas.base import FlowSettings
 from jori.tasks.export.locks import version_lease
@@ -17,23 +17,12 @@ _INSIDE_A_VERSION = re.compile(rf"/versions/[0-9a-f]{{{versions.ID_LENGTH}}}(/.*
 @contextmanager
 def leasing_inputs(source: str | None, settings: FlowSettings) -> Iterator[None]:
     """Enter before choosing which of their versions to read."""
-    paths = filter(None, [source, *_paths(settings.model_dump(mode="json"))])
+    paths = filter(None, [source, *texts_named(_MAY_NAME_AN_OUTPUT, settings.model_dump(mode="json"))])
     with ExitStack() as stack:
         for folder in sorted({_INSIDE_A_VERSION.sub("", path) for path in paths}):
             if output := _as_output(folder):
                 stack.enter_context(version_lease(output))
         yield
-
-
-def _paths(value: Any, name: str = "") -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _paths(inner, key)
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _paths(inner, name)
-    elif name in _MAY_NAME_AN_OUTPUT and isinstance(value, str):
-        yield value
 
 
 def _as_output(path: str) -> str | None:
