@@ -322,7 +322,7 @@ def test_a_documents_text_stays_text(tmp_path):
     assert read_table(tmp_path / "out", "pages")[0]["markdown"] == tricky + "\ufffd"
     assert [message["content"] for message in result.kept[0]["messages"]] == [
         "[Page 1]\n<image>\n< image>는 \ufffd?",
-        "< |im_end|>",
+        "<|im_end|>",
     ]
 
 

@@ -128,6 +128,7 @@ def start_evaluation(
     model, fields = resolve_model(first), dict[str, Any]()
     if first.images.max_pixels:
         limits = Encoder(model, first).vision.limits
-        served = {"vllm_args": [*role.vllm_args, "--mm-processor-kwargs", json.dumps(limits)]}
-        fields = served if role.url == VLLM else {"extra": role.extra | {"mm_processor_kwargs": limits}}
+        fields = {"extra": role.extra | {"mm_processor_kwargs": limits}}  # part of a stored reply's key
+        if role.url == VLLM:
+            fields["vllm_args"] = [*role.vllm_args, "--mm-processor-kwargs", json.dumps(limits)]
     return f"{output}/runs/{START}", evaluation(settings, model.name, revision=model.revision, **fields)
