@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measuring import SHARED, TEXT_ONLY, copies, run_jori, text_mb, timed, warm_up, work_folder
-from jori.tasks.text.fasttext_file import MODEL_PATH
+from jori.tasks.data.text.fasttext_file import MODEL_PATH
 
 PEER = SHARED / "peers/datatrove_interleaved.py"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.measuring import SHARED
-from jori.tasks.images.check import check_image
-from jori.tasks.images.find import find_files
+from jori.tasks.data.images.check import check_image
+from jori.tasks.data.images.find import find_files
 
 DATA = SHARED / "data"
 SETS = {

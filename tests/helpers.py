@@ -15,8 +15,8 @@ from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.interleaved.recipe import check_input
-from jori.tasks.run import prepare_run, working
+from jori.tasks.engine.run import prepare_run, working
+from jori.tasks.recipes.interleaved.recipe import check_input
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "interleaved"
 TEXT_ONLY = "images.min_images=0"

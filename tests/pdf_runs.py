@@ -6,7 +6,7 @@ import re
 from jori.flows.catalog import load
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
-from jori.tasks.run import prepare_run, working
+from jori.tasks.engine.run import prepare_run, working
 from tests.helpers import article, read_result
 from tests.pdfs import make_pdf
 

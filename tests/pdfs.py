@@ -13,8 +13,8 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.schemas.pdf import DocumentSettings
-from jori.tasks.pdf.sources import find_documents
-from jori.tasks.readers.records import Part
+from jori.tasks.data.readers.records import Part
+from jori.tasks.recipes.pdf.sources import find_documents
 
 A4 = (595, 842)
 

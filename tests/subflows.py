@@ -6,8 +6,8 @@ from jori.flows.catalog import load
 from jori.flows.checks import check
 from jori.infra.runner import InProcess
 from jori.infra.signals import LocalStopRequests
-from jori.tasks.run import prepare_run, working
-from jori.tasks.subflows import no_files
+from jori.tasks.engine.run import prepare_run, working
+from jori.tasks.pipeline.subflows import no_files
 from jori.tasks.training.loop import train
 from jori.tasks.training.preparation import begin, prepare_training
 from jori.tasks.training.version import commit_training

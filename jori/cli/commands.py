@@ -110,7 +110,7 @@ def prompts(
     flow: FlowName, folder: Annotated[Path, typer.Argument(help="A local folder.", show_default=False)]
 ) -> None:
     """Copy a flow's prompts into a folder, to edit and then name with --set prompts=FOLDER."""
-    from jori.tasks.prompts import copy_prompts
+    from jori.tasks.data.prompts import copy_prompts
 
     print(f"Wrote {copy_prompts(load(flow, 'prompts'), folder)} prompts to {folder}")
 
@@ -135,7 +135,7 @@ def show(
     _refuse_model(output, manifest, "records to show")
 
     from jori.cli.records import print_record
-    from jori.tasks.lookup import find_record
+    from jori.tasks.engine.lookup import find_record
 
     signals, row = find_record(output, manifest, record)
     rules = load(manifest.flow, "rules")(load(manifest.flow, "settings").model_validate(manifest.settings))
@@ -199,7 +199,7 @@ def gc(
     """List, or remove, old versions and unused cache."""
     from jori.cli.sweep import print_sweep
     from jori.infra import storage
-    from jori.tasks.garbage import find_garbage
+    from jori.tasks.engine.garbage import find_garbage
 
     sweep = find_garbage(storage.absolute(output), replies, delete)
     print_sweep(sweep, delete)

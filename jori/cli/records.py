@@ -9,7 +9,7 @@ from typing import Any
 
 from jori.cli.terminal import print_table, table
 from jori.schemas.tables import VERDICT
-from jori.tasks.rules import Rule
+from jori.tasks.engine.rules import Rule
 
 # Columns that have a place of their own.
 _LAID_OUT = {*VERDICT.names, "unit", "images", "image_info", "texts", "markdown", "messages", "excerpt"}

@@ -10,6 +10,6 @@ def review(
 ) -> None:
     """Serve a local page on which people accept or reject a benchmark's items."""
     from jori.infra import storage
-    from jori.tasks.benchmark.review_server import serve_reviews
+    from jori.tasks.recipes.benchmark.review_server import serve_reviews
 
     serve_reviews(storage.absolute(output), port, reviewer)

@@ -2,7 +2,7 @@
 
 from rich.filesize import decimal
 
-from jori.tasks.garbage import Sweep
+from jori.tasks.engine.garbage import Sweep
 
 
 def print_sweep(sweep: Sweep, deleted: bool) -> None:

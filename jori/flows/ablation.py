@@ -6,8 +6,8 @@ from jori.schemas.manifest import Manifest
 from jori.tasks.ablation.plan import START, Variant, evaluation, list_variants, start_evaluation
 from jori.tasks.ablation.tokens import with_equal_length, with_equal_tokens
 from jori.tasks.ablation.version import Trial, seal_ablation
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.unanswered import settings_under
-from jori.tasks.run import Run
 
 
 @committing

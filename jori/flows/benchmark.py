@@ -4,15 +4,15 @@ from jori.flows.skeleton import committing, step
 from jori.infra import versions
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import BenchmarkSettings
-from jori.tasks.benchmark.items import item_questioning
-from jori.tasks.benchmark.reviews import read_reviews
-from jori.tasks.pdf.answering import ask_questions
-from jori.tasks.pdf.judge import judge
-from jori.tasks.pdf.purge import clean_kinds, purge_rejected
-from jori.tasks.pdf.reading import read_documents
-from jori.tasks.pdf.setup import set_up
-from jori.tasks.pdf.version import seal_documents, version_of
-from jori.tasks.run import Run
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.benchmark.items import item_questioning
+from jori.tasks.recipes.benchmark.reviews import read_reviews
+from jori.tasks.recipes.pdf.answering import ask_questions
+from jori.tasks.recipes.pdf.judge import judge
+from jori.tasks.recipes.pdf.purge import clean_kinds, purge_rejected
+from jori.tasks.recipes.pdf.reading import read_documents
+from jori.tasks.recipes.pdf.setup import set_up
+from jori.tasks.recipes.pdf.version import seal_documents, version_of
 
 
 @committing

@@ -15,12 +15,12 @@ class Flow(NamedTuple):
 
 
 FLOWS = {
-    "interleaved": Flow("interleaved:InterleavedSettings", "interleaved"),
-    "pdf": Flow("pdf:PdfSettings", "pdf"),
-    "benchmark": Flow("pdf:BenchmarkSettings", "pdf"),
-    "gui": Flow("gui:GuiSettings", "gui"),
-    "reasoning": Flow("reasoning:ReasoningSettings", "reasoning"),
-    "multi-image": Flow("multi_image:MultiImageSettings", "multi_image"),
+    "interleaved": Flow("interleaved:InterleavedSettings", "recipes.interleaved"),
+    "pdf": Flow("pdf:PdfSettings", "recipes.pdf"),
+    "benchmark": Flow("pdf:BenchmarkSettings", "recipes.pdf"),
+    "gui": Flow("gui:GuiSettings", "recipes.gui"),
+    "reasoning": Flow("reasoning:ReasoningSettings", "recipes.reasoning"),
+    "multi-image": Flow("multi_image:MultiImageSettings", "recipes.multi_image"),
     "train": Flow("train:TrainSettings", None, "check_training", "train:train"),
     "evaluate": Flow("evaluate:EvaluateSettings", "evaluation", "check_evaluation"),
     "ablation": Flow("ablation:AblationSettings", None, "check_ablation"),

@@ -40,7 +40,7 @@ def check_aloud(flow: str, source: str | None, output: str, settings: Any) -> Ch
 
 
 def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
-    from jori.tasks.run import prepare_run
+    from jori.tasks.engine.run import prepare_run
 
     if not source:
         raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or s3://.")
@@ -79,8 +79,8 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
     check_installed(settings.train)
 
     from jori.tasks.ablation.plan import list_variants, start_evaluation
-    from jori.tasks.run import prepare_run
-    from jori.tasks.subflows import no_files
+    from jori.tasks.engine.run import prepare_run
+    from jori.tasks.pipeline.subflows import no_files
 
     output = prepare_run(flow, "", output, settings, no_files).output
     variants = list_variants(source, settings)
@@ -94,9 +94,9 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
 
 def check_pipeline(flow: str, source: str | None, output: str, settings: PipelineSettings) -> Checked:
     """All that does not need a step's result, so that no mistake waits for the curation to end."""
+    from jori.tasks.engine.run import prepare_run
     from jori.tasks.pipeline.steps import plan_steps
-    from jori.tasks.run import prepare_run
-    from jori.tasks.subflows import evaluating, no_files
+    from jori.tasks.pipeline.subflows import evaluating, no_files
 
     output = prepare_run(flow, "", output, settings, no_files).output
     steps = plan_steps(source, output, settings, partial(load, field="settings"))

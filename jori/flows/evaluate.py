@@ -4,12 +4,12 @@ from jori.flows.skeleton import step
 from jori.infra import versions
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest
+from jori.tasks.engine.publish import commit
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.asking import ask_all
 from jori.tasks.evaluation.loss import measure_losses
 from jori.tasks.evaluation.model import begin_sitting, check_checkpoint, end_sitting
 from jori.tasks.evaluation.version import evaluation_version, read_benchmarks, score_replies, seal_evaluation
-from jori.tasks.publish import commit
-from jori.tasks.run import Run
 
 
 def make_version(run: Run[EvaluateSettings]) -> Manifest:

@@ -4,16 +4,16 @@ from jori.flows.skeleton import committing, step
 from jori.infra import versions
 from jori.schemas.gui import GuiSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.gui.cross_check import cross_check
-from jori.tasks.gui.label_check import check_labels
-from jori.tasks.gui.predictions import find_predictions, join_predictions
-from jori.tasks.gui.reading import read_samples
-from jori.tasks.gui.screens import gather_screens
-from jori.tasks.gui.setup import set_up
-from jori.tasks.gui.version import seal_samples, version_of
-from jori.tasks.gui.write import write_samples
-from jori.tasks.row_groups import group_rows
-from jori.tasks.run import Run
+from jori.tasks.engine.row_groups import group_rows
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.gui.cross_check import cross_check
+from jori.tasks.recipes.gui.label_check import check_labels
+from jori.tasks.recipes.gui.predictions import find_predictions, join_predictions
+from jori.tasks.recipes.gui.reading import read_samples
+from jori.tasks.recipes.gui.screens import gather_screens
+from jori.tasks.recipes.gui.setup import set_up
+from jori.tasks.recipes.gui.version import seal_samples, version_of
+from jori.tasks.recipes.gui.write import write_samples
 
 _ROWS_A_FILE = 50_000
 

@@ -4,13 +4,13 @@ from jori.flows.skeleton import committing, step
 from jori.infra import versions
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.interleaved.images import look_at_images
-from jori.tasks.interleaved.judge import judge
-from jori.tasks.interleaved.measure import measure_documents
-from jori.tasks.interleaved.rules import STAGES, all_rules
-from jori.tasks.interleaved.write import write_documents
-from jori.tasks.publish import seal_version, version_id
-from jori.tasks.run import Run
+from jori.tasks.engine.publish import seal_version, version_id
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.interleaved.images import look_at_images
+from jori.tasks.recipes.interleaved.judge import judge
+from jori.tasks.recipes.interleaved.measure import measure_documents
+from jori.tasks.recipes.interleaved.rules import STAGES, all_rules
+from jori.tasks.recipes.interleaved.write import write_documents
 
 
 @committing

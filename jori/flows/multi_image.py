@@ -4,12 +4,12 @@ from jori.flows.skeleton import committing, step
 from jori.infra import versions
 from jori.schemas.manifest import Manifest
 from jori.schemas.multi_image import MultiImageSettings
-from jori.tasks.multi_image.images import look_at_images, store_embedded
-from jori.tasks.multi_image.reading import read_records
-from jori.tasks.multi_image.setup import set_up
-from jori.tasks.multi_image.twinning import write_twins
-from jori.tasks.multi_image.version import seal_twins, version_of
-from jori.tasks.run import Run
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.multi_image.images import look_at_images, store_embedded
+from jori.tasks.recipes.multi_image.reading import read_records
+from jori.tasks.recipes.multi_image.setup import set_up
+from jori.tasks.recipes.multi_image.twinning import write_twins
+from jori.tasks.recipes.multi_image.version import seal_twins, version_of
 
 
 @committing

@@ -7,11 +7,11 @@ from jori.flows.skeleton import committing, step, subflow
 from jori.infra.errors import within
 from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import PipelineSettings
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.unanswered import settings_under
 from jori.tasks.pipeline.learning import evaluation, training
 from jori.tasks.pipeline.steps import plan_steps, sparing_benchmarks
 from jori.tasks.pipeline.version import seal_pipeline
-from jori.tasks.run import Run
 
 
 @committing

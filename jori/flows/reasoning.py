@@ -4,12 +4,12 @@ from jori.flows.skeleton import committing, step
 from jori.infra import versions
 from jori.schemas.manifest import Manifest
 from jori.schemas.reasoning import ReasoningSettings
-from jori.tasks.reasoning.reading import read_photos
-from jori.tasks.reasoning.setup import set_up
-from jori.tasks.reasoning.streaming import find_photos, study_photos
-from jori.tasks.reasoning.version import seal_traces, version_of
-from jori.tasks.row_groups import group_rows
-from jori.tasks.run import Run
+from jori.tasks.engine.row_groups import group_rows
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.reasoning.reading import read_photos
+from jori.tasks.recipes.reasoning.setup import set_up
+from jori.tasks.recipes.reasoning.streaming import find_photos, study_photos
+from jori.tasks.recipes.reasoning.version import seal_traces, version_of
 
 _ROWS_A_TASK = 10_000
 

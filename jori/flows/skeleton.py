@@ -24,9 +24,9 @@ from jori.infra.progress import console
 from jori.infra.signals import raise_if_stop_requested
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.publish import commit
-from jori.tasks.run import AnySettings, Run, prepare_run, working
-from jori.tasks.subflows import Done, no_files
+from jori.tasks.engine.publish import commit
+from jori.tasks.engine.run import AnySettings, Run, prepare_run, working
+from jori.tasks.pipeline.subflows import Done, no_files
 
 Result = TypeVar("Result")
 

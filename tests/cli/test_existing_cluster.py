@@ -20,7 +20,7 @@ from jori.infra import storage, versions
 from jori.infra.cluster import RayRunner, cluster
 from jori.infra.errors import UserError
 from jori.infra.gates import run_loop
-from jori.tasks.garbage import find_garbage
+from jori.tasks.engine.garbage import find_garbage
 from tests.conftest import use_s3
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, read_table, write_jsonl
 from tests.processes import finish, set_flags, start, wait_until

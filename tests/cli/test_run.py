@@ -162,7 +162,7 @@ def test_installed_elsewhere_it_runs_from_a_folder_with_modules_of_its_own(tmp_p
         (work / name).write_text("raise SystemExit('a module of the user was imported')")
     manifest = finish(start("data", "out", command=[site / "bin/jori"], cwd=work, PYTHONPATH=str(site))[0])
     assert manifest["tables"]["kept"]["rows"] == 8 and (work / "out" / manifest["report"]).is_file()
-    assert list(site.glob("jori/tasks/text/__pycache__/*.nbi"))  # the workers ran this copy
+    assert list(site.glob("jori/tasks/data/text/__pycache__/*.nbi"))  # the workers ran this copy
 
 
 @pytest.mark.slow

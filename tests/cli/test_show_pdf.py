@@ -6,7 +6,7 @@ import pytest
 
 from jori.cli.records import print_record
 from jori.schemas.tables import VERDICT
-from jori.tasks.rules import Rule
+from jori.tasks.engine.rules import Rule
 from tests.cli.test_commands import jori  # noqa: F401
 from tests.helpers import article, photo
 from tests.model_server import ModelServer, reply

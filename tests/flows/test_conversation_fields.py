@@ -15,7 +15,7 @@ from tests.conversation_layouts import WRITERS, random_conversation
 from tests.gui_runs import run_gui, screenshot
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl
 from tests.multi_image_runs import run_twins
-from tests.tasks.test_export import export
+from tests.tasks.export.test_export import export
 
 
 def turn(role, content, **fields):

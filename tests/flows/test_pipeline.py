@@ -12,8 +12,8 @@ from jori.infra.errors import RunError, UserError
 from jori.infra.leases import lease, new_scratch
 from jori.infra.settings import overridden
 from jori.schemas.pipeline import PipelineSettings
-from jori.tasks.benchmark.reviews import Review, save_review
-from jori.tasks.garbage import find_garbage
+from jori.tasks.engine.garbage import find_garbage
+from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from tests.helpers import article, document, read_result, read_table, write_jsonl
 from tests.model_server import ModelServer
 from tests.pdf_runs import script, write_pdfs

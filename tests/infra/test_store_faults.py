@@ -15,7 +15,7 @@ from jori.infra import storage, versions
 from jori.infra.models import replies
 from jori.infra.runner import retrying
 from jori.infra.storage import outages, s3
-from jori.tasks import garbage
+from jori.tasks.engine import garbage
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, write_jsonl
 from tests.processes import start, wait_until
 from tests.ray_nodes import can_mount, mounting

@@ -15,7 +15,7 @@ from jori.schemas.ablation import AblationSettings
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.models import VLLM
 from jori.schemas.train import TrainSettings
-from jori.tasks.subflows import evaluating
+from jori.tasks.pipeline.subflows import evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.plan import USUAL_LENGTH
 from jori.tasks.training.models import resolve_model

@@ -1,6 +1,7 @@
 """Sets the variants' scores side by side."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from jori.infra.dotted import dotted
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Ablation, Comparison, Manifest, Stage
 from jori.tasks.ablation.plan import START
+from jori.tasks.engine.pieces import places, write_files
+from jori.tasks.engine.publish import new_manifest, seal, version_id
+from jori.tasks.engine.report.page import write_page
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.compare import compare
-from jori.tasks.pieces import places, write_files
-from jori.tasks.publish import new_manifest, seal, version_id
-from jori.tasks.report.templating import write_page
-from jori.tasks.run import Run
-from jori.tasks.subflows import Done, take_over
+from jori.tasks.pipeline.subflows import Done, take_over
 
 _UNEQUAL = 0.05
 _KINDS = dict.fromkeys(("variant", "benchmark", "group", "metric"), pa.string())
@@ -63,7 +64,14 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
         Ablation(baseline=first, scores=[one for one in rows if one.group == "all"]),
     )
     settings = dotted(run.settings.model_dump(mode="json"))
-    write_page(run.output, manifest, "ablation.html.jinja", settings=settings, rows=rows, rule_anchors={})
+    write_page(
+        run.output,
+        manifest,
+        Path(__file__).with_name("report.html.jinja"),
+        settings=settings,
+        rows=rows,
+        rule_anchors={},
+    )
     return seal(run, manifest, files=files)
 
 

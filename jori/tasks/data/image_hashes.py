@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from jori.infra import storage
-from jori.tasks.readers.parquet import open_parquet
+from jori.tasks.data.readers.parquet import open_parquet
 
 _NAMED_BY_HASH = re.compile(r"images/[0-9a-f]{2}/([0-9a-f]{32})\.\w+")
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jori.tasks.choices import asserts, find_pick, read_choice, read_choices, without_markup
-from jori.tasks.multi_image.samples import ALPHABETS, Choices
-from jori.tasks.text.normal import nfc
+from jori.tasks.data.questions.choices import asserts, find_pick, read_choice, read_choices, without_markup
+from jori.tasks.data.questions.question import ALPHABETS, Choices
+from jori.tasks.data.text.normal import nfc
 from jori.tasks.training import rewards
 
 _REFUSAL = re.compile(

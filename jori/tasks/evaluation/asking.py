@@ -16,7 +16,11 @@ from jori.infra.placeholders import as_text
 from jori.infra.progress import progress
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.evaluate import EvaluateSettings
-from jori.tasks.asking import converse
+from jori.tasks.data.conversations.conversation import page_label
+from jori.tasks.data.prompts import fill
+from jori.tasks.data.questions.wording import language_of_question
+from jori.tasks.engine.models import converse
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.items import Item, Shown
 from jori.tasks.evaluation.model import loadable_roles
 from jori.tasks.evaluation.pictures import prepared
@@ -24,10 +28,6 @@ from jori.tasks.evaluation.pointing import place_request
 from jori.tasks.evaluation.scoring import Answered
 from jori.tasks.evaluation.setup import Setup
 from jori.tasks.evaluation.unanswered import unanswered
-from jori.tasks.multi_image.wording import language_of_question
-from jori.tasks.pdf.chunks import page_label
-from jori.tasks.prompts import fill
-from jori.tasks.run import Run
 from jori.tasks.training.rewards import outside_thinking
 
 _MAX_TOKENS, _EXTRACTED_TOKENS = 1024, 1024

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from jori.tasks.choices import comparable, find_pick, read_choices
-from jori.tasks.data.conversations.messages import is_blank
+from jori.tasks.data.documents import normalised
+from jori.tasks.data.fields import is_blank, parsed
+from jori.tasks.data.questions.choices import comparable, find_pick, read_choices
+from jori.tasks.data.questions.prose import answered, listed_labels, read_turn
+from jori.tasks.data.questions.question import ALPHABETS, Choices, Turn
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation.items import Fields, as_list
-from jori.tasks.interleaved.columns import parsed
-from jori.tasks.interleaved.documents import normalised
-from jori.tasks.multi_image.prose import answered, listed_labels, read_turn
-from jori.tasks.multi_image.samples import ALPHABETS, Choices, Turn
-from jori.tasks.readers.records import BadRow
 
 # Stands for an empty option that others follow, so that they keep their letters. It is never shown.
 GAP = "\ufdd0\ufdd0"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jori.infra.storage import File
-from jori.tasks.interleaved.documents import normalised
-from jori.tasks.multi_image.samples import Choices
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.documents import normalised
+from jori.tasks.data.questions.question import Choices
+from jori.tasks.data.readers.records import BadRow
 
 Fields = dict[str, Any]
 

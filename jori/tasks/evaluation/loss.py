@@ -9,10 +9,10 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.gates import run_loop
 from jori.schemas.evaluate import EvaluateSettings
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.reading import unique
 from jori.tasks.evaluation.scoring import listed
 from jori.tasks.evaluation.setup import Setup
-from jori.tasks.run import Run
 
 _MEASURER = "jori.tasks.training.held_out_loss:HeldOutLoss"
 

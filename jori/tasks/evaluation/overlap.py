@@ -14,11 +14,11 @@ from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.train import TrainSettings
 from jori.tasks.data.conversations.reader import read_conversation
 from jori.tasks.data.image_hashes import content_hash, recorded_hash
+from jori.tasks.data.images.find import locate_files
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation.answers import words
 from jori.tasks.evaluation.items import Item, as_list
 from jori.tasks.evaluation.model import Model
-from jori.tasks.images.find import locate_files
-from jori.tasks.readers.records import BadRow
 from jori.tasks.training.data.content import image_key
 from jori.tasks.training.data.files import Dataset, all_rows, files_of
 from jori.tasks.training.data.plan import plan_data

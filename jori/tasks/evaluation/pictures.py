@@ -12,13 +12,12 @@ from jori.infra.runner import Runner, shares
 from jori.infra.storage import File
 from jori.schemas.evaluate import PageSettings
 from jori.schemas.pdf import RenderSettings
+from jori.tasks.data.images.check import MAX_BYTES
+from jori.tasks.data.images.find import look_at
+from jori.tasks.data.images.load import clean_image, is_too_thin, load_image, resized_jpeg
+from jori.tasks.data.pdf.render import Rendered, render_pages
+from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.evaluation.items import Item, Shown
-from jori.tasks.images.check import MAX_BYTES
-from jori.tasks.images.find import look_at
-from jori.tasks.images.load import clean_image, load_image
-from jori.tasks.images.resize import is_too_thin, resized_jpeg
-from jori.tasks.pdf.render import Rendered, render_pages
-from jori.tasks.readers.records import BadRow, Part
 
 _BYTES_A_TASK = 256 << 20
 

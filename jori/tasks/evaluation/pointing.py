@@ -7,16 +7,22 @@ from jori.infra.errors import UserError
 from jori.infra.models.requests import Picture, Request
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.gui import Profile
-from jori.tasks.choices import comparable
+from jori.tasks.data.coordinates import conventions as marks
+from jori.tasks.data.coordinates.conventions import CONVENTIONS, Convention, read_place
+from jori.tasks.data.coordinates.profiles import (
+    ANY_PLACE,
+    PROFILES_BY_NAME,
+    first_place,
+    frame_size,
+    point_request,
+    read_point,
+)
+from jori.tasks.data.prompts import Prompts, fill, fill_one_of, named
+from jori.tasks.data.questions.choices import comparable
+from jori.tasks.data.text.prompt_language import language_of
 from jori.tasks.evaluation.answers import final_answer
 from jori.tasks.evaluation.items import Item, Shown
 from jori.tasks.evaluation.model import Model
-from jori.tasks.gui import marks
-from jori.tasks.gui.conventions import CONVENTIONS, Convention, read_place
-from jori.tasks.gui.profiles import ANY_PLACE, first_place, frame_size, point_request, read_point
-from jori.tasks.gui.setup import PROFILES_BY_NAME
-from jori.tasks.pdf.language import language_of
-from jori.tasks.prompts import Prompts, fill, fill_one_of, named
 
 _BY_FAMILY = {"qwen3_vl": "qwen3-vl", "qwen3_vl_moe": "qwen3-vl", "qwen2_5_vl": "qwen2.5-vl"}
 _BY_FAMILY |= {"idefics3": "0-1", "smolvlm": "0-1"}

@@ -5,17 +5,15 @@ from typing import Any
 
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations.reader import has_conversation
+from jori.tasks.data.documents import Picture, read_picture
+from jori.tasks.data.questions.options import Kind, read_menu
+from jori.tasks.data.questions.question import Choices, Sample, Turn
+from jori.tasks.data.questions.reader import place_images, read_sample
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation import choice_rows
 from jori.tasks.evaluation.answers import read_option
 from jori.tasks.evaluation.items import Fields, Item, as_list, groups_of, text_field
 from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE
-from jori.tasks.interleaved.documents import Picture
-from jori.tasks.interleaved.layouts import read_picture
-from jori.tasks.multi_image.layouts import read_sample
-from jori.tasks.multi_image.marks import place_images
-from jori.tasks.multi_image.options import Kind, read_menu
-from jori.tasks.multi_image.samples import Choices, Sample, Turn
-from jori.tasks.readers.records import BadRow
 
 _FORMATS = ("Int", "Float", "Str", "List", "None")
 _NO_LABEL = "?" * 100  # an answer that is too long to be looked for among the options in a question

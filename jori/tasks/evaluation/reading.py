@@ -16,17 +16,16 @@ from jori.infra.runner import Runner
 from jori.infra.storage import File
 from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.data.conversations.reader import read_conversation
+from jori.tasks.data.fields import as_id
+from jori.tasks.data.images.find import best_root, locate_files, look_at
+from jori.tasks.data.readers.formats import read_chunks
+from jori.tasks.data.readers.jsonl import parse_object
+from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.evaluation.choice_rows import unasked_prose
 from jori.tasks.evaluation.items import Fields, Item
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
 from jori.tasks.evaluation.sources import Input
 from jori.tasks.evaluation.targets import Size, with_settled_targets
-from jori.tasks.images.find import locate_files, look_at
-from jori.tasks.images.roots import best_root
-from jori.tasks.interleaved.layouts import as_id
-from jori.tasks.readers.formats import read_chunks
-from jori.tasks.readers.jsonl import parse_object
-from jori.tasks.readers.records import BadRow, Part
 
 _CHUNK_BYTES = 32 << 20
 _IMAGE_FOLDERS = ("", "/images", "/documents", "/screenspotv2_image", "/offline_images")

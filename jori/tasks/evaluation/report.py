@@ -2,17 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jori.infra.dotted import dotted
 from jori.infra.hashing import fingerprint
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest
+from jori.tasks.engine.report.images import make_thumbnails
+from jori.tasks.engine.report.page import write_page
+from jori.tasks.engine.report.summary import Picture
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.items import Item
-from jori.tasks.report.images import Picture
-from jori.tasks.report.templating import write_page
-from jori.tasks.report.thumbnails import make_thumbnails
-from jori.tasks.run import Run
 from jori.tasks.training.data.files import Dataset
 
 _EXAMPLES, _PICTURES = 4, 3
@@ -36,7 +37,7 @@ def write_report(
     write_page(
         run.output,
         manifest,
-        "evaluate.html.jinja",
+        Path(__file__).with_name("report.html.jinja"),
         settings=dotted(run.settings.model_dump(mode="json", exclude=run.settings.OPERATIONAL)),
         examples=dict(examples),
         thumbnails=make_thumbnails(run.runner, run.output, pictures),

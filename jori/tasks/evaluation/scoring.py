@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jori.tasks.choices import comparable
+from jori.tasks.data.prompts import Prompts
+from jori.tasks.data.questions.choices import comparable
 from jori.tasks.evaluation import answers, places
 from jori.tasks.evaluation.items import Item
 from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE, document_score
 from jori.tasks.evaluation.pointing import Pointer, read_reply
-from jori.tasks.prompts import Prompts
 
 Terms = dict[str, tuple[float, float]]  # by metric, the sum and the weight
 Read = tuple[str | None, Terms]  # None if nothing could be read

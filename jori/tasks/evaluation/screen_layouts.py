@@ -4,9 +4,9 @@ import math
 import re
 from typing import Any
 
+from jori.tasks.data.documents import read_picture
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation.items import Fields, Item, Target, as_list, groups_of, text_field
-from jori.tasks.interleaved.layouts import read_picture
-from jori.tasks.readers.records import BadRow
 
 _PLATFORM = re.compile(r"mobile|desktop|web|pc(?=_)")
 _SCREENSPOT_IMAGES = ("img_filename", "file_name", "image_path", "image")

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from jori.infra.errors import UserError
 from jori.infra.runner import Runner
 from jori.schemas.evaluate import EvaluateSettings
+from jori.tasks.data.coordinates.profiles import GUI_PROMPTS
+from jori.tasks.data.prompts import Prompts, load_prompts, own_prompts
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.model import Model, find_model
 from jori.tasks.evaluation.overlap import training_data
 from jori.tasks.evaluation.pointing import Pointer, choose_pointer
 from jori.tasks.evaluation.reading import Suite, read_suite
 from jori.tasks.evaluation.sources import list_inputs
-from jori.tasks.gui.setup import PROMPTS as GUI_PROMPTS
-from jori.tasks.prompts import Prompts, load_prompts, own_prompts
-from jori.tasks.run import Run
 from jori.tasks.training.data.files import Dataset
 
 PROMPTS = Path(__file__).with_name("prompts")

@@ -6,10 +6,9 @@ from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.evaluate import Benchmark, EvaluateSettings
 from jori.schemas.manifest import Manifest
+from jori.tasks.data.readers.records import Part
+from jori.tasks.data.readers.sources import Source, find_tables
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS
-from jori.tasks.readers.records import Part
-from jori.tasks.readers.tables import find_tables
-from jori.tasks.sources import Source
 
 # By flow, the usual one first. Every other flow's data gives the loss.
 _OUTPUT_LAYOUTS: dict[str, tuple[str, ...]] = {"benchmark": ("pdf",), "multi-image": ("twins", "loss")}

@@ -8,11 +8,11 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.storage import File
 from jori.schemas.evaluate import Benchmark
+from jori.tasks.data.coordinates import evidence as coordinates
+from jori.tasks.data.coordinates.evidence import BOX_FORMS, SCALES, STATED_SIZE, Contradiction, Labels
+from jori.tasks.data.images.check import MAX_BYTES, check_image
+from jori.tasks.data.images.formats import open_image
 from jori.tasks.evaluation.items import Item, Target
-from jori.tasks.gui import coordinates
-from jori.tasks.gui.coordinates import BOX_FORMS, SCALES, STATED_SIZE, Contradiction, Labels
-from jori.tasks.images.check import MAX_BYTES, check_image
-from jori.tasks.images.formats import open_image
 
 # By layout, how its published files write a box.
 _PUBLISHED = {"screenspot-v2": ("pixels", "xywh"), "osworld-g": ("pixels", "xywh"), "mmbench-gui": ("0-1", "xyxy")}

@@ -12,9 +12,13 @@ from jori.infra.models.client import Bill
 from jori.infra.models.roles import identities
 from jori.infra.runner import InProcess, shares
 from jori.schemas.evaluate import EvaluateSettings
-from jori.schemas.evaluate_tables import REPLIES, SCORES
 from jori.schemas.manifest import Evaluation, Manifest, Score, Stage
-from jori.tasks.asking import check_servers, check_servers_for_new_input, usage
+from jori.tasks.data.prompts import Prompts
+from jori.tasks.engine.lookup import rows_with_ids
+from jori.tasks.engine.models import check_servers, check_servers_for_new_input, usage
+from jori.tasks.engine.pieces import places, write_files
+from jori.tasks.engine.publish import new_manifest, seal, version_id
+from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item
 from jori.tasks.evaluation.overlap import find_overlap
@@ -23,11 +27,7 @@ from jori.tasks.evaluation.pointing import Pointer
 from jori.tasks.evaluation.report import write_report
 from jori.tasks.evaluation.scoring import Answered, reply_row
 from jori.tasks.evaluation.setup import Setup, set_up
-from jori.tasks.pieces import places, write_files
-from jori.tasks.prompts import Prompts
-from jori.tasks.publish import new_manifest, seal, version_id
-from jori.tasks.report.rows import rows_with_ids
-from jori.tasks.run import Run
+from jori.tasks.evaluation.tables import REPLIES, SCORES
 
 _ITEMS_A_TASK = 5000
 Row = dict[str, Any]

@@ -10,11 +10,11 @@ import pyarrow as pa
 from ruamel.yaml import YAML
 
 from jori.schemas.manifest import Manifest
+from jori.tasks.data.coordinates.conventions import CONVENTIONS, Convention
 from jori.tasks.export.folder import DATA, REWARD_MODULE
 from jori.tasks.export.formats import TRAINERS, Layout
 from jori.tasks.export.privacy import public_settings
 from jori.tasks.export.table import Table
-from jori.tasks.gui.conventions import CONVENTIONS, Convention
 
 _MASKED = (
     "Personal data is masked, also in ids, URLs and carried fields: identity, phone, card and account numbers, and "

@@ -19,9 +19,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.infra.locks import Confirm, folder_lock
 from jori.infra.runner import Runner, batches
 from jori.infra.storage.outages import StoreDown
-from jori.tasks.export.locks import Confirm, folder_lock
 
 DATA, CARD, INDEX = "data", "README.md", "dataset_info.json"
 REWARD_MODULE = "choice_reward"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from jori.infra.errors import UserError
+from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.export import trainers
 from jori.tasks.export.containers import JSONL, PARQUET, PARQUET_WITH_IMAGES, TAR, Container
 from jori.tasks.export.folder import DATA, INDEX
@@ -14,7 +15,6 @@ from jori.tasks.export.reward import reward_file
 from jori.tasks.export.table import Row, Table
 from jori.tasks.export.trl import trl_rows, trl_schema, trl_usage
 from jori.tasks.export.verl import VERL_SCHEMAS, VERL_USAGES, verl_rows
-from jori.tasks.gui.conventions import Convention
 
 FORMATS = ("jsonl", "webdataset", "huggingface", "llama-factory", "ms-swift")
 _FOR_ANY_TABLE = ("jsonl", "huggingface")

@@ -1,11 +1,11 @@
 """Tables whose conversations name places on a screenshot: their convention, and rows written in it."""
 
 from jori.infra.errors import UserError
+from jori.tasks.data.coordinates.conventions import CHOICES, Convention, choose_convention, in_convention
+from jori.tasks.data.images.load import is_too_thin
 from jori.tasks.export.formats import TRAINERS
 from jori.tasks.export.table import Row, Table
 from jori.tasks.export.trainers import Unfit
-from jori.tasks.gui.conventions import CHOICES, Convention, choose_convention, in_convention
-from jori.tasks.images.resize import is_too_thin
 
 
 def convention_for(table: Table, format: str, coordinates: str | None, max_pixels: int | None) -> Convention | None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jori.infra import storage
+from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
+from jori.tasks.data.pii.references import Reference, mask_reference
 from jori.tasks.export.table import Kind, Row, Table
-from jori.tasks.pii.record import DEFAULT_TOKENS, mask_record
-from jori.tasks.pii.references import Reference, mask_reference
 
 _LEFT_OUT = "(location left out)"
 _LOCATION = re.compile(r"^(/|~|\.\.?/)|://")

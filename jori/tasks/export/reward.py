@@ -2,7 +2,7 @@
 
 import inspect
 
-from jori.tasks import choices
+from jori.tasks.data.questions import choices
 from jori.tasks.export.folder import REWARD_MODULE
 
 _REWARDS = '''

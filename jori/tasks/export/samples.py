@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.tasks.data.documents import joined
+from jori.tasks.data.images.check import check_image
+from jori.tasks.data.images.load import clean_image, load_image, resized_jpeg
 from jori.tasks.export.table import Kind, Row
-from jori.tasks.images.check import check_image
-from jori.tasks.images.load import clean_image, load_image
-from jori.tasks.images.resize import resized_jpeg
-from jori.tasks.interleaved.documents import joined
 
 
 class Image(NamedTuple):

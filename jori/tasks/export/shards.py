@@ -10,6 +10,7 @@ import xxhash
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.runner import batches
+from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.image_hashes import changed_message, content_hash, recorded_hash
 from jori.tasks.export.folder import Staging, image_name
 from jori.tasks.export.formats import Layout
@@ -18,7 +19,6 @@ from jori.tasks.export.plan import Piece
 from jori.tasks.export.samples import Sample, clean, image_paths, make_sample, read_images
 from jori.tasks.export.table import Kind, Row, read_rows
 from jori.tasks.export.trainers import Unfit
-from jori.tasks.gui.conventions import Convention
 
 # Cleaning can make an image many times larger than planned. Past this factor, a shard goes on in another file.
 _OVERRUN = 1.25

@@ -11,7 +11,7 @@ from jori.infra.errors import UserError
 from jori.schemas.conversations import CONVERSATIONS, FULL_CONVERSATIONS
 from jori.schemas.manifest import Manifest
 from jori.schemas.tables import DOCUMENTS, MASKED
-from jori.tasks.readers.parquet import open_parquet
+from jori.tasks.data.readers.parquet import open_parquet
 
 Kind = Literal["documents", "conversations", "rows"]
 Method = Literal["sft", "dpo", "grpo"]

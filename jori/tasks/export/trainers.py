@@ -13,9 +13,9 @@ from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
 from jori.tasks.data.conversations.conversation import Conversation, Message, count_images, to_json
 from jori.tasks.data.conversations.reader import place_images, read_unplaced
 from jori.tasks.data.conversations.rewriting import separator_before_calls
+from jori.tasks.data.documents import joined
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.export.table import Kind, Method, Row, Table
-from jori.tasks.interleaved.documents import joined
-from jori.tasks.readers.records import BadRow
 
 LLAMA_FACTORY_DATASET = "jori"
 PAIR = ("chosen", "rejected")

@@ -6,9 +6,9 @@ from jori.infra.errors import UserError
 from jori.schemas.evaluate import Benchmark, EvaluateSettings
 from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import Ingredient, TrainingStage, TrainSettings
+from jori.tasks.engine.run import Run
 from jori.tasks.pipeline.steps import Planned
-from jori.tasks.run import Run
-from jori.tasks.subflows import Done, evaluating
+from jori.tasks.pipeline.subflows import Done, evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.lanes import held_out_packs

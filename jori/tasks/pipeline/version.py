@@ -1,15 +1,16 @@
 """A pipeline's version names those of its steps."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from jori.infra import versions
 from jori.infra.dotted import dotted
 from jori.schemas.manifest import Manifest, Stage
 from jori.schemas.pipeline import PipelineSettings
-from jori.tasks.publish import new_manifest, seal, version_id
-from jori.tasks.report.templating import write_page
-from jori.tasks.run import Run
-from jori.tasks.subflows import Done, take_over
+from jori.tasks.engine.publish import new_manifest, seal, version_id
+from jori.tasks.engine.report.page import write_page
+from jori.tasks.engine.run import Run
+from jori.tasks.pipeline.subflows import Done, take_over
 
 
 def seal_pipeline(run: Run[PipelineSettings], done: Sequence[Done]) -> Manifest:
@@ -19,7 +20,7 @@ def seal_pipeline(run: Run[PipelineSettings], done: Sequence[Done]) -> Manifest:
     manifest = new_manifest(run, version, [_summary(name, own) for name, _, own in done], {})
     manifest.parts, manifest.evaluation = parts, done[-1][2].evaluation
     settings = dotted(run.settings.model_dump(mode="json", exclude_defaults=True))
-    write_page(run.output, manifest, "pipeline.html.jinja", settings=settings, rule_anchors={})
+    write_page(run.output, manifest, Path(__file__).with_name("report.html.jinja"), settings=settings, rule_anchors={})
     return seal(run, manifest, files={})
 
 

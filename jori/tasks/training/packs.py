@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.rewards import Problem
 
 # Why a row gave no sample. A table for SFT also has rows that GRPO cannot check, and those are no loss.

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jori.infra.dotted import dotted
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.report.curves import curve
-from jori.tasks.report.templating import write_page
+from jori.tasks.engine.report.charts import curve
+from jori.tasks.engine.report.page import write_page
 from jori.tasks.training.job import Job, StepRow
 
 _CURVES = {
@@ -39,7 +40,7 @@ def write_report(job: Job, manifest: Manifest, rows: Sequence[StepRow]) -> None:
     write_page(
         job.output,
         manifest,
-        "train.html.jinja",
+        Path(__file__).with_name("report.html.jinja"),
         settings=dotted(job.settings.model_dump(mode="json", exclude=FlowSettings.OPERATIONAL)),
         curves=curves,
         stages=job.plan.stages,

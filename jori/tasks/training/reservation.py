@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.infra.leases import lease, new_scratch
+from jori.infra.locks import folder_lock
 from jori.schemas.train import TrainSettings
-from jori.tasks.export.locks import folder_lock
-from jori.tasks.outputs_read import leasing_inputs
+from jori.tasks.engine.run import leasing_inputs
 from jori.tasks.training.preparation import TrainingRun, prepare_training
 
 

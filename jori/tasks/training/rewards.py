@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jori.schemas.train import Rewards
-from jori.tasks.choices import STYLE_COMMANDS, comparable, read_choice, without_markup
 from jori.tasks.data.conversations.conversation import Message
-from jori.tasks.gui.conventions import Convention, read_place
-from jori.tasks.gui.verdicts import distance_to
+from jori.tasks.data.coordinates.conventions import Convention, distance_to, read_place
+from jori.tasks.data.questions.choices import STYLE_COMMANDS, comparable, read_choice, without_markup
 
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*+"
 # A template may have opened the thinking in the prompt.

@@ -16,7 +16,7 @@ from jori.schemas.conversations import FULL_CONVERSATIONS
 from jori.schemas.train import TrainSettings
 from jori.tasks.data.conversations.conversation import ToolCall, stored_columns
 from jori.tasks.data.conversations.reader import read_conversation, read_pair
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.files import Dataset
 from jori.tasks.training.data.order import Entry

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from jori.infra import storage
-from jori.tasks.gui import marks
+from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.training.data.images import measure
 from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.data.order import Entry

@@ -8,8 +8,8 @@ from jori.infra.errors import UserError
 from jori.schemas.train import Rewards
 from jori.tasks.data.conversations.conversation import Message
 from jori.tasks.data.conversations.reader import read_pair
-from jori.tasks.gui.conventions import Convention
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.coordinates.conventions import Convention
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.data.problems import users_problem
 from jori.tasks.training.rewards import Problem, judge

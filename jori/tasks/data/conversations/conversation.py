@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jori.schemas.conversations import IMAGE_MARK
-from jori.tasks.interleaved.documents import Picture
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.documents import Picture
+from jori.tasks.data.readers.records import BadRow
 
 REF_MARK, BOX_MARK = "<ref-object>", "<bbox>"
 Part = str | None  # None stands for the conversation's next image
@@ -130,3 +130,15 @@ def _stored_message(message: Message) -> dict[str, Any]:
     if message.tool_calls:
         stored["tool_calls"] = [call.stored() for call in message.tool_calls]
     return stored
+
+
+def page_label(number: int, language: str) -> str:
+    return f"[{number}쪽]" if language == "ko" else f"[Page {number}]"
+
+
+def exchange(marks: Sequence[str], question: str, answer: str) -> list[dict[str, str]]:
+    """A user's turn that opens with these lines, and its answer."""
+    return [
+        {"role": "user", "content": "\n".join([*marks, without_marks(question)])},
+        {"role": "assistant", "content": without_marks(answer)},
+    ]

@@ -3,14 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jori.tasks.data.conversations.conversation import Message, Part, ToolCall, split_at_marks, to_json
-from jori.tasks.interleaved.columns import parsed
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.fields import Fields, first_of, parsed
+from jori.tasks.data.readers.records import BadRow
 
-Fields = Mapping[str, Any]
 _CALL = "tool_call"  # the role of a message that holds only the assistant's calls, as JSON
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -27,21 +26,6 @@ _THINKING_PARTS = ("reasoning", "thinking")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio", "file", "input_file", "document")
 _IMAGE_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-
-
-def first_of(fields: Fields, *names: str) -> Any:
-    """Parquet gives every row every column, so a null must mean the same as no field."""
-    for name in names:
-        if (value := fields.get(name)) is not None:
-            return value
-    return None
-
-
-def is_blank(value: Any) -> bool:
-    """An empty cell, as JSON, pandas or a spreadsheet leave it."""
-    if isinstance(value, str):
-        return value.strip() in ("", "nan")
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def unsupported(field: str, why: str) -> BadRow:

@@ -20,19 +20,16 @@ from jori.tasks.data.conversations.conversation import (
     split_at_marks,
 )
 from jori.tasks.data.conversations.messages import (
-    Fields,
-    first_of,
     is_assistants,
-    is_blank,
     joined,
     read_messages,
     read_tools,
     role_of,
     unsupported,
 )
-from jori.tasks.interleaved.columns import parsed
-from jori.tasks.interleaved.layouts import read_picture
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.documents import read_picture
+from jori.tasks.data.fields import Fields, first_of, is_blank, parsed
+from jori.tasks.data.readers.records import BadRow
 
 MAX_MESSAGES, MAX_IMAGES = 10_000, 10_000
 _LISTS = ("messages", "conversations", "conversation")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jori.tasks.data.conversations.conversation import BOX_MARK, REF_MARK, Conversation, Message, Objects, Part, to_json
 from jori.tasks.data.conversations.messages import joined, unsupported
-from jori.tasks.gui.conventions import Convention
+from jori.tasks.data.coordinates.conventions import Convention
 
 Size = tuple[int, int]
 _PLACEHOLDER = re.compile(f"{REF_MARK}|{BOX_MARK}")

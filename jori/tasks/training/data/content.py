@@ -13,8 +13,8 @@ from jori.schemas.train import Method
 from jori.tasks.data.conversations.conversation import Conversation
 from jori.tasks.data.conversations.reader import read_conversation, read_pair, read_prompt
 from jori.tasks.data.image_hashes import file_beside
-from jori.tasks.readers.parquet import open_parquet
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.readers.parquet import open_parquet
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.files import Dataset, Row
 from jori.tasks.training.data.images import image_hash
 from jori.tasks.training.data.order import Entry

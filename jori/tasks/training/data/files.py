@@ -12,13 +12,11 @@ from jori.infra.errors import RunError
 from jori.infra.hashing import fingerprint
 from jori.infra.storage import File
 from jori.schemas.manifest import Manifest
-from jori.tasks.readers import parquet
-from jori.tasks.readers.choice import is_housekeeping
-from jori.tasks.readers.formats import read_chunks
-from jori.tasks.readers.records import BadRow, Chunk, Part
-from jori.tasks.readers.streams import compression
-from jori.tasks.readers.tables import list_tables, table_parts
-from jori.tasks.sources import Listing
+from jori.tasks.data.readers import parquet
+from jori.tasks.data.readers.formats import read_chunks
+from jori.tasks.data.readers.records import BadRow, Chunk, Part
+from jori.tasks.data.readers.sources import Listing, is_housekeeping, list_tables, table_parts
+from jori.tasks.data.readers.streams import compression
 
 Row = dict[str, Any] | BadRow
 CHUNK_BYTES = 1 << 20

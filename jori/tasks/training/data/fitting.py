@@ -10,8 +10,8 @@ from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.storage import File
 from jori.schemas.train import HeldOutSettings, TrainSettings
-from jori.tasks.images.find import locate_files
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.images.find import locate_files
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import content_of, group_key
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.files import all_rows, files_of

@@ -14,11 +14,10 @@ from jori.infra import storage
 from jori.infra.errors import RunError, describe
 from jori.infra.storage.outages import StoreDown
 from jori.tasks.data.image_hashes import changed_message, content_hash, recorded_hash
-from jori.tasks.images.check import check_image
-from jori.tasks.images.find import locate_files
-from jori.tasks.images.formats import open_image, sniff_format
-from jori.tasks.images.load import load_image
-from jori.tasks.images.orientation import SIDEWAYS, image_orientation
+from jori.tasks.data.images.check import check_image
+from jori.tasks.data.images.find import locate_files
+from jori.tasks.data.images.formats import SIDEWAYS, image_orientation, open_image, sniff_format
+from jori.tasks.data.images.load import load_image
 from jori.tasks.training.data.files import Dataset
 from jori.tasks.training.packs import UnreadableImage
 

@@ -11,8 +11,8 @@ from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import HeldOutSettings, Ingredient, Method, TrainingStage, TrainSettings
-from jori.tasks.images.roots import best_root
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.images.find import best_root
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data import files
 from jori.tasks.training.data.content import conversations_of
 from jori.tasks.training.data.files import Dataset, Row

@@ -4,13 +4,13 @@ import string
 from contextlib import suppress
 from typing import Any
 
-from jori.tasks.choices import read_choice
 from jori.tasks.data.conversations.conversation import Conversation, check_turns
-from jori.tasks.data.conversations.messages import first_of, unsupported
+from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.conversations.reader import read_conversation, read_prompt
-from jori.tasks.interleaved.columns import parsed
-from jori.tasks.multi_image.prose import read_turn
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.fields import first_of, parsed
+from jori.tasks.data.questions.choices import read_choice
+from jori.tasks.data.questions.prose import read_turn
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.packs import NotCheckable, Unfit
 from jori.tasks.training.rewards import Problem, final_answer
 

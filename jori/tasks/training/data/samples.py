@@ -12,12 +12,18 @@ import numpy as np
 from jori.infra.placeholders import as_text
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.train import Method
-from jori.tasks.data.conversations.conversation import Conversation, Message, check_turns, split_at_marks, without_marks
+from jori.tasks.data.conversations.conversation import (
+    Conversation,
+    Message,
+    check_turns,
+    page_label,
+    split_at_marks,
+    without_marks,
+)
 from jori.tasks.data.conversations.reader import read_conversation, read_pair
 from jori.tasks.data.conversations.rewriting import with_objects_filled_in
-from jori.tasks.gui.conventions import in_convention
-from jori.tasks.pdf.chunks import page_label
-from jori.tasks.readers.records import BadRow
+from jori.tasks.data.coordinates.conventions import in_convention
+from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import document_pages, is_document
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import Sized, look_ahead, measure

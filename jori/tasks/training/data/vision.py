@@ -10,8 +10,8 @@ from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from jori.tasks.gui.conventions import Convention
-from jori.tasks.images.resize import is_too_thin
+from jori.tasks.data.coordinates.conventions import Convention
+from jori.tasks.data.images.load import is_too_thin
 from jori.tasks.training.data.images import Sized
 from jori.tasks.training.packs import ImageUse, Unfit
 

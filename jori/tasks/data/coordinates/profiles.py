@@ -1,0 +1,82 @@
+"""How each grounding model is asked, the frame that it sees, and how its reply is read."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from jori.infra.models.requests import Picture, Request
+from jori.schemas.gui import Profile
+from jori.tasks.data.images.load import smart_resize
+from jori.tasks.data.prompts import Prompts, fill
+
+GUI_PROMPTS = Path(__file__).with_name("prompts")  # a model is evaluated in the words that it was trained on
+
+# Every repeat is bounded, so a search takes linear time whatever the reply holds.
+_GAP = r"\s{0,32}+"
+_NUMBER = rf"{_GAP}(-?(?:[0-9]{{1,9}}+(?:\.[0-9]{{0,20}}+)?|\.[0-9]{{1,20}}+)){_GAP}"
+_TWO = f"{_NUMBER},{_NUMBER}"
+_POINT = rf"[\[(]{_TWO}[\])]"
+_BOX = rf"[\[(]{_TWO},{_TWO}[\])]"
+_CORNERS = f"{_POINT}{_GAP},{_GAP}{_POINT}"
+_CLICK = rf"\({_GAP}x{_GAP}={_NUMBER},{_GAP}y{_GAP}={_NUMBER}[,)]"
+_IN_JSON = rf"""["'](?:point_2d|bbox_2d|coordinate)["']{_GAP}:{_GAP}(?:\[{_GAP})?(?:{_BOX}|{_POINT})"""
+_ALONE = rf"\A{_GAP}(?:```(?:json)?{_GAP})?(?:\[{_GAP})?(?:{_BOX}|{_POINT})"
+_TAGGED = f"<box>{_TWO},{_TWO}</box>|<point>{_TWO}</point>"
+_LATEX_BRACKETS = re.compile(r"\\(?:left|right|[,; ]|(?=[()\[\]]))")
+ANY_PLACE = re.compile(f"{_TAGGED}|{_IN_JSON}|{_CLICK}|{_BOX}|{_CORNERS}|{_POINT}")
+
+
+class _Habits(NamedTuple):
+    factor: int
+    min_pixels: int
+    max_pixels: int
+    max_tokens: int
+    place: re.Pattern[str]
+    scale: tuple[int, int] | None = None  # what its coordinates count to, if not the frame's pixels
+    has_system: bool = False
+
+
+_HABITS: dict[Profile, _Habits] = {
+    # A bare pair is not read: that is UI-Venus 1.5, which counts in thousandths.
+    "ui-venus": _Habits(28, 2_000_000, 4_800_000, 128, re.compile(f"{_BOX}|{_CORNERS}")),
+    "gta1": _Habits(28, 3_136, 8_847_360, 32, re.compile(f"{_BOX}|{_CORNERS}|{_POINT}|{_CLICK}"), has_system=True),
+    # It also writes prose and labels, where a pair of numbers may be anything.
+    "qwen3-vl": _Habits(32, 4_096, 16_777_216, 256, re.compile(f"{_IN_JSON}|{_ALONE}"), scale=(1000, 1000)),
+}
+
+
+def frame_size(profile: Profile, width: int, height: int) -> tuple[int, int]:
+    """What the client resizes a screenshot to."""
+    habits = _HABITS[profile]
+    return smart_resize(width, height, habits.factor, habits.min_pixels, habits.max_pixels)
+
+
+def point_request(
+    profile: Profile, prompts: Prompts, picture: Picture, frame: tuple[int, int], instruction: str
+) -> Request:
+    habits = _HABITS[profile]
+    size = {"width": str(frame[0]), "height": str(frame[1])}
+    system = fill(prompts, f"{profile}-system", "en", **size) if habits.has_system else None
+    question = fill(prompts, profile, "en", instruction=instruction)
+    return Request("point", [picture, question], habits.max_tokens, system=system, start_will_do=True)
+
+
+def first_place(pattern: re.Pattern[str], reply: str) -> list[float] | None:
+    """Outside the reply's thinking, as it is written."""
+    said = reply.rpartition("</think>")[2].partition("<think>")[0]
+    found = pattern.search(_LATEX_BRACKETS.sub("", said) if "\\" in said else said)
+    return [float(number) for number in found.groups() if number] if found else None
+
+
+def read_point(profile: Profile, reply: str, frame: tuple[int, int]) -> tuple[float, float] | None:
+    """The reply's first place, or its centre, on axes of 0 to 1. It may lie outside the image."""
+    habits = _HABITS[profile]
+    place = first_place(habits.place, reply)
+    if not place or set(place) == {-1} or place == [0, 0, 0, 0]:  # how these models say that it is not there
+        return None
+    width, height = habits.scale or frame
+    return (place[0] + place[-2]) / 2 / width, (place[1] + place[-1]) / 2 / height
+
+
+# UI-Venus 1.5 answers in another form than the Ground models.
+PROFILES_BY_NAME: dict[Profile, str] = {"ui-venus": r"ui-venus-ground", "gta1": r"gta1", "qwen3-vl": r"qwen3-vl"}

@@ -1,0 +1,138 @@
+"""Personal data in ids, URLs and file names.
+
+These are full of long numbers that mean nothing personal: post ids, timestamps, hashes. So a number counts here only
+if it is unmistakably written as its kind, is named by a query's key, or is known from the rest of the record.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import re2
+
+from jori.tasks.data.pii.folding import CODED_DIGIT_OR_AT, CODED_STREET, DASHES, fold
+from jori.tasks.data.pii.identity import BIRTH, passes_old_checksum
+from jori.tasks.data.pii.labels import label_of
+from jori.tasks.data.pii.mask import NUMBER, NUMBER_KINDS, Found, merged, scan, spellings, stretches
+from jori.tasks.data.pii.names import Name, name_under
+from jori.tasks.data.pii.payments import passes_luhn
+from jori.tasks.data.pii.rule import OTHER, Candidate, Span, compiled, contains, digits_of, options
+
+_GAP = f"(?:[-._ ){DASHES}]|%2[0dD])"
+_START = r"(?:^|\D|%2\d)"
+_KEYS = "(?i:acc|bank|iban|card|pass|licen|resid|rrn|ssn|frn|jumin|phone|mobile|cell|tel|fax|hp|contact|msisdn)"
+# Every id and URL is searched for this RE2 pattern, and only a match is looked at more closely.
+SUSPECT = "|".join(
+    (
+        rf"[@＠０-９]|골뱅이|[\[(](?:at|AT)[\])]|{CODED_DIGIT_OR_AT}",
+        rf"{_START}010\d{{8}}|\d{_GAP}\d{{3,4}}{_GAP}[\d*]{{4}}|-\*{{3}}|(?:\+|%2[bB])\d\d",
+        rf"{_START}{BIRTH}{_GAP}?[1-8][\d*]{{6}}(?:\D|$)|\d\.\d+\.\d+\.\d",
+        rf"[로길동리가][ +]?\d|{CODED_STREET}|%[89AB][0-9A-F]\+\d",
+        rf"{_KEYS}\w*=|(?:[가-힣]|%[89ABab][0-9A-Fa-f])[-_=: ]{{0,3}}[A-Z]?\d[-\d]{{7}}",
+    )
+)
+
+# These part words, where the rules for text expect a space or a slash.
+_UNDERSCORE_BESIDE_NUMBER = re.compile(rb"(?<=\D)_(?=[A-Z]?\d)|(?<=\d)_(?=\D)")
+_PLUS_AFTER_HANGUL = re.compile(rb"(?<=[\x80-\xff])\+")
+_PARAMETER = re.compile(rb"(?:^|[?&;#/])([^?&;#/=]{1,80})=([^&;#/]{6,})")
+_EMAIL = r"[\w.+-]+@[\w.-]*\w"
+_IP_KEY = re.compile(r"\bip(?:v[46])?\b")
+_PHONE = (
+    r"^(?:010[1-9]\d{7}|010_[1-9]\d{3}_\d{4}|01[016789][. ]\d{3,4}[. ]\d{4}"
+    r"|\(?0\d{1,3}(?:-|\) ?)[\d*]{3,4}-[\d*]{4}|\+[\d(][-\d.() ]+|82-10-\d{4}-\d{4})$"
+)
+_KOREAN_LABEL = r"(?:번호|계좌|은행|여권|면허증?|전화|연락처)[-/ :]{0,3}$"
+
+
+class Reference(str):
+    """Marks a carried string as a reference, whatever it looks like."""
+
+
+class Known(NamedTuple):
+    """The values that were masked elsewhere in a record."""
+
+    numbers: dict[bytes, str]  # the kind of each, by its digits
+    emails: set[bytes]
+
+    @classmethod
+    def of(cls, found: Sequence[Found]) -> "Known":
+        numbers = {digits: kind for value, kind in found if kind in NUMBER_KINDS for digits in spellings(value, kind)}
+        return cls(numbers, {value.lower() for value, kind in found if kind == "email"})
+
+
+_NOTHING_KNOWN = Known({}, set())
+
+
+def holds_personal_data(reference: str) -> bool:
+    return bool(_find_spans(reference.encode(errors="replace"), _NOTHING_KNOWN))
+
+
+def mask_reference(reference: str, tokens: Mapping[str, str], known: Known = _NOTHING_KNOWN) -> str:
+    text = reference.encode(errors="replace")
+    if not (spans := _find_spans(text, known)):
+        return reference
+    parts, position = [], 0
+    for start, end, kind in spans:
+        parts += [text[position:start], tokens[kind].encode()]
+        position = end
+    return b"".join([*parts, text[position:]]).decode()
+
+
+@cache
+def _suspects() -> Any:
+    """A set says whether it matches, but not where, in a fraction of the time that a search takes on a short text."""
+    patterns = re2.Set.SearchSet(options())
+    patterns.Add(SUSPECT.encode())
+    patterns.Compile()
+    return patterns
+
+
+def _find_spans(text: bytes, known: Known) -> list[Span]:
+    if not known.numbers and not _suspects().Match(text):
+        return []
+    folded, original_offset = fold(text)
+    plain = _PLUS_AFTER_HANGUL.sub(b" ", folded)
+    if b"@" not in plain:
+        plain = _UNDERSCORE_BESIDE_NUMBER.sub(b"/", plain)
+    spans = [span for span in scan(plain, is_folded=True) or () if _is_unmistakable(plain, span)]
+    spans = merged([*spans, *_named_by_keys(folded), *_repeats(folded, known)])
+    return [Span(original_offset(start), original_offset(end), kind) for start, end, kind in spans]
+
+
+def _is_unmistakable(text: bytes, span: Span) -> bool:
+    candidate = Candidate(text, span.start, span.end, None)
+    value, digits = candidate.value, digits_of(candidate.value)
+    if span.kind in ("email", "address"):
+        return True
+    if span.kind == "ip":  # as a host it names a server, and in a path a version
+        return value == text
+    if contains(_KOREAN_LABEL, candidate.before(20)) and label_of(candidate) == span.kind:
+        return True
+    if span.kind in ("resident", "foreigner"):
+        return contains(rf"^{BIRTH}-[1-8][\d*]{{6}}$", value) or (len(digits) == 13 and passes_old_checksum(digits))
+    if span.kind == "card":
+        return value.count(b"-") == 3 and passes_luhn(digits)
+    return span.kind == "phone" and contains(_PHONE, value)
+
+
+def _named_by_keys(text: bytes) -> Iterator[Span]:
+    """A query's keys label its values, as those of carried fields do."""
+    for parameter in _PARAMETER.finditer(text):
+        name = name_under(Name(), parameter[1].decode(errors="ignore"))
+        if name.kind not in (None, OTHER) or _IP_KEY.search(name.words):
+            label = name.label(is_number=False).encode()
+            shift = parameter.start(2) - len(label)
+            for start, end, kind in scan(label + parameter[2], is_folded=True) or ():
+                yield Span(max(start, len(label)) + shift, end + shift, kind)
+
+
+def _repeats(text: bytes, known: Known) -> Iterator[Span]:
+    for email in compiled(_EMAIL).finditer(text) if known.emails else ():
+        if email.group().lower() in known.emails:
+            yield Span(email.start(), email.end(), "email")
+    for number in compiled(NUMBER).finditer(text) if known.numbers else ():
+        for start, end, digits in stretches(number.group(), number.start()):
+            if kind := known.numbers.get(digits):
+                yield Span(start, end, kind)

@@ -1,0 +1,253 @@
+"""Looks at the images of the rows that passed on text, and caches what it saw."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jori.infra import cache, storage
+from jori.infra.exchange import Inbox, Outbox, gather, route, scatter, stash
+from jori.infra.hashing import fingerprint
+from jori.infra.runner import Runner, batches, shares
+from jori.schemas.lineage import Shard
+from jori.schemas.steps import ImageSettings
+from jori.schemas.tables import IMAGE
+from jori.tasks.data.images.find import Look, find_files, look_at
+from jori.tasks.data.images.private import find_files_privately, look_at_stripped
+from jori.tasks.data.images.remote import find_urls, is_url
+from jori.tasks.engine.rules import Rule, passing
+from jori.tasks.engine.run import Run
+from jori.tasks.engine.shards import Measured, load_signals, with_columns
+
+# A row an image, in the order of their records.
+LOOKS = pa.schema([("row", pa.int64()), *IMAGE, ("stamp", pa.string())])
+MENTION = pa.struct({"reference": pa.string(), "url": pa.string(), "embedded": pa.struct(list(LOOKS)[2:])})
+_IMAGES_A_TASK = 20_000
+_ROWS_A_PACK, _SHARD_ROWS = 2000, 6  # small shards are surveyed together, at most 250 of them
+
+
+class Survey(NamedTuple):
+    shards: list[Shard]
+    root: str
+    digest: str  # of the images that this run needed
+    found: int
+    embedded: bool
+    unfound: Counter[str]  # by cause
+    examples: dict[str, str]  # a reference for each cause
+
+
+class _Seen(NamedTuple):
+    digest: str
+    rows_measured: int
+    found: int
+    embedded: bool
+    unfound: Counter[str]
+    examples: dict[str, str]
+
+
+class _Job(NamedTuple):
+    shard: Shard
+    key: str
+    entry: cache.Entry | None
+    only: np.ndarray | None
+    private: bool
+
+
+def survey_images(
+    run: Run,
+    measured: Measured,
+    rules: Sequence[Rule],
+    settings: ImageSettings,
+    only: Mapping[int, np.ndarray] | None = None,
+    private: bool = False,
+) -> Survey:
+    """`only` narrows it to some rows, by the number of their shard and their places in it.
+
+    With `private`, no image's location holds personal data, and those that are stored have no metadata.
+    """
+    root = storage.absolute(settings.root) if settings.root else run.source.root
+    entries = cache.finished(run.output, "images")
+    shards = [shard for shard in measured.shards if shard.images and (only is None or shard.number in only)]
+    keys = {shard: fingerprint(cache.key_of(shard.signals), root) for shard in shards}
+    jobs = [
+        _Job(shard, key, entries.get(key), only[shard.number] if only else None, private) for shard, key in keys.items()
+    ]
+    tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_A_TASK, run.runner.workers)
+    results = run.runner.map("images", partial(_survey, run.output, root, rules, settings), tasks)
+    seen = dict(zip(keys, (one for own, _ in results for one in own), strict=True))
+    entries |= {key: entry for _, new in results for key, entry in new.items()}
+    looks = {shard: entries[key].name for shard, key in keys.items() if key in entries}
+
+    run.work.measured += sum(one.rows_measured for shard, one in seen.items() if shard.number not in measured.fresh)
+    return Survey(
+        [dataclasses.replace(shard, looks=looks[shard]) if shard in looks else shard for shard in measured.shards],
+        root,
+        fingerprint([one.digest for one in seen.values()]),
+        sum(one.found for one in seen.values()),
+        any(one.embedded for one in seen.values()),
+        sum((one.unfound for one in seen.values()), Counter()),
+        {cause: reference for one in reversed(seen.values()) for cause, reference in one.examples.items()},
+    )
+
+
+def _survey(
+    output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]
+) -> tuple[list[_Seen], dict[str, cache.Entry]]:
+    """Also gives the cache entries that it made."""
+    seen, entries = [], {}
+    for some in batches(jobs, lambda job: job.shard.rows + job.shard.images + _SHARD_ROWS, _ROWS_A_PACK):
+        own, changed = zip(*_survey_together(output, root, rules, settings, some), strict=True)
+        seen += own
+        contents = [(job.key, fingerprint(new), len(new)) for job, new in zip(some, changed, strict=True) if new]
+        if images := [image for new in changed for image in new]:
+            table = pa.table(list(map(list, zip(*images, strict=True))), schema=LOOKS)
+            entries.update(cache.put_all(output, "images", contents, table))
+    return seen, entries
+
+
+def _survey_together(
+    output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]
+) -> list[tuple[_Seen, list[tuple]]]:
+    signals = cache.get_each(output, [job.shard.signals for job in jobs])
+    passed = passing(pa.concat_tables(signals).combine_chunks(), rules)
+    passes = np.split(passed, np.cumsum([job.shard.rows for job in jobs])[:-1])
+    stored = {job.key: job.entry.name for job in jobs if job.entry}
+    earlier = dict(zip(stored, cache.get_each(output, list(stored.values())), strict=True))
+
+    def survey_shard(place: int) -> tuple[_Seen, list[tuple]]:
+        job, rows = jobs[place], np.flatnonzero(passes[place])
+        rows = rows if job.only is None else np.intersect1d(rows, job.only)
+        before = list(zip(*earlier[job.key].to_pydict().values(), strict=True)) if job.entry else []
+        return _survey_shard(output, root, settings, signals[place], rows, before, job.private)
+
+    # Small shards wait on the store more than they work. With downloads, side by side would lift the limit a host.
+    if settings.download or max(job.shard.images for job in jobs) > 20:
+        return [survey_shard(place) for place in range(len(jobs))]
+    return storage.overlapped(root, survey_shard, range(len(jobs)))
+
+
+def _survey_shard(
+    output: str,
+    root: str,
+    settings: ImageSettings,
+    signals: pa.Table,
+    rows: np.ndarray,
+    before: list[tuple],
+    private: bool,
+) -> tuple[_Seen, list[tuple]]:
+    """Also gives the rows of its cache entry, if they are not those of `before`."""
+    lists = signals["images"].take(rows).combine_chunks()
+    rows = rows[lists.value_parent_indices().to_numpy()].tolist()
+    images = lists.flatten().to_pylist()
+
+    known = {image[1]: Look(*image[2:]) for image in before}
+    needed = [
+        (row, reference, *look)
+        for row, (reference, look) in zip(rows, _look_for(images, output, root, settings, known, private), strict=True)
+    ]
+
+    # What an earlier, looser run saw stays, so that loosening again opens nothing.
+    needed_rows = set(rows)
+    every = sorted([*needed, *(image for image in before if image[0] not in needed_rows)], key=lambda image: image[0])
+    opened = [image for image in needed if image[1] and image[-1] is not None and image[2:] != known.get(image[1])]
+    unfound = [image for image in needed if image[-1] is None]
+    seen = _Seen(
+        fingerprint([image[:-1] for image in needed]),
+        len({image[0] for image in opened}),
+        len(needed) - len(unfound),
+        any(image["embedded"] for image in images),
+        Counter(str(image[-2]) for image in unfound),
+        {image[-2]: image[1] for image in reversed(unfound)},
+    )
+    return seen, every if every != before else []
+
+
+def _look_for(
+    images: list[dict[str, Any]], output: str, root: str, settings: ImageSettings, known: dict[str, Look], private: bool
+) -> list[tuple[str | None, Look]]:
+    references: list[Any] = [image["reference"] for image in images]
+    paths = dict.fromkeys(path for path in references if path and not is_url(path))
+    looks = find_files_privately(output, root, paths, known) if private else find_files(root, paths, known)
+    if settings.download:
+        references = [
+            image["url"] if image["url"] and looks.get(reference, Look()).problem == "missing" else reference
+            for reference, image in zip(references, images, strict=True)
+        ]
+    urls = dict.fromkeys(url for url in references if url and url not in looks)
+    looks |= find_urls(output, urls, settings, known, private)
+    return [
+        (reference, looks[reference] if reference else Look(**image["embedded"]))
+        for reference, image in zip(references, images, strict=True)
+    ]
+
+
+def mention(source: str | bytes, url: str | None, private: bool = False) -> dict[str, Any]:
+    """An image as MENTION stores it. An embedded one is looked at now, while its bytes are at hand."""
+    if isinstance(source, bytes) or not source:
+        look = look_at_stripped(source or b"")[0] if private else look_at(source or b"")
+        return {"embedded": look._asdict()}
+    return {"reference": source, "url": url}
+
+
+def with_stored_entries(output: str, shards: Sequence[Shard]) -> list[Shard]:
+    """A version's shards. Where the cache was cleared since, a rerun has put its entries under the same keys."""
+
+    def stand_ins(step: str, names: list[str]) -> dict[str | None, str]:
+        stored = {file.path for file in storage.list_files(f"{output}/cache/{step}")}
+        gone = {name: cache.key_of(name) for name in names if f"{output}/{cache.file_of(name)}" not in stored}
+        newest = cache.finished(output, step) if gone else {}
+        return {name: newest[key].name for name, key in gone.items() if key in newest}
+
+    moved = stand_ins("signals", [shard.signals for shard in shards])
+    moved |= stand_ins("images", [shard.looks for shard in shards if shard.looks])
+    return [
+        dataclasses.replace(one, signals=moved.get(one.signals, one.signals), looks=moved.get(one.looks, one.looks))
+        for one in shards
+    ]
+
+
+def load_looks(output: str, shards: Sequence[Shard]) -> pa.Table:
+    """The images of these shards' rows, by the rows' rising `key`."""
+    names = {shard.number: shard.looks for shard in shards if shard.looks}
+    tables = cache.get_each(output, list(names.values()))
+    table = pa.concat_tables(tables or [LOOKS.empty_table()]).combine_chunks()
+    numbers = np.repeat(np.array(list(names), np.int64), np.array([len(own) for own in tables], np.int64))
+    return with_columns(table, key=(table["row"].to_numpy() + (numbers << 32)).astype(np.uint64))
+
+
+def explain(cause: str, survey: Survey) -> str:
+    advice = {
+        "missing": f"are not under {survey.root}; images.root names another folder",
+        "outside_root": f"lead outside {survey.root}, by path or by link; images.root names another folder",
+        "not_downloaded": "are URLs; images.download=true fetches them",
+        "download_not_public": "are on private addresses; images.allow_private_hosts=true allows those",
+    }.get(cause, f"could not be downloaded ({cause})")
+    return f"{survey.unfound[cause]:,} image references {advice}."
+
+
+def find_repeated(
+    runner: Runner, output: str, scratch: str, groups: list[list[Shard]], rules: Sequence[Rule], most: int
+) -> list[Inbox]:
+    """The `hash` of each image found in more than `most` documents that pass the rules."""
+    sent = runner.map("repeated images", partial(_send_uses, output, scratch, rules, len(groups)), groups)
+    return runner.map("repeated images", partial(_count_uses, scratch, most), route(sent))
+
+
+def _send_uses(output: str, scratch: str, rules: Sequence[Rule], partitions: int, shards: list[Shard]) -> Outbox:
+    signals, looks = load_signals(output, shards), load_looks(output, shards)
+    rows = np.searchsorted(signals["key"].to_numpy(), looks["key"].to_numpy())
+    # Copies of one post count once, or a popular post would lose its own photos.
+    uses = pa.table({"hash": looks["hash"], "text": signals["signature_hash"].take(rows)})
+    uses = uses.filter(passing(signals, rules)[rows]).drop_null()
+    receivers = np.array([int(digest[:8], 16) % partitions for digest in uses["hash"].to_pylist()], np.int64)
+    return scatter(scratch, uses, receivers, partitions)
+
+
+def _count_uses(scratch: str, most: int, inbox: Inbox) -> Inbox:
+    counts = gather(inbox).group_by("hash", use_threads=False).aggregate([("text", "count_distinct")])
+    return stash(scratch, counts.filter(pc.greater(counts["text_count_distinct"], most)).select(["hash"]))

@@ -1,0 +1,112 @@
+"""Fills a template that extends base.html.jinja, and writes it as report.html: one page that needs nothing else."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from jori.infra import storage
+from jori.infra.dotted import dotted
+from jori.schemas.base import FlowSettings
+from jori.schemas.manifest import Manifest
+from jori.tasks.engine.report import charts as histogram
+from jori.tasks.engine.report.summary import SIMILARITY, Row, Summary
+from jori.tasks.engine.rules import Rule
+
+
+def write_page(output: str, manifest: Manifest, template: Path, **values: Any) -> None:
+    page = _environment(template.parent).get_template(template.name).render(manifest=manifest, **values)
+    storage.write(f"{output}/{manifest.report}", page.encode(errors="replace"))
+
+
+def _number(value: float, unlike: float | None = None) -> str:
+    """Short, but with enough digits to tell it from the threshold that it is `unlike`."""
+    if value == round(value):
+        return f"{value:,.0f}"
+    digits = next((n for n in range(3, 17) if value == unlike or round(value, n) != unlike), 17)
+    return f"{value:,.{digits}f}".rstrip("0").rstrip(".")
+
+
+def _percent(part: int, whole: int) -> str:
+    share = part / whole if whole else 0
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def _as_typed(value: Any) -> str:
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, ensure_ascii=False)
+
+
+@functools.cache
+def _environment(folder: Path) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([folder, Path(__file__).with_name("templates")]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=_number, percent=_percent, as_typed=_as_typed)
+    environment.globals.update(WIDTH=histogram.WIDTH, HEIGHT=histogram.HEIGHT)
+    return environment
+
+
+class Threshold(NamedTuple):
+    rule: Rule
+    breaking: int
+    breaking_alone: int
+    rejected: int
+    breaks: list[Row]
+    passes: list[Row]
+
+
+class Signal(NamedTuple):
+    name: str
+    stage: str
+    chart: histogram.Chart
+    thresholds: list[Threshold]
+
+
+def signals_of(manifest: Manifest, rules: Sequence[Rule], summary: Summary) -> list[Signal]:
+    reasons = {stage.name: stage.reasons for stage in manifest.stages}
+    thresholds = defaultdict(list)
+    for rule in rules:
+        rejected = reasons[rule.stage].get(rule.reason, 0)
+        counts = summary.tallies["breaking"][rule.setting], summary.tallies["breaking_alone"][rule.setting], rejected
+        # Each example costs a row group, so a rule that rejected nothing gets only the nearest.
+        sides = [summary.shown(side, rule.setting)[: None if rejected else 1] for side in ("breaks", "passes")]
+        thresholds[rule.signal].append(Threshold(rule, *counts, *sides))
+    return [
+        Signal(name, own[0].rule.stage, histogram.chart(summary.histograms[name], [one.rule for one in own]), own)
+        for name, own in thresholds.items()
+    ]
+
+
+def nearest_rows(manifest: Manifest, rules: Sequence[Rule], summary: Summary) -> list[Row]:
+    """The pictures may not stretch to all, so those of the rules that rejected most come first."""
+    thresholds = [one for signal in signals_of(manifest, rules, summary) for one in signal.thresholds]
+    return [row for one in sorted(thresholds, key=lambda one: -one.rejected) for row in one.breaks + one.passes]
+
+
+_DEDUP_SETTING = "dedup.threshold"
+
+
+def render_report(
+    output: str, manifest: Manifest, rules: Sequence[Rule], summary: Summary, template: Path, **own: Any
+) -> None:
+    settings = dotted({k: v for k, v in manifest.settings.items() if k not in FlowSettings.OPERATIONAL})
+    dedup = Rule(_DEDUP_SETTING, SIMILARITY, "duplicate", settings.get(_DEDUP_SETTING))
+    reasons = {stage.name: stage.reasons for stage in manifest.stages}
+    shared = {
+        "settings": settings,
+        "reasons": reasons,
+        "signals": signals_of(manifest, rules, summary),
+        "rule_anchors": {(rule.stage, rule.reason): f"signal-{rule.signal}" for rule in rules},
+        "dedup": dedup,
+        "similarity": histogram.chart(summary.histograms[SIMILARITY], [dedup]),
+        "unread": [(reason, rows, summary.shown("unread", reason)) for reason, rows in reasons["read"].items()],
+    }
+    write_page(output, manifest, template, **shared, **own)

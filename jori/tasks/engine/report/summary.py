@@ -1,0 +1,252 @@
+"""Boils the signals table down to counts and the few rows worth showing, in parts that merge."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from jori.infra import storage
+from jori.infra.runner import Runner, batches
+from jori.schemas.manifest import Table
+from jori.tasks.engine.report import charts as histogram
+from jori.tasks.engine.rules import Rule
+
+
+class Candidate(NamedTuple):
+    rank: tuple[float, ...]  # lowest first; it ends with the place in the table, so there are no ties
+    identity: str
+    item: Any
+
+
+def lowest(scores: np.ndarray, among: np.ndarray, size: int) -> list[int]:
+    """The indices of the lowest scores where `among` is true. Of equal ones, the earliest."""
+    indices = np.flatnonzero(among)
+    if len(indices) > size:
+        own = scores[indices]
+        indices = indices[own <= np.partition(own, size - 1)[size - 1]]
+    return indices[np.argsort(scores[indices], kind="stable")[:size]].tolist()
+
+
+def lowest_in_turns(
+    scores: np.ndarray, among: np.ndarray, size: int, groups: np.ndarray, luck: np.ndarray
+) -> list[tuple[int, tuple[float, ...]]]:
+    """Indices with their ranks. Of equal scores, every group has its luckiest before any has a second."""
+    indices = np.flatnonzero(among)
+    indices = indices[np.lexsort((luck[indices], scores[indices], groups[indices]))]
+    turns = np.arange(len(indices)) - np.searchsorted(groups[indices], groups[indices])
+    ranks = scores[indices], turns, luck[indices]
+    return [(int(indices[at]), tuple(float(part[at]) for part in ranks)) for at in np.lexsort(ranks[::-1])[:size]]
+
+
+def shuffled(places: np.ndarray) -> np.ndarray:
+    """Scores that look random, yet depend on nothing but the place."""
+    mixed = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+    return mixed >> np.uint64(12)  # what a float holds exactly
+
+
+def best(candidates: Iterable[Candidate], size: int) -> list[Candidate]:
+    different: dict[str, Candidate] = {}
+    for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
+        different.setdefault(candidate.identity, candidate)
+    return list(different.values())[:size]
+
+
+SIMILARITY = "similarity of duplicates"  # which no rule judges, so no column may have this name
+_NEAREST, _DUPLICATES, _UNREAD = 3, 5, 10
+_PICTURES_A_ROW = 3
+_ROWS_AT_ONCE = 100_000
+_ROWS_AS_DEAR_AS_A_FILE = 500
+_MOST_TASKS = 256  # the driver holds a summary from each
+
+
+class Picture(NamedTuple):
+    reference: str | None
+    location: str | None
+    width: int | None
+    height: int | None
+    problem: str | None
+
+    @classmethod
+    def of(cls, image: dict) -> "Picture":
+        return cls(*(image[name] for name in cls._fields))
+
+
+class Row(NamedTuple):
+    """A row of the signals table, as far as the page shows it."""
+
+    file: str  # the base name, which its shard has in every table
+    id: str
+    source_file: str
+    source_row: int
+    stage: str | None
+    reason: str | None
+    duplicate_of: str | None
+    detail: str | None
+    value: float | None  # of the signal for which it is shown
+    pictures: tuple[Picture, ...]
+    images: int
+
+    @classmethod
+    def of(cls, path: str, row: dict[str, Any], value: float | None = None) -> "Row":
+        own = [image for image in row.get("images") or () if row["stage"] or not image["problem"]]
+        pictures = tuple(map(Picture.of, own[:_PICTURES_A_ROW]))
+        verdict = {name: row[name] for name in _VERDICT}
+        return cls(file=path.rpartition("/")[2], **verdict, value=value, pictures=pictures, images=len(own))
+
+
+_VERDICT = ("id", "source_file", "source_row", "stage", "reason", "duplicate_of", "detail")
+
+
+@dataclass
+class Summary:
+    tallies: dict[str, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
+    histograms: dict[str, histogram.Counts] = field(default_factory=lambda: defaultdict(Counter))
+    # By kind, then by setting, reason or problem: how many are wanted, and the best so far.
+    shortlists: dict[tuple[str, str], tuple[int, list[Candidate]]] = field(default_factory=dict)
+
+    def add(self, other: "Summary") -> None:
+        for name, tally in other.tallies.items():
+            self.tallies[name].update(tally)
+        for signal, counts in other.histograms.items():
+            self.histograms[signal].update(counts)
+        for key, (size, candidates) in other.shortlists.items():
+            self.shortlists[key] = size, best([*self._candidates(key), *candidates], size)
+
+    def _candidates(self, key: tuple[str, str]) -> list[Candidate]:
+        return self.shortlists.get(key, (0, []))[1]
+
+    def shown(self, kind: str, name: str = "") -> list[Any]:
+        return [candidate.item for candidate in self._candidates((kind, name))]
+
+
+class Survey(NamedTuple):
+    """What a flow wants to know of its signals, besides the thresholds, duplicates and unreadable rows."""
+
+    look: Callable[["Stretch"], None]
+    columns: Sequence[str] = ()  # that `look` reads, besides the verdict's and the rules' signals
+    spread_over: str | None = None  # a column whose values, each within one file, take turns among equal rows
+
+
+class Stretch:
+    """Some whole files of the signals table, and what has been found in them."""
+
+    def __init__(self, tables: Sequence[pa.Table], paths: dict[int, str], spread_over: str | None) -> None:
+        self.table, self.summary, self._paths = pa.concat_tables(tables).combine_chunks(), Summary(), paths
+        numbered = zip(paths, tables, strict=True)
+        self.places = np.concatenate([(number << 32) + np.arange(len(table)) for number, table in numbered])
+        self.luck = shuffled(self.places)
+        self._groups = None
+        if spread_over:
+            self._groups = self.table[spread_over].combine_chunks().dictionary_encode().indices.to_numpy()
+
+    def where(self, column: str, value: str | None) -> np.ndarray:
+        own = self.table[column]
+        return (own.is_null() if value is None else pc.equal(own, value).fill_null(False)).to_numpy()
+
+    def choose(
+        self,
+        key: tuple[str, str],
+        size: int,
+        *tiers: np.ndarray,
+        scores: np.ndarray | None = None,
+        values: np.ndarray | None = None,
+    ) -> None:
+        """Shortlists the rows of lowest score. A later tier only fills what the earlier ones leave empty."""
+        scores = np.zeros(len(self.table)) if scores is None else scores
+        chosen: list[Candidate] = []
+        for tier, among in enumerate(tiers):
+            for index, rank in self._lowest(scores, among, size - len(chosen)) if len(chosen) < size else ():
+                place, value = int(self.places[index]), None if values is None else float(values[index])
+                row = Row.of(self._paths[place >> 32], self.table.slice(index, 1).to_pylist()[0], value)
+                chosen.append(Candidate((tier, *rank, place), row.id, row))
+        self.summary.shortlists[key] = size, chosen
+
+    def choose_by_reason(self, kind: str, size: int, stage: str) -> None:
+        rejected = self.where("stage", stage)
+        for reason in pc.unique(self.table["reason"].filter(rejected)).to_pylist():
+            self.choose((kind, reason), size, rejected & self.where("reason", reason))
+
+    def _lowest(self, scores: np.ndarray, among: np.ndarray, size: int) -> list[tuple[int, tuple[float, ...]]]:
+        if self._groups is None:
+            return [(index, (float(scores[index]),)) for index in lowest(scores, among, size)]
+        return lowest_in_turns(scores, among, size, self._groups, self.luck)
+
+
+def file_groups(output: str, table: Table) -> list[list[tuple[int, str]]]:
+    """The numbered files of each task."""
+    files = [(number, f"{output}/{name}") for number, name in enumerate(table.files)]
+    return list(batches(files, lambda _: 1, max(_files_at_once(table), math.ceil(len(files) / _MOST_TASKS))))
+
+
+def _files_at_once(table: Table) -> int:
+    return math.ceil(_ROWS_AT_ONCE / (table.rows / max(len(table.files), 1) + _ROWS_AS_DEAR_AS_A_FILE))
+
+
+def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule], survey: Survey) -> Summary:
+    summary = Summary()
+    work = partial(_summarise_files, rules, survey, _files_at_once(signals))
+    for part in runner.map("report", work, file_groups(output, signals)):
+        summary.add(part)
+    return summary
+
+
+def _summarise_files(rules: Sequence[Rule], survey: Survey, at_once: int, files: list[tuple[int, str]]) -> Summary:
+    summary = Summary()
+    wanted = [*_VERDICT, "value", *(rule.signal for rule in rules), *survey.columns, survey.spread_over]
+    read = partial(read_columns, list(dict.fromkeys(filter(None, wanted))))
+    for batch in batches(files, lambda _: 1, at_once):
+        paths = dict(batch)
+        stretch = Stretch(storage.overlapped(batch[0][1], read, paths.values()), paths, survey.spread_over)
+        _look_at_rules(stretch, rules)
+        _look_at_duplicates(stretch)
+        stretch.choose_by_reason("unread", _UNREAD, "read")
+        survey.look(stretch)
+        summary.add(stretch.summary)
+    return summary
+
+
+def read_columns(columns: list[str], path: str) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(storage.read(path))).read(columns, use_threads=False)
+
+
+def _look_at_rules(stretch: Stretch, rules: Sequence[Rule]) -> None:
+    summary, kept = stretch.summary, stretch.where("stage", None)
+    signals = {rule.signal: stretch.table[rule.signal].to_numpy() for rule in rules}
+    broken = {rule: rule.breaks(signals[rule.signal]) for rule in rules}
+    alone = sum(broken.values()) == 1
+    for signal, values in signals.items():
+        breaks = np.any([breaks for rule, breaks in broken.items() if rule.signal == signal], axis=0)
+        summary.histograms[signal] = histogram.count(values, breaks)
+    for rule, breaks in broken.items():
+        summary.tallies["breaking"][rule.setting] = int(breaks.sum())
+        summary.tallies["breaking_alone"][rule.setting] = int((breaks & alone).sum())
+        if rule.threshold is not None:
+            values = signals[rule.signal]
+            distances = np.abs(values.astype(float) - rule.threshold)
+            passes = ~breaks & ~np.isnan(distances)
+            # First the rows whose verdict this threshold decides.
+            decided = stretch.where("stage", rule.stage) & stretch.where("reason", rule.reason)
+            for side, among, first in (("breaks", breaks, decided), ("passes", passes, kept)):
+                tiers = among & first, among & ~first
+                stretch.choose((side, rule.setting), _NEAREST, *tiers, scores=distances, values=values)
+
+
+def _look_at_duplicates(stretch: Stretch) -> None:
+    values, duplicates = stretch.table["value"].to_numpy(), ~stretch.where("duplicate_of", None)
+    stretch.summary.histograms[SIMILARITY] = histogram.count(values[duplicates], np.ones(duplicates.sum(), bool))
+    stretch.choose(("duplicates", ""), _DUPLICATES, duplicates, scores=values, values=values)
+
+
+def counted(table: pa.Table) -> Counter[tuple[Any, ...]]:
+    """How often each row occurs."""
+    groups = table.group_by(table.column_names, use_threads=False).aggregate([([], "count_all")]).to_pydict()
+    counts = groups.pop("count_all")
+    return Counter(dict(zip(zip(*groups.values(), strict=True), counts, strict=True)))

@@ -1,0 +1,277 @@
+"""Measures a source shard by shard, once, and loads what was measured."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jori.infra import cache
+from jori.infra.errors import UserError
+from jori.infra.hashing import code_version, fingerprint
+from jori.infra.runner import batches, shares
+from jori.schemas.lineage import Shard
+from jori.tasks.data.readers.formats import read_chunks
+from jori.tasks.data.readers.records import Chunk, Part, Record
+from jori.tasks.engine import lanes as tiny
+from jori.tasks.engine.lanes import ENDLESS, Lane, all_chunks, plan_lanes
+from jori.tasks.engine.run import Run
+
+ROWS_A_SHARD, ROWS_A_TASK = 100_000, 250_000
+_OPENING_ROWS, _FIRST_OBJECTS = 1000, 100
+_PEEKED_FILES, _PEEKED_BYTES = 16, 1 << 20
+_GARBLED = ("invalid_json", "not_an_object", "not_utf8")
+_SHARD_ROWS = 200  # what opening a shard costs, in rows
+
+
+class Recipe(NamedTuple):
+    # Gives a row for each record, or several that differ in `id_suffix`, with at least: id (or null), source_file,
+    # source_row, problem and detail (why it could not be read), content_hash and images. It may be given several files.
+    measure: Callable[[Iterator[Record]], pa.Table]
+    # Takes the first records of a file, and raises if they show that it is wrong as a whole.
+    check_opening: Callable[[Iterator[Record]], None]
+    settings: Any  # all that these two depend on
+    # If so, `settings` maps each part's first name to its own, and a change leaves the other parts cached.
+    settings_by_part: bool = False
+
+
+class Measured(NamedTuple):
+    shards: list[Shard]
+    parts: dict[str, Part]
+    fresh: set[int]  # the numbers of the shards that this run measured
+    cut_short: list[str]
+
+
+class _Note(NamedTuple):
+    rows: int
+    garbled: int
+    images: int
+    span: int
+    ends_chunk: int
+    ends_file: int
+    cut_short: int
+
+
+Pieces = list[tuple[str, _Note]]  # the cache entries of one chunk
+
+
+def _whole_chunks(entries: dict[str, cache.Entry]) -> dict[str, dict[int, Pieces]]:
+    found: dict[tuple[str, int], dict[int, tuple[str, _Note]]] = defaultdict(dict)
+    for key, entry in entries.items():
+        part, chunk, piece = key.split("-")
+        found[part, int(chunk)][int(piece)] = entry.name, _Note(*map(int, entry.note.split("-")))
+    by_part: dict[str, dict[int, Pieces]] = defaultdict(dict)
+    for (part, number), pieces in found.items():
+        if max(pieces) == len(pieces) - 1 and pieces[max(pieces)][1].ends_chunk:
+            by_part[part][number] = [pieces[place] for place in range(len(pieces))]
+    return by_part
+
+
+def opening_records(part: Part) -> Iterator[Record]:
+    def records() -> Iterator[Record]:
+        rows_before = 0
+        for chunk in read_chunks(part, itertools.count(), _PEEKED_BYTES):
+            yield from (record._replace(row=rows_before + record.row) for record in chunk.records)
+            rows_before += chunk.span
+
+    return itertools.islice(records(), _OPENING_ROWS)
+
+
+def first_records(records: Iterable[Record]) -> list[Record]:
+    """Enough to judge a file by: every file is looked at before a run starts."""
+    first: list[Record] = []
+    objects = 0
+    for record in records:
+        first.append(record)
+        objects += isinstance(record.fields, dict)
+        if objects == _FIRST_OBJECTS:
+            break
+    return first
+
+
+def peek_at_source(run: Run, recipe: Recipe, even_unchanged: bool) -> None:
+    """Check a few new or changed files, so that a wrong input is refused before any engine starts."""
+    before = run.previous.inputs if run.previous and not even_unchanged else {}
+    new = (part for part in run.source.parts if before.get(part.names[0]) != part.files[0].stamp)
+    for part in itertools.islice(new, _PEEKED_FILES):
+        recipe.check_opening(opening_records(part))
+
+
+def measure_source(run: Run, recipe: Recipe) -> Measured:
+    parts = {}
+    for part in run.source.parts:
+        settings = recipe.settings[part.names[0]] if recipe.settings_by_part else recipe.settings
+        files = [(file.path, file.stamp) for file in part.files]
+        parts[fingerprint(code_version(), run.flow, run.chunk_bytes, settings, part.names, files)] = part
+    entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
+    small = tiny.tiny_parts(parts)
+    new = _measure_the_rest(run, recipe, parts, small, _whole_chunks(entries))
+
+    known = _whole_chunks(entries | new)
+    single = {key: pieces[0][1] for key in small for number, pieces in known[key].items() if number == 0}
+    bundled = {key for key, one in single.items() if one.ends_chunk and one.ends_file and one.span <= tiny.MOST_ROWS}
+    joining = tiny.joining_next(parts, bundled)
+    shards: list[Shard] = []
+    for key in parts:
+        rows_before = 0
+        for chunk, pieces in sorted(known[key].items()):
+            for piece, (name, note) in enumerate(pieces):
+                place = len(shards), key, chunk, piece, rows_before
+                cut = bool(note.cut_short and note.ends_chunk)
+                shards.append(Shard(*place, note.rows, note.images, name, cut, joins_next=key in joining))
+            rows_before += note.span
+    fresh = {shard.number for shard in shards if cache.key_of(shard.signals) in new}
+    run.work.measured += sum(shards[number].rows for number in fresh)
+    notes = [note for key in parts for pieces in known[key].values() for _, note in pieces]
+    if all(note.garbled == note.rows for note in notes):
+        cause = "no row is a JSON object in UTF-8" if any(note.rows for note in notes) else "its files are empty"
+        raise UserError(f"The source {run.source.given} holds no records: {cause}.")
+    cut_short = [parts[shard.part].names[0] for shard in shards if shard.cut_short]
+    _report_cut_files(run, cut_short)
+    return Measured(shards, parts, fresh, cut_short)
+
+
+def _measure_the_rest(
+    run: Run, recipe: Recipe, parts: dict[str, Part], small: set[str], known: dict[str, dict[int, Pieces]]
+) -> dict[str, cache.Entry]:
+    wanted = {}
+    for key, part in parts.items():
+        # The last chunk tells how many there are; until it is measured, the reader has to find out.
+        count = next((number + 1 for number, pieces in known[key].items() if pieces[0][1].ends_file), None)
+        numbers: Sequence[int] = all_chunks(part, run.chunk_bytes)[:count]
+        if numbers != ENDLESS:
+            numbers = [number for number in numbers if number not in known[key]]
+        if numbers:
+            wanted[key] = part, numbers
+    tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
+    done = [{lane.key: set(known[lane.key]) if len(lane.numbers) > 1 else set() for lane in task} for task in tasks]
+    own_small = [{lane.key for lane in task} & small for task in tasks]
+    results = run.runner.map("measure", partial(_measure, recipe, run.output, run.chunk_bytes), tasks, done, own_small)
+    return {key: entry for entries in results for key, entry in entries.items()}
+
+
+def _measure(
+    recipe: Recipe, output: str, chunk_bytes: int, lanes: list[Lane], done: dict[str, set[int]], small: set[str]
+) -> dict[str, cache.Entry]:
+    entries = {}
+    together = [lane for lane in lanes if lane.key in small and 0 in lane.numbers[:1] and not done[lane.key]]
+    for some in batches(together, lambda lane: tiny.weight(lane.part), tiny.MOST_BUNDLE_BYTES):
+        entries.update(_measure_together(recipe, output, chunk_bytes, {lane.key: lane.part for lane in some}))
+    for lane in [lane for lane in lanes if f"{lane.key}-0-0" not in entries]:
+        for chunk in lane.chunks(chunk_bytes, skip=done[lane.key]):
+            following: list[Record] = []
+            for piece in itertools.count():
+                table = recipe.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_A_SHARD))
+                if chunk.number == piece == 0:
+                    _check_if_unread(recipe, lane.part, table)
+                following = list(itertools.islice(chunk.records, 1))
+                key = f"{lane.key}-{chunk.number}-{piece}"
+                entries[key] = cache.put(output, "signals", key, _note(_counts(table), chunk, not following), table)
+                if not following:
+                    break
+    return entries
+
+
+def _measure_together(recipe: Recipe, output: str, chunk_bytes: int, parts: dict[str, Part]) -> dict[str, cache.Entry]:
+    """Tiny files, in one pass and into one pack. Those that turn out to be long are left out."""
+    taken: list[tuple[str, Part, Chunk]] = []
+
+    def records() -> Iterator[Record]:
+        for key, part in zip(parts, tiny.preloaded(list(parts.values())), strict=True):
+            for chunk in read_chunks(part, [0], chunk_bytes):
+                if chunk.last and chunk.span <= tiny.MOST_ROWS:
+                    taken.append((key, part, chunk._replace(records=iter(()))))
+                    yield from chunk.records
+
+    table = recipe.measure(records())
+    counts, rows_by_file = _counts(table), Counter(table["source_file"].to_pylist())
+    contents, start = [], 0
+    for key, part, chunk in taken:
+        rows = rows_by_file[part.names[0]]
+        _check_if_unread(recipe, part, table.slice(start, rows))
+        contents.append((f"{key}-0-0", _note(counts[start : start + rows], chunk, True), rows))
+        start += rows
+    return cache.put_all(output, "signals", contents, table)
+
+
+def _check_if_unread(recipe: Recipe, part: Part, first_shard: pa.Table) -> None:
+    if not first_shard["problem"][:_OPENING_ROWS].null_count:
+        recipe.check_opening(opening_records(part))
+
+
+def _counts(table: pa.Table) -> np.ndarray:
+    """For each row, whether it is garbled, and its images."""
+    garbled = pc.is_in(table["problem"], pa.array(_GARBLED))
+    return np.column_stack([garbled.to_numpy(), pc.list_value_length(table["images"]).fill_null(0).to_numpy()])
+
+
+def _note(counts: np.ndarray, chunk: Chunk, ends_chunk: bool) -> str:
+    garbled, images = counts.sum(axis=0)
+    note = _Note(len(counts), garbled, images, chunk.span, ends_chunk, chunk.last, chunk.cut_short)
+    return "-".join(str(int(field)) for field in note)
+
+
+def _report_cut_files(run: Run, names: list[str]) -> None:
+    for name in names:
+        was_whole = run.previous and name in run.previous.inputs and name not in run.previous.cut_short
+        if was_whole and not run.settings.allow_shrink:
+            raise UserError(
+                f"{run.source.root}/{name} is cut short, but was whole in the current version. Restore it, or add "
+                "--set allow_shrink=true to use what is left."
+            )
+        run.warnings.append(f"{name} is cut short. Its whole rows were read; whatever followed them is lost.")
+
+
+def group_shards(shards: Sequence[Shard], workers: int) -> list[list[Shard]]:
+    """Consecutive shards whose signals fit one task, in whole bundles."""
+
+    def weight(bundle: list[Shard]) -> int:
+        return sum(shard.rows + shard.images for shard in bundle) + _SHARD_ROWS
+
+    groups = shares(list(tiny.bundles_of(shards)), weight, ROWS_A_TASK, workers)
+    return [list(itertools.chain.from_iterable(group)) for group in groups]
+
+
+def partition_count(shards: Sequence[Shard], workers: int) -> int:
+    """How many tasks share a global step."""
+    rows = sum(shard.rows for shard in shards)
+    return max(-(-rows // ROWS_A_TASK), min(workers, 1 + rows // 20_000))
+
+
+def first_keys(groups: Sequence[Sequence[Shard]]) -> np.ndarray:
+    return np.array([group[0].number << 32 for group in groups], np.uint64)
+
+
+def group_of(keys: np.ndarray, first: np.ndarray) -> np.ndarray:
+    return np.searchsorted(first, keys, side="right") - 1
+
+
+def load_signals(output: str, shards: Sequence[Shard]) -> pa.Table:
+    """The rows of these shards, with their rising `key`, their row in the file, and an id where they had none."""
+    table = pa.concat_tables(cache.get_each(output, [shard.signals for shard in shards])).combine_chunks()
+    counts = [shard.rows for shard in shards]
+    starts = itertools.accumulate(counts, initial=0)
+    shifts = np.array([(shard.number << 32) - start for shard, start in zip(shards, starts, strict=False)])
+    keys = (np.arange(len(table)) + np.repeat(shifts, counts)).astype(np.uint64)
+    rows = pc.add(table["source_row"], np.repeat([shard.rows_before for shard in shards], counts))
+    made_ids = pc.binary_join_element_wise(table["source_file"], pc.cast(rows, pa.string()), ":")
+    ids = pc.coalesce(table["id"], made_ids)
+    if "id_suffix" in table.column_names:  # for a record that gives several rows
+        ids = pc.binary_join_element_wise(ids, table["id_suffix"].fill_null(""), "")
+    return with_columns(table, key=keys, source_row=rows, id=ids)
+
+
+def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """Add columns, or replace them where they stand."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
+
+
+def values_at(keys: np.ndarray, found: pa.Table, column: str) -> pa.ChunkedArray:
+    """For each of the rising `keys`, the value in the row of `found` that has it, or null."""
+    rows = np.full(len(keys), -1)
+    rows[np.searchsorted(keys, found["key"].to_numpy())] = np.arange(len(found))
+    return found[column].take(pa.array(rows, mask=rows < 0))

@@ -1,0 +1,44 @@
+"""What the flows that run other flows share. Each of those has an OUTPUT of its own, and decides what to redo."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jori.infra import storage
+from jori.infra.errors import UserError, advising_below
+from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.manifest import Manifest, Part, Work
+from jori.schemas.models import EMBEDDED, VLLM
+from jori.tasks.data.readers.sources import Source
+from jori.tasks.engine.run import Run
+
+Done = tuple[str, str, Manifest]  # a name, an OUTPUT, and what its run gave
+
+
+def no_files(source: str, output: str, settings: Any) -> Source:
+    return Source(source and storage.absolute(source), "", [])
+
+
+def evaluating(settings: EvaluateSettings, model: str, **fields: Any) -> EvaluateSettings:
+    """The same, for this model."""
+    role = settings.models.default
+    if role.name or role.url not in (None, EMBEDDED, VLLM):
+        raise UserError(
+            "The model to score is the one that is trained, so evaluate's url may only be embedded or vllm."
+        )
+    models = settings.models.model_copy(update={"default": role.model_copy(update={"name": model, **fields})})
+    return settings.model_copy(update={"models": models})
+
+
+def take_over(run: Run, done: Sequence[Done]) -> list[Part]:
+    """Their work and warnings become the run's own."""
+    run.work = Work(
+        measured=sum(manifest.work.measured for *_, manifest in done),
+        model_calls=sum(manifest.work.model_calls for *_, manifest in done),
+    )
+    for name, _, manifest in done:
+        prefix = f"{manifest.flow}." if manifest.flow in ("train", "evaluate") else f"curate.{name}.settings."
+        run.warnings += [f"{name}: {advising_below(prefix, warning)}" for warning in manifest.warnings]
+    return [
+        Part(name=name, flow=one.flow, output=output.removeprefix(f"{run.output}/"), version=one.version)
+        for name, output, one in done
+    ]

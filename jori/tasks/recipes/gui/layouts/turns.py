@@ -1,0 +1,137 @@
+"""Conversations: which screenshot, prompt and reply go together, and what a step's own instruction is."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from jori.schemas.conversations import IMAGE_MARK
+from jori.tasks.data.conversations.conversation import Conversation, Message
+from jori.tasks.data.conversations.messages import unsupported
+from jori.tasks.data.conversations.reader import read_unplaced
+from jori.tasks.data.readers.records import BadRow
+from jori.tasks.recipes.gui.layouts.questions import Call, Fields, Question, each
+
+_NUMBERED_IMAGE = re.compile(r"Image-\d+: ?<image>")
+_BOILERPLATE = re.compile(r"(?:Please generate the next move[^\n]*+\s*+(?:Task:)?)?(?:Instruction:)?", re.IGNORECASE)
+_HISTORY = re.compile(r"\s?\bPrevious (?:actions|operations) ?:", re.IGNORECASE)
+_STEP = re.compile(r"^(?:Action|Low-level Instruction):", re.MULTILINE | re.IGNORECASE)
+
+
+class Exchange(NamedTuple):
+    image: str
+    prompt: str  # without image marks
+    replies: list[str]
+    system: str
+    is_goal: bool  # the prompt is that of a whole episode
+    is_learned: bool = True
+
+
+def _as_text(message: Message) -> str:
+    return "\n".join([message.text, *(f"<tool_call>{call.as_json()}</tool_call>" for call in message.tool_calls)])
+
+
+def texts_of(fields: Fields) -> list[str]:
+    """Of its turns, if it is a conversation that can be read."""
+    with suppress(BadRow):
+        return list(map(_as_text, read_unplaced(fields).messages))
+    return []
+
+
+def says(fields: Fields, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.search, texts_of(fields)))
+
+
+def read_exchanges(fields: Fields) -> list[Exchange]:
+    conversation = read_unplaced(fields)
+    if conversation.objects:
+        raise unsupported("objects", "which the gui flow does not read. `train` and `multi-image` do")
+    system = ""
+    prompts: list[str] = []
+    replies: list[list[str]] = []
+    unlearned: set[int] = set()
+    for message in conversation.messages:
+        if message.role == "system":
+            system = message.text
+        elif message.role == "user" or (message.role == "tool" and None in message.parts):  # with the next screen
+            prompts.append(message.text if message.role == "user" else IMAGE_MARK * message.parts.count(None))
+            replies.append([])
+        elif message.role == "assistant" and replies:
+            if message.weight not in (0, 1):
+                raise unsupported("weight", "or `loss_scale` other than 0 and 1, and GUI samples all weigh the same")
+            replies[-1].append(_as_text(message).rpartition("</think>")[2].lstrip("\n"))
+            (unlearned.discard if message.weight else unlearned.add)(len(prompts) - 1)  # the last holds the label
+    if not prompts:
+        raise BadRow("no_instruction", "The row has no conversation with a human turn.")
+    images = _current_images(_paths(conversation), prompts)
+    is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
+    is_episode = is_goal or any(map(_HISTORY.search, prompts))
+    prompts = [without_images(prompt) for prompt in prompts]
+    return [
+        Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_episode, index not in unlearned)
+        for index, (image, prompt, reply) in enumerate(zip(images, prompts, replies, strict=True))
+    ]
+
+
+def _paths(conversation: Conversation) -> list[str]:
+    paths = [picture.source for picture in conversation.images]
+    if not paths or not all(path and isinstance(path, str) for path in paths):
+        raise BadRow("no_image", "The row has no path of a screenshot. Embedded screenshots are not read.")
+    return list(map(str, paths))
+
+
+def check_learned(exchange: Exchange) -> Exchange:
+    if not exchange.is_learned:
+        raise BadRow("not_learned", "The reply is marked, by `loss` or `weight`, as one not to learn.")
+    return exchange
+
+
+def each_exchange(read: Callable[[Exchange], Sequence[Question]], fields: Fields) -> list[Question | BadRow]:
+    return each(lambda exchange: read(check_learned(exchange)), read_exchanges(fields))
+
+
+def _current_images(images: list[str], prompts: list[str]) -> list[str]:
+    """A turn is about the last screenshot shown so far; those before it are history."""
+    if len(images) == 1:
+        return images * len(prompts)
+    current, shown = [], 0
+    for prompt in prompts:
+        shown += prompt.count(IMAGE_MARK)
+        current.append(shown)
+    if current[0] and shown == len(images) and not current[0] == len(images) == len(prompts):
+        return [images[count - 1] for count in current]
+    if len(images) == len(prompts):
+        return images
+    raise BadRow("unpaired_images", f"The row's {len(images)} screenshots match neither its marks nor its turns.")
+
+
+def without_images(text: str) -> str:
+    if "Image-" in text:
+        text = _NUMBERED_IMAGE.sub("", text)
+    return text.replace(IMAGE_MARK, "").strip()
+
+
+def without_boilerplate(prompt: str) -> str:
+    return _BOILERPLATE.sub("", prompt, count=1).strip()
+
+
+def tagged(text: str, tag: str) -> list[str]:
+    """What stands within each pair of these tags."""
+    return [piece.partition(f"</{tag}>")[0].strip() for piece in text.split(f"<{tag}>")[1:]]
+
+
+def step_in(prose: str) -> str:
+    """What follows the observation and the thought."""
+    _, *steps = _STEP.split(prose)
+    return steps[-1].strip() if steps else ""
+
+
+def action_question(exchange: Exchange, step: str, calls: Sequence[Call], space: str) -> Question:
+    """A prompt with a history states the goal of an episode, which does not say what this step does."""
+    if step:
+        return Question(exchange.image, "action", step, space, (), calls)
+    prompt = without_boilerplate(exchange.prompt)
+    goal, *history = _HISTORY.split(prompt, maxsplit=1)
+    instruction = goal if history and history[0].strip() in ("", "None") else prompt
+    unchecked = "no_step_instruction" if history or exchange.is_goal else None
+    return Question(exchange.image, "action", instruction, space, (), calls, unchecked)

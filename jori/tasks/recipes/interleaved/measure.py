@@ -1,0 +1,151 @@
+"""Everything that the recipe measures on a document's text. No threshold comes in here."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from jori.infra.errors import UserError
+from jori.infra.runner import batches
+from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
+from jori.schemas.tables import LAST_IN_ANY_TIE, PARSED, SIGNATURE, extended
+from jori.tasks.data.documents import canonical, joined, read_document, read_id
+from jori.tasks.data.fields import check_mapping
+from jori.tasks.data.readers.records import BadRow, Record
+from jori.tasks.engine.images import MENTION, mention
+from jori.tasks.engine.run import Run
+from jori.tasks.engine.shards import Measured, Recipe, measure_source
+from jori.tasks.recipes.interleaved.privacy import masked_id
+
+_BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
+_TOO_MANY_BAD_ROWS = 5
+
+
+class Measuring(NamedTuple):
+    """The settings that a signal depends on."""
+
+    columns: ColumnSettings
+    language: str
+    stop_words: tuple[str, ...]
+    short_line_chars: int
+
+
+class _Row(NamedTuple):
+    id: str | None
+    source_file: str
+    source_row: int
+    problem: str | None = None
+    detail: str | None = None
+    content_hash: int = LAST_IN_ANY_TIE
+    images: Sequence[dict[str, Any]] = ()
+    text: str = ""
+
+
+_DESCRIBED = extended(PARSED, images=pa.list_(MENTION))  # a _Row, less its text
+
+
+def measuring(settings: InterleavedSettings) -> Measuring:
+    return Measuring(
+        settings.columns, settings.language.code, settings.quality.stop_words, settings.lines.short_line_chars
+    )
+
+
+def reading_recipe(run: Run[InterleavedSettings]) -> Recipe:
+    how = measuring(run.settings)
+    return Recipe(partial(measure_records, how), partial(_check_opening, how.columns), how)
+
+
+def warm_up() -> None:
+    measure_records(measuring(InterleavedSettings()), iter(()))
+
+
+def measure_documents(run: Run[InterleavedSettings]) -> Measured:
+    return measure_source(run, reading_recipe(run))
+
+
+def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
+    described: list[tuple] = []
+    signals = defaultdict(list)
+    # The empty batch gives a shard without rows the same columns as any other.
+    rows = batches((_row(record, how.columns) for record in records), lambda row: len(row.text) + 50, _BATCH_CHARS)
+    for batch in itertools.chain([next(rows, [])], rows):
+        described += [row[:-1] for row in batch]
+        for name, values in measure_texts([row.text for row in batch], how).items():
+            signals[name].append(values)
+
+    columns = {
+        field.name: pa.array([row[place] for row in described], field.type) for place, field in enumerate(_DESCRIBED)
+    }
+    unread = columns["problem"].is_valid().to_numpy(zero_copy_only=False)
+    signatures = np.concatenate(signals.pop("signature"))
+    return pa.table(
+        columns
+        | {name: pa.array(np.concatenate(values), mask=unread) for name, values in signals.items()}
+        | {
+            "signature": pa.FixedSizeBinaryArray.from_buffers(SIGNATURE, len(unread), [None, pa.py_buffer(signatures)]),
+            "signature_hash": pa.array([xxhash.xxh3_128_digest(row) for row in signatures], pa.binary(16)),
+        }
+    )
+
+
+def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]:
+    # Numba takes a while to import, and only workers need it.
+    from jori.tasks.data.dedup.minhash import sign
+    from jori.tasks.data.text import characters, language, signals, tokens
+
+    packed = characters.pack(texts)
+    scanned = tokens.scan(packed)
+    return {
+        "language_score": language.score_language(packed, how.language),
+        **signals.measure(scanned, np.diff(packed.offsets) - 1, how.stop_words, how.short_line_chars),
+        "signature": sign(scanned),
+    }
+
+
+def _row(record: Record, columns: ColumnSettings) -> _Row:
+    if isinstance(record.fields, BadRow):
+        return _unread_row(record.fields.id, record, record.fields)
+    id = read_id(record.fields, columns)
+    try:
+        document = read_document(record.fields, columns)
+        text = joined(document.texts)
+        content_hash = xxhash.xxh3_64_intdigest(text.encode("utf-16-le"), xxhash.xxh3_64_intdigest(canonical(document)))
+    except BadRow as bad:
+        return _unread_row(id, record, bad)
+    id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
+    images = [mention(picture.source, picture.url, private=True) for picture in document.pictures]
+    return _Row(id, record.file, record.row, None, None, content_hash, images, text)
+
+
+def _unread_row(id: str | None, record: Record, bad: BadRow) -> _Row:
+    masked = masked_id(id, record.file, None, "")
+    return _Row(masked[0] if masked else id, record.file, record.row, bad.reason, bad.detail)
+
+
+def _check_opening(columns: ColumnSettings, records: Iterator[Record]) -> None:
+    """A file that opens with nothing but bad rows is the wrong file, or needs its columns mapped."""
+    opening: list[_Row] = []
+    unknown_fields = None
+    for record in check_mapping(records, columns):
+        opening.append(_row(record, columns))
+        if opening[-1].problem is None:
+            return
+        if opening[-1].problem == "unknown_layout" and isinstance(record.fields, dict):
+            unknown_fields = unknown_fields or list(record.fields)[:30]
+    if unknown_fields:
+        raise UserError(
+            f"{opening[0].source_file} is in no layout that jori knows. Its fields are: {', '.join(unknown_fields)}. "
+            "Name the one that holds the text with --set columns.text=FIELD, or parallel lists with columns.texts "
+            "and columns.images."
+        )
+    bad = [row for row in opening if row.problem not in ("too_large", "no_text")]
+    if len(bad) >= _TOO_MANY_BAD_ROWS and len({row.source_file for row in opening}) == 1:
+        raise UserError(
+            f"{bad[0].source_file} has no readable row among its first {len(opening)}. "
+            f"Row {bad[0].source_row}: {bad[0].detail}"
+        )

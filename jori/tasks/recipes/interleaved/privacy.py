@@ -1,0 +1,84 @@
+"""Masks what names a record or its files: ids, source files, image references, and the messages that quote them."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from jori.infra.hashing import fingerprint
+from jori.tasks.data.documents import Document, Picture, joined, normalised
+from jori.tasks.data.pii.identity import BIRTH
+from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
+from jori.tasks.data.pii.references import SUSPECT, Reference, holds_personal_data, mask_reference
+from jori.tasks.engine.shards import with_columns
+
+_RESIDENT_DIGITS = re.compile(rf"{BIRTH}[1-8]\d{{6}}")
+_SHORTEST_PERSONAL_ID = 9
+
+
+def blocks_and_fields(document: Document) -> tuple[list[str | Picture], list]:
+    """The blocks with adjacent texts joined, and all that is carried beside them: metadata, images' fields and url."""
+    blocks: list[str | Picture] = []
+    for is_text, group in itertools.groupby(document.blocks, key=lambda block: isinstance(block, str)):
+        run = list(group)
+        blocks += [joined(map(str, run))] if is_text else run
+    about = [[picture.alt and normalised(picture.alt), picture.metadata] for picture in document.pictures]
+    return blocks, [document.metadata, about, document.url and Reference(document.url)]
+
+
+def masked_id(id: str | None, source_file: str, document: Document | None, text: str) -> tuple[str, int] | None:
+    """For a record whose id holds personal data: its new id, and the content hash that goes with it.
+
+    Both come from the masked record alone, so guessing the value cannot confirm it. They use the default tokens, so
+    that an id does not change with a setting. A record without an id is named after its file.
+    """
+    name = source_file if id is None else id
+    is_personal = _is_personal_file(name) if id is None else holds_personal_data(name)
+    # Bare digits may be a post's number, unless the record gives them away.
+    may_be_known = (
+        name.isdigit() and len(name) >= _SHORTEST_PERSONAL_ID and (name in text or _RESIDENT_DIGITS.fullmatch(name))
+    )
+    if not (is_personal or may_be_known):
+        return None
+    blocks, fields = blocks_and_fields(document or Document([], None, {}))
+    sources = [block.source for block in blocks if isinstance(block, Picture)]
+    fields.append(
+        [Reference(source) if isinstance(source, str) else xxhash.xxh3_64_hexdigest(source) for source in sources]
+    )
+    texts = [block for block in blocks if isinstance(block, str)]
+    masked_texts, (masked, *masked_fields) = mask_record(texts, [Reference(name), *fields], DEFAULT_TOKENS)
+    if masked == name:
+        return None
+    digest = fingerprint(masked, [text.decode() for text in masked_texts], ascii(masked_fields))
+    return f"{masked}~{digest[:16]}", int(digest[16:], 16)
+
+
+_is_personal_file = functools.lru_cache(16)(holds_personal_data)
+
+
+def with_masked_references(signals: pa.Table, tokens: Mapping[str, str]) -> pa.Table:
+    mask = functools.partial(mask_reference, tokens=tokens)
+    lists = signals["images"].combine_chunks()
+    references = lists.values.field("reference")
+    if (masked := _masked_strings(references, mask)) is not references:
+        columns = {field.name: lists.values.field(field.name) for field in lists.type.value_type} | {
+            "reference": masked
+        }
+        images = pa.StructArray.from_arrays(list(columns.values()), fields=list(lists.type.value_type))
+        lists = pa.ListArray.from_arrays(lists.offsets, images, mask=lists.is_null())
+    others = {name: _masked_strings(signals[name].combine_chunks(), mask) for name in ("source_file", "detail")}
+    return with_columns(signals, images=lists, **others)
+
+
+def _masked_strings(strings: pa.Array, mask: Callable[[str], str]) -> pa.Array:
+    """Python sees each suspect value once. Without any, the array itself is returned."""
+    distinct = pc.unique(strings)
+    suspects = distinct.filter(pc.match_substring_regex(distinct, SUSPECT))
+    if not len(suspects):
+        return strings
+    masked = pa.array(list(map(mask, suspects.to_pylist())), pa.string())
+    return pc.coalesce(masked.take(pc.index_in(strings, suspects)), strings)

@@ -1,0 +1,183 @@
+"""Deletes what OUTPUT still holds of the documents that were rejected for personal data.
+
+It runs once a version is whole, since only then is it known which pages the other documents share with them. Every
+part of it can be repeated, so the run after a killed one completes it.
+"""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jori.infra import cache, storage, versions
+from jori.infra.models.refusals import forget_refusals
+from jori.infra.models.replies import LOG_NAME, Reply, log_path, remove_replies
+from jori.infra.models.requests import Picture, Request
+from jori.infra.runner import batches
+from jori.schemas.manifest import Manifest
+from jori.schemas.pdf import MAX_CHUNK_PAGES
+from jori.tasks.engine.lookup import read_rows
+from jori.tasks.engine.report.summary import read_columns
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.pdf import answering, staging
+from jori.tasks.recipes.pdf.numbers import shown_numbers
+from jori.tasks.recipes.pdf.pii_verdicts import PENDING, PendingPurge
+
+# The kinds of number that no stored reply shows, apart from those of pending purges.
+_CLEAN_OF = "cache/pii/clean-of.json"
+_FILES_PER_TASK = 256
+_FOLDERS_PER_TASK = 16
+
+
+def clean_kinds(run: Run, will_ask: bool) -> set[str]:
+    """Call before a run's first request. An earlier jori, a killed run or a looser `pii.reject` leaves fewer kinds."""
+    path = f"{run.output}/{_CLEAN_OF}"
+    if storage.stat(path):
+        kinds = set(orjson.loads(storage.read(path)))
+    else:
+        is_new = run.head is None and not storage.list_files(f"{run.output}/cache/replies")
+        kinds = set(run.settings.pii.reject if is_new else ())
+    if will_ask:
+        storage.write(path, b"[]")
+    return kinds
+
+
+def purge_rejected(run: Run, manifest: Manifest, was_clean_of: set[str]) -> None:
+    """`manifest` is that of the version that this run made or found."""
+    kinds = set(run.settings.pii.reject)
+    pending = storage.list_files(f"{run.output}/{PENDING}", lambda name: not name.endswith(".partial"))
+    # A trial has not seen every document, so it would delete replies before their verdicts are stored.
+    needs_sweep = not kinds <= was_clean_of and not manifest.is_trial
+    if pending or needs_sweep:
+        listed = storage.list_files(f"{run.output}/versions", lambda name: name.endswith("/manifest.json"), depth=2)
+        found = (versions.finished(run.output, file.path.split("/")[-2]) for file in listed)
+        others = [other for other in found if other and other.version != manifest.version]
+        _purge_pending(run, [file.path for file in pending], manifest, others)
+        _warn_of_other_versions(run, manifest, others)
+    if needs_sweep:
+        _sweep(run, manifest)
+    clean_of = kinds if needs_sweep else kinds & was_clean_of
+    if clean_of != clean_kinds(run, will_ask=False):
+        storage.write(f"{run.output}/{_CLEAN_OF}", orjson.dumps(sorted(clean_of)))
+
+
+def _purge_pending(run: Run, paths: list[str], manifest: Manifest, others: list[Manifest]) -> None:
+    output = run.output
+    purges = storage.overlapped(output, lambda path: PendingPurge.model_validate_json(storage.read(path)), paths)
+    if not purges:
+        return
+    images = {image for purge in purges for image in purge.pages}
+    tables = [manifest.tables["signals"], *(other.tables["pages"] for other in others)]
+    files = [f"{output}/{name}" for table in tables for name in table.files]
+    find_used = partial(_used_images, pa.array(sorted(images), pa.string()))
+    used = set[str]().union(*run.runner.map("purge", find_used, list(batches(files, lambda _: 1, _FILES_PER_TASK))))
+
+    tasks = list(batches(purges, lambda purge: len(purge.pages), _FILES_PER_TASK))
+    run.runner.map("purge", partial(_purge, output, run.settings.pii.reject, used), tasks)
+    rotations = (image for purge in purges for page in purge.pages.values() for image in page)
+    names = {_file_name(image) for image in (*images, *rotations) if image not in used}
+    # A killed run leaves the pages that it had drawn.
+    left = storage.list_files(f"{output}/cache/scratch", lambda name: _file_name(name) in names)
+    storage.delete([file.path for file in left])
+    storage.delete(paths)
+
+
+def _file_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _used_images(candidates: pa.Array, paths: list[str]) -> set[str]:
+    used = set()
+    for path in paths:
+        images = pc.list_flatten(read_columns(["images"], path)["images"])
+        locations = pc.struct_field(images, "location") if pa.types.is_struct(images.type) else images
+        used.update(locations.filter(pc.is_in(locations, candidates)).to_pylist())
+    return used
+
+
+def _purge(output: str, kinds: Collection[str], used: set[str], purges: list[PendingPurge]) -> None:
+    unshared, shared = set[str](), set[str]()
+    for purge in purges:
+        for image, rotations in purge.pages.items():
+            (shared if image in used else unshared).update(_log_of(output, [seen]) for seen in (image, *rotations))
+        for chunk in _possible_chunks(purge.chunked):
+            (shared if used.issuperset(chunk) else unshared).add(_log_of(output, chunk))
+        unshared.update(f"{output}/{image}" for image in purge.pages if image not in used)
+    storage.delete(sorted(unshared - shared))
+    forget_refusals(output, {_file_name(log).removesuffix(".jsonl") for log in unshared | shared})
+    storage.overlapped(output, partial(remove_replies, partial(_shows_a_number, kinds)), shared)
+
+
+def _possible_chunks(images: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Earlier runs may have split the pages in other ways."""
+    for start in range(len(images)):
+        for end in range(start + 2, min(start + MAX_CHUNK_PAGES, len(images)) + 1):
+            yield images[start:end]
+
+
+def _log_of(output: str, images: Sequence[str]) -> str:
+    return log_path(output, Request("", [Picture.stored(image) for image in images], 0).topic)
+
+
+def _shows_a_number(kinds: Collection[str], reply: Reply) -> bool:
+    return shown_numbers(reply.whole_text, kinds, "") is not None
+
+
+def _sweep(run: Run, manifest: Manifest) -> None:
+    """Searches the cache for the numbers of documents that have left the source, or were read in another way."""
+    output, kinds = run.output, run.settings.pii.reject
+    folders = [f"{output}/cache/replies/{prefix:02x}" for prefix in range(256)]
+    run.runner.map("purge", partial(_sweep_logs, kinds), list(batches(folders, lambda _: 1, _FOLDERS_PER_TASK)))
+
+    lineage = versions.read_lineage(output, manifest.version)
+    in_use = {f"{output}/{name}" for name in lineage.entries} if lineage else set()
+    is_entry = partial(re.fullmatch, cache.ENTRY_NAME)
+    listed = (
+        file.path
+        for step in (staging.STEP, answering.STEP)
+        for file in storage.list_files(f"{output}/cache/{step}", lambda name: bool(is_entry(name)))
+    )
+    unused = (path.removeprefix(f"{output}/") for path in listed if path not in in_use)
+    run.runner.map("purge", partial(_sweep_entries, output, kinds), list(batches(unused, lambda _: 1, _FILES_PER_TASK)))
+
+
+def _sweep_logs(kinds: Collection[str], folders: list[str]) -> None:
+    listings = storage.overlapped(folders[0], storage.list_files, folders)
+    logs = [file.path for file in itertools.chain(*listings) if re.search(f"{LOG_NAME}$", file.path)]
+    storage.overlapped(folders[0], partial(remove_replies, partial(_shows_a_number, kinds)), logs)
+
+
+def _sweep_entries(output: str, kinds: Collection[str], names: list[str]) -> None:
+    def shows_a_number(name: str) -> bool:
+        record = orjson.loads(cache.get(output, name)["json"][0].as_py())
+        texts = _strings([[page["markdown"] for page in record.get("pages", ())], record.get("outcomes")])
+        return shown_numbers("\n\n".join(texts), kinds, "") is not None
+
+    showing = itertools.compress(names, storage.overlapped(output, shows_a_number, names))
+    storage.delete([f"{output}/{name}" for name in showing])
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+
+
+def _warn_of_other_versions(run: Run, manifest: Manifest, others: list[Manifest]) -> None:
+    def rows(version: Manifest, table: str, *columns: str) -> Iterator[dict[str, Any]]:
+        return (row for name in version.tables[table].files for row in read_rows(f"{run.output}/{name}", columns))
+
+    rejected = {row["id"] for row in rows(manifest, "rejected", "id", "stage") if row["stage"] == "pii"}
+    for other in others if rejected else ():
+        if held := next((row["id"] for row in rows(other, "documents", "id") if row["id"] in rejected), None):
+            run.warnings.append(
+                f"Version {other.version} still holds {held}, which is now rejected for personal data. A version "
+                "never changes; `jori gc --delete` removes it a day after it was replaced, unless it is pinned."
+            )

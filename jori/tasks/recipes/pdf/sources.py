@@ -1,0 +1,162 @@
+"""From --source to documents: PDFs, multi-page TIFFs and sets of page images."""
+
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import re2
+
+from jori.infra import storage
+from jori.infra.errors import UserError
+from jori.schemas.pdf import DocumentSettings
+from jori.tasks.data.pdf.render import has_several_pages
+from jori.tasks.data.readers.records import Part
+from jori.tasks.data.readers.sources import Listing, Source, list_source
+from jori.tasks.recipes.pdf.page_names import has_number, natural, split_folder
+
+_KNOWN_FILES = ".pdf, and page images (.jpg, .png, .tif, .webp, .bmp, .gif and .avif)"
+_READABLE = re.compile(r"\.(pdf|jpe?g|jfif|png|tiff?|webp|bmp|gif|avif)$", re.IGNORECASE)
+_OTHER_DOCUMENTS = re.compile(
+    r"\.(docx?|hwpx?|pptx?|xlsx?|od[tp]|rtf|epub|djvu|xps|ps|hei[cf]|jp2|jxl|zip|7z|rar|tar|t?gz|zst)$", re.IGNORECASE
+)
+# The output of another run may lie inside the source too.
+_STORED_BY_JORI = re.compile(r"(^|/)(images|pages)/([0-9a-f]{2})/\3[0-9a-f]{30}\.\w+$")
+_EXPORT_SUFFIX = re.compile(r"(\.pdf)?([ _-](pages|images|files))?$", re.IGNORECASE)
+_EXAMPLE = r"--set 'render.pattern=(?P<document>[^/]+)_(?P<page>\d+)\.'"
+
+Files = list[storage.File]
+Warnings = defaultdict[str, Files]  # a sentence with {} for the files that it is about
+
+
+def find_documents(source: str, output: str, settings: DocumentSettings) -> Source:
+    """One part a document, sorted by name."""
+    pattern = _compiled(settings.render.pattern) if settings.render.pattern else None
+    listing = list_source(source, output, _is_readable, _OTHER_DOCUMENTS, _KNOWN_FILES)
+    pdfs = [file for file in listing.files if file.path.lower().endswith(".pdf")]
+    images = sorted(set(listing.files) - set(pdfs))
+    several = storage.overlapped(listing.root, has_several_pages, images)
+    whole = [file for file, is_whole in zip(images, several, strict=True) if is_whole or file.path == listing.given]
+    warnings: Warnings = defaultdict(list)
+    pages = _one_of_each(sorted(set(images) - set(whole)), warnings)
+
+    documents = [("pdf", _path(listing, file), [file]) for file in pdfs]
+    documents += [("pages", _path(listing, file), [file]) for file in whole]
+    pdf_stems = {_path(listing, file)[: -len(".pdf")] for file in pdfs}
+    groups = _by_pattern(listing, pages, pattern, warnings) if pattern else _by_folder(listing, pages, pdfs, warnings)
+    for name, files in groups:
+        if name in pdf_stems or _EXPORT_SUFFIX.sub("", name) in pdf_stems:
+            warnings["Left out {}: a PDF of the same name is read instead."] += files
+        else:
+            documents.append(("pages", name, files))
+    if not documents:
+        raise UserError(f"render.pattern matches none of the page images: {listing.some(pages)}.")
+    return listing.source(
+        _uniquely_named(listing, documents),
+        [sentence.replace("{}", listing.some(files)) for sentence, files in warnings.items() if files],
+    )
+
+
+def _is_readable(path: str) -> bool:
+    return bool(_READABLE.search(path)) and not _STORED_BY_JORI.search(path)
+
+
+def _nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _path(listing: Listing, file: storage.File) -> str:
+    return _nfc(listing.name(file))
+
+
+def _stem(file: storage.File) -> str:
+    return _nfc(posixpath.basename(file.path).rpartition(".")[0])
+
+
+def _compiled(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        compiled = re2.compile(_nfc(pattern), options)
+    except re2.error as error:
+        raise UserError(f"render.pattern is not an RE2 expression: {error.args[0].decode()}.") from None
+    if not compiled.groupindex or compiled.groupindex.keys() - {"document", "page"}:
+        raise UserError(f"render.pattern takes the named groups document and page, or one of them, as in {_EXAMPLE}")
+    return compiled
+
+
+def _one_of_each(images: Files, warnings: Warnings) -> Files:
+    kept: dict[tuple[str, str], storage.File] = {}
+    for file in images:
+        if kept.setdefault((posixpath.dirname(file.path), _stem(file)), file) is not file:
+            warnings["Left out {}: the same page is read from another file."].append(file)
+    return list(kept.values())
+
+
+def _folder_name(listing: Listing, folder: str) -> str:
+    return folder or _nfc(posixpath.basename(listing.root))
+
+
+def _by_pattern(listing: Listing, images: Files, pattern: Any, warnings: Warnings) -> Iterator[tuple[str, Files]]:
+    documents: defaultdict[str, dict[str, storage.File]] = defaultdict(dict)
+    for file in images:
+        path = _path(listing, file)
+        match = pattern.search(path)
+        if not match:
+            warnings["Left out {}: no match for render.pattern."].append(file)
+            continue
+        groups = match.groupdict()
+        name = _folder_name(listing, posixpath.dirname(path))
+        if groups.get("document"):
+            before = path[: match.start(pattern.groupindex["document"])]
+            name = posixpath.join(posixpath.dirname(before), groups["document"].strip("/"))
+        page = (groups["page"] or "") if "page" in groups else path.rpartition(".")[0]
+        if (other := documents[name].setdefault(page, file)) is not file:
+            raise UserError(f"render.pattern makes {listing.some([other, file])} the same page of {name}.")
+    for name, pages in documents.items():
+        yield name, [pages[page] for page in sorted(pages, key=natural)]
+
+
+def _by_folder(listing: Listing, images: Files, pdfs: Files, warnings: Warnings) -> Iterator[tuple[str, Files]]:
+    folders: defaultdict[str, dict[str, storage.File]] = defaultdict(dict)
+    for file in images:
+        folders[posixpath.dirname(file.path)][_stem(file)] = file
+    pdf_folders = {posixpath.dirname(file.path) for file in pdfs}
+    for place, by_stem in folders.items():
+        files = list(by_stem.values())
+        unnumbered = [file for stem, file in by_stem.items() if not has_number(stem)]
+        if place in pdf_folders or (pdfs and unnumbered == files):
+            warnings["Left out {} as pictures among PDFs. To read them as pages, set render.pattern."] += files
+            continue
+        documents = split_folder(list(by_stem))
+        if documents is None:
+            raise UserError(
+                f"The names in {place} do not show which page belongs to which document: {listing.some(files)}. "
+                f"Say so with render.pattern, as in {_EXAMPLE}, or with --set 'render.pattern=(?P<page>[^/]+)$' "
+                "if each folder is one document."
+            )
+        if len(documents) > 1:
+            warnings["Took {} for several documents to a folder, by their names. render.pattern overrides it."] += files
+        elif len(files) > 1:
+            warnings["Read {} as pages, though without a page number. render.pattern can leave files out."] += (
+                unnumbered
+            )
+        folder = posixpath.dirname(_path(listing, files[0]))
+        for series, stems in documents.items():
+            name = posixpath.join(folder, series) if series else _folder_name(listing, folder)
+            yield name, [by_stem[stem] for stem in stems]
+
+
+def _uniquely_named(listing: Listing, documents: Sequence[tuple[str, str, Files]]) -> list[Part]:
+    """Two names may differ only in how their Hangul is composed, and a folder may hold one of its own name."""
+    wanted = {name for _, name, _ in documents}
+    parts: dict[str, Part] = {}
+    for kind, name, files in documents:
+        unique, copy = name, 1
+        while unique in parts or (copy > 1 and unique in wanted):
+            copy += 1
+            unique = f"{name} ({copy})"
+        parts[unique] = Part(kind, tuple(map(listing.name, files)), tuple(files), unique)
+    return [parts[name] for name in sorted(parts)]

@@ -1,0 +1,62 @@
+"""What the reasoning flow's report counts: the paper's three measures, and the kinds of problems, traces and pairs."""
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from jori.infra.runner import Runner
+from jori.schemas.manifest import Table
+from jori.tasks.engine.report.summary import Stretch, Survey, counted, file_groups, read_columns
+from jori.tasks.recipes.reasoning.rules import STAGES
+
+_IMAGES, _OF_A_REASON = 4, 3
+_SPREADS, _BEHAVIOURS = ("grounded_spread", "caption_spread"), ("short_behaviours", "long_behaviours")
+
+
+def _look(stretch: Stretch) -> None:
+    table, tallies = stretch.table, stretch.summary.tallies
+    traces = stretch.where("unit", "traces") & stretch.where("stage", None)
+    tallies["traces"] = counted(table.select(["kind", "level"]).filter(traces))
+    # Problems that went as too easy count as well, or the threshold would hide them from the measure.
+    tallies["solve_rates"] = counted(table.select(["level", "solve_rate"]).drop_null())
+    for name in _SPREADS:
+        for one in table[name].drop_null().to_pylist():
+            tallies[name].update(one | {"images": 1, "repeats": round(one["repeats"] * one["questions"])})
+    for name in _BEHAVIOURS:
+        for one in table[name].drop_null().to_pylist():
+            tallies[name].update(one | {"traces": 1, "all": sum(one.values())})
+    for stage in STAGES:
+        stretch.choose_by_reason(stage, _OF_A_REASON, stage)
+    _choose_images(stretch, traces)
+
+
+SURVEY = Survey(_look, ("unit", "images", "level", "kind", *_SPREADS, *_BEHAVIOURS), spread_over="image_id")
+
+
+def _choose_images(stretch: Stretch, traces: np.ndarray) -> None:
+    """Those with most to show come first."""
+    ids, images = stretch.table["image_id"], stretch.where("unit", "images") & stretch.where("stage", None)
+    composed, traced = (
+        images & pc.is_in(ids, pc.unique(ids.filter(among))).to_numpy()
+        for among in (traces & stretch.where("level", "composed"), traces)
+    )
+    stretch.choose(("images", ""), _IMAGES, composed, traced & ~composed, images & ~traced, scores=stretch.luck)
+
+
+def count_by(runner: Runner, output: str, table: Table, *columns: str) -> Counter[tuple[Any, ...]]:
+    return sum(runner.map("report counts", partial(_count, list(columns)), file_groups(output, table)), Counter())
+
+
+def _count(columns: list[str], files: list[tuple[int, str]]) -> Counter[tuple[Any, ...]]:
+    return sum((counted(read_columns(columns, path)) for _, path in files), Counter())
+
+
+def by_times_solved(solve_rates: Counter[tuple[str, float]], rollouts: int) -> dict[str, list[int]]:
+    """For each level, how many problems were solved never, once, and so on."""
+    problems = {level: [0] * (rollouts + 1) for level in ("single", "composed")}
+    for (level, rate), count in solve_rates.items():
+        problems[level][round(rate * rollouts)] += count
+    return problems

@@ -1,0 +1,84 @@
+import base64
+
+import numpy as np
+import pytest
+
+from jori.infra import storage
+from jori.infra.runner import InProcess
+from jori.schemas.interleaved import InterleavedSettings
+from jori.tasks.engine.report import charts as histogram
+from jori.tasks.engine.report import images as thumbnails
+from jori.tasks.engine.report import summary
+from jori.tasks.engine.report.summary import Picture
+from jori.tasks.engine.rules import Rule
+from jori.tasks.recipes.interleaved.report import write_report
+from jori.tasks.recipes.interleaved.rules import all_rules
+from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, photo, write_jsonl
+
+
+def page_of(output, manifest):
+    return storage.read(f"{output}/{manifest.report}").decode()
+
+
+def written_again(output, manifest):
+    write_report(InProcess(), str(output), manifest, all_rules(InterleavedSettings(**manifest.settings)))
+    return page_of(output, manifest)
+
+
+def test_the_page_is_the_same_however_the_work_is_shared_out(tmp_path, monkeypatch):
+    manifest = curate(EXAMPLE, tmp_path / "one", "shard_mb=0.004", "workers=1").manifest
+    page = page_of(tmp_path / "one", manifest)
+    assert len(manifest.tables["signals"].files) > 2
+    other = curate(EXAMPLE, tmp_path / "many", "shard_mb=0.004", "workers=7", runner=InProcess(7)).manifest
+    assert page_of(tmp_path / "many", other) == page
+
+    monkeypatch.setattr(summary, "_ROWS_AT_ONCE", 1)
+    for tasks in (2, 100):
+        monkeypatch.setattr(summary, "_MOST_TASKS", tasks)
+        assert written_again(tmp_path / "one", manifest) == page
+
+
+def test_embedded_images_are_shown_from_either_store(tmp_path, folder):
+    uri = "data:image/jpeg;base64," + base64.b64encode(photo()).decode()
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("a", article(1), [uri])])
+    page = page_of(folder, curate(source, folder).manifest)
+    assert '<img src="data:image/jpeg' in page and article(1)[:30] in page
+
+
+def test_images_that_have_gone_or_spoiled_do_not_fail_the_page(tmp_path):
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("a", article(1), ["gone.jpg", "spoiled.jpg"])])
+    for name in ("gone.jpg", "spoiled.jpg"):
+        (source.parent / name).write_bytes(photo())
+    manifest = curate(source, tmp_path / "out").manifest
+    assert "cannot be opened" not in page_of(tmp_path / "out", manifest)
+    (source.parent / "gone.jpg").unlink()
+    (source.parent / "spoiled.jpg").write_bytes(photo()[:700])
+    page = written_again(tmp_path / "out", manifest)
+    assert "cannot be opened" in page and "<img" not in page
+
+
+def test_a_run_that_keeps_nothing_has_a_page(tmp_path):
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("a", "짧은 글입니다.")])
+    manifest = curate(source, tmp_path / "out", TEXT_ONLY, "dedup.threshold=null", "quality.max_words=null").manifest
+    page = page_of(tmp_path / "out", manifest)
+    assert "0 of 1 documents kept" in page and "짧은 글입니다." in page and "--set quality.max_words=null" in page
+
+
+@pytest.mark.parametrize(("scale", "digits", "threshold"), [(0.02, 3, 0.05), (0.3, 2, 0.3), (3, 0, 4), (900, 0, 50)])
+def test_each_bar_counts_exactly_the_values_between_its_edges(scale, digits, threshold):
+    values = np.append(np.random.default_rng(0).exponential(scale, 3000).round(digits), [np.nan, 1e12])
+    counts = sum((histogram.count(part, part > threshold) for part in np.array_split(values, 3)), histogram.Counts())
+    chart = histogram.chart(counts, [Rule("stage.max_it", "it", "it", threshold)])
+    assert len(chart.bars) > 10 and sum(bar.passing + bar.breaking for bar in chart.bars) == 3001
+    line = chart.thresholds[0][0]
+    for bar in chart.bars:
+        own = values[(values >= bar.low) & (values < (bar.high or np.inf))]
+        assert (bar.passing, bar.breaking) == ((own <= threshold).sum(), (own > threshold).sum())
+        assert (not bar.passing or bar.x <= line) and (not bar.breaking or bar.x + bar.width >= line - 1)
+
+
+def test_pictures_are_bounded_and_every_example_gets_its_first(tmp_path):
+    groups = [[Picture(None, f"{row}-{n}.png", 50, 50, None) for n in range(3)] for row in range(150)]
+    huge = Picture(None, "huge.png", 9000, 9000, None)
+    tried = thumbnails.make_thumbnails(InProcess(), str(tmp_path), [[huge], *groups])
+    assert len(tried) == 200 and "huge.png" not in tried and all(group[0].location in tried for group in groups)

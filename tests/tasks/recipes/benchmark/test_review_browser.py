@@ -1,0 +1,249 @@
+"""The review page as people use it, in Chromium."""
+
+import pytest
+
+from jori.tasks.recipes.benchmark.reviews import Review, read_reviews, save_review, standing
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1><b>글</b>"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return str(tmp_path)
+
+
+@pytest.fixture
+def keys(output, write_benchmark):
+    return write_benchmark(output, [{}, {"document": "b", "evidence_pages": [6, 2]}, {}, {}])
+
+
+@pytest.fixture
+def visit(chromium):
+    """Opens the page in a browser profile of its own, and gives the name if there is one to give."""
+    errors = []
+
+    def open_page(server, name=None, **options):
+        page = chromium.new_context(**options).new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(server.address)
+        settle(page)
+        if name:
+            page.keyboard.type(name)
+            press(page, "Enter")
+        return page
+
+    yield open_page
+    for context in chromium.contexts:
+        context.close()
+    assert errors == []
+
+
+def settle(page):
+    page.wait_for_selector("body[aria-busy=false]")
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+        settle(page)
+
+
+def reload(page):
+    page.reload()
+    settle(page)
+
+
+def question(page):
+    return page.inner_text("#question")
+
+
+def expect_page(page, number, height=150):
+    expect(page.locator("#sheet img")).to_have_js_property("naturalWidth", 100 + number)
+    expect(page.locator("#sheet img")).to_have_js_property("naturalHeight", height)
+
+
+def test_two_reviewers_by_keyboard(output, keys, start_review, visit):
+    server = start_review(output)
+    kim = visit(server, "Kim")
+    assert [kim.inner_text(part) for part in ("#question", "#answer", "#type")] == ["질문 1", "답 1", "comparison"]
+    press(kim, "n")
+    kim.keyboard.type("a rare word")
+    press(kim, "Enter", "a", "r", "a", "a")
+    assert kim.is_visible("#finished") and kim.inner_text("#progress") == "4 of 4 reviewed"
+
+    lee = visit(server, "이수")
+    assert lee.inner_text("#progress") == "0 of 3 reviewed · 1 decided by others"
+    assert lee.inner_text("#verdict") == "No verdict yet" and lee.input_value("#note") == ""
+    press(lee, "a")
+    assert question(lee) == "질문 3"
+    press(lee, "r")
+    assert not lee.is_visible("#finished")
+    reviews = read_reviews(output)
+    assert reviews[keys[0]] == [Review("kim", True, "a rare word"), Review("이수", True, "")]
+    assert [standing(reviews[key]) for key in keys] == ["accepted", "rejected", "rejected", "pending"]
+
+
+def test_a_reload_remembers_the_name_and_resumes_at_the_first_open_item(output, keys, start_review, visit):
+    server = start_review(output)
+    page = visit(server, "kim")
+    press(page, "a", "ArrowRight", "a")
+    assert question(page) == "질문 4"
+    reload(page)
+    assert question(page) == "질문 2" and page.inner_text("#progress") == "2 of 4 reviewed"
+    press(page, "ArrowLeft", "ArrowLeft")
+    assert page.inner_text("#verdict") == "You accepted"
+    press(page, "o", "o")
+    assert question(page) == "질문 4"
+
+    tab = page.context.new_page()
+    tab.goto(server.address)
+    expect(tab.locator("#reviewer")).to_have_text("kim")
+    settle(tab)
+    tab.click("#reviewer")
+    tab.keyboard.type("lee")
+    press(tab, "Enter")
+    reload(page)
+    assert [question(tab), question(page)] == ["질문 1", "질문 2"]
+
+
+def test_one_person_twice_does_not_count(output, keys, start_review, visit):
+    server = start_review(output)
+    first, second = visit(server, "Kim"), visit(server, " KIM ")
+    press(first, "a")
+    press(second, "a")
+    assert read_reviews(output) == {keys[0]: [Review("kim", True, "")]}
+    assert "0 accepted, 0 rejected, 4 pending" in server.stop()[1]
+
+
+def test_nothing_is_shown_when_others_have_decided_everything(output, keys, start_review, visit):
+    for key in keys:
+        save_review(output, key, Review("lee", False, ""))
+    page = visit(start_review(output, "--reviewer", "kim"))
+    press(page, "a")
+    assert page.is_visible("#finished") and not page.is_visible("#desk") and not page.is_visible("#failure")
+
+
+def test_undo_withdraw_and_a_later_note(output, keys, start_review, visit):
+    page = visit(start_review(output, "--reviewer", "kim"))
+    press(page, "a", "a", "u")
+    assert question(page) == "질문 2" and list(read_reviews(output)) == keys[:1]
+    press(page, "ArrowLeft", "n", "x", "Escape")
+    assert page.inner_text("#verdict") == "You accepted · note not saved"
+    press(page, "n", "Enter")
+    assert read_reviews(output) == {keys[0]: [Review("kim", True, "x")]}
+    press(page, "w")
+    assert read_reviews(output) == {}
+    press(page, "r", "u", "u", "u")
+    assert read_reviews(output) == {keys[0]: [Review("kim", True, "")]} and page.input_value("#note") == ""
+
+
+def test_a_failed_save_is_shown_and_the_item_stays(tmp_path, output, keys, start_review, visit):
+    server = start_review(output, "--reviewer", "kim")
+    page = visit(server)
+    (tmp_path / "reviews").write_text("in the way of the folder")
+    press(page, "n", "x", "Enter", "a")
+    assert "was not saved" in page.inner_text("#failure") and f"{output}/reviews" in page.inner_text("#failure")
+    assert question(page) == "질문 1" and page.inner_text("#progress") == "0 of 4 reviewed"
+
+    (tmp_path / "reviews").unlink()
+    press(page, "a")
+    assert read_reviews(output) == {keys[0]: [Review("kim", True, "x")]} and not page.is_visible("#failure")
+    server.stop()
+    press(page, "r")
+    assert "does not answer" in page.inner_text("#failure") and question(page) == "질문 2"
+
+
+def test_keys_do_nothing_until_the_verdict_is_saved(output, keys, start_review, visit):
+    page = visit(start_review(output, "--reviewer", "kim"))
+    held = []
+    page.route("**/api/reviews/*", lambda route: held.append(route))
+    for key in ("a", "r", "ArrowRight"):
+        page.keyboard.press(key)
+    while not held:
+        assert page.inner_text("#status") == "Saving…"
+    assert question(page) == "질문 1"
+    held[0].continue_()
+    settle(page)
+    assert len(held) == 1 and question(page) == "질문 2"
+
+
+def test_only_a_deliberate_press_gives_a_verdict(output, keys, start_review, visit):
+    page = visit(start_review(output, "--reviewer", "kim"))
+    press(page, "Control+a", "Meta+a", "Alt+a", "g", "a", "Escape")
+    assert read_reviews(output) == {}
+    for _ in range(3):  # all but the first are repeats
+        page.keyboard.down("a")
+        settle(page)
+    page.keyboard.up("a")
+    assert list(read_reviews(output)) == keys[:1]
+    for clicks in (1, 2):
+        page.dispatch_event("#accept", "click", {"detail": clicks})
+        settle(page)
+    page.click("#accept")
+    settle(page)
+    press(page, "Space", "Enter")
+    assert list(read_reviews(output)) == keys[:3]
+
+
+def test_korean_input_mode(output, keys, start_review, visit):
+    page = visit(start_review(output, "--reviewer", "kim"))
+    for key, code in [("ㅁ", "KeyA"), ("Process", "KeyR"), ("ㅜ", "KeyN")]:
+        page.dispatch_event("#sheet", "keydown", {"key": key, "code": code})
+        settle(page)
+    assert [reviews[0].accepted for reviews in read_reviews(output).values()] == [True, False]
+    page.dispatch_event("#note", "keydown", {"key": "Enter", "code": "Enter", "isComposing": True})
+    expect(page.locator("#note")).to_be_focused()
+
+
+def test_pages_open_at_the_evidence_and_all_can_be_reached(tmp_path, output, keys, start_review, visit):
+    (tmp_path / "images/a-1.png").unlink()
+    page = visit(start_review(output, "--reviewer", "kim"))
+    expect_page(page, 3)
+    assert page.locator("#rail .evidence").all_inner_texts() == ["3", "5"] and page.is_visible("#is-evidence")
+    for pressed, number in [("e", 5), ("e", 3), ("g 6 Enter ArrowDown", 6), ("g 9 Enter", 6), ("ArrowUp ArrowUp", 4)]:
+        press(page, *pressed.split())
+        expect_page(page, number)
+    assert not page.is_visible("#is-evidence")
+    page.click("#rail [value='1']")
+    expect(page.locator("#sheet")).to_contain_text("a-1.png")
+
+    press(page, "ArrowRight")
+    expect_page(page, 2, height=200)
+    fitted = page.locator("#sheet img").bounding_box()
+    assert fitted["height"] <= page.locator("#sheet").bounding_box()["height"]
+    press(page, "=", "=", "=", "=", "-", "Shift+ArrowDown")
+    zoomed = page.locator("#sheet img").bounding_box()
+    assert zoomed["width"] == pytest.approx(2 * fitted["width"], abs=1) and zoomed["y"] < fitted["y"]
+    press(page, "0")
+    assert page.locator("#sheet img").bounding_box() == fitted
+
+
+def test_a_long_document_loads_lazily_and_the_next_item_ahead(output, write_benchmark, start_review, visit):
+    write_benchmark(output, [{"evidence_pages": [70]}, {"document": "b", "evidence_pages": [20]}], range(1, 101))
+    server = start_review(output)
+    page = visit(server)
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    with page.expect_request("**/pages/*/20"), page.expect_request("**/pages/*/71"):
+        press(page, "k", "Enter")
+    assert sorted(url.rpartition("/")[2] for url in requests if "/pages/" in url) == ["20", "70", "71"]
+    assert all(url.startswith(server.address) for url in requests)
+    expect(page.locator("#rail .evidence")).to_be_in_viewport()
+
+
+def test_markup_stays_text(output, write_benchmark, start_review, visit):
+    [key] = write_benchmark(output, [{"question": MARKUP, "answer": MARKUP, "type": MARKUP, "document": MARKUP}])
+    save_review(output, key, Review(MARKUP, True, MARKUP))
+    page = visit(start_review(output, "--reviewer", MARKUP))
+    shown = page.locator("#question, #answer, #type, #document-name, #reviewer").all_text_contents()
+    assert shown == [MARKUP] * 5 and page.input_value("#note") == MARKUP
+    page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = 1'}))")
+    assert page.evaluate("window.ran") is None
+
+
+def test_it_fits_a_narrow_window(output, keys, start_review, visit):
+    page = visit(start_review(output, "--reviewer", "kim"), viewport={"width": 400, "height": 800})
+    expect_page(page, 3)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400

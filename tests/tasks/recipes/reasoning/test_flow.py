@@ -1,0 +1,369 @@
+"""The reasoning flow against a scripted server."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from jori.cli import exit_status
+from jori.infra import storage
+from jori.infra.errors import RunError, UserError
+from jori.tasks.data.questions.choices import read_choice
+from jori.tasks.recipes.reasoning.leaks import leak_in
+from tests.helpers import photo, read_table
+from tests.model_server import ModelServer, error, reply
+from tests.pdf_runs import run_flow
+from tests.reasoning_runs import (
+    MODELS,
+    RIGHT,
+    WithScriptedLocalModels,
+    continuation,
+    letters,
+    purpose,
+    run_reasoning,
+    script,
+    servers,
+    write_photos,
+    written,
+)
+
+FEW = "rollouts.count=4", "measures.images=0"
+
+
+def run(tmp_path, *assignments, runner=None, **replies):
+    source = tmp_path / "in/rows.jsonl"
+    with ModelServer(script(**replies), MODELS) as server:
+        source = source if source.exists() else write_photos(tmp_path / "in")
+        return run_reasoning(source, tmp_path / "out", server, *FEW, *assignments, runner=runner), server
+
+
+def reasons(result):
+    return Counter(result.reasons.values())
+
+
+def calls_for(server, wanted):
+    return [call for call in server.calls if purpose(call) == wanted]
+
+
+@pytest.mark.parametrize("annotated", [True, False])
+def test_the_real_photos_go_through(shared, tmp_path, annotated):
+    source, runner = shared / ("data/coco" if annotated else "data/coco/val2017"), WithScriptedLocalModels()
+    with ModelServer(script(), MODELS) as server:
+        result = run_reasoning(source, tmp_path, server, "rollouts.count=2", "caption.min_chars=100", runner=runner)
+    stages = {stage.name: stage for stage in result.manifest.stages}
+    assert (
+        stages["read"].entered == 20
+        and stages["caption"].entered == (18 if annotated else 20)
+        and len(result.kept) > 60
+    )
+    assert (runner.calls.count("detect"), len(calls_for(server, "caption"))) == ((0, 0) if annotated else (20, 20))
+    problems = read_table(tmp_path, "problems")
+    assert len({row["object"]["tag"] for row in problems if row["object"]}) > (15 if annotated else 0)
+    places = Counter(row["answer"] for row in problems)
+    assert len(places) == 4 and max(places.values()) < 0.4 * len(problems)
+
+
+def test_tables_hold_what_sft_dpo_and_grpo_need(tmp_path):
+    result, _ = run(tmp_path)
+    problems = {row["id"]: row for row in read_table(tmp_path / "out", "problems")}
+    assert list(problems) == ["p0#q1", "p0#q2", "p0#q3", "p0#q4", "p0#c1", "p0#c2"]
+    assert sorted(problems[f"p0#q{number}"]["answer"] for number in range(1, 5)) == [*"ABCD"]
+    for row in problems.values():
+        assert row["options"]["ABCD".index(row["answer"])] == RIGHT and [m["role"] for m in row["messages"]] == ["user"]
+        assert row["solve_rate"] in (0, 0.25, 0.5, 0.75, 1) and row["images"] == [f"{tmp_path}/in/photos/0.jpg"]
+    parts = [problems[id]["parts"] for id in ("p0#c1", "p0#c2")]
+    assert set(parts[0]) != set(parts[1])
+    assert all(len({problems[part]["object"]["tag"] for part in own}) == 2 and len(own) == 3 for own in parts)
+
+    assert len(result.kept) == 12 and {row["kind"] for row in result.kept} == {"corrected", "confirmed"}
+    for row in result.kept:
+        asked, answer = (message["content"] for message in row["messages"])
+        assert asked == problems[row["problem"]]["messages"][0]["content"]
+        assert answer == f"<think>\n{row['think']}\n</think>\n<answer>{row['answer']}</answer>"
+        assert re.match(rf"{re.escape(row['short'])}\.\s+{re.escape(row['cue'])} I look closer", row["think"])
+        assert (row["kind"] == "confirmed") == row["short"].endswith(row["answer"])
+
+
+def test_show_gives_a_composed_problem_with_its_parts(tmp_path, capsys):
+    run(tmp_path)
+    assert exit_status(["show", str(tmp_path / "out"), "p0#c1"]) == 0
+    assert 'parts: ["p0#q' in (shown := capsys.readouterr().out) and "photos/0.jpg" in shown
+
+
+def test_in_every_pair_the_chosen_is_right_and_the_other_wrong_or_longer(tmp_path):
+    write_photos(tmp_path / "in", 6)
+    run(tmp_path, expansion=lambda call: continuation(letters(call)[call.body["seed"] % 3 == 0]))
+    pairs = read_table(tmp_path / "out", "preferences")
+    for pair in pairs:
+        (chosen,), (other,) = ([message["content"] for message in pair[side]] for side in ("chosen", "rejected"))
+        right = "ABCD".index(pair["answer"])
+        assert read_choice(chosen, pair["options"]) == right
+        if pair["kind"] == "compactness":
+            assert read_choice(other, pair["options"]) == right and len(other) > 1.3 * len(chosen)
+        else:
+            assert read_choice(other, pair["options"]) not in (right, None)
+    assert {pair["kind"] for pair in pairs} == {"correctness", "compactness"}
+    assert len({(pair["problem"], pair["chosen"][0]["content"]) for pair in pairs}) == len(pairs)
+
+
+def test_a_right_reply_that_is_hardly_longer_loses_no_pair(tmp_path):
+    run(tmp_path, "traces.min_length_ratio=100")
+    assert {pair["kind"] for pair in read_table(tmp_path / "out", "preferences")} == {"correctness"}
+
+
+def test_who_sees_what(tmp_path):
+    _, server = run(tmp_path)
+    problems = read_table(tmp_path / "out", "problems")
+    students = {row["messages"][0]["content"].removeprefix("<image>\n") for row in problems}
+    assert {call.text for call in calls_for(server, "rollout")} == students and "secret" not in "".join(students)
+    assert all(len(call.urls) == 1 for call in calls_for(server, "rollout"))
+    assert not any(call.urls for call in server.calls if call.model in ("pen", "sage"))
+    assert all(call.text.count(RIGHT) == 1 for call in calls_for(server, "check"))
+    for call in calls_for(server, "expansion"):
+        *_, begun = call.body["messages"]
+        assert begun["role"] == "assistant" and begun["content"].startswith("<think>\nI look at place")
+        assert call.body["continue_final_message"] and not call.body["add_generation_prompt"] and "secret" in call.text
+    assert not any(call.schema for call in server.calls if call.model in ("student", "sage"))
+
+
+@pytest.mark.parametrize(
+    ("said", "reason"),
+    [
+        (lambda call: continuation(letters(call)[1]), "wrong"),
+        (lambda call: " on reflection I would pick another.</think> <answer>a blue one</answer>", "wrong"),
+        (
+            lambda call: continuation(letters(call)[0], "The Description says that it is so, after all."),
+            "mentions_caption",
+        ),
+        (
+            lambda call: continuation(letters(call)[0], "The cup at [0.1, 0.2, 0.4, 0.7] is on the left."),
+            "mentions_box",
+        ),
+        (lambda call: f" maybe ({letters(call)[0]}), but that is hard to say.</think> I give up.", "no_answer"),
+        (lambda call: continuation(letters(call)[0], "yes."), "no_thinking"),
+        (
+            lambda call: continuation(letters(call)[0], f"I look again. So the answer is {letters(call)[1]}."),
+            "contradicts",
+        ),
+        (lambda call: "<think>" + continuation(letters(call)[0]), "restarted"),
+        (lambda call: reply(continuation(letters(call)[0]), "length"), "cut_off"),
+    ],
+)
+def test_a_trace_that_must_not_be_learnt(tmp_path, said, reason):
+    result, _ = run(tmp_path, "models.give_up_after=null", expansion=said)
+    assert not result.kept and reasons(result) == {("traces", reason): 12}
+    assert not any("Description" in str(pair) for pair in read_table(tmp_path / "out", "preferences"))
+
+
+def test_a_short_chain_that_leaks_is_neither_continued_nor_paired(tmp_path):
+    leaking = "<think>Going by the caption, it has to be this one.</think><answer>{}</answer>"
+    result, server = run(tmp_path, rollout=lambda call: leaking.format(letters(call)[0]))
+    assert (
+        reasons(result) == {("traces", "no_short_chain"): 6}
+        and not calls_for(server, "expansion")
+        and not read_table(tmp_path / "out", "preferences")
+    )
+    assert {row["solve_rate"] for row in read_table(tmp_path / "out", "problems")} == {1}
+
+
+def test_thinking_is_kept_whole_wherever_the_answer_tags_stand(tmp_path):
+    words = "I am to put the letter between <answer> and </answer>. Looking closer, I change my mind."
+    after = "<answer>{}</answer> Since the cup stands to the left of it."
+    result, _ = run(
+        tmp_path,
+        rollout=lambda call: after.format(letters(call)[1]),
+        expansion=lambda call: continuation(letters(call)[0], words),
+    )
+    assert len(result.kept) == 6
+    assert all(row["think"].startswith("Since the cup") and row["think"].endswith("my mind.") for row in result.kept)
+
+
+def test_thinking_that_the_server_sets_apart_is_put_back(tmp_path):
+    def parsed(call):
+        response = reply(f"<answer>{letters(call)[0]}</answer>")
+        response.text = response.text.replace(
+            '"role"', '"reasoning": "looking closer, I see the matter plainly", "role"'
+        )
+        return response
+
+    result, _ = run(tmp_path, rollout=parsed, expansion=parsed)
+    assert len(result.kept) == 6 and all(row["think"].count("looking closer") == 2 for row in result.kept)
+
+
+@pytest.mark.parametrize(
+    ("text", "question", "leak"),
+    [
+        ("The texture is ornamental, and the state of the box of apples is poor.", "", None),
+        ("The text says STOP.", "What is written on the sign?", None),
+        ("The text says the cup is red.", "What colour is the cup?", "mentions_caption"),
+        ("Which best describes the cup? As I mentioned, the question mentions a cup.", "", None),
+        ("문제에서 언급된 컵은 한글에서 온 이름이다.", "", None),
+        ("The user said it is red.", "", "mentions_caption"),
+        ("I can’t see the image.", "", "mentions_caption"),
+        ("The text indicates that it is red.", "What colour is the stop sign?", "mentions_caption"),
+        ("제공된 정보에 따르면 빨갛다.", "", "mentions_caption"),
+        ("It runs in x from 0.1 to 0.4.", "", "mentions_box"),
+        ("As DESCRIBED, it is red.", "", "mentions_caption"),
+        ("No dog is mentioned.", "", "mentions_caption"),
+        ("Its bounding box is small.", "", "mentions_box"),
+        ("It lies near (0.41, 0.2).", "", "mentions_box"),
+        ("설명에 따르면 컵은 빨갛다.", "", "mentions_caption"),
+        ("좌표를 보면 왼쪽이다.", "", "mentions_box"),
+        ("상자 안에 사과가 세 개 보인다.", "", None),
+    ],
+)
+def test_leaks_are_found_by_whole_words(text, question, leak):
+    assert leak_in(text, question) == leak
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({"question": "What is at [0.1, 0.2, 0.4, 0.7]?"}, ("questions", "mentions_box")),
+        ({"question": "What does the caption call it?"}, ("questions", "mentions_caption")),
+        ({"wrong_options": ["The right one.", "b", "c"]}, ("questions", "bad_options")),
+        ({"question": "Its colour? A) red B) blue"}, ("questions", "bad_options")),
+        ({"wrong_options": ["Both (A) and (B)", "b", "c"]}, ("questions", "bad_options")),
+        ({"wrong_options": ["None of the above", "b", "c"]}, ("questions", "bad_options")),
+    ],
+)
+def test_a_bad_question_costs_no_rollout(tmp_path, change, verdict):
+    result, server = run(tmp_path, Questions=lambda call: {"questions": [written(call) | change]})
+    assert reasons(result) == {verdict: 2} and not calls_for(server, "rollout")
+
+
+def test_near_duplicates_name_the_question_that_stays(tmp_path):
+    same = {"question": "What colour is that thing?"}
+    result, _ = run(tmp_path, Questions=lambda call: {"questions": [written(call) | same, written(call, 1)]})
+    assert [(row["id"], row["duplicate_of"]) for row in result.rejected] == [("p0#q3", "p0#q1")]
+
+
+def test_a_composed_problem_must_be_solved_alike_from_the_caption(tmp_path):
+    result, server = run(tmp_path, check=lambda call: ["I cannot tell.", letters(call)[1]][call.body["seed"] % 2])
+    assert result.reasons == dict.fromkeys(("p0#c1", "p0#c2"), ("compose", "inconsistent"))
+    assert len(calls_for(server, "check")) == 6 and len(calls_for(server, "rollout")) == 16
+
+
+def test_rollouts_without_an_answer_are_no_guess(tmp_path):
+    result, _ = run(tmp_path, rollout=lambda call: "A cat sits there")
+    assert reasons(result) == {("rollouts", "no_answer"): 6}
+
+
+def test_easy_problems_can_be_dropped(tmp_path):
+    result, _ = run(
+        tmp_path, "rollouts.max_solve_rate=0.9", rollout=lambda call: f"<answer>{letters(call)[0]}</answer>"
+    )
+    assert reasons(result) == {("rollouts", "too_easy"): 6}
+
+
+def test_bad_images_are_rejected_with_their_reason(tmp_path):
+    source = write_photos(tmp_path / "in", 4)
+    (tmp_path / "in/photos/1.jpg").write_bytes(photo(200, 200)[:4000])
+    (tmp_path / "in/photos/2.jpg").unlink()
+    source.write_text(source.read_text() + '{"id": "bare", "image": "photos/3.jpg", "objects": []}\n{"id": \n')
+    result, server = run(tmp_path)
+    assert {id: verdict for id, verdict in result.reasons.items() if id != "p1"} == {
+        "p2": ("image", "missing"),
+        "bare": ("objects", "no_objects"),
+        "rows.jsonl:6": ("read", "invalid_json"),
+    }
+    assert result.reasons["p1"][0] == "image" and not calls_for(server, "caption")
+
+
+def test_what_is_missing_is_made_once(tmp_path):
+    write_photos(tmp_path / "in", caption="A cup.", objects=None)
+    runner = WithScriptedLocalModels()
+    result, server = run(tmp_path, runner=runner)
+    assert [one["tag"] for one in result.signals[0]["objects"]] == ["cup"] and "secret" in result.signals[0]["caption"]
+    assert len(calls_for(server, "caption")) == runner.calls.count("detect") == 1
+    runner.calls.clear()
+    _, server = run(tmp_path, "rollouts.count=5", runner=runner)
+    assert not runner.calls and len(calls_for(server, "rollout")) == 3 and not calls_for(server, "caption")
+
+
+def test_a_captioner_is_asked_for_only_if_needed(tmp_path):
+    with ModelServer(script(), MODELS) as server:
+        roles = [f"models.{role}.url={server.url}" for role in ("writer", "solver", "thinker")] + servers(server)[2:]
+        source = write_photos(tmp_path / "in")
+        assert run_flow("reasoning", source, tmp_path / "out", *roles, runner=WithScriptedLocalModels()).kept
+        with pytest.raises(UserError, match="No model is set for the captioner"):
+            write_photos(tmp_path / "in", caption=None)
+            run_flow("reasoning", source, tmp_path / "out", *roles, runner=WithScriptedLocalModels())
+
+
+def test_korean_captions_get_korean_problems(tmp_path):
+    write_photos(tmp_path / "in", caption="나무 책상 위에 빨간 컵과 회색 노트북이 놓여 있다. " * 12)
+    result, _ = run(tmp_path)
+    assert all("풀이 과정" in row["messages"][0]["content"] and re.search("[가-힣]", row["cue"]) for row in result.kept)
+
+
+def test_the_measures_are_taken_on_a_sample(tmp_path):
+    write_photos(tmp_path / "in", 16)
+    plain = {"questions": [{"question": "What is this here?", "answer": "x", "wrong_options": [*"abc"]}] * 2}
+    result, _ = run(tmp_path, "measures.images=8", Questions=lambda call: None if "<objects>" in call.text else plain)
+    measured = [row for row in result.signals if row["grounded_spread"]]
+    assert 2 < len(measured) < 14
+    assert {(row["grounded_spread"]["repeats"], row["caption_spread"]["repeats"]) for row in measured} == {(0, 0.75)}
+    labelled = [row for row in result.signals if row["long_behaviours"]]
+    assert len(labelled) == 2 * len(measured)
+    assert all(row["long_behaviours"]["subgoals"] > row["short_behaviours"]["subgoals"] for row in labelled)
+
+
+def _new_turn(call):
+    response = reply("seven, eight")
+    response.text = response.text.replace('"prompt_tokens": 100', f'"prompt_tokens": {len(call.text)}')
+    return response
+
+
+@pytest.mark.parametrize(
+    "said", [lambda call: error(400, "Unknown parameter: continue_final_message"), lambda call: "<think>Hm", _new_turn]
+)
+def test_a_server_that_cannot_continue_a_turn_is_named(tmp_path, said):
+    with pytest.raises(RunError, match=r"thinker's server at \S+ cannot continue a turn"):
+        run(tmp_path, counting=said)
+    assert len(run(tmp_path, counting=lambda call: " umpteen")[0].kept) == 12
+
+
+def test_reruns_pay_only_for_what_is_new(tmp_path, folder):
+    source = write_photos(tmp_path / "in", 3)
+    with ModelServer(script(), MODELS) as server:
+        first = run_reasoning(source, folder, server)
+        assert run_reasoning(source, folder, server).manifest.work.model_calls == 0
+        write_photos(tmp_path / "in", 4)
+        second = run_reasoning(source, folder, server)
+        asked = [call.digest for call in server.calls if purpose(call) != "counting"]
+        assert len(asked) == len(set(asked)) == sum(one.calls for one in second.manifest.usage)
+        assert second.kept[: len(first.kept)] == first.kept
+        assert second[1:] == run_reasoning(source, tmp_path / "fresh", server, "shard_mb=0.001")[1:]
+    assert not storage.list_files(f"{folder}/cache/scratch")
+
+
+def test_an_outage_repeats_no_answered_call(tmp_path):
+    source, usual = write_photos(tmp_path / "in", 3), script()
+    with ModelServer(lambda call: usual(call) if len(server.calls) <= 100 else error(503), MODELS) as server:
+        with pytest.raises(RunError, match="has not answered"):
+            run_reasoning(source, tmp_path / "out", server, "models.patience=0.5")
+        answered = {call.digest for call in server.calls[:100] if purpose(call) != "counting"}
+        server.script, server.calls = usual, []
+        result = run_reasoning(source, tmp_path / "out", server)
+    assert not result.rejected and not answered & {call.digest for call in server.calls}
+
+
+def test_a_trial_estimates_the_whole(tmp_path):
+    write_photos(tmp_path / "in", 6)
+    trial, _ = run(tmp_path, "limit=2")
+    full, _ = run(tmp_path)
+    assert trial.manifest.stages[0].entered == 2 and trial.manifest.estimate.usage == full.manifest.usage
+
+
+def test_a_refused_request_is_no_failure_to_solve(tmp_path):
+    def sometimes_refused(call):
+        return error(413) if call.body["seed"] % 3 == 1 else f"It is plain to see. <answer>{letters(call)[0]}</answer>"
+
+    def unless_a_control(call):
+        return sometimes_refused(call) if RIGHT in call.text else "Hi"
+
+    run(tmp_path, rollout=unless_a_control, check=unless_a_control)
+    problems = read_table(tmp_path / "out", "problems")
+    assert {row["solve_rate"] for row in problems} == {1}
+    assert {row["agreement"] for row in problems} == {None, 1}
