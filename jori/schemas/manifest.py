@@ -1,8 +1,8 @@
 """manifest.json. Its paths are relative to OUTPUT."""
 
-from typing import Any
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 FORMAT = 1
 
@@ -17,9 +17,64 @@ class Stage(BaseModel):
     reasons: dict[str, int]
 
 
+class TableTraits(BaseModel):
+    """What a recipe declares about a table. Training, evaluation and export go by this and by the table's columns.
+
+    A plain table of training data needs only `kind`, as in `TableTraits(kind="conversations")`.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: Literal["documents", "conversations", "preferences", "problems", "records"] = "records"
+    """What a row is. SFT reads documents and conversations, DPO preferences and GRPO problems. Records are never
+    trained on."""
+    verifiable: bool = False
+    """Whether some of its conversations have an answer that GRPO can check: a click target, or a choice of options."""
+    group_by: str | None = None
+    """Rows with one value in this column are held out together. Rows with one first image always are."""
+    documents_table: str | None = None
+    """The table that lists the page `images` of each document. Its `id` is the value of `group_by`."""
+    test_only: bool = False
+    """Whether it belongs to a benchmark, so that training refuses it and an export calls it a test set."""
+    evaluation_layout: Literal["pdf", "twins"] | None = None
+    """How `evaluate` asks its rows as questions. Any table that SFT reads also gives a held-out loss."""
+    pii_masked: bool = False
+    """Whether personal data is masked in it."""
+
+
+def _released_traits() -> dict[str, dict[str, TableTraits]]:
+    conversations = TableTraits(kind="conversations")
+    about_pdfs = TableTraits(kind="conversations", group_by="document", documents_table="documents")
+    test_pages = about_pdfs.model_copy(update={"test_only": True})
+    test_items = test_pages.model_copy(update={"evaluation_layout": "pdf"})
+    return {
+        "interleaved": {"kept": TableTraits(kind="documents", pii_masked=True)}
+        | dict.fromkeys(("rejected", "signals"), TableTraits(pii_masked=True)),
+        "pdf": {"kept": about_pdfs, "pages": about_pdfs},
+        "benchmark": {"kept": test_items, "items": test_items, "pages": test_pages}
+        | dict.fromkeys(("rejected", "signals", "documents"), TableTraits(test_only=True)),
+        "gui": {"kept": TableTraits(kind="conversations", verifiable=True)},
+        "multi-image": {"kept": TableTraits(kind="conversations", verifiable=True, evaluation_layout="twins")},
+        "reasoning": {
+            "kept": conversations,
+            "problems": TableTraits(kind="problems"),
+            "preferences": TableTraits(kind="preferences"),
+        },
+    }
+
+
+# By flow and table, for manifests that were written before tables had traits.
+RELEASED_TRAITS = _released_traits()
+
+
+def released_traits(flow: str, table: str) -> TableTraits:
+    return RELEASED_TRAITS.get(flow, {}).get(table, TableTraits())
+
+
 class Table(BaseModel):
     rows: int
     files: list[str]
+    traits: TableTraits = TableTraits()
 
 
 class Work(BaseModel):
@@ -174,6 +229,17 @@ class Manifest(BaseModel):
     evaluation: Evaluation | None = None
     ablation: Ablation | None = None
     parts: list[Part] = []
+
+    @model_validator(mode="after")
+    def _fill_in_traits(self) -> Self:
+        for name, table in self.tables.items():
+            if "traits" not in table.model_fields_set:
+                table.traits = released_traits(self.flow, name)
+        return self
+
+    @property
+    def is_benchmark(self) -> bool:
+        return any(table.traits.test_only for table in self.tables.values())
 
     @property
     def is_trial(self) -> bool:
