@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
 from typing import Any, TypeVar, cast
-from unittest.mock import patch
 from uuid import UUID
 
 from prefect import Flow, State, get_client, get_run_logger, task
@@ -21,7 +20,7 @@ from jori.infra.cluster import cluster
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.prefect_server import is_seen
 from jori.infra.progress import console
-from jori.infra.signals import raise_if_stop_requested
+from jori.infra.signals import raise_if_stop_requested, saved_handlers
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.engine.publish import commit
@@ -68,9 +67,11 @@ def run_flow(
     run_id: UUID | None = None,
 ) -> Manifest:
     """Run a flow whose input is checked: as a new run, or as the one that a deployment made."""
-    start = load(flow, "start")
+    start, restore_handlers = load(flow, "start"), saved_handlers()
 
     def body(source: str | None, output: str, settings: Any) -> Manifest | State:
+        # Prefect's handler for SIGTERM raises an exception of its own, which Ray's waits and asyncio would lose.
+        restore_handlers()
         try:
             with showing_work() if is_seen() else nullcontext():
                 return start(flow, source, output, settings)
@@ -92,9 +93,7 @@ def run_flow(
             client.update_flow_run(run_id, parameters=shown.serialize_parameters(parameters))  # as merged and resolved
             deployed = client.read_flow_run(run_id)
     try:
-        # Prefect's handler for SIGTERM raises an exception of its own, which Ray's waits and asyncio would lose.
-        with patch("prefect.flow_engine.capture_sigterm", nullcontext):
-            return cast(Manifest, run_flow_sync(shown, deployed, parameters))
+        return cast(Manifest, run_flow_sync(shown, deployed, parameters))
     except CancelledRun:
         raise KeyboardInterrupt from None
 

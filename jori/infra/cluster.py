@@ -22,7 +22,7 @@ from jori.infra.janitor import private_folder
 from jori.infra.progress import console, progress
 from jori.infra.ray_address import is_private, unusable
 from jori.infra.runner import RETRIES, Host, Hosted, retrying
-from jori.infra.signals import reinstall_handlers, signals_blocked
+from jori.infra.signals import saved_handlers, signals_blocked
 from jori.infra.witnesses import witness_of, witnessed
 
 Result = TypeVar("Result")
@@ -182,12 +182,13 @@ def cluster(workers: int | None) -> Iterator[RayRunner]:
     # Ray's socket paths must be short, so TMPDIR will not do.
     # It prints its warnings on stdout, which belongs to the command's result.
     with private_folder(os.environ.get("RAY_TMPDIR", "/tmp")) as folder, redirect_stdout(sys.stderr):
+        restore_handlers = saved_handlers()
         try:
             # Ray's processes start in the driver's folder and import from it, where a user's files could shadow any
             # module. Ray also takes SIGTERM for itself, which it has no need of.
             with chdir(folder), patch("ray._private.utils.set_sigterm_handler"):
                 _start(workers, str(folder)) if own else _join()
-            reinstall_handlers()
+            restore_handlers()
             yield RayRunner(workers)
         finally:
             _shut_down()

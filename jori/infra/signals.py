@@ -52,12 +52,17 @@ def handling_signals() -> Iterator[None]:
             _state.first_signal_at = None
 
 
-def reinstall_handlers() -> None:
-    """After native code has put handlers of its own in front of Python's."""
-    if threading.current_thread() is threading.main_thread():
-        for number in STOP_SIGNALS:
-            if handler := signal.getsignal(number):
-                signal.signal(number, handler)
+def saved_handlers() -> Callable[[], None]:
+    """A function that puts the present handlers back, after a library or its native code has installed its own."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+
+    def restore() -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                if handler is not None:
+                    signal.signal(number, handler)
+
+    return restore
 
 
 def stop_requested() -> bool:

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from jori.infra.gates import run_loop
-from jori.infra.signals import handling_signals, stop_deferred, stop_requested
+from jori.infra.signals import handling_signals, saved_handlers, stop_deferred, stop_requested
 
 
 def test_a_signal_in_a_callback_of_the_event_loop_cancels_the_work_and_lets_it_clean_up():
@@ -42,3 +42,11 @@ def test_a_signal_that_nohup_ignores_stays_ignored():
             assert not stop_requested()
     finally:
         signal.signal(signal.SIGHUP, previous)
+
+
+def test_saved_handlers_come_back_after_a_library_has_installed_its_own():
+    with pytest.raises(KeyboardInterrupt), handling_signals():
+        restore = saved_handlers()
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        restore()
+        signal.raise_signal(signal.SIGTERM)

@@ -1,10 +1,10 @@
 """Reads and checks the file that `jori serve` takes. Importing this does not load Prefect."""
 
+import asyncio
 import difflib
 import json
 import re
 from collections.abc import Mapping
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,11 +82,10 @@ def _only(values: Any, given: Any) -> Any:
 
 
 def _check_cron(line: str) -> None:
-    from prefect._vendor.croniter import croniter
-    from prefect.client.schemas.schedules import CronSchedule
+    from prefect.server.schemas.schedules import CronSchedule
 
     try:
-        croniter(CronSchedule(cron=line).cron, datetime.now()).get_next()  # 31 February never comes
+        asyncio.run(CronSchedule(cron=line).get_dates(1))  # 31 February never comes
     except ValueError:
         raise UserError(
             f"The cron line {line!r} names no time. It takes minute, hour, day, month and weekday, as in '0 3 * * mon'."
