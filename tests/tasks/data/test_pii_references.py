@@ -32,6 +32,23 @@ MARKED = f"""
     https://x.example/pay?account_no=⟦account:110234567891⟧#top
     계좌_⟦account:110-234-567891⟧.png
     여권_⟦passport:M23456789⟧.png
+    https://x.example/files/주민등록증_⟦resident:8503151234567⟧.pdf
+    https://x.example/{quote("주민등록등본_홍길동")}_⟦resident:8503151234567⟧.pdf
+    외국인등록증_⟦foreigner:8503155234567⟧.jpg
+    rrn_⟦resident:8503151234567⟧.jpg
+    passport_⟦passport:M23456789⟧.jpg
+    통장사본_⟦account:110234567891⟧.jpg
+    https://x.example/apply?jumin1=⟦resident:850315⟧&jumin2=⟦resident:1234567⟧
+    https://x.example/apply?rrn_back=⟦resident:1234567⟧&page=1234567
+    https://x.example/apply?tel1=⟦phone:010⟧&tel2=⟦phone:2345⟧&tel3=⟦phone:6789⟧&page=2345
+    https://x.example/u/⟦resident:850315_1234567⟧
+    https://x.example/s?q=⟦resident:850315+1234567⟧
+    https://x.example/s?q=⟦phone:010+2345+6789⟧
+    https://x.example/s?phone=⟦phone:02+2345+6789⟧
+    https://wa.me/⟦phone:821023456789⟧
+    https://wa.me/⟦phone:14155550123⟧?text=hello
+    https://x.example/chat/⟦phone:821023456789⟧
+    tel:⟦phone:0223456789⟧
     ⟦card:4532-0151-1283-0366⟧
     ⟦ip:211.45.67.89⟧
     https://x.example/log?client_ip=⟦ip:211.45.67.89⟧
@@ -45,6 +62,8 @@ ORDINARY = """
     https://unpkg.com/react@18.2.0/index.js logo@2x.png https://maps.example/@37.5665,126.978,15z
     post-1588-1234 123-45-678901 M23456789 S12345678 0212345678 000000010234 20230101-1234567 8801011234567
     frames/010/2345/6789.jpg frame_010_0001_0002.jpg 2020-02-123-4567 https://x.example/?phone_id=1234567890
+    IMG_240315_1430221.jpg 850315_1234567_987654321_n.jpg 주민등록_안내_1701011234560.pdf ?q=2020+2021+2022
+    https://x.example/?tel=1&fax=0 https://x.example/hotel:1234567890 ?card=12&card=34
     arxiv-2401.12345v2 10.1016/j.cell.2020.01.001 978-89-6626-123-4 CC-MAIN-20231128083443-20231128113443-00000
 """.split()
 
@@ -76,3 +95,9 @@ def test_a_value_masked_in_the_text_goes_from_references():
     assert mask_record([""], fields, TOKENS)[1] == fields
     masked = mask_record(["계좌 110-234-567891, gildong@example.com"], fields, TOKENS)[1]
     assert masked == {"page_url": "https://x.example/[ACCOUNT]", "mirror_url": "https://[EMAIL]/a"}
+
+
+def test_the_halves_of_a_resident_number_in_two_fields():
+    fields = {"jumin1": "850315", "jumin2": 1234567, "views": 7654321}
+    masked = {"jumin1": TOKENS["resident"], "jumin2": TOKENS["resident"], "views": 7654321}
+    assert mask_record([""], fields, TOKENS)[1] == masked

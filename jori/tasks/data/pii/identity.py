@@ -57,6 +57,10 @@ def passes_old_checksum(digits: bytes) -> bool:
     return (11 - total % 11) % 10 == int(digits[12:])
 
 
+def is_born_after_2040(digits: bytes) -> bool:
+    return digits[6] in b"3478" and digits[:2] > b"40"
+
+
 def judge_registration(candidate: Candidate) -> Span | None:
     value = candidate.value
     is_run_on = candidate.before(1).isdigit() or candidate.after(1).isdigit()
@@ -74,12 +78,11 @@ def judge_registration(candidate: Candidate) -> Span | None:
     if label in (OTHER, "account") or b"." in value or is_in_row_of_numbers(candidate) or is_quantity(candidate):
         return None
     digits = digits_of(value)
-    is_born_after_2040 = digits[6] in b"3478" and digits[:2] > b"40"
     # Milliseconds since 1970 have thirteen digits too.
     if value.isdigit() and b"12" <= value[:2] <= b"19":
         is_child = digits[6] in b"34" and passes_old_checksum(digits) and not candidate.before(8).isascii()
         return found if is_child else None
-    return None if is_born_after_2040 or (is_in_code(candidate) and not passes_old_checksum(digits)) else found
+    return None if is_born_after_2040(digits) or (is_in_code(candidate) and not passes_old_checksum(digits)) else found
 
 
 def judge_starred_registration(candidate: Candidate) -> Span | None:

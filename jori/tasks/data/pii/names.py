@@ -62,8 +62,11 @@ class Name(NamedTuple):
     is_loose: bool = False
     is_reference: bool = False
 
-    def label(self, is_number: bool) -> str:
+    def label(self, value: str) -> str:
         """What to read before the value, in words that the rules for running text know."""
+        is_number = value.isdigit()
+        if is_number and len(value) in (6, 7) and self.kind in ("resident", "foreigner"):  # one half of it
+            return f"{_LABELS[self.kind]} {'앞' if len(value) == 6 else '뒷'}자리: "
         if is_number or self.kind not in (None, OTHER):
             return f"{_LABELS[self.kind]}: " if self.kind else "- "
         return f"{self.words}: "

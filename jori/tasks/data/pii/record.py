@@ -58,7 +58,7 @@ def replaced(value: Any, name: Name, replace: Replace, depth: int = 0) -> Any:
         return _replaced_digits(text, name, replace, text)
     if depth < _MAX_JSON_IN_JSON and _JSON_START.match(text) and not isinstance(parse_json(text.encode()), BadRow):
         return _replaced_json(text, name, replace, depth + 1)
-    masked = replace(name.label(is_number=False), text)
+    masked = replace(name.label(text), text)
     return text if masked is None else masked
 
 
@@ -74,7 +74,7 @@ def _replaced_digits(digits: str, name: Name, replace: Replace, original: Any) -
         digits = f"0{digits}"
     elif name.kind in ("resident", "foreigner") and len(digits) >= 10:
         digits = digits.zfill(13)
-    masked = replace(name.label(is_number=True), digits)
+    masked = replace(name.label(digits.lstrip("-")), digits)
     return original if masked is None else masked
 
 

@@ -11,13 +11,17 @@ import xxhash
 
 from jori.infra.hashing import fingerprint
 from jori.tasks.data.documents import Document, Picture, joined, normalised
-from jori.tasks.data.pii.identity import BIRTH
+from jori.tasks.data.pii.mask import stretches
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import SUSPECT, Reference, holds_personal_data, mask_reference
+from jori.tasks.data.pii.rule import digits_of
 from jori.tasks.engine.shards import with_columns
 
-_RESIDENT_DIGITS = re.compile(rf"{BIRTH}[1-8]\d{{6}}")
-_SHORTEST_PERSONAL_ID = 9
+# Nine digits or more, or a passport's letter and eight. A date has only eight.
+_LONG_NUMBER = re.compile(r"\d(?:[-._ ]?\d){8,}|(?<=[A-Z])\d{8}")
+_HASH = re.compile(r"(?=[-\d]{0,24}[a-f])[\da-f][-\da-f]{15,}")
+_FULL_WIDTH_DIGITS = str.maketrans("０１２３４５６７８９", "0123456789")
+_LAST_DIGITS = 7  # which every spelling of a personal number has in common
 
 
 def blocks_and_fields(document: Document) -> tuple[list[str | Picture], list]:
@@ -38,11 +42,7 @@ def masked_id(id: str | None, source_file: str, document: Document | None, text:
     """
     name = source_file if id is None else id
     is_personal = _is_personal_file(name) if id is None else holds_personal_data(name)
-    # Bare digits may be a post's number, unless the record gives them away.
-    may_be_known = (
-        name.isdigit() and len(name) >= _SHORTEST_PERSONAL_ID and (name in text or _RESIDENT_DIGITS.fullmatch(name))
-    )
-    if not (is_personal or may_be_known):
+    if not (is_personal or (id and document and _LONG_NUMBER.search(id) and _may_repeat_a_value(id, document, text))):
         return None
     blocks, fields = blocks_and_fields(document or Document([], None, {}))
     sources = [block.source for block in blocks if isinstance(block, Picture)]
@@ -55,6 +55,28 @@ def masked_id(id: str | None, source_file: str, document: Document | None, text:
         return None
     digest = fingerprint(masked, [text.decode() for text in masked_texts], ascii(masked_fields))
     return f"{masked}~{digest[:16]}", int(digest[16:], 16)
+
+
+def _may_repeat_a_value(id: str, document: Document, text: str) -> bool:
+    """A number in an id is taken for a post's, unless the record has it too. This spares most records a masking."""
+    numbers = _LONG_NUMBER.findall(_HASH.sub("", id))
+    endings = {
+        digits[-_LAST_DIGITS:]
+        for number in numbers
+        for _, _, digits in stretches(number.encode(), 0)
+        if len(digits) > _LAST_DIGITS
+    }
+
+    def occurs_in(written: str) -> bool:
+        encoded = written.encode(errors="replace")
+        if b"\xef\xbc" in encoded:  # how full-width characters begin
+            encoded = written.translate(_FULL_WIDTH_DIGITS).encode(errors="replace")
+        return any(map(digits_of(encoded).__contains__, endings))
+
+    if not endings or occurs_in(text):
+        return bool(endings)
+    fields = [document.metadata, [[picture.alt, picture.metadata] for picture in document.pictures]]
+    return occurs_in(str(fields)) and mask_record([], [Reference(id), fields], DEFAULT_TOKENS)[1][0] != id
 
 
 _is_personal_file = functools.lru_cache(16)(holds_personal_data)

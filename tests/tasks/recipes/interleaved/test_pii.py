@@ -129,6 +129,22 @@ def test_a_bare_id_is_masked_only_if_the_record_gives_it_away(tmp_path):
     assert stems == ["[RESIDENT_NUMBER]", "[ACCOUNT]", "8503151234568", "223456789012"]
 
 
+def test_an_id_that_spells_a_masked_value_another_way(tmp_path):
+    texts = {
+        "110234567891": ("[ACCOUNT]", "국민은행 계좌 110-234-567891"),
+        "0223456789": ("[PHONE]", "전화 02-2345-6789"),
+        "82223456780": ("[PHONE]", "전화 ０２-２３４５-６７８０"),
+        "user_8503151234567": ("user_[RESIDENT_NUMBER]", "주민번호 850315-1234567"),
+        "scan-M23456789-2": ("scan-M[PASSPORT]-2", "여권 M23456789"),
+        "post_110234567892": ("post_110234567892", "계좌 110-234-567891, 주문 번호 110-234-567892"),
+    }
+    rows = [document(id, f"{article(n)} {text} 입니다.") for n, (id, (_, text)) in enumerate(texts.items())]
+    rows.append(document("a_110234567893_7", article(8), account_no="110-234-567893"))
+    result = curate(write_jsonl(tmp_path / "in/a.jsonl", rows), tmp_path / "out", TEXT_ONLY)
+    stems = [row["id"].partition("~")[0] for row in result.kept]
+    assert stems == [*(masked for masked, _ in texts.values()), "a_[ACCOUNT]_7"]
+
+
 def test_an_export_masks_what_an_earlier_jori_left(revealing, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(references, "_find_spans", lambda text, known: [])
