@@ -1,23 +1,46 @@
 """Keeps a version that has lost most of its rows from becoming current, unless changed settings explain the loss.
 
-A funnel's result is the product of its stages' yields. A stage's change in yield is explained if a setting that acts
-at that stage has changed. What is left must keep at least half of the rows.
+A funnel's result is the product of its stages' yields. A tightened threshold explains exactly the rows that the old
+one would have let through. Any other setting, such as a model or a prompt, explains the change in yield of the stages
+at which it acts, unless bad input or a failing server is behind it. What is left must keep at least half of the rows.
 """
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jori.infra import storage
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
 from jori.schemas.manifest import Manifest, Stage
+from jori.tasks.data.readers.parquet import open_parquet
 
 _MIN_SHARE = 0.5
 _SOURCE = "source"
-_MODEL_FAILURES = {"refused", "too_long", "server_error", "cut_off", "loop", "off_schema"}
-# A higher max_ or a lower min_ loses no rows, except for these.
+_MODEL_FAILURES = ("refused", "too_long", "server_error", "cut_off", "loop", "off_schema")
+_BAD_INPUT = (
+    *("invalid_json", "invalid_value", "not_an_object", "file_cut_short", "empty_file"),
+    *("not_a_pdf", "broken_pdf", "broken_tiff", "encrypted", "no_pages"),
+    *("missing", "missing_image", "not_an_image", "broken", "broken_image"),
+)
+# Thresholds on a row's value whose names do not say that they are maxima.
+_OTHER_MAXIMA = ("dedup.threshold", "exclude.threshold", "cross_check.distance")
+# These are named like thresholds, but change the rows in either direction.
 _NOT_THRESHOLDS = ("chunks.max_pages", "dataset.max_pixels")
+# Limits that leave no value in a rejected row, with the reason that they give it.
+_REASON_OF_LIMIT = {
+    "max_tokens": "cut_off",
+    "render.max_pages": "too_many_pages",
+    "render.timeout": "render_timeout",
+    "objects.min_area": "no_objects",
+    "detector.min_score": "no_objects",
+}
 
 
 def _asking(*roles: str) -> list[str]:
@@ -28,52 +51,61 @@ def _asking(*roles: str) -> list[str]:
 
 _TEXT_COLUMNS = ["columns.text", "columns.texts"]
 _WRITER = _asking("default", "writer")
-_DOCUMENT_SETTINGS = {
-    _SOURCE: ["render.pattern"],
-    "read": ["render"],
+_GUI_LABELS = ["datasets", "dataset.layout", "dataset.space", "dataset.max_pixels", "dataset.box"]
+# The settings that act at a stage of this name in any flow, besides the section that has the stage's name.
+_ACTING_AT = {
+    _SOURCE: ["render.pattern", "datasets", "dataset.files", "dataset.layout"],
+    "read": ["columns", "render", *_GUI_LABELS],
+    **dict.fromkeys(("language", "repetition", "quality", "sentences", "lines"), _TEXT_COLUMNS),
+    "images": ["columns.images", "columns.texts"],
+    "dedup": [*_TEXT_COLUMNS, "embedder"],
     "markdown": ["render", *_asking("default", "reader")],
     "edu": ["chunks", *_WRITER],
-    "questions": ["chunks", "items", *_WRITER, *_asking("verifier")],
+    "questions": [
+        *("chunks", "items", "objects", "detector", "compose.per_image", "compose.parts"),
+        *_asking("default", "writer", "verifier"),
+    ],
     # Whatever changes an item's wording or pages has it reviewed again.
     "review": ["chunks", "items", "markdown", "render", "models", "prompts", "language"],
+    "label": _GUI_LABELS,
+    "cross_check": [*_GUI_LABELS, *_asking("default", "first", "second")],
+    "balance": ["datasets", "dataset.domain", "dataset.name"],
+    "objects": ["detector"],
+    "caption": _asking("default", "captioner"),
+    "compose": _WRITER,
+    "rollouts": _asking("default", "solver"),
+    "traces": ["rollouts", *_asking("default", "solver", "thinker")],
+    "twin": ["share", "seed", "methods", "options", *_asking("verifier")],
+    "verify": _asking("verifier"),
+    "signals": ["plugins"],
 }
-_GUI_LABELS = ["datasets", "dataset.layout", "dataset.space", "dataset.max_pixels", "dataset.box"]
-# The settings that act at each stage, besides the section that has the stage's name.
-_ACTING_AT: dict[str, dict[str, list[str]]] = {
-    "interleaved": {
-        **dict.fromkeys(("language", "repetition", "quality", "sentences", "lines", "dedup"), _TEXT_COLUMNS),
-        "read": ["columns"],
-        "images": ["columns.images", "columns.texts"],
-    },
-    "pdf": _DOCUMENT_SETTINGS,
-    "benchmark": _DOCUMENT_SETTINGS,
-    "gui": {
-        _SOURCE: ["datasets", "dataset.files", "dataset.layout"],
-        "read": _GUI_LABELS,
-        "screenshot": ["datasets", "dataset.image_root"],
-        "label": _GUI_LABELS,
-        "cross_check": [*_GUI_LABELS, *_asking("default", "first", "second")],
-        "balance": ["datasets", "dataset.domain", "dataset.name"],
-    },
-    "reasoning": {
-        "image": ["images.root"],
-        "objects": ["detector"],
-        "caption": _asking("default", "captioner"),
-        "questions": ["objects", "detector", "compose.per_image", "compose.parts", *_WRITER],
-        "dedup": ["embedder"],
-        "compose": _WRITER,
-        "rollouts": _asking("default", "solver"),
-        "traces": ["rollouts", *_asking("default", "solver", "thinker")],
-    },
-    "multi-image": {
-        "twin": ["share", "seed", "methods", "options", *_asking("verifier")],
-        "verify": _asking("verifier"),
-    },
-}
-_NEVER_EXPLAINING = ("download_timeout", "actors", "concurrency", "patience", "timeout", "url", "api_key_env")
-# Besides its last stage, a flow may have another whose survivors are rows of a table: originals, or drafted items.
-_ALSO_GUARDED = {"multi-image": "images", "benchmark": "questions"}
+# These change how a run goes about its work, or where it looks for images. Nobody sets them in order to lose rows.
+_NEVER_EXPLAINING = (
+    *("actors", "concurrency", "patience", "timeout", "url", "api_key_env"),
+    *("root", "download", "download_timeout", "download_max_mb", "allow_private_hosts"),
+)
+# The rows that enter one of these stages are a table too: originals, or drafted items.
+_GUARDED_BEFORE = ("twin", "review")
 _MIN_TWINS = 10  # they are a random draw, and fewer halve by chance
+
+
+class _Threshold(NamedTuple):
+    """One that was tightened. A row that breaks it has its value and the new threshold in the `signals` table."""
+
+    setting: str
+    old: float | None
+    new: float
+
+    def alone_rejects(self, rows: pa.RecordBatch) -> np.ndarray:
+        """Whether each row broke it, and would have passed the old one."""
+        stage, *names = self.setting.split(".")
+        broke = pc.and_(pc.equal(rows["stage"], stage), pc.equal(rows["threshold"], self.new))
+        if names[-1] in ("min", "max"):  # signals.NAME.max
+            broke = pc.and_(broke, pc.equal(rows["reason"], names[0]))
+        if self.old is not None:
+            passes = pc.greater_equal if self.old < self.new else pc.less_equal
+            broke = pc.and_(broke, passes(rows["value"], self.old))
+        return _as_flags(broke)
 
 
 class _Step(NamedTuple):
@@ -93,12 +125,15 @@ def refuse_unexplained_loss(output: str, current: Manifest, new: Manifest) -> No
     if "kept" not in new.tables or current.is_trial or new.is_trial or current.version == new.version:
         return
     before, after = _steps(current.stages), _steps(new.stages)
-    changed = _tightened(current.settings, new.settings)
-    for last in dict.fromkeys([_ALSO_GUARDED.get(new.flow, new.stages[-1].name), new.stages[-1].name]):
+    names = list(after)
+    guarded = [name for name, following in itertools.pairwise(names) if following in _GUARDED_BEFORE]
+    for last in [*guarded, names[-1]]:
         old, now = before.get(last) or before[current.stages[-1].name], after[last]
         if now.survivors >= _MIN_SHARE * old.survivors or (now.unit == "twins" and old.survivors < _MIN_TWINS):
             continue
-        factors = _unexplained_factors(new.flow, before, after, last, changed)
+        thresholds, others = _changes(dotted(current.settings), dotted(new.settings))
+        explained = _count_explained(output, new, thresholds)
+        factors = _unexplained_factors(before, after, last, explained, others)
         if math.prod(factors.values()) < _MIN_SHARE:
             losses = sorted((name for name, factor in factors.items() if factor < 1), key=factors.__getitem__)
             where = "".join(f"\n  {_describe(name, before.get(name), after[name])}" for name in losses[:3])
@@ -124,53 +159,104 @@ def _steps(stages: Sequence[Stage]) -> dict[str, _Step]:
     return steps
 
 
-def _tightened(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """The settings that have changed in a way that can lose rows."""
-    old, new = dotted(before), dotted(after)
-
-    def can_lose_rows(name: str) -> bool:
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[list[_Threshold], list[str]]:
+    """The settings that have changed in a way that can lose rows: thresholds, and the names of the others."""
+    thresholds, others = [], []
+    for name in {**old, **new}:
         leaf, was, now = name.rpartition(".")[2], old.get(name), new.get(name)
-        if was == now or (leaf in _NEVER_EXPLAINING and name != "render.timeout"):
-            return False
+        if was == now or (leaf in _NEVER_EXPLAINING and name not in _REASON_OF_LIMIT):
+            continue
+        bound = "max" if name in _OTHER_MAXIMA else leaf.partition("_")[0]
         if ".extra." in name:
-            return True
-        if name not in old or name not in new:  # another release added or removed it
-            return False
-        if leaf.startswith(("min_", "max_")) and name not in _NOT_THRESHOLDS:
-            return now is not None and (was is None or (now > was) == leaf.startswith("min_"))
-        return True
+            others.append(name)
+        elif (name not in old or name not in new) and leaf not in ("min", "max"):
+            continue  # another release added or removed it
+        elif bound not in ("min", "max") or name in _NOT_THRESHOLDS:
+            others.append(name)
+        elif now is not None and (was is None or (now > was) == (bound == "min")):
+            if _reason_of_limit(name):
+                others.append(name)
+            else:
+                thresholds.append(_Threshold(name, was, now))
+    return thresholds, others
 
-    return list(filter(can_lose_rows, old | new))
+
+def _reason_of_limit(setting: str) -> str | None:
+    return _REASON_OF_LIMIT.get(setting) or _REASON_OF_LIMIT.get(setting.rpartition(".")[2])
+
+
+def _count_explained(output: str, new: Manifest, thresholds: Sequence[_Threshold]) -> Counter[str]:
+    """Per stage, the rows that only these thresholds reject."""
+    explained = Counter[str]()
+    image_limits = {limit.setting: limit.old for limit in thresholds if limit.setting.startswith("images.")}
+    columns = ["stage", "reason", "value", "threshold", *["images"] * bool(image_limits)]
+    for path in new.tables["signals"].files if thresholds else ():
+        if not (file := storage.stat(f"{output}/{path}")):
+            continue
+        with open_parquet(file) as parquet:
+            for rows in parquet.iter_batches(columns=columns):
+                flags = np.any([threshold.alone_rejects(rows) for threshold in thresholds], axis=0)
+                if image_limits:
+                    flags |= _lost_an_image(rows, image_limits)
+                explained.update(rows["stage"].filter(flags).to_pylist())
+    return explained
+
+
+def _lost_an_image(rows: pa.RecordBatch, old_limits: Mapping[str, float | None]) -> np.ndarray:
+    """Whether each row went at the stage `images`, and has an image that only a tightened limit drops."""
+    images = rows["images"].flatten()
+    width, height = (images.field(side).to_numpy(zero_copy_only=False) for side in ("width", "height"))
+    short, long = np.minimum(width, height), np.maximum(width, height)
+    passed_before = {
+        "too_small": short >= (old_limits.get("images.min_side", math.inf) or 0),
+        "extreme_aspect": long < short * (old_limits.get("images.max_aspect", 0) or math.inf),
+        "repeated": "images.max_repeats" in old_limits,
+    }
+    lost = np.zeros(len(rows), bool)
+    for problem, passed in passed_before.items():
+        dropped = _as_flags(pc.equal(images.field("problem"), problem)) & passed
+        lost[pc.list_parent_indices(rows["images"]).to_numpy()[dropped]] = True
+    return lost & _as_flags(pc.equal(rows["stage"], "images"))
+
+
+def _as_flags(booleans: pa.Array) -> np.ndarray:
+    return booleans.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def _unexplained_factors(
-    flow: str, before: dict[str, _Step], after: dict[str, _Step], last: str, changed: Sequence[str]
+    before: dict[str, _Step], after: dict[str, _Step], last: str, explained: Counter[str], changed: Sequence[str]
 ) -> dict[str, float]:
-    """By step up to `last`: its yield now, as a multiple of what it was."""
+    """Per step up to `last`: its yield with the explained rows put back, as a multiple of what it was."""
     factors, follows_a_change = {}, False
     for name, now in after.items():
         old = before.get(name, _Step(now.unit, 1, 1, Counter()))
-        if _is_explained(flow, name, now.reasons - old.reasons, changed):
+        if _is_explained(name, now.reasons - old.reasons, changed):
             follows_a_change = True
         elif now.received and old.survivors:
             # After a changed stage, other rows arrive. A lower yield is then no loss unless more are rejected.
             only_filters = now.received == now.survivors + now.reasons.total()
-            is_harmless = follows_a_change and only_filters and now.reasons.total() <= old.reasons.total()
-            factors[name] = max(now.rate / old.rate, 1 if is_harmless else 0)
+            unexplained = now.reasons.total() - explained[name]
+            is_harmless = follows_a_change and only_filters and unexplained <= old.reasons.total()
+            restored = (now.survivors + explained[name]) / now.received / old.rate
+            factors[name] = max(now.rate / old.rate, min(restored, 1), is_harmless)
+        follows_a_change |= explained[name] > 0
         if name == last:
             break
     return factors
 
 
-def _is_explained(flow: str, stage: str, new_rejections: Counter[str], changed: Sequence[str]) -> bool:
+def _is_explained(stage: str, new_rejections: Counter[str], changed: Sequence[str]) -> bool:
+    """By settings whose effect on each row cannot be worked out."""
+
     def most_are(*reasons: str) -> bool:
         return 2 * sum(new_rejections[reason] for reason in reasons) >= new_rejections.total() > 0
 
-    sections = tuple(f"{name}." for name in (stage, *_ACTING_AT.get(flow, {}).get(stage, ())))
-    acting = [name for name in changed if f"{name}.".startswith(sections)]
-    if most_are(*_MODEL_FAILURES):  # a server that fails is at fault, whichever model was chosen
-        return most_are("cut_off") and any(name.endswith("max_tokens") for name in acting)
-    return bool(acting) or most_are("reviewer_rejected")
+    sections = tuple(f"{name}." for name in (stage, *_ACTING_AT.get(stage, ())))
+    reasons = [_reason_of_limit(name) for name in changed if f"{name}.".startswith(sections)]
+    if most_are("reviewer_rejected", *filter(None, set(reasons))):
+        return True
+    # A server that fails is at fault, whichever model was chosen.
+    return None in reasons and not most_are(*_MODEL_FAILURES, *_BAD_INPUT)
 
 
 def _describe(name: str, old: _Step | None, now: _Step) -> str:
