@@ -18,6 +18,7 @@ from jori.tasks.recipes.gui import verdicts
 from jori.tasks.recipes.gui.layouts.opening import unclear_coordinates
 from jori.tasks.recipes.gui.sources import Claim, claim_of
 
+_PATCH_PIXELS = 32
 _COLUMNS = ["key", "source_file", "source_row", "written", "written_space", "written_box", "stated_size"]
 
 
@@ -73,9 +74,17 @@ def _contradiction(claim: Claim, labels: Labels, stated: np.ndarray) -> Contradi
     if labels.space == "pixels" and (differing := np.flatnonzero(coordinates.other_size(stated, labels.sizes))).size:
         found = coordinates.size_contradiction(stated, labels.sizes, int(differing[0]))
         return found._replace(why=f"{found.why}; if it counts the real ones, remove that size")
+    if labels.space == STATED_SIZE and not claim.space and (misfits := _of_other_shape(stated, labels.sizes)).size:
+        return coordinates.size_contradiction(stated, labels.sizes, int(misfits[0]))
     return (
         coordinates.against_fractions(labels, least)
         or (None if claim.box else coordinates.against_box(labels, as_a_whole=False))
         or coordinates.against_extent(labels, least, bool(claim.space), bool(claim.box))
-        or (None if claim.space or labels.space == "0-1" else coordinates.against_larger_space(labels))
+        or (None if claim.space or labels.space in ("0-1", STATED_SIZE) else coordinates.against_larger_space(labels))
     )
+
+
+def _of_other_shape(stated: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The rows whose stated size is neither their screenshot scaled and rounded to patches, nor thousandths."""
+    smallest, largest = ((stated + slack) / sizes for slack in (-_PATCH_PIXELS, _PATCH_PIXELS))
+    return np.flatnonzero((smallest.max(1) > largest.min(1)) & ~np.isin(stated, (999, 1000)).all(1))

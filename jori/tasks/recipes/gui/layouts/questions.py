@@ -30,6 +30,7 @@ class Question(NamedTuple):
     calls: Sequence[Call] = ()
     unchecked: str | None = None  # where only the layout can tell
     domain: str | None = None
+    resolution: Place | None = None  # of the screen, if the conversation tells it to the model
 
     @property
     def places(self) -> list[Place]:

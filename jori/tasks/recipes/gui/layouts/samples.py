@@ -92,9 +92,11 @@ def _stated_size(fields: Fields) -> Place | None:
 
 
 def _read(reading: Reading, question: Question, domain: str | None, fields: Fields) -> tuple[Any, ...]:
-    image, task, instruction, space, place, calls, unchecked, layouts_domain = question
+    image, task, instruction, space, place, calls, unchecked, layouts_domain, resolution = question
     space, action, aimless = reading.space or space, None, None
     stated = _stated_size(fields) if space in ("pixels", STATED_SIZE) else None
+    if space == STATED_SIZE:
+        stated = resolution or stated
     extent = stated if space == STATED_SIZE else _EXTENTS.get(space)
     if calls:
         action = action_text(calls, lambda place: reading.convert(place, extent))

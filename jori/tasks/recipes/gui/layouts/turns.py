@@ -3,19 +3,25 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from jori.schemas.conversations import IMAGE_MARK
-from jori.tasks.data.conversations.conversation import Conversation, Message
+from jori.tasks.data.conversations.conversation import Conversation, Message, to_json
 from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.conversations.reader import read_unplaced
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.recipes.gui.layouts.questions import Call, Fields, Question, each
+from jori.tasks.recipes.gui.layouts.questions import Call, Fields, Place, Question, each
 
 _NUMBERED_IMAGE = re.compile(r"Image-\d+: ?<image>")
 _BOILERPLATE = re.compile(r"(?:Please generate the next move[^\n]*+\s*+(?:Task:)?)?(?:Instruction:)?", re.IGNORECASE)
 _HISTORY = re.compile(r"\s?\bPrevious (?:actions|operations) ?:", re.IGNORECASE)
-_STEP = re.compile(r"^(?:Action|Low-level Instruction):", re.MULTILINE | re.IGNORECASE)
+_STEP = re.compile(r"^(?:Action|Low-level Instruction|\AStep \d+):", re.MULTILINE | re.IGNORECASE)
+_RESOLUTION = re.compile(
+    r"(?:screen|display|screenshot)(?:\\?['’]s)? (?:resolution|size)(?: is|:) ?([1-9]\d{1,4}) ?[x×*] ?([1-9]\d{1,4})"
+    r'|"display_width_px": ?([1-9]\d{1,4}), ?"display_height_px": ?([1-9]\d{1,4})',
+    re.IGNORECASE,
+)
 
 
 class Exchange(NamedTuple):
@@ -25,6 +31,7 @@ class Exchange(NamedTuple):
     system: str
     is_goal: bool  # the prompt is that of a whole episode
     is_learned: bool = True
+    resolution: Place | None = None
 
 
 def _as_text(message: Message) -> str:
@@ -67,10 +74,22 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
     is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
     is_episode = is_goal or any(map(_HISTORY.search, prompts))
     prompts = [without_images(prompt) for prompt in prompts]
+    # Elsewhere in a prompt, a resolution may be what the instruction is about.
+    resolution = _stated_resolution(system or prompts[0].rpartition("</tools>")[0])
+    if not resolution and conversation.tools:
+        resolution = _stated_resolution(to_json(conversation.tools))
     return [
-        Exchange(image, prompts[0] if is_goal else prompt, reply, system, is_episode, index not in unlearned)
+        Exchange(
+            image, prompts[0] if is_goal else prompt, reply, system, is_episode, index not in unlearned, resolution
+        )
         for index, (image, prompt, reply) in enumerate(zip(images, prompts, replies, strict=True))
     ]
+
+
+@lru_cache(256)  # a file's rows share a few system prompts
+def _stated_resolution(text: str) -> Place | None:
+    found = _RESOLUTION.search(text)
+    return tuple(int(side) for side in found.groups() if side) if found else None
 
 
 def _paths(conversation: Conversation) -> list[str]:
@@ -87,7 +106,11 @@ def check_learned(exchange: Exchange) -> Exchange:
 
 
 def each_exchange(read: Callable[[Exchange], Sequence[Question]], fields: Fields) -> list[Question | BadRow]:
-    return each(lambda exchange: read(check_learned(exchange)), read_exchanges(fields))
+    def questions_of(exchange: Exchange) -> Sequence[Question]:
+        questions, resolution = read(check_learned(exchange)), exchange.resolution
+        return [question._replace(resolution=resolution) for question in questions] if resolution else questions
+
+    return each(questions_of, read_exchanges(fields))
 
 
 def _current_images(images: list[str], prompts: list[str]) -> list[str]:
