@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from jori.flows.catalog import load
 from jori.infra import storage
+from jori.infra.cluster import check_address, is_private
 from jori.infra.errors import UserError, reading_input, within
 from jori.infra.progress import console
-from jori.infra.ray_address import check_address, is_private
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings
 from jori.schemas.evaluate import EvaluateSettings

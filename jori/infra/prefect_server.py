@@ -1,4 +1,7 @@
-"""Prefect set-up: the server in PREFECT_API_URL, or a private one on loopback for a run or for `jori serve`."""
+"""Prefect set-up: the server in PREFECT_API_URL, or a private one on loopback for a run or for `jori serve`.
+
+The one private name of Prefect that jori uses is in `_outlast_restarts`.
+"""
 
 import fcntl
 import gc
@@ -11,6 +14,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -30,12 +34,14 @@ _ALWAYS = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     "PREFECT_CLIENT_MAX_RETRIES": "8",  # the waits double from 2 s
 }
-_SECONDS_OF_PATIENCE = 510  # as those waits add up
+_RETRY_SECONDS = 510  # as those waits add up
 _PRIVATE = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "false"}
 _UNSEEN = {
     "JORI_PREFECT_UNSEEN": "true",
     "PREFECT_SERVER_UI_ENABLED": "false",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+    "PREFECT_LOGGING_TO_API_ENABLED": "false",
 }
 _WITH_UI = {
     "PREFECT_SERVER_UI_ENABLED": "true",
@@ -130,6 +136,7 @@ def _using(server: AbstractContextManager[None]) -> Iterator[None]:
     logging.setLogRecordFactory(PrintableLogRecord)
     gc.disable()  # importing Prefect makes a million objects and no garbage
     with server:
+        import_module("prefect.main")  # the half that `import prefect` leaves for later
         gc.freeze()
         gc.enable()
         try:
@@ -186,11 +193,12 @@ def _outlast_restarts() -> None:
     from prefect.events.clients import PrefectEventsClient
     from prefect.events.worker import EventsWorker, emit_events_to_cloud
 
-    # A client waits only for a server that it has reached before, and each subflow starts with a new client.
+    # A client waits only for a server that it has reached before, no setting changes that, and each subflow starts
+    # with a new client.
     for client in (PrefectHttpxAsyncClient, PrefectHttpxSyncClient):
         client._has_connected = property(lambda _: True, lambda *_: None)  # type: ignore[assignment]
     if not emit_events_to_cloud():  # tasks' states travel as events, tried once a second
-        EventsWorker.set_client_override(PrefectEventsClient, reconnection_attempts=_SECONDS_OF_PATIENCE)
+        EventsWorker.set_client_override(PrefectEventsClient, reconnection_attempts=_RETRY_SECONDS)
 
 
 def _template_path() -> Path:
@@ -204,7 +212,9 @@ def _private_server(listener: socket.socket, home: Path) -> Iterator[None]:
     from prefect.server.api.server import create_app
 
     database, template = home / "prefect.db", _template_path()
-    migrated, app = database.exists(), create_app(ephemeral=not is_seen())
+    migrated = database.exists()
+    # Its background services keep the history and run automations, which one unseen run has no use for.
+    app = create_app(ephemeral=not is_seen(), webserver_only=not is_seen())
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
     thread = threading.Thread(target=server.run, args=([listener],), name="prefect-server", daemon=True)
     thread.start()

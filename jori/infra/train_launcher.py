@@ -1,110 +1,86 @@
-"""Runs one function on every rank of a process group. Import it once `cluster` is connected."""
+"""Runs one function on every rank of a torch process group, in Ray actors. Import it once `cluster` is connected."""
 
-import logging
 import math
 import os
 import socket
-import threading
-import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
-import ray.train
 import torch
-from ray._private.state import state
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_exists, _internal_kv_put
-from ray.train.torch import TorchConfig
-from ray.train.torch.config import _set_torch_distributed_env_vars, _setup_torch_process_group, _TorchBackend
-from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
-from ray.train.v2.api.config import RunConfig, ScalingConfig
-from ray.train.v2.torch.torch_trainer import TorchTrainer
-from ray.util.queue import Empty, Queue
+import torch.distributed as dist
+from ray import cloudpickle
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from jori.infra.cluster import RayRunner
-from jori.infra.entrance import Refusal, enter
+from jori.infra.cluster import RayRunner, is_private
 from jori.infra.errors import RunError, UserError
 from jori.infra.janitor import private_folder
+from jori.infra.node_checks import RankActor, UnusableNodeError
 from jori.infra.progress import console
-from jori.infra.ray_address import is_private
-from jori.infra.runner import RETRIES
+from jori.infra.ray_internals import autoscaler_max_gpus
+from jori.infra.runner import RETRIES, Host
 from jori.infra.signals import StopRequests, announce_checkpoint, defer_stop, raise_if_stop_requested, stop_requested
 from jori.infra.storage.outages import StoreDown
 
 Report = Callable[[Any], None]
 RankFunction = Callable[[Report, StopRequests], None]
-_DEATHS = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
+_POLL_SECONDS = 0.2
+_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError)
 
 
-class _Stopped(Exception):
-    """A rank's KeyboardInterrupt, which Ray would take for a cancelled task."""
+class Rank:
+    """One training process. `train` runs in one thread of its actor, while the driver calls `poll` in another."""
 
+    def __init__(self) -> None:
+        self._reports: deque[Any] = deque()
+        self._stop_requested = self._stop_deferred = False
 
-@dataclass
-class _Relay:
-    """Between the driver and rank 0. Reports go up through the queue, and a stop comes down as a key in Ray's store."""
+    def location(self) -> tuple[str, list[Any]]:
+        return ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
 
-    queue: Queue
-    stop_key: str
+    def configure(self, environment: dict[str, str]) -> None:
+        """Apart from `train`, whose arguments import libraries that may start CUDA."""
+        os.environ.update(environment)
+
+    def open_store(self) -> tuple[str, int]:
+        """On the first rank. Left to itself, torch's store would listen on every interface."""
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._server = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+        return host, port
+
+    def train(self, function: RankFunction, address: str | tuple[str, int], cpus: int) -> None:
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        here = ray.get_runtime_context().get_node_id()
+        cores = next(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["NodeID"] == here)
+        torch.set_num_threads(max(min(cores, cpus) // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
+        if has_gpu := bool(ray.get_gpu_ids()):
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        if isinstance(address, tuple):
+            store: dist.Store = dist.TCPStore(*address)
+        else:
+            store = dist.FileStore(address, ranks) if ranks > 1 else dist.HashStore()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", store=store, rank=rank, world_size=ranks)
+        with suppress(KeyboardInterrupt):  # the stop that the driver asked for, which Ray would take for a cancel
+            function(self._reports.append, self)
+
+    def poll(self, stop: bool) -> tuple[list[Any], bool]:
+        """The reports since the last poll, and whether a stop would wait for a checkpoint."""
+        self._stop_requested = stop
+        return [self._reports.popleft() for _ in range(len(self._reports))], self._stop_deferred
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A boolean in the queue tells the driver whether to defer a signal."""
-        if is_first := torch.distributed.get_rank() == 0:
-            self.queue.put(True)
+        self._stop_deferred = True
         yield
-        if is_first:
-            self.queue.put(False)
-        if self.requested():
-            raise KeyboardInterrupt
+        self._stop_deferred = False
 
     def requested(self) -> bool:
-        return torch.distributed.get_rank() == 0 and _internal_kv_exists(self.stop_key)
-
-
-@dataclass
-class _Config(TorchConfig):
-    """torch's TCP store would listen on every interface. Ranks meet in a file, or at the first one's own address."""
-
-    @property
-    def backend_cls(self) -> type:
-        return _Backend
-
-
-class _Backend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        def open_meeting_place() -> str:
-            """Nested, so that it travels by value: its node has yet to show that it has this jori."""
-            host = ray.util.get_node_ip_address()
-            listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-            port = listener.getsockname()[1]
-            # torch's own store on that port shares this one's server, which must live as long as the process.
-            vars(torch.distributed)["jori_store"] = torch.distributed.TCPStore(
-                host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
-            )
-            return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-
-        worker_group.execute(_set_torch_distributed_env_vars)
-        size, join = len(worker_group), partial(worker_group.execute_single_async, fn=_setup_torch_process_group)
-        place = backend_config.init_method or worker_group.execute_single(0, open_meeting_place)
-        shared = {"backend": backend_config.backend, "init_method": place, "world_size": size}
-        ray.get([join(rank, world_rank=rank, **shared) for rank in range(size)])
-
-
-class _Trainer(TorchTrainer):
-    def _register_sigint_handler(self, controller: Any) -> None:
-        """Ray's would exit with 0. The workers end with the connection anyway."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        # The janitor knows processes by their folder. The cleaner would search this machine for a Ray API server.
-        # The last starts a process to hand out data, which the ranks read themselves.
-        unwanted = (WorkingDirectorySetupCallback, PlacementGroupCleanerCallback, DatasetsCallback)
-        return [one for one in super()._create_default_callbacks() if not isinstance(one, unwanted)]
+        return self._stop_requested
 
 
 def cluster_gpus(least: int) -> int:
@@ -112,114 +88,113 @@ def cluster_gpus(least: int) -> int:
     present = int(ray.cluster_resources().get("GPU", 0))
     if is_private():  # Ray also counts cards that this build of torch cannot use
         return present if torch.cuda.is_available() else 0
-    return max(present, min(least, (state.get_max_resources_from_cluster_config() or {}).get("GPU", 0)))
+    return max(present, min(least, autoscaler_max_gpus()))
 
 
 def run_ranks(runner: RayRunner, function: RankFunction, ranks: int, report: Report) -> None:
-    """What a rank reports comes to `report` here. After a rank's death all start again, so `function` must resume."""
-    gpu = cluster_gpus(ranks) > 0
-    with _relayed(report) as relay:
-        for attempt in range(RETRIES + 1):
-            try:
-                if ranks == 1:  # Ray Train's own processes take ten seconds to start, and would have nothing to do
-                    task = ray.remote(num_gpus=int(gpu), max_calls=1, max_retries=0)(enter)
-                    return ray.get(task.remote(*runner.entry(_only_rank, function, runner.workers, relay)))
-                return _fit(runner, runner.entry(_rank, function, runner.workers, relay), ranks, gpu)
-            except ray.train.WorkerGroupError as error:
-                _raise_unless_passing(error, error.worker_failures.values())
-            except ray.exceptions.RayTaskError as error:
-                _raise_unless_passing(error, [error.cause])
-            except _DEATHS:
-                pass
-            except (ray.train.ControllerError, ray.exceptions.RayError) as error:
-                raise RunError(f"Ray could not run the training: {' '.join(str(error).split())[:500]}") from None
+    """The first rank's reports come to `report` here. After a rank's death all restart, so `function` must resume."""
+    for attempt in range(RETRIES + 1):
+        try:
+            with _rank_actors(runner, ranks) as actors, private_folder() as folder:
+                # A TCP store takes no password, so on one machine the ranks meet in a file.
+                store = f"{folder}/store" if is_private() or ranks == 1 else ray.get(_call(actors[0], "open_store"))
+                calls = [_call(actor, "train", function, store, runner.workers) for actor in actors]
+                failures = _follow(actors[0], calls, report)
+        except ray.exceptions.RayError as error:
+            failures = [error]
+        finally:
             defer_stop(None)
-            raise_if_stop_requested()
-            if attempt < RETRIES:
-                console.print(
-                    "A training process died or lost its connection. Starting again from the last checkpoint."
-                )
+        _raise_unless_transient(failures)
+        if not failures:
+            return
+        if attempt < RETRIES:
+            console.print("A training process died or lost its connection. Starting again from the last checkpoint.")
     raise RunError(
         f"A training process died or lost its connection {RETRIES + 1} times; too little memory is the usual cause. "
         "The same command goes on from the last checkpoint."
     )
 
 
-def _fit(runner: RayRunner, entry: tuple[str | None, bytes], ranks: int, gpu: bool) -> None:
-    cpu = min(math.floor(100 * runner.workers / ranks) / 100, 1)
-    logging.getLogger("ray.train").setLevel(logging.ERROR)
-    with private_folder() as folder:
-        _Trainer(
-            partial(enter, *entry),
-            torch_config=_Config("cpu:gloo,cuda:nccl" if gpu else "gloo", f"file://{folder}/store" * is_private()),
-            scaling_config=ScalingConfig(num_workers=ranks, use_gpu=gpu, resources_per_worker={"CPU": cpu}),
-            run_config=RunConfig(name=uuid.uuid4().hex, storage_path=str(folder)),
-        ).fit()
-
-
-def _raise_unless_passing(error: Exception, failures: Collection[BaseException]) -> None:
-    """One rank's failure breaks the others' collectives, so the most telling one counts."""
-    for failure in failures:
-        if isinstance(failure, Refusal):
-            raise UserError(str(failure)) from None
-        if isinstance(failure, UserError | RunError | OSError) and not _is_passing(failure):
-            raise failure from None
-    raise_if_stop_requested()
-    if not any(map(_is_passing, failures)):
-        raise error
-
-
-def _is_passing(failure: BaseException) -> bool:
-    if isinstance(failure, StoreDown):
-        return False
-    lost = WorkerHealthCheckFailedError | ConnectionError | TimeoutError | torch.distributed.DistError
-    # A rank may notice another's death before Ray does, and gloo has no class of error for that.
-    return isinstance(failure, lost) or (type(failure) is RuntimeError and " by peer" in str(failure))
-
-
-def _only_rank(function: RankFunction, cpus: int, relay: _Relay) -> None:
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
-    _rank(function, cpus, relay)
-
-
-def _rank(function: RankFunction, cpus: int, relay: _Relay) -> None:
-    here = ray.get_runtime_context().get_node_id()
-    cores = next(int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["NodeID"] == here)
-    torch.set_num_threads(max(min(cores, cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
-    try:
-        function(relay.queue.put, relay)
-    except KeyboardInterrupt:
-        raise _Stopped from None
+def _call(actor: Any, method: str, *arguments: Any) -> Any:
+    return actor.call.remote(cloudpickle.dumps((method, *arguments)))
 
 
 @contextmanager
-def _relayed(report: Report) -> Iterator[_Relay]:
-    """ray.train.report would make all ranks wait for the controller's next poll, at every step."""
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    queue, done = Queue(actor_options={"num_cpus": 0, "label_selector": here}), threading.Event()
-    stop_key = f"jori-stop-{uuid.uuid4().hex}"
-
-    def relay() -> None:
-        with suppress(ray.exceptions.RayError):
-            while not (done.is_set() and queue.empty()):
-                if stop_requested():
-                    _internal_kv_put(stop_key, b"")
-                with suppress(Empty):
-                    if isinstance(item := queue.get(timeout=0.2), bool):
-                        defer_stop(announce_checkpoint if item else None)
-                    else:
-                        report(item)
-            if stop_requested():
-                _internal_kv_del(stop_key)
-
-    thread = threading.Thread(target=relay, daemon=True)
-    thread.start()
+def _rank_actors(runner: RayRunner, ranks: int) -> Iterator[list[Any]]:
+    """In the order of their ranks. They get their resources all at once, or two runs could each hold half."""
+    cpus, gpus = min(math.floor(100 * runner.workers / ranks) / 100, 1), int(cluster_gpus(ranks) > 0)
+    group = placement_group([{"CPU": cpus, "GPU": gpus}] * ranks, strategy="PACK")
     try:
-        yield _Relay(queue, stop_key)
+        actor_class: Any = ray.remote(RankActor).options(
+            num_cpus=cpus, num_gpus=gpus, max_concurrency=2, scheduling_strategy=PlacementGroupSchedulingStrategy(group)
+        )
+        actors = [actor_class.remote(runner.pack(Host, f"{__name__}:Rank", ())) for _ in range(ranks)]
+        environments = rank_environments(ray.get([_call(actor, "location") for actor in actors]))
+        ray.get([_call(actors[index], "configure", environment) for index, environment in environments.items()])
+        yield [actors[index] for index in environments]
     finally:
-        done.set()
-        thread.join(5)
-        defer_stop(None)
-        queue.shutdown(force=True)
+        remove_placement_group(group)  # which kills its actors
+
+
+def rank_environments(locations: list[tuple[str, list[Any]]]) -> dict[int, dict[str, str]]:
+    """From each actor's node and GPUs, the variables that torchrun would set: by actor, in the order of the ranks.
+
+    A node's ranks are neighbours, and see each other's GPUs, which NCCL needs to use NVLink.
+    """
+    by_node = defaultdict(list)
+    for index, (node, _) in enumerate(locations):
+        by_node[node].append(index)
+    environments: dict[int, dict[str, str]] = {}
+    for indices in by_node.values():
+        indices.sort(key=lambda index: str(locations[index][1]))
+        gpus = ",".join(str(gpu) for index in indices for gpu in locations[index][1])
+        for local_rank, index in enumerate(indices):
+            environments[index] = {
+                "RANK": str(len(environments)),
+                "WORLD_SIZE": str(len(locations)),
+                "LOCAL_RANK": str(local_rank),
+                "LOCAL_WORLD_SIZE": str(len(indices)),
+            } | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
+    return environments
+
+
+def _follow(first_rank: Any, calls: list[Any], report: Report) -> list[ray.exceptions.RayError]:
+    """Passes reports up and a stop down, until all ranks have finished or some have failed. Returns the failures."""
+    failures: list[ray.exceptions.RayError] = []
+    while calls and not failures:
+        finished, calls = ray.wait(calls, num_returns=len(calls), timeout=_POLL_SECONDS)
+        for call in finished:
+            try:
+                ray.get(call)
+            except ray.exceptions.RayError as error:
+                failures.append(error)
+        reports, is_deferred = ray.get(_call(first_rank, "poll", stop_requested()))
+        defer_stop(announce_checkpoint if is_deferred else None)
+        for row in reports:
+            report(row)
+        if not is_deferred:
+            raise_if_stop_requested()
+    return failures
+
+
+def _raise_unless_transient(failures: list[ray.exceptions.RayError]) -> None:
+    """One rank's failure breaks the others' collectives, so the most telling one counts."""
+    causes = [error.cause if isinstance(error, ray.exceptions.RayTaskError) else error for error in failures]
+    for cause in causes:
+        if isinstance(cause, UnusableNodeError):
+            raise UserError(str(cause))
+        if isinstance(cause, UserError | RunError | OSError) and not _is_transient(cause):
+            raise cause
     raise_if_stop_requested()
+    if failures and not any(map(_is_transient, causes)):
+        if isinstance(failures[0], ray.exceptions.RayTaskError):
+            raise failures[0]
+        raise RunError(f"Ray could not run the training: {' '.join(str(failures[0]).split())[:500]}")
+
+
+def _is_transient(failure: BaseException) -> bool:
+    if isinstance(failure, StoreDown):
+        return False
+    # A rank may notice another's death before Ray does, and gloo has no class of error for that.
+    lost_peer = type(failure) is RuntimeError and " by peer" in str(failure)
+    return lost_peer or isinstance(failure, (*_DEATHS, ConnectionError, TimeoutError, dist.DistError))

@@ -189,8 +189,8 @@ def test_the_pipeline_goes_from_raw_files_to_a_scored_checkpoint_on_two_nodes(no
         while process.poll() is None:
             for node in (nodes.nodes[0], *pair):
                 busy = doing(node)
-                ranks.update([node] * ("RayTrainWorker" in busy))
-                models.update([node] * ("Resident" in busy))
+                ranks.update([node] * ("RankActor" in busy))
+                models.update([node] * ("HostActor" in busy))
             time.sleep(0.5)
         manifest = finish(process)
 

@@ -83,7 +83,7 @@ def test_a_worker_killed_while_it_writes_costs_no_row_and_doubles_none(corpus, t
     source, expected = corpus
     process, family = start(source, tmp_path, *MANY_SHARDS)
     wait_until(lambda: any(tmp_path.glob("cache/signals/*.arrow")))
-    workers = [member for member in family() if member.name().startswith(("ray::enter", "ray::IDLE"))]
+    workers = [member for member in family() if member.name().startswith(("ray::run_call", "ray::IDLE"))]
     wait_until(lambda: any(tmp_path.glob("versions/*/kept/*.parquet")))
     assert workers and not (tmp_path / "manifest.json").exists()
     for worker in workers:

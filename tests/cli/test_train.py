@@ -79,7 +79,7 @@ def test_killed_twice_on_ray_it_gives_the_losses_of_an_unbroken_run(chats, model
 
     process, family = start(chats, tmp_path, *flags, flow="train")
     saves_another()
-    next(member for member in family() if member.name().startswith("ray::RayTrainW")).kill()
+    next(member for member in family() if member.name().startswith("ray::RankActor")).kill()
     assert saved() < 10
     manifest = finish(process)
     assert losses(tmp_path) == losses(unbroken)
@@ -104,19 +104,19 @@ def test_a_lone_process_is_started_again_and_checkpoints_when_the_whole_job_gets
     flags = set_flags(f"model={model}", *SMALL, "steps=100000", "checkpoints.every=13")
     process, family = start(chats, tmp_path, *flags, flow="train")
     assert any(line.startswith("Step 15 of 100,000: loss") for line in process.stderr)
-    next(member for member in family() if member.name().startswith("ray::enter")).kill()
+    next(member for member in family() if member.name().startswith("ray::RankActor")).kill()
     assert any("Starting again from the last checkpoint" in line for line in process.stderr)
     assert not next(line for line in process.stderr if line.startswith("Step")).startswith(("Step 0 ", "Step 1 "))
-    assert any(line.startswith("Step") for line in process.stderr)
+    last_read = next(line for line in process.stderr if line.startswith("Step"))
     for member in family():  # as Slurm and systemd do
         with suppress(psutil.NoSuchProcess):
             member.terminate()
-    assert_stopped_with_checkpoint(process, tmp_path, 130)
+    assert_stopped_with_checkpoint(process, last_read, tmp_path, 130)
     wait_until(lambda: not family(), 10)
 
 
-def assert_stopped_with_checkpoint(process, output, status):
-    stderr = process.stderr.read()
+def assert_stopped_with_checkpoint(process, last_read, output, status):
+    stderr = last_read + process.stderr.read()
     assert process.wait(60) == status and "Stopped. The same command" in stderr, stderr
     assert status != 130 or "Traceback" not in stderr
     last_step = re.findall(r"^Step (\d+) of", stderr, re.MULTILINE)[-1]
@@ -134,9 +134,10 @@ def test_two_ranks_checkpoint_on_sigterm_and_resume_exactly(chats, model, unbrok
         return spawn(torchrun(chats, tmp_path, *flags), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")[0]
 
     process = run()
-    assert any(line.startswith("Step 2 of") for line in process.stderr)
+    last_read = next(line for line in process.stderr if line.startswith("Step 2 of"))
     process.terminate()
-    assert_stopped_with_checkpoint(process, tmp_path, 130 if launcher == "ray" else 1)  # torchrun's own status
+    status = 130 if launcher == "ray" else 1  # torchrun's own
+    assert_stopped_with_checkpoint(process, last_read, tmp_path, status)
     finish(run())
     assert losses(tmp_path) == losses(unbroken)
 

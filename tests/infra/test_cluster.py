@@ -79,3 +79,17 @@ def test_a_ray_that_does_not_start_is_tried_again_and_then_gives_one_message(mon
     failures += [RuntimeError("Failed to start GCS.\nSee its log.")] * 3
     with pytest.raises(RunError, match=r"Ray did not start in 3 tries \(Failed to start GCS. See its log\)"):
         module._start(1, str(tmp_path))
+
+
+def test_the_ranks_of_a_node_are_neighbours_and_each_finds_its_gpu_by_its_local_rank(runner):
+    from jori.infra.train_launcher import rank_environments
+
+    locations = [("a", ["5"]), ("b", ["0"]), ("a", ["2"])]
+    environments = rank_environments(locations)
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES"
+    assert [(actor, *map(variables.get, names)) for actor, variables in environments.items()] == [
+        (2, "0", "3", "0", "2", "2,5"),
+        (0, "1", "3", "1", "2", "2,5"),
+        (1, "2", "3", "0", "1", "0"),
+    ]
+    assert "CUDA_VISIBLE_DEVICES" not in rank_environments([("a", [])])[0]

@@ -75,12 +75,12 @@ def count_ranks(settings: TrainSettings, gpus: int) -> int:
 
 
 def join_mesh(parallel: ParallelSettings, packs_a_step: int) -> Mesh:
-    """Under torchrun, Ray Train or neither. Neighbouring ranks share a pack, since they talk the most."""
+    """Under torchrun, Ray or neither. Neighbouring ranks share a pack, since they talk the most."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         if "PYTORCH_ALLOC_CONF" not in os.environ:  # packs of ever new lengths would fragment the memory
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-        if not dist.is_initialized():  # Ray Train has chosen the device already
+        if not dist.is_initialized():  # the launcher on Ray has chosen the device already
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         device = torch.device("cuda", torch.cuda.current_device())
     if not dist.is_initialized():
