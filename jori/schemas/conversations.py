@@ -8,6 +8,8 @@ IMAGE_MARK = "<image>"
 MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})
 # A role is system, user, assistant or tool. An image is an absolute location, or one relative to OUTPUT.
 CONVERSATIONS = pa.schema({"id": pa.string(), "messages": pa.list_(MESSAGE), "images": pa.list_(pa.string())})
+# A table that also has these is about screenshots of that size, and gives its places from 0 to 1.
+GUI_COLUMNS = frozenset({"target", "width", "height"})
 
 # For tables that pass users' conversations on. Calls and weights are in OpenAI's form, and `objects` in ms-swift's.
 TOOL_CALL = pa.struct({"type": pa.string(), "function": pa.struct({"name": pa.string(), "arguments": pa.string()})})

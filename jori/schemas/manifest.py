@@ -238,6 +238,10 @@ class Manifest(BaseModel):
         return self
 
     @property
+    def traits(self) -> dict[str, TableTraits]:
+        return {name: table.traits for name, table in self.tables.items()}
+
+    @property
     def is_benchmark(self) -> bool:
         return any(table.traits.test_only for table in self.tables.values())
 

@@ -15,6 +15,7 @@ from jori.schemas.ablation import AblationSettings
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.models import VLLM
 from jori.schemas.train import TrainSettings
+from jori.tasks.evaluation.sources import output_layouts
 from jori.tasks.pipeline.subflows import evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.plan import USUAL_LENGTH
@@ -85,7 +86,7 @@ def _refuse_loss_on_training_data(settings: AblationSettings, variants: Sequence
     for benchmark in settings.evaluate.benchmarks:
         source = storage.absolute(benchmark.source)
         manifest = versions.manifest_if_output(source) if source in trained else None
-        if manifest and (benchmark.layout == "loss" or manifest.flow != "multi-image"):
+        if manifest and "loss" in (benchmark.layout, *output_layouts(manifest)[:1]):
             raise UserError(
                 f"With train.held_out.share=0 no row of {source} is held out, so it has no loss to score. "
                 "Raise that share, or score other data."

@@ -46,6 +46,8 @@ def _recorded(table_file: str) -> tuple[np.ndarray, np.ndarray]:
     if file is None:
         return np.empty(0, np.uint64), np.empty(0, "S32")
     with open_parquet(file) as parquet:
+        if "images" not in parquet.schema_arrow.names:
+            return np.empty(0, np.uint64), np.empty(0, "S32")
         images = pc.list_flatten(parquet.read(["images"], use_threads=False)["images"]).combine_chunks()
     images = images.filter(pc.and_(images.field("location").is_valid(), images.field("hash").is_valid()))
     locations = images.field("location").cast("binary").to_pylist()

@@ -128,7 +128,8 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _image_hash(dataset: Dataset, table_file: str, sizes: set[int], image: str) -> str | None:
-    if dataset.flow:
-        return recorded_hash(table_file, image)
-    file = locate_files(dataset.image_root, [image])[image]
+    if dataset.is_table and (recorded := recorded_hash(table_file, image)):
+        return recorded
+    root = dataset.image_root
+    file = storage.stat(storage.resolve(root, image)) if dataset.is_table else locate_files(root, [image])[image]
     return content_hash(storage.read(file.path)) if isinstance(file, File) and file.size in sizes else None

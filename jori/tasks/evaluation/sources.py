@@ -5,14 +5,11 @@ from typing import NamedTuple
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.evaluate import Benchmark, EvaluateSettings
-from jori.schemas.manifest import Manifest
+from jori.schemas.manifest import Manifest, TableTraits
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.sources import Source, find_tables
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS
-
-# By flow, the usual one first. Every other flow's data gives the loss.
-_OUTPUT_LAYOUTS: dict[str, tuple[str, ...]] = {"benchmark": ("pdf",), "multi-image": ("twins", "loss")}
-_OUTPUT_LAYOUTS |= dict.fromkeys(("train", "evaluate", "ablation", "pipeline"), ())
+from jori.tasks.training.data.plan import trainable_tables
 
 
 class Input(NamedTuple):
@@ -52,22 +49,35 @@ def _input(given: Benchmark, output: str, settings: EvaluateSettings) -> Input:
     return Input(given, find_tables(source, output, settings))
 
 
+def output_layouts(manifest: Manifest) -> list[str]:
+    """The ways in which an OUTPUT can be scored, the usual one first."""
+    questions = manifest.traits.get("kept", TableTraits()).evaluation_layout
+    return [*filter(None, [questions]), *["loss"] * bool(trainable_tables("sft", manifest.traits))]
+
+
+def scored_table(manifest: Manifest, layout: str, unreviewed: bool) -> str:
+    """A benchmark that people review has all its drafts in `items`, and the accepted ones in `kept`."""
+    if layout == "loss":
+        return trainable_tables("sft", manifest.traits)[0]
+    return "items" if unreviewed and manifest.traits.get("items", TableTraits()).evaluation_layout else "kept"
+
+
 def _output(given: Benchmark, manifest: Manifest, unreviewed: bool) -> Input:
-    source, layouts = given.source, _OUTPUT_LAYOUTS.get(manifest.flow, ("loss",))
+    source, layouts = given.source, output_layouts(manifest)
     if not layouts:
         raise UserError(f"{source} is the output of `{manifest.flow}`, which holds nothing to score a model on.")
     if given.layout and given.layout not in layouts:
         raise UserError(f"{source} is the output of `{manifest.flow}`, so its layout is {' or '.join(layouts)}.")
-    table = "items" if unreviewed and manifest.flow == "benchmark" else "kept"
+    layout = given.layout or layouts[0]
+    table = scored_table(manifest, layout, unreviewed)
     if not manifest.tables[table].rows:
-        advice = " Review its items with `jori review`, or set pages.unreviewed=true." * (
-            manifest.flow == "benchmark" and not unreviewed
-        )
+        is_unreviewed = table != scored_table(manifest, layout, unreviewed=True)
+        advice = " Review its items with `jori review`, or set pages.unreviewed=true." * is_unreviewed
         raise UserError(f"The table `{table}` of {source} is empty.{advice}")
     parts = []
     for name in manifest.tables[table].files:
         if not (file := storage.stat(f"{source}/{name}")):
             raise UserError(f"{source}/{name} has gone. Run the {manifest.flow} flow again.")
         parts.append(Part("parquet", (name.split("/", 2)[2],), (file,)))  # a name that the next version has too
-    given = given.model_copy(update={"layout": given.layout or layouts[0]})
+    given = given.model_copy(update={"layout": layout})
     return Input(given, Source(source, source, parts), manifest.version)

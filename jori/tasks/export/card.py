@@ -108,7 +108,8 @@ def trial_notice(manifest: Manifest) -> str:
 def _contents(table: Table) -> str:
     sentences = [trial_notice(table.manifest)] if table.manifest.is_trial else []
     if table.split == "test":
-        sentences += [_TEST_SET, _BENCHMARK_TABLES.get(table.name) or _AUDIT_TABLES.get(table.name, "")]
+        about = _BENCHMARK_TABLES if "accepted_by" in table.schema.names else _AUDIT_TABLES
+        sentences += [_TEST_SET, about.get(table.name, "")]
     elif table.kind == "rows":
         sentences.append(_AUDIT_TABLES.get(table.name, "Facts about what jori curated. This is not training data."))
     else:
@@ -118,7 +119,7 @@ def _contents(table: Table) -> str:
 
 def _personal_data(table: Table) -> str:
     manifest = table.manifest
-    if manifest.flow == "interleaved":
+    if table.traits.pii_masked:
         return _MASKED
     masking = _ONLY_EXCERPTS if "excerpt" in table.schema.names else _NOT_MASKED
     if kinds := manifest.settings.get("pii", {}).get("reject"):

@@ -1,6 +1,7 @@
 """Tables whose conversations name places on a screenshot: their convention, and rows written in it."""
 
 from jori.infra.errors import UserError
+from jori.schemas.conversations import GUI_COLUMNS
 from jori.tasks.data.coordinates.conventions import CHOICES, Convention, choose_convention, in_convention
 from jori.tasks.data.images.load import is_too_thin
 from jori.tasks.export.formats import TRAINERS
@@ -9,7 +10,7 @@ from jori.tasks.export.trainers import Unfit
 
 
 def convention_for(table: Table, format: str, coordinates: str | None, max_pixels: int | None) -> Convention | None:
-    if table.kind != "conversations" or not {"target", "width", "height"} <= set(table.schema.names):
+    if table.kind != "conversations" or not set(table.schema.names) >= GUI_COLUMNS:
         if coordinates is not None or max_pixels is not None:
             raise UserError(
                 f"--coordinates and --max-pixels are for conversations with places, which the table {table.name} of "

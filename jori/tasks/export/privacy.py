@@ -60,7 +60,9 @@ def _unless_absolute(path: str | None) -> str | None:
 
 def row_scrubber(output: str, table: Table) -> Callable[[Row], Row]:
     """The function that makes a stored row fit to leave. It changes the row in place."""
-    if table.manifest.flow != "interleaved" or table.has_masked_references:
+    # The first release masked the text of documents, but left their ids, URLs and carried fields as they were.
+    has_documents = any(traits.kind == "documents" for traits in table.manifest.traits.values())
+    if not (has_documents and table.traits.pii_masked) or table.has_masked_references:
         return functools.partial(_without_locations, table.kind)
     # The lineage holds the times of the source's files and the hashes of its rows, which no export gives away.
     lineage = f"{output}/versions/{table.manifest.version}/lineage.json"

@@ -9,7 +9,7 @@ import pyarrow as pa
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.schemas.conversations import CONVERSATIONS, FULL_CONVERSATIONS
-from jori.schemas.manifest import Manifest
+from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import DOCUMENTS, MASKED
 from jori.tasks.data.readers.parquet import open_parquet
 
@@ -28,6 +28,10 @@ class Table(NamedTuple):
     has_masked_references: bool = False
 
     @property
+    def traits(self) -> TableTraits:
+        return self.manifest.tables[self.name].traits
+
+    @property
     def has_full_messages(self) -> bool:
         """Whether its rows may have weights, tools and boxes."""
         return self.kind == "conversations" and "tools" in self.schema.names
@@ -38,12 +42,12 @@ class Table(NamedTuple):
         names = set(self.schema.names) if self.kind == "conversations" else set()
         if {"chosen", "rejected"} <= names:
             return "dpo"
-        return "grpo" if {"options", "answer", "rollouts"} <= names else "sft"
+        is_unanswered = self.traits.kind == "problems" or "rollouts" in names
+        return "grpo" if is_unanswered and {"options", "answer"} <= names else "sft"
 
     @property
     def split(self) -> Literal["train", "test"]:
-        """Every table of a benchmark gives its documents or its questions away."""
-        return "test" if self.manifest.flow == "benchmark" else "train"
+        return "test" if self.traits.test_only else "train"
 
 
 def find_table(output: str, name: str) -> Table:

@@ -7,12 +7,13 @@ from jori.schemas.evaluate import Benchmark, EvaluateSettings
 from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import Ingredient, TrainingStage, TrainSettings
 from jori.tasks.engine.run import Run
+from jori.tasks.evaluation.sources import output_layouts, scored_table
 from jori.tasks.pipeline.steps import Planned
 from jori.tasks.pipeline.subflows import Done, evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.lanes import held_out_packs
-from jori.tasks.training.data.plan import TABLES, plan_data
+from jori.tasks.training.data.plan import plan_data, trainable_tables
 from jori.tasks.training.models import resolve_model
 from jori.tasks.training.notes import carried_keys, read_notes
 
@@ -22,14 +23,14 @@ def _located(listed: Sequence[Ingredient], outputs: Mapping[str, str]) -> list[I
 
 
 def check_training_data(output: str, settings: PipelineSettings, steps: Sequence[Planned]) -> None:
-    given, flows = settings.train, {step.name: step.flow for step in steps}
+    given, declared = settings.train, {step.name: step.tables for step in steps}
     for stage in given.stages or [TrainingStage()]:
         method, mixture = stage.method or given.method, stage.mixture or given.mixture
-        suiting = [name for name, flow in flows.items() if flow != "benchmark" and TABLES[method][flow]]
-        named = [one.source for one in mixture if one.source in flows]
+        suiting = [name for name, tables in declared.items() if tables is None or trainable_tables(method, tables)]
+        named = [one.source for one in mixture if one.source in declared]
         if (unsuited := [name for name in named if name not in suiting]) or not (mixture or suiting):
             raise UserError(f"{f'The step {unsuited[0]} makes no' if unsuited else 'No step makes'} data for {method}.")
-        if others := [one for one in mixture if one.source not in flows]:
+        if others := [one for one in mixture if one.source not in declared]:
             alone = stage.model_copy(update={"mixture": others})
             plan_data(None, f"{output}/train", given.model_copy(update={"stages": [alone], "preset": None}))
 
@@ -42,7 +43,7 @@ def training(run: Run[PipelineSettings], curated: Sequence[Done]) -> TrainSettin
         suiting = {
             name: manifest.tables[tables[0]].rows
             for name, _, manifest in curated
-            if manifest.flow != "benchmark" and (tables := TABLES[method][manifest.flow])
+            if (tables := trainable_tables(method, manifest.traits))
         }
         if not any(suiting.values()):
             raise UserError(f"No step has kept anything to train on by {method}. See their reports under {run.output}.")
@@ -68,15 +69,15 @@ def evaluation(run: Run[PipelineSettings], curated: Sequence[Done], trained: Don
     given, outputs = run.settings.evaluate, {name: output for name, output, _ in curated}
     manifests = {name: manifest for name, _, manifest in curated}
     listed = given.benchmarks or [
-        Benchmark(source=name, layout=None if manifest.flow == "benchmark" else "loss")
+        Benchmark(source=name, layout=None if manifest.is_benchmark else "loss")
         for name, output, manifest in curated
-        if manifest.flow == "benchmark" or _has_held_out_rows(output, trained)
+        if (manifest.is_benchmark and output_layouts(manifest)) or _has_held_out_rows(output, trained)
     ]
-    table, benchmarks = "items" if given.pages.unreviewed else "kept", []
+    benchmarks = []
     for one in listed:
         if not (made := manifests.get(one.source)):
             benchmarks.append(one)
-        elif made.flow == "benchmark" and not made.tables[table].rows:  # as in any first run, which made its items
+        elif made.is_benchmark and not made.tables[scored_table(made, "pdf", given.pages.unreviewed)].rows:
             run.warnings.append(f"{one.source} has no reviewed item, so the model is not scored on it.")
         else:
             benchmarks.append(one.model_copy(update={"name": one.name or one.source, "source": outputs[one.source]}))

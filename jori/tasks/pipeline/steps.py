@@ -1,17 +1,23 @@
 """From a pipeline's settings to the runs of its curation flows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jori.infra import storage, versions
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError, within
 from jori.infra.settings import is_section, overridden, undotted
+from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings, merged
-from jori.schemas.manifest import Manifest
-from jori.schemas.pipeline import Curation, PipelineSettings, Step
+from jori.schemas.evaluate import EvaluateSettings
+from jori.schemas.manifest import RELEASED_TRAITS, Manifest, TableTraits
+from jori.schemas.pipeline import PipelineSettings, Step
+from jori.schemas.train import TrainSettings
 
 Schemas = Callable[[str], Any]  # a flow's class of settings, by its name
+Tables = Mapping[str, TableTraits]
+DeclaredTables = Callable[[str], Tables | None]  # by a flow's name; None if they are known only once it has run
+_NOT_CURATION = (TrainSettings, EvaluateSettings, AblationSettings, PipelineSettings)
 _TAKEN = ("train", "evaluate", "versions", "cache", "images", "pins", "checkpoints")
 
 
@@ -22,6 +28,15 @@ class Planned(NamedTuple):
     output: str
     settings: Any
     given: dict[str, Any]  # those that the step names, or the pipeline for it
+    tables: Tables | None = None
+
+    @property
+    def is_benchmark(self) -> bool:
+        return any(traits.test_only for traits in (self.tables or {}).values())
+
+    @property
+    def can_exclude(self) -> bool:
+        return hasattr(getattr(self.settings, "exclude", None), "benchmarks")
 
     @property
     def prefix(self) -> str:
@@ -29,32 +44,44 @@ class Planned(NamedTuple):
         return f"curate.{self.name}.settings."
 
 
-def plan_steps(source: str | None, output: str, settings: PipelineSettings, schemas: Schemas) -> list[Planned]:
+def plan_steps(
+    source: str | None,
+    output: str,
+    settings: PipelineSettings,
+    schemas: Schemas,
+    tables: DeclaredTables = RELEASED_TRAITS.get,
+) -> list[Planned]:
     """Benchmarks come first, so that their documents can be kept out of the training data."""
     if not settings.curate:
         raise UserError("A pipeline needs a step, such as --set curate.interleaved.source=posts/.")
     steps = []
     for name, step in settings.curate.items():
         with within(f"the step {name}"):
-            steps.append(_plan(name, step, source, output, settings, schemas))
+            planned = _plan(name, step, source, output, settings, schemas)
+        steps.append(planned._replace(tables=tables(planned.flow)))
     if len({step.output for step in steps}) < len(steps):
         raise UserError("Two steps have one output.")
-    roles = {role for flow in get_args(Curation) for role in _roles(schemas(flow))}
+    # One list of models may serve several pipelines, so a built-in role is accepted even if no step has it.
+    roles = {role for flow in {*RELEASED_TRAITS, *(step.flow for step in steps)} for role in _roles(schemas(flow))}
     if unknown := sorted(settings.models.keys() - roles):
         raise UserError(f"No flow has the role models.{unknown[0]}. The roles are: {', '.join(sorted(roles))}.")
-    return sorted(steps, key=lambda step: step.flow != "benchmark")
+    return sorted(steps, key=lambda step: not step.is_benchmark)
 
 
 def check_steps(settings: PipelineSettings, schemas: Schemas) -> None:
     """What needs no source. To the pipeline's own schema a step's settings are any JSON, a pasted key included."""
     for name, step in settings.curate.items():
         with within(f"the step {name}"):
-            overridden(schemas(_flow_of(name, step)), {}, [step.settings])
+            overridden(schemas(_flow_of(name, step, schemas)), {}, [step.settings])
 
 
-def _flow_of(name: str, step: Step) -> str:
-    if (flow := step.flow or name) not in get_args(Curation):
-        raise UserError(f"Set its flow to one of: {', '.join(get_args(Curation))}.")
+def _flow_of(name: str, step: Step, schemas: Schemas) -> str:
+    try:
+        schema = schemas(flow := step.flow or name)
+    except UserError as error:
+        raise UserError(f"Set its flow to one that curates data. {error}") from None
+    if issubclass(schema, _NOT_CURATION):
+        raise UserError(f"Set its flow to one that curates data, which {flow} does not.")
     if name in _TAKEN:
         raise UserError("The pipeline has a folder of its own with that name. Choose another.")
     return flow
@@ -70,7 +97,7 @@ def _roles(schema: Any) -> list[str]:
 def _plan(
     name: str, step: Step, root: str | None, output: str, settings: PipelineSettings, schemas: Schemas
 ) -> Planned:
-    flow = _flow_of(name, step)
+    flow = _flow_of(name, step, schemas)
     if not (source := step.source or root):
         raise UserError("It has no source, and there is no --source.")
     if root and step.source and not step.source.startswith("~"):
@@ -99,7 +126,7 @@ def previous_version(step: Planned, pipeline_output: str) -> Manifest | None:
 
 def sparing_benchmarks(step: Planned, steps: Sequence[Planned], output: str, settings: PipelineSettings) -> Any:
     """The step's settings, with all the benchmarks whose documents it leaves out."""
-    if not hasattr(step.settings, "exclude"):
+    if not step.can_exclude:
         return step.settings
     benchmarks = _benchmarks_to_exclude(step, steps, settings)
     if step.settings.unnamed_settings == "keep":
@@ -112,24 +139,24 @@ def sparing_benchmarks(step: Planned, steps: Sequence[Planned], output: str, set
 
 
 def _benchmarks_to_exclude(step: Planned, steps: Sequence[Planned], settings: PipelineSettings) -> list[str]:
-    """A pdf step leaves out the documents of every benchmark that the pipeline makes or scores."""
-    if step.flow != "pdf":
+    """A step leaves out the documents of every benchmark that the pipeline makes or scores."""
+    if step.is_benchmark:
         return list(step.settings.exclude.benchmarks)
-    made = [other.output for other in steps if other.flow == "benchmark"]
+    made = [other.output for other in steps if other.is_benchmark]
     scored = [storage.absolute(one.source) for one in settings.evaluate.benchmarks if one.source not in settings.curate]
     return list(dict.fromkeys([*step.settings.exclude.benchmarks, *made, *filter(_is_a_benchmark, scored)]))
 
 
 def _excluded_before(step: Planned, output: str) -> list[str]:
     previous = previous_version(step, output)
-    return previous.settings["exclude"]["benchmarks"] if previous else []
+    return previous.settings.get("exclude", {}).get("benchmarks", []) if previous else []
 
 
 def benchmarks_no_longer_excluded(
     step: Planned, steps: Sequence[Planned], output: str, settings: PipelineSettings
 ) -> list[str]:
     """Those that the step's last version left out and this run would not, unless the user took them off its list."""
-    if not hasattr(step.settings, "exclude"):
+    if not step.can_exclude:
         return []
     accounted_for = set(map(storage.absolute, _benchmarks_to_exclude(step, steps, settings)))
     before = _excluded_before(step, output)
@@ -150,4 +177,4 @@ def benchmarks_no_longer_excluded(
 
 def _is_a_benchmark(source: str) -> bool:
     manifest = versions.manifest_if_output(source)
-    return manifest is not None and manifest.flow == "benchmark"
+    return manifest is not None and manifest.is_benchmark

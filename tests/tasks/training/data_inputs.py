@@ -54,12 +54,16 @@ def document(id, *blocks):
     }
 
 
-def write_output(folder, flow, kept, files=1, version="0" * 16, limit=None, **others):
+def write_output(folder, flow, kept, files=1, version="0" * 16, limit=None, traits=None, schema=None, **others):
     tables = {}
     for name, rows in {"kept": kept, **others}.items():
-        tables[name] = Table(rows=len(rows), files=[])
+        tables[name] = Table(rows=len(rows), files=[], **{"traits": traits} if traits and name == "kept" else {})
         for number in range(min(files, len(rows))):
-            pq.write_table(pa.Table.from_pylist(rows[number::files]), file := io.BytesIO(), row_group_size=16)
+            pq.write_table(
+                pa.Table.from_pylist(rows[number::files], schema if name == "kept" else None),
+                file := io.BytesIO(),
+                row_group_size=16,
+            )
             tables[name].files.append(f"versions/{version}/{name}/{number:05}.parquet")
             storage.write(f"{folder}/{tables[name].files[-1]}", file.getvalue(), durable=False)
     blank = {"created": "", "source": "", "stages": [], "work": Work(), "report": ""}

@@ -42,7 +42,7 @@ def test_a_mixture_wins_if_it_names_the_source_and_a_trial_is_warned_of(tmp_path
 
 
 def test_the_long_context_preset(tmp_path):
-    pdf = write_output(tmp_path / "p", "pdf", ROWS)
+    pdf = write_output(tmp_path / "p", "pdf", [ROWS[0] | {"pages": [1], "standalone": True}])
     posts = write_output(tmp_path / "i", "interleaved", [document("d", "text")] * 5000)
     mixture = [{"source": pdf}, {"source": posts, "share": 6}]
     first, second = plan_of(mixture=mixture, preset="long-context", steps=9, stages=[{"steps": 4}]).stages

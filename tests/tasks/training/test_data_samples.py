@@ -76,7 +76,7 @@ def test_a_wrong_opening_is_not_learned(tmp_path, kind, opening):
     [("idefics3", "0.25"), (QWEN, '"point_2d": [250, 500]'), ("qwen2_5_vl", '"point_2d": [35, 28]')],
 )
 def test_gui_places_are_in_the_models_convention(tmp_path, family, place):
-    row = chat("a", "<image>Q", marks.mark([0.25, 0.5]), images=["a.png"], width=2000, height=1000)
+    row = chat("a", "<image>Q", marks.mark([0.25, 0.5]), images=["a.png"], width=2000, height=1000, target=[0.25, 0.5])
     (sample,) = made(tmp_path, "gui", row, family=family).samples
     assert place in text_of(sample, family, learned=True)
     assert family != "qwen2_5_vl" or sample.images[0].grid == (56 // 14, 140 // 14)

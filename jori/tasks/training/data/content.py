@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
@@ -15,7 +15,7 @@ from jori.tasks.data.conversations.reader import read_conversation, read_pair, r
 from jori.tasks.data.image_hashes import file_beside
 from jori.tasks.data.readers.parquet import open_parquet
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.training.data.files import Dataset, Row
+from jori.tasks.training.data.files import Dataset, Row, column_names, table_files
 from jori.tasks.training.data.images import image_hash
 from jori.tasks.training.data.order import Entry
 
@@ -43,13 +43,13 @@ def conversations_of(method: Method, row: Row) -> tuple[Conversation, ...]:
     return read_pair(row) if method == "dpo" else ((read_prompt if method == "grpo" else read_conversation)(row),)
 
 
-def is_document(dataset: Dataset, row: dict[str, Any]) -> bool:
-    return dataset.flow is not None and "texts" in row
+def is_document(dataset: Dataset) -> bool:
+    return dataset.traits.kind == "documents"
 
 
 def content_of(dataset: Dataset, method: Method, row: Row) -> Content | None:
     """None for a row that cannot be read. A document is known by its text, since logos and the like recur."""
-    if isinstance(row, dict) and is_document(dataset, row):
+    if isinstance(row, dict) and is_document(dataset):
         return Content(_squeezed(row["texts"]), "", [])
     with suppress(BadRow):
         sides = conversations_of(method, row)
@@ -69,10 +69,13 @@ def group_key(dataset: Dataset, entry: Entry, content: Content) -> int:
     """Equal for the rows that are held out together: those on one document or image, and a pair of twins."""
     row = entry.row
     assert isinstance(row, dict)
-    if document := row.get("document"):
-        return _pdf_key(dataset, entry.file, document) if dataset.flow == "pdf" else key_of("document", str(document))
+    column = dataset.traits.group_by if dataset.is_table else "document"
+    if column and (value := row.get(column)) not in (None, ""):
+        return (
+            _pdf_key(dataset, entry.file, value) if dataset.traits.documents_table else key_of("document", str(value))
+        )
     if counterpart := row.get("counterpart"):
-        if dataset.flow and (first_image := _twins_first_images(entry.file).get(row["id"])):
+        if dataset.is_table and (first_image := _twins_first_images(entry.file).get(row["id"])):
             return key_of("subject", first_image)
         return key_of("pair", min(str(row.get("id")), str(counterpart)))
     return _subject_key(dataset, entry, content)
@@ -80,7 +83,7 @@ def group_key(dataset: Dataset, entry: Entry, content: Content) -> int:
 
 @functools.lru_cache(4096)
 def _pdf_key(dataset: Dataset, table_file: str, document: str) -> int:
-    pages = filter(None, document_pages(table_file)[document])
+    pages = filter(None, document_pages(dataset, table_file, document))
     return key_of("document", *(image_hash(dataset, table_file, page) for page in pages))
 
 
@@ -102,11 +105,21 @@ def row_keys(dataset: Dataset, entry: Entry, content: Content) -> tuple[int, ...
     return tuple(dict.fromkeys(keys))
 
 
+def document_pages(dataset: Dataset, table_file: str, document: str) -> list[str | None]:
+    """The page images of a document. They are usually listed in the file that has the same name as its row's."""
+    table = dataset.traits.documents_table or ""
+    if document in (pages := _pages_by_document(file_beside(table_file, table))):
+        return pages[document]
+    for file in table_files(dataset, table):
+        if document in (pages := _pages_by_document(file.path)):
+            return pages[document]
+    raise RunError(f"The table `{table}` of {dataset.source} does not list {document}. Run its flow again.")
+
+
 @functools.lru_cache(256)
-def document_pages(table_file: str) -> dict[str, list[str | None]]:
-    """Of the PDFs that a file's rows are about."""
-    if not (file := storage.stat(path := file_beside(table_file, "documents"))):
-        raise RunError(f"{path} has gone. Run the pdf flow again.")
+def _pages_by_document(path: str) -> dict[str, list[str | None]]:
+    if not (file := storage.stat(path)):
+        return {}
     with open_parquet(file) as parquet:
         return dict(zip(*parquet.read(["id", "images"]).to_pydict().values(), strict=True))
 
@@ -114,7 +127,7 @@ def document_pages(table_file: str) -> dict[str, list[str | None]]:
 @functools.lru_cache(64)
 def _twins_first_images(table_file: str) -> dict[str, str]:
     """For each twin that the flow made, and for its original, the hash of the original's first image."""
-    if not (file := storage.stat(file_beside(table_file, "signals"))):
+    if not (file := storage.stat(file_beside(table_file, "signals"))) or "twin" not in column_names(file):
         return {}
     with open_parquet(file) as parquet:
         signals = parquet.read(["id", "twin", "counterpart", "images"])

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from jori.infra import storage
 from jori.infra.errors import RunError
 from jori.infra.hashing import fingerprint
 from jori.infra.storage import File
-from jori.schemas.manifest import Manifest
+from jori.schemas.manifest import Manifest, TableTraits, released_traits
 from jori.tasks.data.readers import parquet
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import BadRow, Chunk, Part
@@ -31,6 +31,7 @@ class Dataset(BaseModel):
     source: str
     table: str | None = None
     flow: str | None = None
+    traits: TableTraits = TableTraits()
     version: str | None = None
     rows: int | None  # null for a user's files that are too large to count beforehand
     files: int
@@ -39,14 +40,22 @@ class Dataset(BaseModel):
     left_out: str = ""  # the run's own output, if that lies among them
     # A table is divided by rows, since its bytes depend on the folder that its images are in.
     chunk_rows: int | None = None
+    has_pdf_questions: bool = False  # whether each row can be asked with its whole document
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_traits(cls, fields: Any) -> Any:
+        """Plans and checkpoints from before tables had traits name only the flow."""
+        is_older = isinstance(fields, dict) and fields.get("table") and "traits" not in fields
+        return fields | {"traits": released_traits(fields["flow"], fields["table"])} if is_older else fields
+
+    @property
+    def is_table(self) -> bool:
+        return self.table is not None
 
     @property
     def name(self) -> str:
-        return f"the table `{self.table}` of {self.source}" if self.flow else self.source
-
-    @property
-    def has_pdf_questions(self) -> bool:
-        return (self.flow, self.table) == ("pdf", "kept")
+        return f"the table `{self.table}` of {self.source}" if self.is_table else self.source
 
 
 def list_users_files(source: str, output: str) -> Listing:
@@ -65,14 +74,27 @@ def files_of(dataset: Dataset) -> list[File]:
         if stamps_of(found) != dataset.stamps:
             raise RunError(f"The files of {dataset.source} have changed since the run began. Start the run again.")
         return found.files
-    folder = f"{dataset.source}/versions/{dataset.version}"
-    present = {file.path: file for file in storage.list_files(f"{folder}/{dataset.table}")}
-    if len(present) >= dataset.files:
-        names = Manifest.model_validate_json(storage.read(f"{folder}/manifest.json")).tables[dataset.table].files
+    return table_files(dataset, dataset.table)
+
+
+def table_files(dataset: Dataset, table: str) -> list[File]:
+    """The files of any table of the dataset's version."""
+    if storage.stat(manifest := f"{dataset.source}/versions/{dataset.version}/manifest.json"):
+        names = Manifest.model_validate_json(storage.read(manifest)).tables[table].files
         paths = [f"{dataset.source}/{name}" for name in names]
+        folders = {path.rpartition("/")[0] for path in paths}
+        present = {file.path: file for folder in folders for file in storage.list_files(folder)}
         if present.keys() >= set(paths):
             return [present[path] for path in paths]
-    raise RunError(f"Files of {dataset.name} have gone from version {dataset.version}. Run its flow again.")
+    raise RunError(
+        f"Files of the table `{table}` of {dataset.source} have gone from version {dataset.version}. "
+        "Run its flow again."
+    )
+
+
+def column_names(file: File) -> set[str]:
+    with parquet.open_parquet(file) as opened:
+        return set(opened.schema_arrow.names)
 
 
 @functools.lru_cache(4096)

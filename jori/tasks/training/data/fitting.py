@@ -65,7 +65,7 @@ def _length_needed(plan: Plan, number: int, encoder: Encoder) -> int:
     needed = 0
     for index, ingredient in enumerate(stage.ingredients):
         rows = [made.samples for made in _sample(roomy, number, index, encoder) if made.samples]
-        if ingredient.dataset.flow == "interleaved":  # a document is split, but not within an image
+        if ingredient.dataset.traits.kind == "documents":  # a document is split, but not within an image
             lengths = [image.tokens for samples in rows for sample in samples for image in sample.images]
         else:
             reply = plan.reply_tokens if stage.method == "grpo" else 0
@@ -83,7 +83,7 @@ def _always_trained(plan: Plan) -> list[int]:
         order = Order(dataset, (split.seed,), 0, 1)
         entries = next((order.rows(*start[:3]) for start in order.windows_from(Place())), [])[:_SAMPLED_ROWS]
         rows = [(entry, content) for entry in entries if (content := content_of(dataset, method, entry.row))]
-        if not dataset.flow:
+        if not dataset.is_table:
             look_ahead(dataset, [content.images[0] for _, content in rows if content.images])
         sizes = Counter(group_key(dataset, entry, content) for entry, content in rows)
         room = len(rows) * (1 + split.share) / 2
@@ -101,7 +101,7 @@ def _image_stamps(plan: Plan) -> str | None:
     stamps = []
     for dataset, method in methods.items():
         references: set[str] = set()
-        for _, row in all_rows(files_of(dataset)) if not dataset.flow and dataset.rows else ():
+        for _, row in all_rows(files_of(dataset)) if not dataset.is_table and dataset.rows else ():
             with suppress(BadRow):
                 references.update(image_references(method, row))
         files = locate_files(dataset.image_root, sorted(references))

@@ -94,7 +94,7 @@ def _look_at_header(path: str) -> Sized | None:
 
 def _look(dataset: Dataset, reference: str) -> Sized | None:
     """A user's image is read whole, since its hash decides whether its row is held out. A version has the hashes."""
-    if dataset.flow is None:
+    if not dataset.is_table:
         return _look_at_whole(dataset.image_root, reference, True)
     return _look_at_header(storage.resolve(dataset.image_root, reference))
 
@@ -110,16 +110,18 @@ def measure(dataset: Dataset, table_file: str, image: str | bytes, size: dict[st
     if found is None:
         name = image[:200] if isinstance(image, str) else "An embedded image"
         raise UnreadableImage(f"{name} is missing or broken.")
-    return found._replace(hash=recorded_hash(table_file, image)) if dataset.flow and isinstance(image, str) else found
+    return (
+        found._replace(hash=recorded_hash(table_file, image)) if dataset.is_table and isinstance(image, str) else found
+    )
 
 
 def image_hash(dataset: Dataset, table_file: str, image: str | bytes) -> str:
     """For an image that cannot be read, its reference stands in."""
     if isinstance(image, bytes):
         return content_hash(image)
-    if dataset.flow and (recorded := recorded_hash(table_file, image)):
+    if dataset.is_table and (recorded := recorded_hash(table_file, image)):
         return recorded
-    found = _look_at_whole(dataset.image_root, image, dataset.flow is None)
+    found = _look_at_whole(dataset.image_root, image, not dataset.is_table)
     return found.hash or image if found else image
 
 

@@ -12,7 +12,7 @@ from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import look_ahead
 from jori.tasks.training.data.order import Entry, Order, Place
 from jori.tasks.training.data.plan import Plan
-from jori.tasks.training.data.samples import Made, Maker
+from jori.tasks.training.data.samples import Made, Maker, is_gui_sample
 from jori.tasks.training.data.split import is_in_fraction
 from jori.tasks.training.packs import Pack, Sample
 
@@ -76,15 +76,15 @@ class Feed:
             for number, entry in entries.items()
             if self.held_out or is_in_fraction(entry, self.ingredient.fraction, self.plan.seed)
         }
-        if not dataset.flow:
+        if not dataset.is_table:
             look_ahead(dataset, [content.images[0] for content in contents.values() if content and content.images])
         contents = {
             number: content
             for number, content in contents.items()
             if split.holds_out(dataset, entries[number], content) == self.held_out
         }
-        if dataset.flow != "gui":  # its table has the sizes
-            look_ahead(dataset, [image for content in contents.values() if content for image in content.images])
+        unsized = [content for number, content in contents.items() if not is_gui_sample(dataset, entries[number].row)]
+        look_ahead(dataset, [image for content in unsized if content for image in content.images])
         keys = {
             number: row_keys(dataset, entries[number], content) if content else ()
             for number, content in contents.items()

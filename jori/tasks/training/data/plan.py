@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections import defaultdict
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
-from jori.schemas.manifest import Manifest
+from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.train import HeldOutSettings, Ingredient, Method, TrainingStage, TrainSettings
 from jori.tasks.data.images.find import best_root
 from jori.tasks.data.readers.records import BadRow
@@ -19,14 +19,8 @@ from jori.tasks.training.data.files import Dataset, Row
 from jori.tasks.training.data.images import forget_images
 from jori.tasks.training.data.split import Split
 
-# By method and flow. The first is the default.
-TABLES: dict[str, dict[str, tuple[str, ...]]] = {
-    "sft": defaultdict(lambda: ("kept",), {"pdf": ("kept", "pages")}),
-    "dpo": defaultdict(tuple, {"reasoning": ("preferences",)}),
-    "grpo": defaultdict(tuple, {"reasoning": ("problems",), "gui": ("kept",), "multi-image": ("kept",)}),
-}
+_KINDS = {"sft": ("documents", "conversations"), "dpo": ("preferences",), "grpo": ("problems",)}
 _HOLDING = {"sft": "answers or documents", "dpo": "preference pairs", "grpo": "problems whose answers can be checked"}
-_NOT_DATA = ("train", "evaluate", "ablation", "pipeline")
 _COUNTED_BYTES, _TRIED_ROWS = 32 << 20, 1000
 USUAL_LENGTH = 4096
 _PRESET_LENGTHS, _WHOLE_PDF_SHARE = (9216, 32_768), 0.3
@@ -173,31 +167,41 @@ def _long_context(ingredients: list[PlannedIngredient]) -> list[list[PlannedIngr
     return [short, _scaled(whole, _WHOLE_PDF_SHARE) + _scaled(list(map(downsampled, short)), 1 - _WHOLE_PDF_SHARE)]
 
 
+def trainable_tables(method: str, tables: Mapping[str, TableTraits]) -> list[str]:
+    """The names of those that the method can read. The first is the default."""
+    names = [
+        name
+        for name, traits in tables.items()
+        if not traits.test_only and (traits.kind in _KINDS[method] or (method == "grpo" and traits.verifiable))
+    ]
+    return sorted(names, key=lambda name: name != "kept")
+
+
 def _table(method: Method, source: str, table: str | None, manifest: Manifest, warnings: list[str]) -> Dataset:
-    if manifest.flow == "benchmark":
+    trainable = trainable_tables(method, manifest.traits)
+    if manifest.is_benchmark and (not trainable or (table in manifest.tables and manifest.traits[table].test_only)):
         raise UserError(f"{source} is a benchmark. Training on it would spoil its scores.")
-    if manifest.flow in _NOT_DATA:
-        raise UserError(f"{source} is the output of `{manifest.flow}`, which holds no training data.")
-    if not (trainable := TABLES[method][manifest.flow]):
-        flows = " or ".join(flow for flow, tables in TABLES[method].items() if tables)
-        raise UserError(
-            f"{source} holds no {_HOLDING[method]}. {method} takes your own files, or an OUTPUT of {flows}."
-        )
-    if (table := table or trainable[0]) not in trainable or table not in manifest.tables:
+    if not trainable:
+        raise UserError(f"{source} is the output of `{manifest.flow}`, and holds no {_HOLDING[method]} for {method}.")
+    if (table := table or trainable[0]) not in trainable:
         raise UserError(f"{source} has no table `{table}` of {_HOLDING[method]}. Use {' or '.join(trainable)}.")
     if not (listed := manifest.tables[table]).rows:
         raise UserError(f"The table `{table}` of {source} is empty.")
     if manifest.is_trial:
         warnings.append(f"{source} is a trial, made with limit={manifest.settings['limit']}.")
+    first = storage.stat(f"{source}/{listed.files[0]}")
+    columns = files.column_names(first) if first and listed.traits.documents_table else set()
     return Dataset(
         source=source,
         table=table,
         flow=manifest.flow,
+        traits=listed.traits,
         version=manifest.version,
         rows=listed.rows,
         files=len(listed.files),
         image_root=source,
-        chunk_rows=files.rows_per_chunk(first) if (first := storage.stat(f"{source}/{listed.files[0]}")) else None,
+        chunk_rows=files.rows_per_chunk(first) if first else None,
+        has_pdf_questions={"pages", "standalone"} <= columns,
     )
 
 

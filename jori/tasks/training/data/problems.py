@@ -16,7 +16,7 @@ from jori.tasks.training.rewards import Problem, final_answer
 
 
 def own_problem(row: dict[str, Any]) -> tuple[Conversation, Problem]:
-    if "target" in row and (row["task"] == "referring" or not row["target"]):
+    if "target" in row and (row.get("task") == "referring" or not row["target"]):
         raise NotCheckable("A GUI sample has nothing to click.")
     asked = _prompt(row)
     if "target" in row:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jori.infra.placeholders import as_text
-from jori.schemas.conversations import IMAGE_MARK
+from jori.schemas.conversations import GUI_COLUMNS, IMAGE_MARK
 from jori.schemas.train import Method
 from jori.tasks.data.conversations.conversation import (
     Conversation,
@@ -26,6 +26,7 @@ from jori.tasks.data.coordinates.conventions import in_convention
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import document_pages, is_document
 from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.files import Dataset, Row
 from jori.tasks.training.data.images import Sized, look_ahead, measure
 from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.plan import PlannedIngredient
@@ -46,6 +47,11 @@ class Made(NamedTuple):
     @property
     def pieces(self) -> list[list[Sample]]:
         return [self.samples] if self.together else [[sample] for sample in self.samples]
+
+
+def is_gui_sample(dataset: Dataset, row: Row) -> bool:
+    """Such a row gives the size of its screenshot, and its places from 0 to 1."""
+    return dataset.is_table and isinstance(row, dict) and row.keys() >= GUI_COLUMNS
 
 
 class Maker(NamedTuple):
@@ -71,20 +77,21 @@ class Maker(NamedTuple):
         row, dataset = entry.row, self.ingredient.dataset
         if isinstance(row, BadRow):
             raise row
-        if is_document(dataset, row):
+        if is_document(dataset):
             return self._document(row)
-        id, size = row["id"] if dataset.flow else entry.name, None
-        if dataset.flow == "gui":
+        id, size = row["id"] if dataset.is_table else entry.name, None
+        if is_gui_sample(dataset, row):
             size, (width, height) = row, self.encoder.vision.frame(row["width"], row["height"])
             row = in_convention(row | {"width": width, "height": height}, self.encoder.vision.convention)
         if self.method == "dpo":
             return self._pair(id, read_pair(row))
         if self.method == "grpo":
-            return self._problem(id, *(own_problem if dataset.flow else users_problem)(row), size)
+            is_curated = dataset.traits.verifiable or (dataset.is_table and bool(row.get("options")))
+            return self._problem(id, *(own_problem if is_curated else users_problem)(row), size)
         if self.ingredient.context == "document" and row["standalone"]:
-            return self._whole_pdf(row, document_pages(entry.file)[row["document"]], epoch)
+            return self._whole_pdf(row, document_pages(dataset, entry.file, row[dataset.traits.group_by or ""]), epoch)
         conversation = read_conversation(row)
-        if dataset.flow == "reasoning" and row["kind"] == "corrected":
+        if dataset.is_table and row.get("kind") == "corrected" and "short" in row:
             conversation.messages[-1:] = _without_opening(conversation.messages[-1].text, row["short"])
         return self._conversation(id, conversation, size)
 

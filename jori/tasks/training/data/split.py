@@ -46,9 +46,9 @@ def _subject_by_path(dataset: Dataset, row: dict[str, Any]) -> str | bytes | Non
     """None for a row that such a run read otherwise than today, and so may have trained on."""
     if counterpart := row.get("counterpart"):
         return min(str(row.get("id")), str(counterpart))
-    if dataset.flow in ("gui", "reasoning"):
+    if dataset.is_table and row.keys() & {"target", "problem", "image_id"}:  # about a screenshot or a photo
         return row["images"][0]
-    if dataset.flow:
+    if dataset.is_table:
         return row.get("document") or row["id"]
     if document := row.get("document"):
         return str(document)
