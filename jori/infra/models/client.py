@@ -35,6 +35,20 @@ Bill = Counter[str]  # by role/purpose/what is counted
 _THINKING = re.compile(r"\A\s*+(?:<think>)?+(?:(?!<think>).)*?</think>", re.DOTALL)
 COUNTED = ("calls", "input_tokens", "output_tokens")
 _CUT = ("length", "max_tokens", "model_length")
+_ORDINARY_ENDS = (
+    *_CUT,
+    "stop",
+    "none",
+    "",
+    "eos",
+    "eos_token",
+    "end_turn",
+    "stop_sequence",
+    "tool_calls",
+    "repetition",
+)
+# Each provider has its own finish reasons for a reply that it held back.
+_FILTERED = re.compile("filter|safety|sensitive|refus|prohibit|block|recitation|spii|guardrail|moderat|toxic|censor")
 _SMALLEST_CONTEXT = 512  # tokens; a server that reports fewer has not counted them
 _EMBEDDED = "jori.infra.models.embedded:EmbeddedModel"
 _SECONDS_TO_KEEP_ALIVE = 4  # uvicorn drops an idle connection after 5
@@ -228,10 +242,15 @@ class Client:
         return reply
 
 
+def _is_filtered(reply: Reply) -> bool:
+    """Without any text, so is a reply that ended for a reason unknown here."""
+    return reply.finish not in _ORDINARY_ENDS and (not reply.text.strip() or bool(_FILTERED.search(reply.finish)))
+
+
 def _hindrance(reply: Reply, request: Request) -> BadReply | None:
     if not request.must_be_unhindered:
         return None
-    if reply.finish == "content_filter":
+    if _is_filtered(reply):
         return BadReply("refused", "The server's content filter stopped the reply.")
     total = reply.input_tokens + reply.output_tokens
     stopped_early = reply.finish in _CUT and reply.output_tokens < reply.cap and total >= _SMALLEST_CONTEXT
@@ -248,7 +267,7 @@ def _whole_text(reply: Reply, request: Request) -> str:
     text = f"{reply.thinking}</think>{reply.text}" if request.with_thinking and reply.thinking else reply.text
     if reply.finish == "repetition" or is_looping(text):
         raise BadReply("loop", "The reply repeats itself.")
-    if reply.finish == "content_filter":
+    if _is_filtered(reply):
         raise BadReply("refused", "The server's content filter stopped the reply.")
     if reply.finish in _CUT and not request.start_will_do:
         raise BadReply("cut_off", f"The reply stopped short, after {reply.output_tokens:,} tokens.")

@@ -51,6 +51,22 @@ def accuracy(output):
     return next(value for (_, metric), value in scores(output).items() if metric == "accuracy")
 
 
+@pytest.mark.parametrize(
+    ("text", "finish"),
+    [
+        ("", "content_filter: PROHIBITED_CONTENT"),
+        ("A", "SAFETY"),
+        ("A", "sensitive"),
+        ("No.", "refusal"),
+        ("", "OTHER"),
+    ],
+)
+def test_a_filtered_reply_gives_no_score_under_any_name(tmp_path, text, finish):
+    server = ModelServer(lambda call: reply(text, finish) if is_the_large_item(call) else echo(call))
+    with server, pytest.raises(RunError, match="no score yet, because 1 of the 3 items"):
+        evaluate(three_items(tmp_path / "in"), tmp_path / "out", *served(server), QUICK)
+
+
 def pasted(raised):
     flag, setting = shlex.split(str(raised.value).splitlines()[-1])
     assert flag == "--set"
