@@ -2,7 +2,10 @@
 
 import base64
 import json
+import os
 import random
+import shlex
+import subprocess
 
 import pytest
 
@@ -173,17 +176,30 @@ def test_gui_reads_a_click_from_tool_calls(tmp_path):
 
 @pytest.mark.parametrize("flow", ["interleaved", "gui", "multi-image"])
 def test_an_overwritten_source_image_stops_an_export(tmp_path, flow):
-    screenshot(tmp_path / "source/s.png")
-    if flow == "interleaved":
-        source = write_jsonl(tmp_path / "source/a.jsonl", [document("a", article(0), ["s.png"])])
-        curate(source, tmp_path / "out", TEXT_ONLY)
-    else:
-        row = {"messages": [turn("user", "<image>Open it"), turn("assistant", "pyautogui.click(x=0.2, y=0.5)")]}
-        source = write_jsonl(tmp_path / "source/a.jsonl", [row | {"image": "s.png"}])
+    image = tmp_path / "source/s.png"
+
+    def write_image(seed):
+        """With the same size and modification time, as `rsync --times` may leave it."""
+        screenshot(image, seed=seed)
+        image.write_bytes(image.read_bytes().ljust(1 << 20, b"\0"))
+        os.utime(image, (10**9, 10**9))
+
+    def run():
+        if flow == "interleaved":
+            return curate(source, tmp_path / "out", TEXT_ONLY)
         arguments = (None, "cross_check.enabled=false") if flow == "gui" else ()
-        (run_gui if flow == "gui" else run_twins)(source, tmp_path / "out", *arguments)
+        return (run_gui if flow == "gui" else run_twins)(source, tmp_path / "out", *arguments)
+
+    write_image(0)
+    turns = [turn("user", "<image>Open it"), turn("assistant", "pyautogui.click(x=0.2, y=0.5)")]
+    row = document("a", article(0), ["s.png"]) if flow == "interleaved" else {"messages": turns, "image": "s.png"}
+    source = write_jsonl(tmp_path / "source/a.jsonl", [row])
+    run()
     assert export(tmp_path / "out", "jsonl", tmp_path / "to").images == 1
-    screenshot(tmp_path / "source/s.png", seed=1)
-    with pytest.raises(UserError, match=r"s\.png has changed since its rows were curated"):
+    write_image(1)
+    with pytest.raises(UserError, match=r"s\.png has changed since its rows were curated") as refusal:
         export(tmp_path / "out", "jsonl", tmp_path / "to")
     assert (tmp_path / "to/README.md").exists()
+    subprocess.run(shlex.split(str(refusal.value).split("`")[1]), check=True)
+    run()
+    assert export(tmp_path / "out", "jsonl", tmp_path / "again").images == 1

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 
 import numpy as np
 import pyarrow.compute as pc
@@ -33,10 +34,13 @@ def recorded_hash(table_file: str, location: str) -> str | None:
 
 
 def changed_message(path: str) -> str:
-    return (
-        f"The image {path} has changed since its rows were curated. "
-        "Run their flow again to check the new image, or restore the old one."
-    )
+    if _NAMED_BY_HASH.search(path):
+        advice = "Delete it and run their flow again, which stores it anew"
+    else:
+        # A rerun opens a file only if its size, its modification time or its ETag is new.
+        touch = "" if storage.is_remote(path) else f" after `touch {shlex.quote(path)}`"
+        advice = f"Run their flow again{touch} to check the new image, or restore the old one"
+    return f"The image {path} has changed since its rows were curated. {advice}."
 
 
 @functools.lru_cache(64)
