@@ -84,6 +84,14 @@ def first_of(fields: Fields, *names: str) -> Any:
     return None
 
 
+def first_filled(fields: Fields, *names: str) -> Any:
+    """An empty text or list under one name must not hide a value under another."""
+    for name in names:
+        if (value := fields.get(name)) and not is_blank(value):
+            return value
+    return None
+
+
 def is_blank(value: Any) -> bool:
     """An empty cell, as JSON, pandas or a spreadsheet leave it."""
     if isinstance(value, str):

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from jori.tasks.data.questions.choices import comparable, find_pick, read_choice
 from jori.tasks.data.questions.prose import answered, listed_labels, read_turn
 from jori.tasks.data.questions.question import ALPHABETS, Choices, Turn
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.evaluation.items import Fields, as_list
+from jori.tasks.evaluation.items import Fields, Item, as_list
 
 # Stands for an empty option that others follow, so that they keep their letters. It is never shown.
 GAP = "\ufdd0\ufdd0"
@@ -21,13 +21,26 @@ GAP = "\ufdd0\ufdd0"
 _BEFORE_QUESTION = (
     *("instruction", "task_description", "background", "scenario", "premise", "information", "article", "passage"),
     *("paragraph", "context", "transcript", "subtitles", "table", "outside_knowledge_text", "hint", "hints"),
+    *("question_context", "problem", "input", "지문", "제시문"),
 )
 _AFTER_QUESTION = ("question_prompt",)
+# Fields whose sentences are not missed: they give the answer away, describe the item, or are read elsewhere.
 _NOT_ASKED = re.compile(
-    r"(?i)answer|solution|explanation|lecture|rationale|reasoning|comment|caption|response|prediction|skill|source|url"
-    r"|query|prompt|image|path|categor|topic|subject|field|task|question|option|choice|meta"
+    r"answer|solution|explanation|lecture|rationale|reasoning|thinking|analysis|comment|response|prediction|해설|정답|풀이|解析"
+    r"|skill|source|url|path|categor|topic|subject|field|task|type|title|licen[cs]e|citation|meta|original"
+    r"|^(?:.|question(?:_[a-z]{2})?|(?:options?|choices?).*|prompt|system(?:_prompt)?|messages|conversations?|texts)$"
+    r"|^(?:decoded_)?images?(?:_list|_\d+)?$",
+    re.IGNORECASE,
 )
-_FEWEST_WORDS_OF_PROSE = 8
+_UNSPACED = r"[\u3040-\u30ff\u4e00-\u9fff\u0e00-\u0e7f]"  # Japanese, Chinese and Thai
+_SENTENCE = re.compile(
+    r"(?:\S++\s++){8}\S"  # nine words
+    r"|(?:\S++\s++){2}\S*[^\W\d][.?!](?:\s|$)"  # or three that end as a sentence does
+    rf"|{_UNSPACED}{{4}}(?:[，。？！、]|{_UNSPACED}{{12}})"
+)
+_TEXT_ONLY = ("question", "answer", "options", "choices", *string.ascii_uppercase)  # where a file's name is only text
+_SEARCHED_CHARS = 400
+_IMAGE_FILE = re.compile(r"\.(?:jpe?g|png|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
 
 def _texts_in(fields: Fields, names: Sequence[str]) -> list[str]:
@@ -64,18 +77,36 @@ def prompt_before_options(fields: Fields, question: str) -> str:
     return prompt if question.strip() in prompt else f"{prompt}\n{question}"
 
 
-def unasked_prose(fields: Fields, asked: str) -> list[str]:
-    """The names of unknown fields that hold sentences which the model does not get."""
-    return [
-        name
-        for name, value in fields.items()
-        if isinstance(value, str)
-        and len(name) > 1
-        and not _NOT_ASKED.search(name)
-        and name.lower() not in (*_BEFORE_QUESTION, "system")
-        and len(value.split(maxsplit=_FEWEST_WORDS_OF_PROSE)) > _FEWEST_WORDS_OF_PROSE
-        and value.strip() not in asked
-    ]
+def refuse_unasked(fields: Fields, item: Item) -> None:
+    """Without its passage or its picture, a question would be scored as another one."""
+    for name, value in fields.items():
+        if (
+            not item.references
+            and not name.startswith("meta")
+            and name not in _TEXT_ONLY
+            and any(_IMAGE_FILE.search(text[-6:]) for text in _strings(value))
+        ):
+            raise BadRow(
+                "unasked_field", f"`{name}` names an image, and the model would get none. Rename it to `image`."
+            )
+        if name.lower() in (*_BEFORE_QUESTION, *_AFTER_QUESTION) or _NOT_ASKED.search(name):
+            continue
+        for text in _strings(value):
+            is_asked = text.strip() in item.text or (len(item.question) > 10 and item.question.strip() in text)
+            if not is_asked and _SENTENCE.search(text, 0, _SEARCHED_CHARS):
+                raise BadRow(
+                    "unasked_field",
+                    f"`{name}` holds text that the model would not see. If it is part of the question, rename it to "
+                    f"`context`, and if not, to `meta_{name}`.",
+                )
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
 
 
 def listed_options(fields: Fields) -> list[Any]:

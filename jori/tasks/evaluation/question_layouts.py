@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from jori.schemas.conversations import IMAGE_MARK
-from jori.tasks.data.conversations.reader import has_conversation
+from jori.tasks.data.conversations.reader import LEARNING_FIELDS, QUESTION_FIELDS, has_conversation
 from jori.tasks.data.documents import Picture, read_picture
 from jori.tasks.data.questions.options import Kind, read_menu
 from jori.tasks.data.questions.question import Choices, Sample, Turn
@@ -17,6 +17,9 @@ from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE
 
 _FORMATS = ("Int", "Float", "Str", "List", "None")
 _NO_LABEL = "?" * 100  # an answer that is too long to be looked for among the options in a question
+# The shared reader must not see what says how a row is learned, nor what is read here by a benchmark's rules.
+_NOT_FOR_SCORING = dict.fromkeys((*LEARNING_FIELDS, "reasoning_content", "reasoning", "thinking"))
+_READ_HERE = dict.fromkeys((*QUESTION_FIELDS, "choices", "hint", "context", "system", "system_prompt", "A", "B"))
 _MMMU_ID = re.compile(r"(?:validation|test|dev)_(.+)_\d+")
 
 
@@ -34,11 +37,11 @@ def choice(fields: Fields, file: str) -> Item:
     if has_conversation(fields):
         return _choice_in_conversation(fields)
     options, question = choice_rows.listed_options(fields), text_field(fields, "question")
-    asked = choice_rows.prompt_before_options(fields, question) if options else question
+    asked = choice_rows.prompt_before_options(fields, question)
     asked = choice_rows.with_context(fields, asked)
     stand_in = "A" if options else _NO_LABEL  # the key is read below, since it may be several options
-    taken = dict.fromkeys(("choices", "hint", "context", "system", "system_prompt"))
-    sample, images = read_sample(fields | taken | {"question": asked, "options": options, "answer": stand_in})
+    read = {"question": asked, "options": options, "answer": stand_in}
+    sample, images = read_sample(fields | _NOT_FOR_SCORING | _READ_HERE | read)
     turn, text = sample.turns[0], sample.turns[0].question
     if not options:
         turn = choice_rows.inline_options(text)
@@ -54,10 +57,14 @@ def choice(fields: Fields, file: str) -> Item:
 
 
 def _choice_in_conversation(fields: Fields) -> Item:
-    sample, images = read_sample(fields)
+    sample, images = read_sample(fields | _NOT_FOR_SCORING)
     if sample.turns[0].choices is None:
         raise BadRow("bad_options", "It has no options with one right answer.")
-    return _choice_item(fields, sample, sample.turns[0], images)
+    item = _choice_item(fields, sample, sample.turns[0], images)
+    text = choice_rows.with_context(fields, item.text)
+    if text.count(IMAGE_MARK) != item.text.count(IMAGE_MARK):
+        raise BadRow("image_count_mismatch", "A field beside its conversation has an image mark.")
+    return item._replace(text=text)
 
 
 def _choice_item(fields: Fields, sample: Sample, turn: Turn, images: list[Picture]) -> Item:

@@ -21,7 +21,7 @@ from jori.tasks.data.images.find import best_root, locate_files, look_at
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.jsonl import parse_object
 from jori.tasks.data.readers.records import BadRow, Part
-from jori.tasks.evaluation.choice_rows import unasked_prose
+from jori.tasks.evaluation.choice_rows import refuse_unasked
 from jori.tasks.evaluation.items import Fields, Item
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
 from jori.tasks.evaluation.sources import Input
@@ -46,7 +46,6 @@ class Suite(NamedTuple):
 class _File(NamedTuple):
     items: list[Item]
     notes: list[str]
-    warnings: list[str]
 
 
 def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettings, store: str | None) -> Suite:
@@ -61,7 +60,6 @@ def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettin
         files = runner.map("read", partial(_read_file, bare, store), parts)
         read = [file.items for file in files]
         suite.notes.extend(note for file in files for note in file.notes)
-        suite.warnings.extend(warning for file in files for warning in file.warnings)
         if not any(read):
             raise UserError(
                 f"{one.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
@@ -147,10 +145,9 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
     name, path = part.names[0], part.files[0].path
     layout: str | None = source.given.layout
     if _is_side_file(part):
-        return _File([], [], [])
+        return _File([], [])
     items, problems, held = [], [], dict[bytes, File]()
     sizes: dict[File, Size] = {}  # of the images that it holds
-    unasked: set[str] = set()
     not_plain = 0
     for row, fields in _rows(part):
         try:
@@ -165,7 +162,7 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
                 continue
             item = LAYOUTS[layout].read(fields, name)
             if item.kind in ("choice", "open"):
-                unasked.update(unasked_prose(fields, item.text))
+                refuse_unasked(fields, item)
             ids = (as_id(fields.get(field)) for field in ("id", "idx", "qa_id", "index") if field in fields)
             files = [_held(one, store, held, sizes) for one in item.references if isinstance(one, bytes)]
             items.append(
@@ -189,11 +186,7 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
     items, notes = with_settled_targets(path, source.given, _located(source, path, items), sizes)
     if not_plain:
         notes.append(f"Rows of {name} with weights, tools or `objects` have no plain answer to score: {not_plain:,}.")
-    warning = (
-        f"The model is not shown {', '.join(f'`{field}`' for field in sorted(unasked))} of {name}. "
-        "If that is part of the question, rename it to `context`."
-    )
-    return _File(items, notes, [warning] if unasked else [])
+    return _File(items, notes)
 
 
 def _held(content: bytes, store: str | None, known: dict[bytes, File], sizes: dict[File, Size]) -> File:

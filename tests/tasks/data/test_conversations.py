@@ -14,8 +14,9 @@ import trl
 
 from jori.schemas.conversations import FULL_CONVERSATIONS
 from jori.schemas.train import TrainSettings
-from jori.tasks.data.conversations.conversation import ToolCall, stored_columns
+from jori.tasks.data.conversations.conversation import ToolCall, check_turns, stored_columns
 from jori.tasks.data.conversations.reader import read_conversation, read_pair
+from jori.tasks.data.questions.reader import read_sample
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.files import Dataset
@@ -221,6 +222,19 @@ BOXED = exchange("<image>Where?", "<bbox>") | {"image": "a.png"}
         (exchange() | {"tools": "[{cut"}, "tools"),
         ({"question": "Which?", "choices": ["cat", "dog"], "answer": 1}, "choices"),
         ({"question": "Where?", "context": "In the attic.", "answer": "attic"}, "context"),
+        ({"prompt": "Which?", "options": ["cat", "dog"], "answer": "B"}, "options"),
+        ({"prompt": [turn("user", "Who won?")], "context": "Kim won.", "completion": "Kim"}, "context"),
+        ({"prompt": "Which?", "A": "cat", "B": "dog", "answer": "B"}, "A"),
+        ({"prompt": [turn("user", "Be brief.")], "question": "Which?", "completion": "B"}, "question"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "label"),
+        (exchange() | {"kto_tag": "False"}, "kto_tag"),
+        (exchange(label=False), "label"),
+        ({"query": "Q", "response": "A", "loss": False}, "loss"),
+        (exchange() | {"weight": 0}, "weight"),
+        (exchange() | {"loss_scale": "last_round"}, "loss_scale"),
+        ({"messages": exchange()["messages"] * 2, "reasoning_content": "Hm."}, "reasoning_content"),
+        (exchange(tool_calls=[{"name": "f", "with": {"x": 1}}]), "tool_calls"),
+        (BOXED | {"objects": [{"caption": "door", "bbox": [1, 2, 30, 40]}]}, "objects"),
         (BOXED | {"objects": {"bbox": []}}, "objects"),
         (BOXED | {"objects": {"bbox": [[0.1, 0.1, 0.5, 0.8]]}}, "objects"),
         (BOXED | {"objects": {"bbox": [[100, 100, 500, 800]]}}, "objects"),
@@ -231,6 +245,85 @@ BOXED = exchange("<image>Where?", "<bbox>") | {"image": "a.png"}
 def test_a_field_that_cannot_be_honoured_is_named(folder, qwen, row, field):
     result = made(qwen, folder, row)
     assert (result.samples, result.skipped) == ([], "unfit") and f"`{field}`" in result.detail
+
+
+@pytest.mark.parametrize(
+    ("fields", "question"),
+    [
+        ({"instruction": "Be brief.", "question": "Why?"}, "Be brief.\nWhy?"),
+        ({"prompt": "Be brief.", "question": "Why?"}, "Be brief.\nWhy?"),
+        ({"question": "Sum up.", "input": "A text"}, "Sum up.\nA text"),
+        ({"prompt": "Sum up.", "input": "A text"}, "Sum up.\nA text"),
+        ({"instruction": "Spell cat.", "input": "cat"}, "Spell cat.\ncat"),
+        ({"prompt": "", "messages": [], "query": "Why?", "input": float("nan")}, "Why?"),
+        ({"query": "Say: Why?\nA. x\nB. y", "question": "Why?", "choices": "['x', 'y']"}, "Say: Why?\nA. x\nB. y"),
+        ({"prompt": [turn("user", "Say:  Why?")], "problem": "Say: Why?", "loss": 1.7, "weight": 1}, "Say:  Why?"),
+    ],
+)
+def test_the_fields_that_ask_are_joined(fields, question):
+    assert [message.text for message in read_conversation(fields | {"answer": "So."}).messages] == [question, "So."]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"instruction": "Be brief.", "question": "Which?", "options": ["cat", "dog"]},
+        {"prompt": "Be brief.", "question": "Which?", "A": "cat", "B": "dog", "C": None},
+        {"prompt": "Be brief.\nWhich?\nA. cat\nB. dog", "question": "Which?", "choices": ["cat", "dog"]},
+    ],
+)
+def test_a_question_with_options_keeps_all_that_it_asks(fields):
+    (asked,) = read_sample(fields | {"answer": "B"})[0].turns
+    assert asked.question == "Be brief.\nWhich?\nA. cat\nB. dog" and asked.choices.right == 1
+    thought = read_sample(fields | {"answer": "B", "reasoning_content": "It barks."})[0]
+    assert thought.unchanged["messages"][-1]["content"].startswith("<think>\nIt barks.")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(exchange("Q") | {name: "a.png"} for name in ("image_url", "img_path", "image_file", "img", "image1")),
+        exchange("Q") | {"image_url": "https://x.example/a.png", "image_file": "a.png"},
+        {"messages": [turn("user", "Q", images=["a.png"]), turn("assistant", "A")]},
+        {"messages": [turn("user", "<image>Q", images=["a.png"]), turn("assistant", "A")], "image_url": "b.png"},
+    ],
+)
+def test_an_image_under_another_name_is_shown(row):
+    conversation = read_conversation(row)
+    assert (conversation.messages[0].text, [image.source for image in conversation.images]) == ("<image>Q", ["a.png"])
+
+
+@pytest.mark.parametrize(
+    "row", [exchange(reasoning_content="", reasoning="Hm."), exchange() | {"reasoning_content": "Hm."}]
+)
+def test_thinking_is_found_where_it_is(row):
+    assert read_conversation(row).messages[-1].text.startswith("<think>\nHm.\n</think>")
+    assert "<think>" not in read_conversation(exchange() | {"reasoning": "off"}).messages[-1].text
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"tool_calls": [], "function_call": {"name": "f", "arguments": '{"due": null, "y": 1}'}},
+        {"tool_calls": [{"name": "f", "args": {"due": None, "y": 1}}]},
+        {"tool_calls": [{"function": {"name": "f", "arguments": {"due": None, "y": 1}}}]},
+        {"answer": [{"type": "tool_use", "name": "f", "input": {"due": None, "y": 1}}]},
+    ],
+)
+def test_a_call_keeps_its_arguments(reply):
+    assert read_conversation(exchange(**reply)).messages[-1].tool_calls == (ToolCall("f", {"due": None, "y": 1}),)
+
+
+def test_a_mark_within_an_answers_sentence_is_text():
+    def read(answer):
+        conversation = read_conversation(exchange("Which tag?", answer) | {"image": "a.png"})
+        check_turns(conversation.messages)
+        return [message.parts for message in conversation.messages]
+
+    assert read("It is the `<image>` tag.") == [[None, "Which tag?"], ["It is the `<image>` tag."]]
+    for shown in ("Here it is: <image>", [{"type": "text", "text": "See "}, {"type": "image"}, "."]):
+        with pytest.raises(BadRow, match="image is in a reply"):
+            read(shown)
 
 
 def test_a_pair_learns_all_that_follows_its_prompt(folder, qwen):

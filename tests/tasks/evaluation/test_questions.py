@@ -5,6 +5,7 @@ import json
 import pytest
 
 from jori.infra.errors import UserError
+from jori.tasks.evaluation.question_layouts import choice
 from tests.helpers import photo, read_table
 from tests.model_server import ModelServer
 from tests.pdf_runs import write_pdfs
@@ -52,9 +53,35 @@ def test_a_prompt_that_says_more_than_the_question_is_asked(ask):
     assert "Two points are circled. Which? «B»\nA. x\nB. y\n" in prompt
 
 
-def test_unknown_prose_is_not_dropped_in_silence(ask):
-    manifest = ask(row(options=COLOURS, story="Mina put the red box in the garage before she left."))[2]
-    assert "not shown `story`" in manifest.warnings[0]
+PASSAGE = "Mina put the red box in the garage before she left."
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"story": PASSAGE},
+        {"caption": "A red box."},
+        {"statements": [PASSAGE, PASSAGE]},
+        {"본문": "민아는 빨간 상자를 차고에 두었다."},
+        {"material": "小明把红色的箱子放在车库里，然后离开了家。"},
+        {"figure": "a.jpg", "image": None},
+    ],
+)
+def test_a_field_that_the_model_would_not_see_refuses_the_benchmark(ask, field):
+    name = next(iter(field))
+    with pytest.raises(UserError, match=f"`{name}`"):
+        ask(row(options=COLOURS, **field))
+    assert ask(row(options=COLOURS, **{f"meta_{name}": field[name]}, label=0, level="Grade 3, easy"))[1][0]["score"]
+
+
+def test_a_passage_or_a_picture_under_another_name_is_asked(ask, tmp_path):
+    for name in ("question_context", "지문", "input"):
+        assert ask(row(options=COLOURS, **{name: PASSAGE}))[0][0].count(PASSAGE) == 1
+    turns = [{"from": "human", "value": "<image>Which?\nA. red\nB. green"}, {"from": "gpt", "value": "B"}]
+    assert PASSAGE in choice({"image": "a.jpg", "hint": PASSAGE, "conversations": turns}, "").text
+    for name in ("img_path", "image_url", "image_file"):
+        item = choice(row(options=COLOURS, **{name: "a.jpg"}), "")
+        assert (item.references, item.text.count("<image>")) == (["a.jpg"], 1)
 
 
 def test_other_layouts_ask_their_context_too(ask, tmp_path):

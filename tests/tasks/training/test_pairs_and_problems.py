@@ -73,7 +73,7 @@ def test_a_row_that_is_no_pair_says_why(row, cause):
         ({"prompt": "2-2?", "answer": 0}, ("0", [])),
         ({"messages": [turn("user", "2+2?")], "solution": "<answer> 4 </answer>"}, ("4", [])),
         ({"messages": [turn("user", "2+2?"), turn("assistant", r"So it is \boxed{4}.")]}, ("4", [])),
-        ({"prompt": "Which?", "options": '["cat", "dog"]', "answer": "dog"}, ("B", ["cat", "dog"])),
+        ({"prompt": "A cat or a dog?", "options": '["cat", "dog"]', "answer": "dog"}, ("B", ["cat", "dog"])),
         ({"prompt": "Which?\nA. cat\nB. dog", "answer": "B"}, ("B", ["cat", "dog"])),
         (
             {"prompt": "Which?", "reward_model": {"ground_truth": "A"}, "extra_info": {"options": ["cat", "dog"]}},

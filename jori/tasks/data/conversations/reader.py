@@ -3,9 +3,13 @@
 docs/conversations.md lists the layouts and the fields.
 """
 
+import ast
 import math
 import re
+import string
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jori.schemas.conversations import IMAGE_MARK
@@ -20,6 +24,7 @@ from jori.tasks.data.conversations.conversation import (
     split_at_marks,
 )
 from jori.tasks.data.conversations.messages import (
+    WEIGHT_FIELDS,
     is_assistants,
     joined,
     read_messages,
@@ -28,26 +33,36 @@ from jori.tasks.data.conversations.messages import (
     unsupported,
 )
 from jori.tasks.data.documents import read_picture
-from jori.tasks.data.fields import Fields, first_of, is_blank, parsed
+from jori.tasks.data.fields import Fields, first_filled, first_of, is_blank, parsed
 from jori.tasks.data.readers.records import BadRow
 
 MAX_MESSAGES, MAX_IMAGES = 10_000, 10_000
 _LISTS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("prompt", "query", "instruction", "question", "problem", "input")
+QUESTION_FIELDS = ("instruction", "prompt", "query", "question", "problem", "input")  # in the order of their joining
 _ANSWERS = ("completion", "response", "output")
 # Where a list holds exchanges instead of messages: FineVision, ms-swift and XTuner.
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"))
 PASSAGES = ("passage", "context", "hint")
-_BESIDE_A_QUESTION = ("options", "choices", *PASSAGES)
+_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_LONGEST_TAG = 20  # characters; some sets have "on" or "spatial" in `reasoning`
+_KTO_LABELS = ("label", "kto_tag")
+# What a row says about how it is learned.
+LEARNING_FIELDS = frozenset((*_KTO_LABELS, *WEIGHT_FIELDS))
 _OTHER_MEDIA = frozenset(("videos", "video", "audios", "audio"))
 _THINKING_SWITCHES = {"enable_thinking", "preserve_thinking"}  # they act only when a model generates
-_IMAGE_COLUMN = re.compile(r"image_(\d{1,3})")
+_IMAGE_COLUMN = re.compile(r"image_?(\d{1,3})")
+# Beside another image, these only say where that one came from.
+_OTHER_IMAGE_COLUMN = re.compile(
+    r"(?:image|img|screenshot)s?(?:_?(?:url|path|file|file_?name|bytes)s?)?|decoded_image", re.I
+)
+_MARK_OR_SPACE = re.compile(r"\s+|<image[ _]?\d*>")
+_MARK_ON_ITS_OWN = re.compile(rf"^[ \t]*{IMAGE_MARK}|{IMAGE_MARK}[ \t\r]*$", re.MULTILINE)
 _QWEN_VL_IMAGE = re.compile(r"<img>([^<>\n]{1,2000}\.(?:jpe?g|png|webp|gif|bmp|tiff?))</img>", re.IGNORECASE)
 
 
 def has_conversation(row: Fields) -> bool:
     """Whether it lists its turns. A row with only a question and an answer may be something else."""
-    return first_of(row, *_LISTS) is not None or _has_exchanges(row.get("texts"))
+    return first_filled(row, *_LISTS) is not None or _has_exchanges(row.get("texts"))
 
 
 def read_conversation(row: Fields) -> Conversation:
@@ -128,7 +143,7 @@ def _as_context(message: Message) -> Message:
 
 def _listed_messages(row: Fields) -> list[Fields]:
     """Any layout as a list of messages, still in the file's spelling."""
-    listed = parsed(first_of(row, *_LISTS))
+    listed = parsed(first_filled(row, *_LISTS))
     if listed is None and _has_exchanges(row.get("texts")):
         listed = row["texts"]
     if listed is None:
@@ -136,10 +151,31 @@ def _listed_messages(row: Fields) -> list[Fields]:
     if not isinstance(listed, list) or not all(isinstance(message, dict) for message in listed):
         raise BadRow("wrong_type", "The conversation is not a list of objects.")
     if _has_exchanges(listed):
-        return [message for exchange in listed for message in _exchange(exchange)]
-    if row.get("completion") is not None and listed and not is_assistants(listed[-1]):
-        return _with_completion(listed, row["completion"])
-    return listed
+        listed = [message for exchange in listed for message in _exchange(exchange)]
+    elif row.get("completion") is not None and listed and not is_assistants(listed[-1]):
+        listed = _with_completion(listed, row["completion"])
+    return _with_thinking(row, listed)
+
+
+def thinking_of(row: Fields) -> str | None:
+    """The reasoning that a row keeps in a field beside its conversation or its options."""
+    thinking = first_filled(row, *_THINKING_FIELDS)
+    is_text = isinstance(thinking, str) and (thinking is row.get("reasoning_content") or len(thinking) > _LONGEST_TAG)
+    return thinking if is_text else None
+
+
+def _with_thinking(row: Fields, messages: list[Fields]) -> list[Fields]:
+    if not (thinking := thinking_of(row)):
+        return messages
+    replies = [message for message in messages if is_assistants(message)]
+    written = [first_of(reply, "content", "value") for reply in replies]
+    existing = list(filter(None, (first_filled(reply, *_THINKING_FIELDS) for reply in replies)))
+    if not replies or _is_within(thinking, _all_text([written, existing])):
+        return messages
+    if existing or len(replies) > 1:
+        field = next(name for name in _THINKING_FIELDS if row.get(name) is thinking)
+        raise unsupported(field, "beside its conversation, and it is unclear which reply that belongs to")
+    return [{**message, "reasoning_content": thinking} if message is replies[0] else message for message in messages]
 
 
 def _has_exchanges(listed: Any) -> bool:
@@ -157,25 +193,83 @@ def _exchange(exchange: Fields) -> list[Fields]:
 
 def _question_and_answer(row: Fields) -> list[Fields]:
     """TRL's prompt and completion, ms-swift's query and response, and Alpaca."""
-    if (question := first_of(row, *_QUESTIONS)) is None:
+    if (question := question_of(row)) is None:
+        if first_of(row, *_LISTS) is not None:
+            return []
         raise BadRow("unknown_layout", "The row has no `messages`, `conversations`, `prompt`, `query` or `question`.")
     # Beside a `problem`, `answer` is only the result of the worked `solution`.
-    answer = first_of(row, *_ANSWERS, *["solution"] * (question is row.get("problem")), "answer", "solution")
-    if isinstance(question, list):
-        return _with_completion(_as_messages(question, "user"), answer)
-    if question is row.get("instruction") and row.get("input"):
-        question = "\n".join(str(text) for text in (question, row["input"]) if text)
-    for field in _BESIDE_A_QUESTION if row.get("prompt") is None else ():
-        texts = value if isinstance(value := parsed(row.get(field)) or [], list) else [value]
-        if not all(is_blank(text) or str(text) in str(question) for text in texts):
+    is_problem = first_filled(row, "prompt", "query", "instruction", "question") is None and "problem" in row
+    answer = first_of(row, *_ANSWERS, *["solution"] * is_problem, "answer", "solution")
+    for field in ("options", "choices", *PASSAGES, "A"):
+        value = letter_columns(row) if field == "A" else row.get(field)
+        if value and not is_in_question(value, question):
             raise unsupported(field, "which is not part of its question, so the answer would be learned without it")
+    if isinstance(question, list):
+        return _with_thinking(row, _with_completion(_as_messages(question, "user"), answer))
     history = parsed(row.get("history")) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise unsupported("history", "which is not a list of pairs of a question and an answer")
     earlier = [message for pair in history for message in _exchange(dict(zip(_EXCHANGES[0], pair, strict=True)))]
-    thinking = {"reasoning_content": first_of(row, "reasoning_content", "reasoning", "thinking")}
+    thinking = {"reasoning_content": first_filled(row, *_THINKING_FIELDS)}
     reply = [thinking | dict(message) for message in _as_messages(answer, "assistant")]
     return [*earlier, *_as_messages(question, "user"), *reply]
+
+
+def question_of(row: Fields) -> Any:
+    """The row's fields that ask something, joined. One that another repeats counts once."""
+    given = {name: value for name in QUESTION_FIELDS if (value := row.get(name)) != [] and not is_blank(value)}
+    if len(given) < 2:
+        return next(iter(given.values()), first_of(row, *QUESTION_FIELDS))
+    if structured := next((value for value in given.values() if isinstance(value, list | dict)), None):
+        if field := next((name for name, value in given.items() if not _is_within(value, structured)), None):
+            raise unsupported(field, "beside a prompt that is not plain text and does not contain it")
+        return structured
+    kept: dict[str, str] = {}
+    for name in sorted(given, key=lambda name: -len(str(given[name]))):
+        text = str(given[name])
+        # Alpaca's `input` may well be a word of its `instruction`, or the other way round.
+        holders = [other for other in kept if other in ("prompt", "query") or "input" not in (name, other)]
+        is_copy = any(kept[other] == text for other in kept if other != "instruction")
+        if not is_copy and not any(_is_within(text, kept[other]) for other in holders):
+            kept[name] = text
+    return "\n".join(kept[name] for name in given if name in kept)
+
+
+def letter_columns(row: Fields) -> dict[str, Any]:
+    """Options in the columns A, B and so on, as MMBench has them."""
+    if is_blank(row.get("A")) or is_blank(row.get("B")):
+        return {}
+    return {letter: row[letter] for letter in string.ascii_uppercase if not is_blank(row.get(letter))}
+
+
+def is_in_question(value: Any, question: Any) -> bool:
+    """For a text, or for each of a list or a mapping of texts, which may itself be written as text."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        value = python_literal(value) if isinstance(listed := parsed(value), str) else listed
+    texts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return all(is_blank(text) or _is_within(text, question) for text in texts)
+
+
+def python_literal(text: str) -> Any:
+    """The text itself if it is none."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
+            return ast.literal_eval(text.strip())
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
+
+
+def _is_within(part: Any, whole: Any) -> bool:
+    """Apart from white space and image marks."""
+    return _MARK_OR_SPACE.sub("", _all_text(part)) in _MARK_OR_SPACE.sub("", _all_text(whole))
+
+
+def _all_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return _all_text(list(value.values()))
+    if isinstance(value, list):
+        return "\n".join(map(_all_text, value))
+    return "" if isinstance(value, bytes | None) else str(value)
 
 
 def _with_completion(prompt: Sequence[Fields], completion: Any) -> list[Fields]:
@@ -201,10 +295,11 @@ def _conversation(row: Fields, given: Sequence[Fields]) -> Conversation:
     if len(given) > MAX_MESSAGES:
         raise BadRow("too_large", f"The row is over the limit of {MAX_MESSAGES:,} messages.")
     inline_images: list[Any] = []
-    messages = read_messages(given, inline_images)
-    system = first_of(row, "system", "system_prompt")
+    keeps_nulls = partial(_is_free_form, row)
+    messages = read_messages(given, inline_images, keeps_nulls)
+    system = first_filled(row, "system", "system_prompt")
     if system and not (messages and messages[0].role == "system"):
-        messages[:0] = read_messages([{"role": "system", "content": system}], inline_images)
+        messages[:0] = read_messages([{"role": "system", "content": system}], inline_images, keeps_nulls)
     if messages and messages[0].role == "system" and not messages[0].text.strip():
         del messages[0]
     images = _images(row, inline_images)
@@ -215,34 +310,61 @@ def _conversation(row: Fields, given: Sequence[Fields]) -> Conversation:
     if len(images) > MAX_IMAGES:
         raise BadRow("too_large", f"The row is over the limit of {MAX_IMAGES:,} images.")
     pictures = [read_picture(image or "") for image in images]
-    tools = read_tools(first_of(row, "tools", "functions")) or ()
+    tools = read_tools(first_filled(row, "tools", "functions"), keeps_nulls) or ()
     return Conversation(_merged(messages), pictures, tools, _objects(row.get("objects"), messages, len(images)))
+
+
+def _is_free_form(row: Fields) -> bool:
+    """Whether its messages differ in shape. Parquet and `datasets` would have padded them to one, with nulls."""
+    for name in (*_LISTS, "prompt", "completion", "chosen", "rejected"):
+        if isinstance(listed := row.get(name), str) and name in _LISTS:
+            return True
+        messages = [message for message in listed if isinstance(message, dict)] if isinstance(listed, list) else []
+        contents = [content for message in messages if (content := first_of(message, "content", "value")) is not None]
+        parts = [part for content in contents if isinstance(content, list) for part in content if type(part) is dict]
+        if (
+            any(len(set(map(frozenset, objects))) > 1 for objects in (messages, parts))
+            or len(set(map(type, contents))) > 1
+        ):
+            return True
+    return False
 
 
 def refuse_unsupported(row: Fields) -> None:
     for field in _OTHER_MEDIA.intersection(row):
         if row[field]:
             raise unsupported(field, "and jori reads only text and images")
-    for field in ("label", "kto_tag"):
-        if row.get(field) is False:
-            raise unsupported(field, "set to false, which marks its reply as one not to learn")
+    for field in sorted(LEARNING_FIELDS.intersection(row)):
+        value = row[field]
+        is_off = value in (False, "false", "False")
+        if field in _KTO_LABELS:
+            # Beside options, a label of 0 is the index of the right one.
+            if is_off and (value is False or not first_filled(row, "options", "choices")):
+                raise unsupported(field, "set to false or 0, which marks its reply as one not to learn")
+        # Sets also record a model's `loss` on a row, or the split that it is in.
+        elif is_off or not (field in ("loss", "train", "training") or value in (1, "default") or is_blank(value)):
+            raise unsupported(field, "beside its conversation. jori reads weights only on the replies themselves")
     if options := parsed(row.get("chat_template_kwargs")):
         given = {name for name, value in options.items() if value is not None} if isinstance(options, dict) else {""}
         if given - _THINKING_SWITCHES:
             raise unsupported("chat_template_kwargs", "and jori renders all rows of a run alike")
 
 
-def listed_images(row: Fields) -> dict[int, Any]:
+def listed_images(row: Fields, has_inline_images: bool = False) -> dict[int, Any]:
     """Those that the row's own fields hold, by their numbers from 1."""
-    listed = parsed(row.get("images") or row.get("image") or row.get("image_list") or row.get("image_path"))
-    if listed:
-        return dict(enumerate(listed if isinstance(listed, list) else [listed], 1))
-    columns = ((_IMAGE_COLUMN.fullmatch(name), value) for name, value in row.items() if value)
-    return dict(sorted((int(column[1]), value) for column, value in columns if column))
+    listed = parsed(first_filled(row, "images", "image", "image_list", "image_path"))
+    if not listed or (row.get("image_2") and not row.get("image_1") and not isinstance(listed, list)):
+        columns = ((_IMAGE_COLUMN.fullmatch(name), value) for name, value in row.items() if value)
+        if numbered := {int(column[1]): value for column, value in columns if column and not is_blank(value)}:
+            return dict(sorted((({1: listed} if listed else {}) | numbered).items()))
+    if not listed and not has_inline_images:
+        others = [name for name in row if _OTHER_IMAGE_COLUMN.fullmatch(name) and type(row[name]) not in (bool, int)]
+        listed = parsed(first_filled(row, *sorted(others, key=lambda name: "url" in name.lower())))
+    return dict(enumerate(listed if isinstance(listed, list) else [listed], 1)) if listed else {}
 
 
 def _images(row: Fields, inline_images: list[Any]) -> list[Any]:
-    listed = list(listed_images(row).values())
+    listed = list(listed_images(row, any(inline_images)).values())
     if not any(inline_images):
         return listed
     if all(inline_images) and len(listed) in (0, len(inline_images)):
@@ -278,8 +400,8 @@ def _merged(messages: list[Message]) -> list[Message]:
 def place_images(conversation: Conversation, row: Fields) -> Conversation:
     messages, count = conversation.messages, len(conversation.images)
     outside_replies = count_images([message for message in messages if message.role != "assistant"])
-    if outside_replies != count_images(messages) and count_images(messages) != count:
-        # The images have their places, so a reply only speaks of the mark, as one about SVG might.
+    if outside_replies != count_images(messages) and not _reply_shows_an_image(messages, count):
+        # A reply only speaks of the mark, as one about SVG might.
         messages = [
             message._replace(parts=[message.text]) if message.role == "assistant" and any(message.parts) else message
             for message in messages
@@ -296,9 +418,14 @@ def place_images(conversation: Conversation, row: Fields) -> Conversation:
     return conversation._replace(messages=messages)
 
 
+def _reply_shows_an_image(messages: Sequence[Message], images: int) -> bool:
+    """Whether there is an image for each mark, and a reply's mark is not within a sentence."""
+    replies = (message.text for message in messages if message.role == "assistant")
+    return count_images(messages) == images and any(map(_MARK_ON_ITS_OWN.search, replies))
+
+
 def _objects(given: Any, messages: Sequence[Message], images: int) -> Objects | None:
-    given = parsed(given)
-    if not isinstance(given, dict):
+    if is_blank(given := parsed(given)):
         return None
     text = "".join(message.text for message in messages)
     refs, boxes = text.count(REF_MARK), text.count(BOX_MARK)
@@ -308,6 +435,8 @@ def _objects(given: Any, messages: Sequence[Message], images: int) -> Objects | 
         raise unsupported("objects", "whose placeholders stand within a tool call")
     if not refs and not boxes:  # detection sets have a column of this name too
         return None
+    if not isinstance(given, dict):
+        raise unsupported("objects", "which is not one object with the lists `ref` and `bbox`, as ms-swift 3 has it")
     ref, bbox, image_id = (given.get(name) or [] for name in ("ref", "bbox", "image_id"))
     if not all(isinstance(listed, list) for listed in (ref, bbox, image_id)) or len(ref) < refs or len(bbox) < boxes:
         raise unsupported("objects", f"with fewer entries than the text has {REF_MARK} or {BOX_MARK} placeholders")

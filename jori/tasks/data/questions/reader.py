@@ -1,9 +1,7 @@
 """Reads a row: a conversation in any layout, or a question with options as MuirBench and MMMU have it."""
 
-import ast
 import itertools
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -11,9 +9,10 @@ from typing import Any, TypeVar
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations import reader
 from jori.tasks.data.conversations.conversation import Conversation, check_turns, stored_columns, without_marks
+from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.documents import Picture, normalised, read_picture
-from jori.tasks.data.fields import as_id, first_of, is_blank, parsed
-from jori.tasks.data.questions.prose import answered, read_turn
+from jori.tasks.data.fields import as_id, first_filled, first_of, is_blank, parsed
+from jori.tasks.data.questions.prose import answered, listed_labels, read_turn
 from jori.tasks.data.questions.question import ALPHABETS, Choices, Sample, Turn
 from jori.tasks.data.questions.references import renumbered
 from jori.tasks.data.questions.wording import language_of_question, numbered_image
@@ -44,7 +43,8 @@ def place_images(
     named = {int(number) for number in numbers if number}
     if marks + max(lacking, 0) != len(images) or not named <= images.keys():
         raise BadRow(
-            "image_count_mismatch", f"The text marks {len(named) or marks} image(s); the row has {len(images)}."
+            "image_count_mismatch",
+            f"The row's image marks ({len(named) or marks}) and images ({len(images)}) differ in number.",
         )
     if any(map(has_plain_mark, answers)):
         raise BadRow("image_in_answer", "An answer holds an image mark.")
@@ -79,7 +79,7 @@ def read_id(fields: dict[str, Any]) -> str | None:
 
 
 def read_sample(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
-    has_options = first_of(fields, "options", "choices") is not None
+    has_options = first_of(fields, "options", "choices") is not None or reader.letter_columns(fields)
     if has_options and fields.get("question") is not None and not reader.has_conversation(fields):
         sample, images = _question(fields)
     else:
@@ -156,19 +156,32 @@ def _unchanged(conversation: Conversation) -> tuple[Sample, list[Picture]]:
 
 def _question(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
     reader.refuse_unsupported(fields)
-    question = _text(fields["question"], "The question")
+    if field := next((name for name in ("history", "tools") if first_filled(fields, name)), None):
+        raise unsupported(field, "beside `options`. Write the row as a conversation")
+    question = _text(reader.question_of(fields), "The question")
+    options = _options(first_filled(fields, "options", "choices") or reader.letter_columns(fields))
+    if (
+        first_filled(fields, "prompt", "query")
+        and listed_labels(question)[0]
+        and reader.is_in_question(options, question)
+    ):
+        options = []  # BLINK's `prompt` lists them already
     passages = [text.strip() for name in reader.PASSAGES if isinstance(text := fields.get(name), str)]
     question = "\n".join(
         [*(normalised(text) for text in passages if not is_blank(text) and text not in question), question]
     )
-    given = [question, *_options(first_of(fields, "options", "choices"))]
+    given = [question, *options]
     answer = _text(fields.get("answer"), "The answer")
     _check_length(*given, answer)
     _check_image_count(len(listed := reader.listed_images(fields)))
     pictures = {number: read_picture(image or "") for number, image in listed.items()}
     (stem, *options), (answer,), images = place_images(given, [answer], pictures, False)
     turn = _multiple_choice(stem, options, answer) if options else read_turn(stem, answer)
-    return Sample([turn], _system(first_of(fields, "system", "system_prompt")), has_numbered_marks(given)), images
+    system = _system(first_filled(fields, "system", "system_prompt"))
+    if thinking := reader.thinking_of(fields):
+        row = {"system": system, "question": turn.question, "reasoning_content": thinking, "answer": turn.answer}
+        return _unchanged(reader.read_unplaced(row)._replace(images=images))
+    return Sample([turn], system, has_numbered_marks(given)), images
 
 
 def _multiple_choice(stem: str, options: list[str], answer: str) -> Turn:
@@ -183,23 +196,18 @@ def _options(value: Any) -> list[str]:
     value = parsed(value)
     if isinstance(value, str):
         _check_length(value)
-        value = _python_list(value) if value.strip() else []
+        value = reader.python_literal(value) if value.strip() else []
     if isinstance(value, dict):
+        keys = "".join(sorted(str(name).upper() for name, option in value.items() if option is not None))
+        if keys.startswith("A") and len(keys) <= len(value) and not _LETTERS.startswith(keys):
+            raise BadRow("bad_options", "An option is empty, so those after it would get other letters.")
         value = [value[letter] for letter in sorted(value) if value[letter] is not None]
     if not isinstance(value, list | None):
         raise BadRow("bad_options", "The options are not a list, nor a string that holds one.")
     options = [_text(option, "An option") for option in value or ()]
     if len(options) == 1 or len(options) >= len(_LETTERS):
-        raise BadRow("bad_options", f"The row has {len(options)} option(s), not 2 to {len(_LETTERS) - 1}.")
+        raise BadRow("bad_options", f"A question needs 2 to {len(_LETTERS) - 1} options, and this has {len(options)}.")
     letters = [_OWN_LETTER.match(option) for option in options]
     if "".join(letter[1] if letter else "?" for letter in letters) == _LETTERS[: len(options)]:
         return [option.partition(" ")[2].strip() for option in options]
     return options
-
-
-def _python_list(text: str) -> Any:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of LaTeX's backslashes
-            return ast.literal_eval(text.strip())
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return text

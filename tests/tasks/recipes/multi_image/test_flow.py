@@ -54,7 +54,7 @@ def test_a_source_without_images_or_in_no_layout_stops_the_run(tmp_path):
     with pytest.raises(UserError, match=r"No image was found.*images\.root"):
         run_twins(source, tmp_path / "out")
     assert len(run_twins(source, tmp_path / "out", f"images.root={tmp_path}/pictures", "share=0").kept) == 3
-    with pytest.raises(UserError, match=r"images\.root.*marks 1 image"):
+    with pytest.raises(UserError, match=r"images\.root.*image marks \(1\)"):
         run_twins(write_jsonl(source, [{"question": "<image 1>?", "answer": "So."}]), tmp_path / "out")
     with pytest.raises(UserError, match="Its fields are: title"):
         run_twins(write_jsonl(source, [{"title": "Hello"}]), tmp_path / "out")
