@@ -9,8 +9,7 @@ from typing import Any
 from jori.tasks.data.documents import normalised
 from jori.tasks.data.fields import is_blank, parsed
 from jori.tasks.data.questions.choices import comparable, find_pick, read_choices
-from jori.tasks.data.questions.prose import answered, listed_labels, read_turn
-from jori.tasks.data.questions.question import ALPHABETS, Choices, Turn
+from jori.tasks.data.questions.question import ALPHABETS, Choices, Turn, answered, listed_labels, read_turn
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation.items import Fields, Item, as_list
 

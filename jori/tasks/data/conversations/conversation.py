@@ -24,7 +24,7 @@ class ToolCall(NamedTuple):
 
 
 class Message(NamedTuple):
-    """Adjacent messages of the assistant are one turn, whose stretches weigh differently."""
+    """Adjacent messages of the assistant are one turn, whose segments weigh differently."""
 
     role: str  # system, user, assistant or tool
     parts: list[Part]  # thinking is in the text, between <think> tags

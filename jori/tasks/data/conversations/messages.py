@@ -211,12 +211,12 @@ def _reply(fields: Fields, role: str, content: Any, keeps_nulls: KeepsNulls) -> 
 
 def _refuse_weights_within(part: Fields) -> None:
     if field := next((name for name in WEIGHT_FIELDS if part.get(name) not in (None, 1)), None):
-        raise unsupported(field, "on a part of a reply. Give each stretch a message of its own")
+        raise unsupported(field, "on a part of a reply. Give each segment a message of its own")
 
 
 def _weight(fields: Fields) -> float:
     if field := next((name for name in ("train_detail", "training_detail") if fields.get(name)), None):
-        raise unsupported(field, "which masks by character. Give each stretch a message of its own, with `loss`")
+        raise unsupported(field, "which masks by character. Give each segment a message of its own, with `loss`")
     if fields.get("label") is False:
         raise unsupported("label", "set to false on a reply, which marks it as one not to learn")
     weight = 0.0 if fields.get("masked") else 1.0

@@ -120,7 +120,7 @@ def head_start(candidate: Candidate) -> int:
     return max(candidate.start - HEAD_BYTES, candidate.previous.end if candidate.previous else 0)
 
 
-def judge_named(candidate: Candidate) -> Span | None:
+def validate_named(candidate: Candidate) -> Span | None:
     found = street_around(candidate, candidate.start)
     # Otherwise prose stands between the area and what looks like a street.
     if found is None or found.start != candidate.start:
@@ -130,15 +130,15 @@ def judge_named(candidate: Candidate) -> Span | None:
     return found._replace(start=found.start - len(city.group())) if city else found
 
 
-def judge_marked(candidate: Candidate) -> Span | None:
+def validate_marked(candidate: Candidate) -> Span | None:
     return street_around(candidate, head_start(candidate))
 
 
-def judge_labelled(candidate: Candidate) -> Span | None:
+def validate_labelled(candidate: Candidate) -> Span | None:
     return street_around(candidate, candidate.start + candidate.value.replace(b":", b" ").index(b" "))
 
 
-def judge_dwelling(candidate: Candidate) -> Span | None:
+def validate_dwelling(candidate: Candidate) -> Span | None:
     first = head_start(candidate)
     building = compiled(rf"{AREAS}{BUILDING} ?(?:\d{{1,2}}(?:단지|차) ?)?$").search(
         candidate.text[first : candidate.start]
@@ -146,15 +146,15 @@ def judge_dwelling(candidate: Candidate) -> Span | None:
     return with_tail(candidate.text, first + building.start() if building else candidate.start, candidate.end)
 
 
-def judge_romanised(candidate: Candidate) -> Span | None:
+def validate_romanised(candidate: Candidate) -> Span | None:
     tail = compiled(ROMANISED_TAIL).match(candidate.after(STREET_BYTES))
     return Span(candidate.start, candidate.end + tail.end(), "address")
 
 
 RULES = (
-    Rule(NAMED, judge_named),
-    Rule(LABELLED, judge_labelled),
-    Rule(MARKED, judge_marked),
-    Rule(DWELLING, judge_dwelling),
-    Rule(ROMANISED, judge_romanised),
+    Rule(NAMED, validate_named),
+    Rule(LABELLED, validate_labelled),
+    Rule(MARKED, validate_marked),
+    Rule(DWELLING, validate_dwelling),
+    Rule(ROMANISED, validate_romanised),
 )

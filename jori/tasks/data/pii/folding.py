@@ -1,4 +1,4 @@
-"""Reads full-width characters, typographic dashes, odd spaces and escapes plainly, so shapes need one spelling."""
+"""Reads full-width characters, typographic dashes, odd spaces and escapes plainly, so patterns need one spelling."""
 
 import html
 from bisect import bisect_right

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from jori.tasks.data.pii.identity import BIRTH
 from jori.tasks.data.pii.labels import label_of
+from jori.tasks.data.pii.numbers import BIRTH
 from jori.tasks.data.pii.rule import Candidate, Rule, Span, compiled, contains, digits_of
 
 Scan = Callable[[bytes], list[Span]]
@@ -42,8 +42,8 @@ _DATE_OR_LIST_ITEM = re.compile(rb"(?:- )?%s(?![\d-])|\d\d?[.)] " % _DATE)
 
 def rules(scan: Scan) -> tuple[Rule, ...]:
     """`scan` finds the values that stand on one line."""
-    judges = {IN_NUMBER: judge_number, IN_EMAIL: judge_email, IN_ADDRESS: judge_address}
-    return tuple(Rule(shape, partial(judge, scan)) for shape, judge in judges.items())
+    validators = {IN_NUMBER: validate_number, IN_EMAIL: validate_email, IN_ADDRESS: validate_address}
+    return tuple(Rule(pattern, partial(validate, scan)) for pattern, validate in validators.items())
 
 
 def joined_spans(
@@ -67,7 +67,7 @@ def break_in(candidate: Candidate) -> tuple[int, int]:
     return compiled(BREAK).search(candidate.text, candidate.start, candidate.end).span()
 
 
-def judge_number(scan: Scan, candidate: Candidate) -> Span | None:
+def validate_number(scan: Scan, candidate: Candidate) -> Span | None:
     text, breaks = candidate.text, [break_in(candidate)]
     before = text[max(0, breaks[0][0] - 30) : breaks[0][0]]
     if _ENDS_IN_DATE.search(before) or _DATE_OR_LIST_ITEM.match(text, breaks[0][1]):
@@ -103,13 +103,13 @@ def is_written_as(kind: str, joined: Candidate, broken: bytes) -> bool:
     return kind in HYPHENS and value.count(b"-") >= HYPHENS[kind] and not has_only_minus_signs
 
 
-def judge_email(scan: Scan, candidate: Candidate) -> Span | None:
+def validate_email(scan: Scan, candidate: Candidate) -> Span | None:
     start, end = break_in(candidate)
     found = (span for span, _ in joined_spans(scan, candidate.text, [(start, end)], b"") if span.kind == "email")
     is_whole_already = contains(rf"{DOMAIN_ENDING}\.?$", candidate.text[candidate.start : start])
     return None if is_whole_already else next(found, None)
 
 
-def judge_address(scan: Scan, candidate: Candidate) -> Span | None:
+def validate_address(scan: Scan, candidate: Candidate) -> Span | None:
     found = joined_spans(scan, candidate.text, [break_in(candidate)], b" ")
     return next((span for span, _ in found if span.kind == "address"), None)

@@ -1,4 +1,4 @@
-"""Finds and masks personal data: one DFA scan yields a few candidates, and each is judged in its context."""
+"""Finds and masks personal data: one DFA scan yields a few candidates, and each is validated in its context."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +8,16 @@ from typing import Any
 
 import re2
 
-from jori.tasks.data.pii import addresses, emails, identity, ips, line_breaks, payments, phones
+from jori.tasks.data.pii import addresses, line_breaks
 from jori.tasks.data.pii.folding import NEEDS_FOLDING, fold
+from jori.tasks.data.pii.internet import EMAIL_RULES, IP_RULES
+from jori.tasks.data.pii.numbers import IDENTITY_RULES, PAYMENT_RULES, PHONE_RULES
 from jori.tasks.data.pii.rule import DOUBTFUL, Candidate, Span, compiled, digits_of, options
 
 NUMBER_KINDS = frozenset({"resident", "foreigner", "phone", "card", "account", "passport", "licence"})
 MIN_DIGITS, MAX_DIGITS = 6, 19
 MAX_GROUPS = 16
-# Without the comma, which groups amounts and parts the items of an array.
+# Without the comma, which groups amounts and separates the items of an array.
 GAPS = "-. \t/_~|*"
 GAPS_TO_SPACES = bytes.maketrans(GAPS.encode(), b" " * len(GAPS))
 NUMBER = rf"\d(?:[{GAPS}]{{0,3}}\d){{{MIN_DIGITS - 1},}}"
@@ -34,17 +36,17 @@ def find_repeats(text: bytes, found: list[Span], doubtful: list[Span]) -> Iterat
 
 def repeated_numbers(text: bytes, found: list[Span]) -> Iterator[Span]:
     numbers = (span for span in found if span.kind in NUMBER_KINDS)
-    known = {digits: span for span in numbers for digits in spellings(text[span.start : span.end], span.kind)}
+    known = {digits: span for span in numbers for digits in digit_variants(text[span.start : span.end], span.kind)}
     for first, last in gaps_between(found, len(text)) if known else ():
         for number in compiled(NUMBER).finditer(text, first, last):
-            for start, end, digits in stretches(number.group(), number.start()):
+            for start, end, digits in digit_runs(number.group(), number.start()):
                 if original := known.get(digits):
                     # A passport's letters, or a licence's province.
                     prefix = text[original.start : original.end].rstrip(b"0123456789-. ")
                     yield Span(start - len(prefix) if text.endswith(prefix, 0, start) else start, end, original.kind)
 
 
-def spellings(value: bytes, kind: str) -> tuple[bytes, ...]:
+def digit_variants(value: bytes, kind: str) -> tuple[bytes, ...]:
     """The digits of a value, and what becomes of them when it is stored as a number, dialled from abroad or halved."""
     digits = digits_of(value)
     if kind == "phone" and len(digits) >= 9 and digits.startswith((b"0", b"82")):
@@ -75,8 +77,8 @@ def gaps_between(spans: list[Span], size: int) -> Iterator[tuple[int, int]]:
         position = end
 
 
-def stretches(run: bytes, offset: int) -> Iterator[tuple[int, int, bytes]]:
-    """Start, end and digits of each stretch of whole groups in `run` that is as long as a personal number."""
+def digit_runs(run: bytes, offset: int) -> Iterator[tuple[int, int, bytes]]:
+    """Start, end and digits of each sequence of whole groups in `run` that is as long as a personal number."""
     groups = run.translate(GAPS_TO_SPACES).split(b" ")
     for index, first in enumerate(groups):
         digits, end = b"", offset - 1
@@ -93,13 +95,13 @@ def stretches(run: bytes, offset: int) -> Iterator[tuple[int, int, bytes]]:
 KINDS = ("resident", "foreigner", "phone", "email", "card", "account", "passport", "licence", "ip", "address")
 
 # Of two rules that accept the same text, the earlier names its kind.
-LINE_RULES = (*identity.RULES, *phones.RULES, *payments.RULES, *emails.RULES, *ips.RULES, *addresses.RULES)
+LINE_RULES = (*IDENTITY_RULES, *PHONE_RULES, *PAYMENT_RULES, *EMAIL_RULES, *IP_RULES, *addresses.RULES)
 RULES = (*LINE_RULES, *line_breaks.rules(lambda joined: scan(joined, is_folded=True, rule_count=len(LINE_RULES)) or []))
-SHAPES = (*(rule.shape for rule in RULES), NEEDS_FOLDING)
-ANY_SHAPE = "|".join(SHAPES)
+PATTERNS = (*(rule.pattern for rule in RULES), NEEDS_FOLDING)
+ANY_PATTERN = "|".join(PATTERNS)
 MAX_PASSES = 4
 
-Found = tuple[bytes, str]  # a masked value, and its kind
+MaskedValue = tuple[bytes, str]  # a masked value, and its kind
 
 
 def find_spans(text: bytes) -> list[Span]:
@@ -118,13 +120,15 @@ def mask(text: bytes, tokens: Mapping[str, str]) -> tuple[bytes, list[str]]:
     return masked, [kind for _, kind in found]
 
 
-def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, str]) -> tuple[list[bytes], list[Found]]:
-    """Masks texts as if they were one. Each comes after a lead, which is read as its context and not returned."""
-    leads, texts = [lead for lead, _ in pieces], [text for _, text in pieces]
-    found: list[Found] = []
+def mask_together(
+    pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, str]
+) -> tuple[list[bytes], list[MaskedValue]]:
+    """Masks texts as if they were one. Each comes after a prefix, which is read as its context and not returned."""
+    prefixes, texts = [prefix for prefix, _ in pieces], [text for _, text in pieces]
+    found: list[MaskedValue] = []
     # A token can uncover a value that was run together with its neighbour, so look again after masking.
     for _ in range(MAX_PASSES):
-        parts = list(chain.from_iterable(zip(leads, texts, strict=True)))
+        parts = list(chain.from_iterable(zip(prefixes, texts, strict=True)))
         count = len(found)
         for index, spans in spans_by_text(find_spans(b"".join(parts)), parts).items():
             text, kept, position = texts[index], [], 0
@@ -141,7 +145,7 @@ def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, st
 
 
 def spans_by_text(spans: list[Span], parts: list[bytes]) -> dict[int, list[Span]]:
-    """Cuts spans of the joined parts, which are leads and texts in turn, into spans of each text."""
+    """Cuts spans of the joined parts, which are prefixes and texts in turn, into spans of each text."""
     starts = [0, *accumulate(map(len, parts))] if spans else []
     result: dict[int, list[Span]] = {}
     for start, end, kind in spans:
@@ -152,26 +156,26 @@ def spans_by_text(spans: list[Span], parts: list[bytes]) -> dict[int, list[Span]
 
 
 @cache
-def shapes_at_start() -> Any:
-    shapes = re2.Set.MatchSet(options())
-    for shape in SHAPES:
-        shapes.Add(shape.encode())
-    shapes.Compile()
-    return shapes
+def patterns_at_start() -> Any:
+    patterns = re2.Set.MatchSet(options())
+    for pattern in PATTERNS:
+        patterns.Add(pattern.encode())
+    patterns.Compile()
+    return patterns
 
 
 def scan(text: bytes, is_folded: bool, rule_count: int = len(RULES)) -> list[Span] | None:
     """The spans that the first `rule_count` rules find, or None if the text must be folded first."""
     found: list[Span] = []
     doubtful: list[Span] = []
-    search = compiled(ANY_SHAPE).search
+    search = compiled(ANY_PATTERN).search
     position = 0
     while match := search(text, position):
         start, end = match.span()
         if continues_a_decimal(text, start, end):
             position = end
             continue
-        matching = sorted(shapes_at_start().Match(text[start:end]) or ())
+        matching = sorted(patterns_at_start().Match(text[start:end]) or ())
         if len(RULES) in matching and not is_folded:
             return None
         matching = [index for index in matching if index < rule_count]
@@ -198,9 +202,9 @@ def continues_a_decimal(text: bytes, start: int, end: int) -> bool:
 def longest_accepted(text: bytes, start: int, matching: list[int], previous: Span | None) -> Span | None:
     best = None
     for index in matching:
-        shape, judge = RULES[index]
-        match = compiled(shape).match(text, start)
-        span = judge(Candidate(text, start, match.end(), previous)) if match else None
+        pattern, validate = RULES[index]
+        match = compiled(pattern).match(text, start)
+        span = validate(Candidate(text, start, match.end(), previous)) if match else None
         if span and (best is None or span.end > best.end):
             best = span
     return best

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jori.schemas.steps import PiiTokens
+from jori.tasks.data.pii.labels import FieldName, field_name
 from jori.tasks.data.pii.mask import mask, mask_together
-from jori.tasks.data.pii.names import Name, name_under
-from jori.tasks.data.pii.references import Known, Reference, mask_reference
+from jori.tasks.data.pii.references import MaskedValues, Reference, mask_reference
 from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.data.text.normal import nfc
@@ -29,17 +29,17 @@ _MOBILE = re.compile(r"010[1-9]\d{7}")
 _PHONE_WITHOUT_ZERO = re.compile(r"(?:1[016789]|2|[3-6][1-5]|[78]0|50\d)\d{7,8}")
 
 
-def replaced(value: Any, name: Name, replace: Replace, depth: int = 0) -> Any:
+def replaced(value: Any, name: FieldName, replace: Replace, depth: int = 0) -> Any:
     """The value in JSON's types. `replace` is called in the same order whatever it returns."""
     if isinstance(value, dict):
         result: dict[str, Any] = {}
         for key, inner in value.items():
             shown = _replaced_key(str(key), replace)
             unique = f"{shown} {len(result)}" if shown in result else shown
-            result[unique] = replaced(inner, name_under(name, str(key)), replace, depth)
+            result[unique] = replaced(inner, field_name(name, str(key)), replace, depth)
         return result
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):  # an entry of a Parquet map
-        return [_replaced_key(value[0], replace), replaced(value[1], name_under(name, value[0]), replace, depth)]
+        return [_replaced_key(value[0], replace), replaced(value[1], field_name(name, value[0]), replace, depth)]
     if isinstance(value, list | tuple):
         return [replaced(inner, name, replace, depth) for inner in value]
     if isinstance(value, bytes):
@@ -67,9 +67,9 @@ def _replaced_key(key: str, replace: Replace) -> str:
     return key if masked is None else masked
 
 
-def _replaced_digits(digits: str, name: Name, replace: Replace, original: Any) -> Any:
+def _replaced_digits(digits: str, name: FieldName, replace: Replace, original: Any) -> Any:
     if _MOBILE.fullmatch(digits) and _LOGIN_KEY.search(name.words):
-        name = Name(kind="phone")
+        name = FieldName(kind="phone")
     if name.kind == "phone" and _PHONE_WITHOUT_ZERO.fullmatch(digits):
         digits = f"0{digits}"
     elif name.kind in ("resident", "foreigner") and len(digits) >= 10:
@@ -78,9 +78,9 @@ def _replaced_digits(digits: str, name: Name, replace: Replace, original: Any) -
     return original if masked is None else masked
 
 
-def _replaced_json(text: str, name: Name, replace: Replace, depth: int) -> str:
+def _replaced_json(text: str, name: FieldName, replace: Replace, depth: int) -> str:
     """Rewrites valid JSON token by token, so that its spacing, NaN, long numbers and repeated keys survive."""
-    outer: list[Name] = []
+    outer: list[FieldName] = []
 
     def rewritten(token: re.Match[str]) -> str:
         nonlocal name
@@ -95,7 +95,7 @@ def _replaced_json(text: str, name: Name, replace: Replace, depth: int) -> str:
         if isinstance(value, BadRow):
             return token[0]
         if colon:
-            name = name_under(outer[-1], value)
+            name = field_name(outer[-1], value)
         masked = _replaced_key(value, replace) if colon else replaced(value, name, replace, depth)
         return token[0] if masked == value else json.dumps(masked, ensure_ascii=False) + colon
 
@@ -113,7 +113,7 @@ _SUSPECT = re.compile(
 
 
 def mask_record(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) -> tuple[list[bytes], Any]:
-    """`texts` are the NFC stretches of text between images. `fields` is any nest of what is carried beside them."""
+    """`texts` are the NFC texts between images. `fields` is its metadata, nested in any way."""
     # One line break stands for an image, so that a label reaches the number after it.
     cores = [text.strip() for text in texts]
     pieces = [(b"\n", core.encode()) for core in cores]
@@ -125,15 +125,15 @@ def mask_record(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) ->
         else:
             pieces.append((f"\n\n{label}".encode(), nfc(text).encode()))
 
-    plain = replaced(fields, Name(), collect)
+    plain = replaced(fields, FieldName(), collect)
     masked, found = mask_together(pieces, tokens)
-    known = Known.of(found)
+    known = MaskedValues.of(found)
     masked_references = [mask_reference(reference, tokens, known) for reference in references]
     if found or masked_references != references:
         pairs = zip(pieces[len(texts) :], masked[len(texts) :], strict=True)
         new_values = (None if after == before else after.decode() for (_, before), after in pairs)
         new_references = iter(masked_references)
-        plain = replaced(fields, Name(), lambda label, _: next(new_references if label is None else new_values))
+        plain = replaced(fields, FieldName(), lambda label, _: next(new_references if label is None else new_values))
     return list(map(_with_margins, texts, cores, masked)), plain
 
 

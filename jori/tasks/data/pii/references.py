@@ -13,11 +13,16 @@ from typing import Any, NamedTuple
 import re2
 
 from jori.tasks.data.pii.folding import CODED_DIGIT_OR_AT, CODED_STREET, DASHES, fold
-from jori.tasks.data.pii.identity import BIRTH, PERSONAL, is_born_after_2040, passes_old_checksum, registration_kind
-from jori.tasks.data.pii.labels import label_of
-from jori.tasks.data.pii.mask import NUMBER, NUMBER_KINDS, Found, merged, scan, spellings, stretches
-from jori.tasks.data.pii.names import Name, name_under
-from jori.tasks.data.pii.payments import passes_luhn
+from jori.tasks.data.pii.labels import FieldName, field_name, label_of
+from jori.tasks.data.pii.mask import NUMBER, NUMBER_KINDS, MaskedValue, digit_runs, digit_variants, merged, scan
+from jori.tasks.data.pii.numbers import (
+    BIRTH,
+    REGISTRATION_KINDS,
+    is_born_after_2040,
+    passes_luhn,
+    passes_old_checksum,
+    registration_kind,
+)
 from jori.tasks.data.pii.rule import OTHER, Candidate, Span, compiled, contains, digits_of, options
 
 _GAP = f"(?:[-._+ ){DASHES}]|%2[0dD])"
@@ -37,7 +42,7 @@ SUSPECT = "|".join(
     )
 )
 
-# These part words, where the rules for text expect a space or a slash.
+# These separate words, where the rules for text expect a space or a slash.
 _UNDERSCORE_BESIDE_NUMBER = re.compile(rb"(?<=\D)_(?=[A-Z]?\d)|(?<=\d)_(?=\D)")
 _PLUS_AS_SPACE = re.compile(rb"(?<=[\x80-\xff\d])\+")
 _PARAMETER = re.compile(rb"(?:^|[?&;#/])([^?&;#/=]{1,80})=([^&;#/?]+)")
@@ -55,30 +60,32 @@ _KOREAN_LABEL = r"(?:번호|계좌|은행|통장|사본|카드|여권|면허증?
 
 
 class Reference(str):
-    """Marks a carried string as a reference, whatever it looks like."""
+    """Marks a string of metadata as a reference, whatever it looks like."""
 
 
-class Known(NamedTuple):
+class MaskedValues(NamedTuple):
     """The values that were masked elsewhere in a record."""
 
     numbers: dict[bytes, str]  # the kind of each, by its digits
     emails: set[bytes]
 
     @classmethod
-    def of(cls, found: Sequence[Found]) -> "Known":
+    def of(cls, found: Sequence[MaskedValue]) -> "MaskedValues":
         found = [(value if value.isascii() else fold(value)[0], kind) for value, kind in found]
-        numbers = {digits: kind for value, kind in found if kind in NUMBER_KINDS for digits in spellings(value, kind)}
+        numbers = {
+            digits: kind for value, kind in found if kind in NUMBER_KINDS for digits in digit_variants(value, kind)
+        }
         return cls(numbers, {value.lower() for value, kind in found if kind == "email"})
 
 
-_NOTHING_KNOWN = Known({}, set())
+_NONE_MASKED = MaskedValues({}, set())
 
 
 def holds_personal_data(reference: str) -> bool:
-    return bool(_find_spans(reference.encode(errors="replace"), _NOTHING_KNOWN))
+    return bool(_find_spans(reference.encode(errors="replace"), _NONE_MASKED))
 
 
-def mask_reference(reference: str, tokens: Mapping[str, str], known: Known = _NOTHING_KNOWN) -> str:
+def mask_reference(reference: str, tokens: Mapping[str, str], known: MaskedValues = _NONE_MASKED) -> str:
     text = reference.encode(errors="replace")
     if not (spans := _find_spans(text, known)):
         return reference
@@ -98,7 +105,7 @@ def _suspects() -> Any:
     return patterns
 
 
-def _find_spans(text: bytes, known: Known) -> list[Span]:
+def _find_spans(text: bytes, known: MaskedValues) -> list[Span]:
     if not known.numbers and not _suspects().Match(text):
         return []
     folded, original_offset = fold(text)
@@ -119,10 +126,10 @@ def _is_unmistakable(text: bytes, span: Span) -> bool:
         return value == text
     if contains(_KOREAN_LABEL, candidate.before(20)) and label_of(candidate) == span.kind:
         return True
-    if span.kind in PERSONAL:
+    if span.kind in REGISTRATION_KINDS:
         if contains(rf"^{BIRTH}-[1-8][\d*]{{6}}$", value) or (len(digits) == 13 and passes_old_checksum(digits)):
             return True
-        return label_of(candidate) in PERSONAL and not _may_be_a_time(digits)
+        return label_of(candidate) in REGISTRATION_KINDS and not _may_be_a_time(digits)
     if span.kind == "passport":
         return label_of(candidate) == "passport"
     if span.kind == "card":
@@ -144,8 +151,8 @@ def _only_in_references(text: bytes) -> Iterator[Span]:
 
 
 def _named_by_keys(text: bytes) -> Iterator[Span]:
-    """A query's keys label its values, as those of carried fields do."""
-    named = ((name_under(Name(), found[1].decode(errors="ignore")), found) for found in _PARAMETER.finditer(text))
+    """A query's keys label its values, as the names of metadata fields do."""
+    named = ((field_name(FieldName(), found[1].decode(errors="ignore")), found) for found in _PARAMETER.finditer(text))
     for kind, group in itertools.groupby(named, lambda pair: pair[0].kind):
         parameters = list(group)
         for name, parameter in parameters:
@@ -162,11 +169,11 @@ def _named_by_keys(text: bytes) -> Iterator[Span]:
                 yield from (Span(*box.span(2), span.kind) for box in boxes if box[2] in whole[span.start : span.end])
 
 
-def _repeats(text: bytes, known: Known) -> Iterator[Span]:
+def _repeats(text: bytes, known: MaskedValues) -> Iterator[Span]:
     for email in compiled(_EMAIL).finditer(text) if known.emails else ():
         if email.group().lower() in known.emails:
             yield Span(email.start(), email.end(), "email")
     for number in compiled(NUMBER).finditer(text.replace(b"+", b" ")) if known.numbers else ():
-        for start, end, digits in stretches(number.group(), number.start()):
+        for start, end, digits in digit_runs(number.group(), number.start()):
             if kind := known.numbers.get(digits):
                 yield Span(start, end, kind)

@@ -1,4 +1,4 @@
-"""What every kind of personal data has in common: a shape to scan for, and a judge of each match."""
+"""What every kind of personal data has in common: a pattern to scan for, and a function that validates each match."""
 
 from collections.abc import Callable
 from functools import cache
@@ -44,9 +44,9 @@ OTHER = "other"
 
 
 class Rule(NamedTuple):
-    shape: str
+    pattern: str
     """An RE2 pattern without capture groups, which would take the scan off the DFA."""
-    judge: Callable[[Candidate], Span | None]
+    validate: Callable[[Candidate], Span | None]
 
 
 def options() -> Any:

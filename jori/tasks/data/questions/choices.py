@@ -149,30 +149,30 @@ def without_markup(text: str) -> str:
 
 @functools.cache
 def _patterns(labels: str) -> tuple[re.Pattern[str], re.Pattern[str], re.Pattern[str]]:
-    one = f"[{labels}]"
+    label = f"[{labels}]"
     joint = r"(?:, and |, or | and | or | ?[,&/] ?|[와과] )"
-    picked = rf"(?P<labels>{one}(?:\)?{joint}\(?{one}(?![A-Za-z0-9]|[.,]\d| (?!and |or )[a-z])){{0,25}})"
+    picked = rf"(?P<labels>{label}(?:\)?{joint}\(?{label}(?![A-Za-z0-9]|[.,]\d| (?!and |or )[a-z])){{0,25}})"
     punctuation = r"(?!(?<=I), (?!because|since)[a-z])[.:,](?!\d|[A-Z]\.)"  # not as in 2.5, D.C. or "I, too"
     # A label that runs on into a word or a sentence is the article A, the pronoun I, a number or a function: A(x).
     gap = r" - |[ \t]{0,4}(?:\n|\Z|<|\((?![nstxyz]\)))"
     ended = rf"(?:번|입니다|이다)?(?:{_CLOSING}(?:{punctuation}|{gap})|[)\]}}]|(?<=[①-⑳]))"
     goes_on = rf"{_CLOSING} (?:is (?:the )?(?:correct|right|answer)|because|since|as)\b|[가이] 정답|번"
     return (
-        re.compile(rf"{_OPENING}(?P<labels>(?ai:{one})|{one}{{2,26}}){_CLOSING}\.?\s{{0,6}}"),
+        re.compile(rf"{_OPENING}(?P<labels>(?ai:{label})|{label}{{2,26}}){_CLOSING}\.?\s{{0,6}}"),
         re.compile(rf"{_OPENING}{_CALLED}\(?{picked}(?:{ended}|{goes_on})"),
         re.compile(rf"(?:{_STATED}):?{_OPENING}{_CALLED}\(?{picked}(?:{ended}|{goes_on})"),
     )
 
 
 def find_pick(answer: str, labels: str, options: Sequence[str]) -> Pick | None:
-    """`labels` has a character an option. A label counts before an option's text, and a later verdict before one."""
+    """`labels` has one character per option. A label counts before an option's text, and a later verdict before one."""
     alone, opening, stated = _patterns(labels)
     bare = alone.fullmatch(answer)
     if bare and len(bare["labels"]) == 1:
         return _by_label([bare], labels)
     texts = [comparable(option) for option in options]
-    if (said := comparable(answer)) in texts:
-        return Pick((texts.index(said),))
+    if (visible := comparable(answer)) in texts:
+        return Pick((texts.index(visible),))
     if found := [match for match in (bare or opening.match(answer), *stated.finditer(answer)) if match]:
         return _by_label(found, labels)
     return _by_text(answer, options)
@@ -188,11 +188,11 @@ def _by_label(found: list[re.Match[str]], labels: str) -> Pick:
 
 def _by_text(answer: str, options: Sequence[str]) -> Pick | None:
     """A sentence picks an option if it holds that one alone, as "It is dark red" does of "red" and "dark red"."""
-    said = answer.casefold()
+    visible = answer.casefold()
     texts = [option.casefold().strip().removesuffix(".") for option in options]
-    held = {text for text in texts if (len(text) > 1 or text.isdigit()) and _holds_words(said, text)}
+    held = {text for text in texts if (len(text) > 1 or text.isdigit()) and _holds_words(visible, text)}
     longest = max(held, key=len, default=None)
-    if longest is None or any(_holds_words(said.replace(longest, " "), text) for text in held):
+    if longest is None or any(_holds_words(visible.replace(longest, " "), text) for text in held):
         return None
     return Pick((texts.index(longest),))
 
@@ -244,8 +244,8 @@ def read_choices(reply: str, options: Sequence[str]) -> frozenset[int]:
 
 
 def _answers(reply: str) -> list[str]:
-    said = _outside_thinking(_normalised(reply))
-    return [without_markup(answer) for answer in _TAGGED.findall(said) or [said]]
+    visible = _outside_thinking(_normalised(reply))
+    return [without_markup(answer) for answer in _TAGGED.findall(visible) or [visible]]
 
 
 def _pick_set(answer: str, options: Sequence[str]) -> frozenset[int]:
@@ -344,11 +344,11 @@ def _named(sentence: str, options: Sequence[str], by_text: bool = True) -> set[i
     texts = [comparable(option) for option in options]
     labelled = re.fullmatch(r"\{?\(?([A-Z])(?:[.):]{1,2} ?| )(.+?)\}?\.?", sentence)
     if labelled and comparable(sentence) not in texts:
-        meant = {place for place, text in enumerate(texts) if text == comparable(labelled[2])}
-        if (place := string.ascii_uppercase.index(labelled[1])) in meant:
-            return {place}
+        meant = {index for index, text in enumerate(texts) if text == comparable(labelled[2])}
+        if (index := string.ascii_uppercase.index(labelled[1])) in meant:
+            return {index}
         if meant and sentence[labelled.end(1)] != " ":  # one option's label with another's text
-            return meant | {place}
+            return meant | {index}
     pick = find_pick(sentence, labels, options)
     if pick is None or len(pick.options) > 1:
         return set(pick.options if pick else ())
@@ -363,7 +363,7 @@ def _named(sentence: str, options: Sequence[str], by_text: bool = True) -> set[i
     is_whole = comparable(sentence) in texts
     if not by_text or _DOUBT.search(besides) or not (is_whole or asserts(sentence, text)):
         return set()
-    return {place for place, other in enumerate(texts) if other == comparable(text)} | set(pick.options)
+    return {index for index, other in enumerate(texts) if other == comparable(text)} | set(pick.options)
 
 
 def _goes_down_the_list(sentence: str, options: Sequence[str]) -> bool:

@@ -66,7 +66,7 @@ class Option(NamedTuple):
     text: str
     images: Sequence[int]  # those of its marks, from 0 in the conversation
     kind: Kind
-    place: int | None = None  # in the source's list
+    place: int | None = None  # its index in the source's list
 
 
 class Menu(NamedTuple):
@@ -85,11 +85,13 @@ class Menu(NamedTuple):
     @property
     def spare(self) -> list[Option]:
         """The wrong options that the question can do without."""
-        free = (one for one in self.options if one.place != self.right and one.place not in self.named)
-        spare = [one for one in free if one.kind in (Kind.PLAIN, Kind.LETTERS)]
+        free = (option for option in self.options if option.place != self.right and option.place not in self.named)
+        spare = [option for option in free if option.kind in (Kind.PLAIN, Kind.LETTERS)]
         if self.pinned:  # so a "none" in their place could not be moved out from under "all of the above"
-            covered = max((one.place or 0 for one in self.of_kind(Kind.ALL) if _ABOVE.search(one.text)), default=0)
-            spare = [one for one in spare if (one.place or 0) >= covered]
+            covered = max(
+                (option.place or 0 for option in self.of_kind(Kind.ALL) if _ABOVE.search(option.text)), default=0
+            )
+            spare = [option for option in spare if (option.place or 0) >= covered]
         # "Both" and "all of the above" need two others.
         return spare if len(self.of_kind(Kind.PLAIN)) > (2 if self.of_kind(Kind.ALL) else 1) else []
 
@@ -121,12 +123,14 @@ def read_menu(stem: str, choices: Choices, first_image: int, images_are_named: b
     named: set[int] = set()
     for place, text in enumerate(choices.options):
         kind, marks = kind_of(text), text.count(IMAGE_MARK)
-        others = labels_in(text, labels) if _ONLY_LETTERS.fullmatch(text) or _CALLED_AN_OPTION.search(text) else set()
-        if not others and _ONLY_LETTERS.fullmatch(text):  # "(a) and (b)", under labels that jori wrote as capitals
-            others = labels_in(text, labels.swapcase())
+        referenced = (
+            labels_in(text, labels) if _ONLY_LETTERS.fullmatch(text) or _CALLED_AN_OPTION.search(text) else set()
+        )
+        if not referenced and _ONLY_LETTERS.fullmatch(text):  # "(a) and (b)", under labels that jori wrote as capitals
+            referenced = labels_in(text, labels.swapcase())
         # "A and B" among "B and C" and "A and C" names things in the picture, not options.
-        if others and not any(_ONLY_LETTERS.fullmatch(choices.options[other]) for other in others):
-            kind, named = Kind.LETTERS, named | others
+        if referenced and not any(_ONLY_LETTERS.fullmatch(choices.options[other]) for other in referenced):
+            kind, named = Kind.LETTERS, named | referenced
         options.append(Option(text, range(first_image, first_image + marks), kind, place))
         first_image += marks
 
@@ -142,8 +146,8 @@ def read_menu(stem: str, choices: Choices, first_image: int, images_are_named: b
     echoes = all(option.text[-2:].strip() == label for option, label in zip(options[:2], labels, strict=False))
     # In mid-list, "all of the above" may mean just those.
     splits = any(
-        one.kind is Kind.ALL and _ABOVE.search(one.text) and following.kind is Kind.PLAIN
-        for one, following in itertools.pairwise(options)
+        option.kind is Kind.ALL and _ABOVE.search(option.text) and following.kind is Kind.PLAIN
+        for option, following in itertools.pairwise(options)
     )
     room = len(options) < len(choices.alphabet)
     return Menu(options, choices.right, frozenset(named), bool(named) or echoes or splits, counted, room)

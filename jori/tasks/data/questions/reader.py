@@ -12,8 +12,7 @@ from jori.tasks.data.conversations.conversation import Conversation, check_turns
 from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.documents import Picture, normalised, read_picture
 from jori.tasks.data.fields import as_id, first_filled, first_of, is_blank, parsed
-from jori.tasks.data.questions.prose import answered, listed_labels, read_turn
-from jori.tasks.data.questions.question import ALPHABETS, Choices, Sample, Turn
+from jori.tasks.data.questions.question import ALPHABETS, Choices, Sample, Turn, answered, listed_labels, read_turn
 from jori.tasks.data.questions.references import renumbered
 from jori.tasks.data.questions.wording import language_of_question, numbered_image
 from jori.tasks.data.readers.records import BadRow
@@ -49,7 +48,7 @@ def place_images(
     if any(map(has_plain_mark, answers)):
         raise BadRow("image_in_answer", "An answer holds an image mark.")
 
-    places = {number: place for place, number in enumerate(order)}
+    new_indexes = {number: index for index, number in enumerate(order)}
     unplaced = set(order) if by_number else set()
 
     def rewritten(text: str, mark: re.Match[str]) -> str:
@@ -57,11 +56,11 @@ def place_images(
             unplaced.discard(int(mark[1] or 0))
             return IMAGE_MARK
         number = int(mark[1])
-        return numbered_image(places.get(number, number - 1) + 1, language_of_question(text[:1000]))
+        return numbered_image(new_indexes.get(number, number - 1) + 1, language_of_question(text[:1000]))
 
     def placed(text: str) -> str:
         if order != sorted(order):
-            text = renumbered(text, len(order), lambda place: places.get(place + 1, place))
+            text = renumbered(text, len(order), lambda index: new_indexes.get(index + 1, index))
         return _MARK.sub(partial(rewritten, text), text)
 
     questions = [placed(question) for question in questions]
@@ -71,7 +70,7 @@ def place_images(
 
 MAX_CHARS, MAX_IMAGES, MAX_QUESTIONS = 200_000, 256, 500
 _LETTERS = ALPHABETS[0]
-_OWN_LETTER = re.compile(r"\(?([A-Z])[.):] ")
+_LEADING_LETTER = re.compile(r"\(?([A-Z])[.):] ")
 
 
 def read_id(fields: dict[str, Any]) -> str | None:
@@ -115,7 +114,7 @@ def _conversation(fields: dict[str, Any]) -> tuple[Sample, list[Picture]]:
     _check_length(*(message.text for message in messages))
     if len(messages) > 2 * MAX_QUESTIONS + 1:
         raise BadRow("too_large", f"The row is over the limit of {MAX_QUESTIONS} questions.")
-    if _must_stay_as_it_is(conversation):
+    if _must_stay_unchanged(conversation):
         return _unchanged(reader.place_images(conversation, fields))
     has_system = bool(messages) and messages[0].role == "system"
     system, messages = messages[0].text if has_system else None, messages[has_system:]
@@ -135,7 +134,7 @@ def _system(text: Any) -> str | None:
     return without_marks(normalised(text)) if isinstance(text, str) and text.strip() else None
 
 
-def _must_stay_as_it_is(conversation: Conversation) -> bool:
+def _must_stay_unchanged(conversation: Conversation) -> bool:
     """A twin or a shuffle could contradict its thinking, its boxes or its calls, or build on an unlearned answer."""
     roles = [message.role for message in conversation.messages]
     answers = [message.text for message in conversation.messages if message.role == "assistant"]
@@ -207,7 +206,7 @@ def _options(value: Any) -> list[str]:
     options = [_text(option, "An option") for option in value or ()]
     if len(options) == 1 or len(options) >= len(_LETTERS):
         raise BadRow("bad_options", f"A question needs 2 to {len(_LETTERS) - 1} options, and this has {len(options)}.")
-    letters = [_OWN_LETTER.match(option) for option in options]
+    letters = [_LEADING_LETTER.match(option) for option in options]
     if "".join(letter[1] if letter else "?" for letter in letters) == _LETTERS[: len(options)]:
         return [option.partition(" ")[2].strip() for option in options]
     return options

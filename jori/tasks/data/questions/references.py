@@ -117,16 +117,18 @@ def names_every_image(text: str, count: int) -> tuple[int, int] | None:
 
 def are_reliable(text: str, references: list[Reference], count: int) -> bool:
     """Whether they count this text's own marks, from 1."""
-    labels_fit = all(text.count(IMAGE_MARK, 0, one.start) == one.image for one in references if one.is_label)
-    return labels_fit and all(0 <= one.image < count for one in references) and not _MISLEADING.search(text)
+    labels_fit = all(
+        text.count(IMAGE_MARK, 0, reference.start) == reference.image for reference in references if reference.is_label
+    )
+    return labels_fit and all(0 <= reference.image < count for reference in references) and not _MISLEADING.search(text)
 
 
-def is_caption(text: str, one: Reference) -> bool:
+def is_caption(text: str, reference: Reference) -> bool:
     """Whether it only says which image the mark beside it is, in other words than a label's."""
-    (start, end), marks = one.phrase, text.count(IMAGE_MARK, 0, one.start)
-    if one.is_label or marks == one.image:
-        return not one.is_label and bool(_INTRODUCING.match(text, end))
-    return marks == one.image + 1 and bool(
+    (start, end), marks = reference.phrase, text.count(IMAGE_MARK, 0, reference.start)
+    if reference.is_label or marks == reference.image:
+        return not reference.is_label and bool(_INTRODUCING.match(text, end))
+    return marks == reference.image + 1 and bool(
         _AFTER_A_MARK.search(text[:start][-16:]) and _ENDS_A_CAPTION.match(text, end)
     )
 
@@ -134,17 +136,17 @@ def is_caption(text: str, one: Reference) -> bool:
 def has_captions(text: str, references: list[Reference]) -> bool:
     """One that lost its image would be read as the next image's. The first mark may follow any colon."""
     titled = len(_TITLED_MARK.findall(text.partition(IMAGE_MARK)[2]))
-    labelled = sum(one.is_label and one.image > 0 for one in references)
-    return titled > labelled or any(is_caption(text, one) for one in references)
+    labelled = sum(reference.is_label and reference.image > 0 for reference in references)
+    return titled > labelled or any(is_caption(text, reference) for reference in references)
 
 
-def is_set_aside(text: str, one: Reference) -> bool:
+def is_set_aside(text: str, reference: Reference) -> bool:
     """As in "ignore the first image"."""
-    return bool(_SETS_ASIDE.search(text[: one.phrase[0]][-30:]) or _SET_ASIDE_KO.match(text, one.phrase[1]))
+    return bool(_SETS_ASIDE.search(text[: reference.phrase[0]][-30:]) or _SET_ASIDE_KO.match(text, reference.phrase[1]))
 
 
 def names_the_last(text: str, references: list[Reference]) -> bool:
-    return any(text[one.start : one.end].lower() in _LAST for one in references)
+    return any(text[reference.start : reference.end].lower() in _LAST for reference in references)
 
 
 def may_name_by_place(text: str) -> bool:
@@ -153,31 +155,31 @@ def may_name_by_place(text: str) -> bool:
     return bool(_POSITIONAL.search(rest) or (_WHICH_IMAGE.search(rest) and _BARE_NUMBER.search(rest)))
 
 
-def renumbered(text: str, count: int, new_place: Callable[[int], int]) -> str:
+def renumbered(text: str, count: int, new_index: Callable[[int], int]) -> str:
     """Each reference keeps its style."""
     pieces, done = [], 0
-    for one in find_references(text, count):
-        if 0 <= one.image < count and (place := new_place(one.image)) != one.image:
-            number = _spelled(place + 1, text[one.start : one.end], text[one.end :][:2])
-            particle = _PARTICLE.match(text, one.end)
-            pieces += [text[done : one.start], number, _fitting(particle[0], number) if particle else ""]
-            done = particle.end() if particle else one.end
+    for reference in find_references(text, count):
+        if 0 <= reference.image < count and (index := new_index(reference.image)) != reference.image:
+            number = _number_written_like(index + 1, text[reference.start : reference.end], text[reference.end :][:2])
+            particle = _PARTICLE.match(text, reference.end)
+            pieces += [text[done : reference.start], number, _particle_after(particle[0], number) if particle else ""]
+            done = particle.end() if particle else reference.end
     return "".join(pieces) + text[done:]
 
 
 def followed_by(name: str, text: str) -> str:
     """With the Korean particle that opens `text`, if any, made to fit a name that ends in a number."""
     particle = _PARTICLE.match(text)
-    return name + (_fitting(particle[0], name) + text[particle.end() :] if particle else text)
+    return name + (_particle_after(particle[0], name) + text[particle.end() :] if particle else text)
 
 
-def _fitting(particle: str, name: str) -> str:
+def _particle_after(particle: str, name: str) -> str:
     after_consonant, after_vowel = next(pair for pair in _PARTICLES if particle in pair)
     # 로 also follows the ㄹ of 일, 칠 and 팔.
     return after_consonant if name[-1] in ("036MN" if after_vowel == "로" else "013678LMNR") else after_vowel
 
 
-def _spelled(number: int, like: str, following: str) -> str:
+def _number_written_like(number: int, like: str, following: str) -> str:
     word = like.lower()
     if word == "첫" and "번" not in following:  # only the first does without 번째
         return ordinal(number, "ko")

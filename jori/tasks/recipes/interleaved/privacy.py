@@ -11,7 +11,7 @@ import xxhash
 
 from jori.infra.hashing import fingerprint
 from jori.tasks.data.documents import Document, Picture, joined, normalised
-from jori.tasks.data.pii.mask import stretches
+from jori.tasks.data.pii.mask import digit_runs
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import SUSPECT, Reference, holds_personal_data, mask_reference
 from jori.tasks.data.pii.rule import digits_of
@@ -63,7 +63,7 @@ def _may_repeat_a_value(id: str, document: Document, text: str) -> bool:
     endings = {
         digits[-_LAST_DIGITS:]
         for number in numbers
-        for _, _, digits in stretches(number.encode(), 0)
+        for _, _, digits in digit_runs(number.encode(), 0)
         if len(digits) > _LAST_DIGITS
     }
 

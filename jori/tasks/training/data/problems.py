@@ -9,7 +9,7 @@ from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.conversations.reader import read_conversation, read_prompt
 from jori.tasks.data.fields import first_of, parsed
 from jori.tasks.data.questions.choices import read_choice
-from jori.tasks.data.questions.prose import read_turn
+from jori.tasks.data.questions.question import read_turn
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.packs import NotCheckable, Unfit
 from jori.tasks.training.rewards import Problem, final_answer

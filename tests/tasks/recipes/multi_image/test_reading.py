@@ -6,8 +6,7 @@ import pytest
 
 from jori.tasks.data.questions import references
 from jori.tasks.data.questions.choices import find_pick
-from jori.tasks.data.questions.prose import read_turn
-from jori.tasks.data.questions.question import ALPHABETS, Sample
+from jori.tasks.data.questions.question import ALPHABETS, Sample, read_turn
 from jori.tasks.data.questions.reader import read_sample
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.recipes.multi_image.subjects import presupposes
