@@ -10,16 +10,24 @@ from pydantic.fields import FieldInfo
 
 from jori.flows.catalog import FLOWS, load
 from jori.schemas.base import FlowSettings
-from jori.schemas.models import ModelFlowSettings, Role
+from jori.schemas.models import Role
+from jori.schemas.recipe import ModelRecipeSettings, RecipeSettings, SampleSettings
 
 _OPENING = """<!-- Written by `make settings` from jori/schemas. Change it there. -->
 
 # Settings
 
 Give these with `--set` or in a `--config` file, as [Commands](commands.md#settings) describes. `jori settings FLOW`
-prints them as such a file. Each flow also takes those of [every flow](#every-flow), and each that has model roles of
-its own those of [flows that call models](#flows-that-call-models). `null` turns a threshold off."""
-_SHARED = {"Every flow": FlowSettings, "A model role": Role, "Flows that call models": ModelFlowSettings}
+prints them as such a file. Each flow also takes those of [every flow](#every-flow). The six curation flows take
+those of [every recipe](#every-recipe), and all but `interleaved` those of
+[recipes that call models](#recipes-that-call-models). `null` turns a threshold off."""
+_SHARED = {
+    "Every flow": FlowSettings,
+    "A model role": Role,
+    "Every recipe": RecipeSettings,
+    "Recipes that call models": ModelRecipeSettings,
+    "Your own recipe": SampleSettings,
+}
 _KINDS = {"integer": "whole number", "string": "text", "boolean": "true, false", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 

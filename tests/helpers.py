@@ -10,13 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from jori.flows.catalog import load
+from jori.flows.checks import prepare
 from jori.infra import storage, versions
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.engine.run import prepare_run, working
-from jori.tasks.recipes.interleaved.recipe import check_input
+from jori.tasks.engine.report.page import write_report
+from jori.tasks.engine.run import working
+from jori.tasks.engine.tune import tune
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "interleaved"
 TEXT_ONLY = "images.min_images=0"
@@ -90,9 +93,19 @@ def column_by_file(output, manifest, column):
 
 
 def curate(source, output, *assignments, runner=None):
-    from jori.flows.interleaved import make_version
+    from jori.flows.curation import make_version
 
-    run = prepare_run("interleaved", str(source), str(output), load_settings(InterleavedSettings, None, assignments))
-    check_input(run)
+    run = prepare("interleaved", str(source), str(output), load_settings(InterleavedSettings, None, assignments))
+    run.recipe.check(run)
     with working(run, runner or InProcess()):
         return read_result(output, make_version(run))
+
+
+def forecast(output, manifest, settings):
+    return tune(load(manifest.flow, "recipe")(settings), str(output), manifest)
+
+
+def write_report_again(output, manifest):
+    run = prepare(manifest.flow, manifest.source, str(output), load(manifest.flow, "settings")(**manifest.settings))
+    run.warnings = manifest.warnings
+    write_report(run, manifest, run.recipe.report(run, manifest))

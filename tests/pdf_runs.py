@@ -4,9 +4,10 @@ import hashlib
 import re
 
 from jori.flows.catalog import load
+from jori.flows.checks import prepare
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
-from jori.tasks.engine.run import prepare_run, working
+from jori.tasks.engine.run import working
 from tests.helpers import article, read_result
 from tests.pdfs import make_pdf
 
@@ -68,8 +69,8 @@ def write_pdfs(folder, **page_counts):
 
 def run_flow(flow, source, output, *assignments, runner=None):
     settings = load_settings(load(flow, "settings"), None, assignments)
-    run = prepare_run(flow, str(source), str(output), settings, load(flow, "find"))
-    load(flow, "check_input")(run)
+    run = prepare(flow, str(source), str(output), settings)
+    run.recipe.check(run)
     with working(run, runner or InProcess(2)):
         return read_result(output, load(flow, "make_version")(run))
 

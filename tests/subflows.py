@@ -3,11 +3,10 @@
 from inspect import getmodule
 
 from jori.flows.catalog import load
-from jori.flows.checks import check
+from jori.flows.checks import check, prepare
 from jori.infra.runner import InProcess
 from jori.infra.signals import LocalStopRequests
-from jori.tasks.engine.run import prepare_run, working
-from jori.tasks.pipeline.subflows import no_files
+from jori.tasks.engine.run import working
 from jori.tasks.training.loop import train
 from jori.tasks.training.preparation import begin, prepare_training
 from jori.tasks.training.version import commit_training
@@ -27,7 +26,7 @@ def run_here(monkeypatch, trained, flow, source, output, settings):
         module = getmodule(load(flow, "make_version"))
         if hasattr(module, "subflow"):
             monkeypatch.setattr(module, "subflow", subflow)
-        prepared = prepare_run(flow, source or "", output, settings, load(flow, "find") or no_files)
+        prepared = prepare(flow, source, output, settings)
         with working(prepared, InProcess()) as run:
             return name, output, module.make_version(run)
 

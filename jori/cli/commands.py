@@ -112,7 +112,7 @@ def prompts(
     """Copy a flow's prompts into a folder, to edit and then name with --set prompts=FOLDER."""
     from jori.tasks.data.prompts import copy_prompts
 
-    print(f"Wrote {copy_prompts(load(flow, 'prompts'), folder)} prompts to {folder}")
+    print(f"Wrote {copy_prompts(load(flow, 'prompt_folder'), folder)} prompts to {folder}")
 
 
 @app.command()
@@ -138,7 +138,7 @@ def show(
     from jori.tasks.engine.lookup import find_record
 
     signals, row = find_record(output, manifest, record)
-    rules = load(manifest.flow, "rules")(load(manifest.flow, "settings").model_validate(manifest.settings))
+    rules = load(manifest.flow, "recipe")(load(manifest.flow, "settings").model_validate(manifest.settings)).rules()
     return print_json({"signals": signals, "record": row}) if as_json else print_record(signals, row, rules)
 
 
@@ -150,11 +150,12 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
     from jori.flows.unnamed_settings import command_for
     from jori.infra.printable import printable
     from jori.infra.settings import load_settings
+    from jori.tasks.engine.tune import tune
 
     output, manifest = _open(output)
     _refuse_model(output, manifest, "thresholds to tune")
     chosen = load_settings(load(manifest.flow, "settings"), config, assignments or (), manifest.settings)
-    stages, unknown = load(manifest.flow, "forecast")(output, manifest, chosen)
+    stages, unknown = tune(load(manifest.flow, "recipe")(chosen), output, manifest)
     command = command_for(output, manifest, chosen)
     if as_json:
         counts = {"kept": kept(stages), "kept_now": kept(manifest.stages), "exact": not unknown, "unknown": unknown}

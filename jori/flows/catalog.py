@@ -1,54 +1,67 @@
 """The flows by name. Importing this loads none of them, nor Prefect."""
 
-from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jori.infra.errors import UserError
 
 
 class Flow(NamedTuple):
-    settings: str  # below jori.schemas
-    folder: str | None  # below jori.tasks, laid out as _IN_ITS_FOLDER says
-    check: str = "check_curation"  # in jori.flows.checks
-    start: str = "skeleton:curate"  # below jori.flows
+    """Each part is named as module:name, so that a command imports only what it needs."""
+
+    settings: str
+    recipe: str | None = None
+    check: str = "jori.flows.checks:check_curation"
+    make_version: str = "jori.flows.curation:make_version"
+    start: str = "jori.flows.skeleton:start_on_cluster"
+    find: str = "jori.tasks.pipeline.subflows:no_files"  # for a flow that is no recipe
+    warm_up: str | None = None  # likewise
+    prompt_folder: str | None = None  # likewise
+
+
+def _recipe(package: str, name: str, settings_module: str | None = None) -> Flow:
+    return Flow(
+        f"jori.schemas.{settings_module or package}:{name}Settings", f"jori.tasks.recipes.{package}.recipe:{name}"
+    )
 
 
 FLOWS = {
-    "interleaved": Flow("interleaved:InterleavedSettings", "recipes.interleaved"),
-    "pdf": Flow("pdf:PdfSettings", "recipes.pdf"),
-    "benchmark": Flow("pdf:BenchmarkSettings", "recipes.pdf"),
-    "gui": Flow("gui:GuiSettings", "recipes.gui"),
-    "reasoning": Flow("reasoning:ReasoningSettings", "recipes.reasoning"),
-    "multi-image": Flow("multi_image:MultiImageSettings", "recipes.multi_image"),
-    "train": Flow("train:TrainSettings", None, "check_training", "train:train"),
-    "evaluate": Flow("evaluate:EvaluateSettings", "evaluation", "check_evaluation"),
-    "ablation": Flow("ablation:AblationSettings", None, "check_ablation"),
-    "pipeline": Flow("pipeline:PipelineSettings", None, "check_pipeline"),
+    "interleaved": _recipe("interleaved", "Interleaved"),
+    "pdf": _recipe("pdf", "Pdf"),
+    "benchmark": _recipe("benchmark", "Benchmark", settings_module="pdf"),
+    "gui": _recipe("gui", "Gui"),
+    "reasoning": _recipe("reasoning", "Reasoning"),
+    "multi-image": _recipe("multi_image", "MultiImage"),
+    "train": Flow(
+        "jori.schemas.train:TrainSettings", check="jori.flows.checks:check_training", start="jori.flows.train:train"
+    ),
+    "evaluate": Flow(
+        "jori.schemas.evaluate:EvaluateSettings",
+        check="jori.flows.checks:check_evaluation",
+        make_version="jori.flows.evaluate:make_version",
+        find="jori.tasks.evaluation.sources:find_benchmarks",
+        warm_up="jori.tasks.evaluation.version:warm_up",
+        prompt_folder="jori.tasks.evaluation.setup:PROMPTS",
+    ),
+    "ablation": Flow(
+        "jori.schemas.ablation:AblationSettings",
+        check="jori.flows.checks:check_ablation",
+        make_version="jori.flows.ablation:make_version",
+    ),
+    "pipeline": Flow(
+        "jori.schemas.pipeline:PipelineSettings",
+        check="jori.flows.checks:check_pipeline",
+        make_version="jori.flows.pipeline:make_version",
+    ),
 }
-# Several modules, so that each command imports only what it needs.
-_IN_ITS_FOLDER = {
-    "find": "recipe:find",
-    "check_input": "recipe:check_input",
-    "warm_up": "recipe:warm_up",
-    "rules": "rules:all_rules",
-    "forecast": "tune:forecast",
-    "prompts": "setup:PROMPTS",
-}
+Part = Literal["settings", "recipe", "check", "make_version", "start", "find", "warm_up", "prompt_folder"]
 
 
-def load(flow: str, field: str) -> Any:
-    """Imports one part of a flow. None if its folder has no module for that."""
+def load(flow: str, part: Part) -> Any:
+    """Imports one part of a flow. None if it has no such part."""
     if flow not in FLOWS:
         raise UserError(f"Unknown flow {flow}. The flows are: {', '.join(FLOWS)}.")
-    entry = FLOWS[flow]
-    if field in _IN_ITS_FOLDER:
-        name = f"jori.tasks.{entry.folder}.{_IN_ITS_FOLDER[field]}"
-        return resolve_name(name) if entry.folder and find_spec(name.partition(":")[0]) else None
-    names = {
-        "settings": f"jori.schemas.{entry.settings}",
-        "check": f"jori.flows.checks:{entry.check}",
-        "start": f"jori.flows.{entry.start}",
-        "make_version": f"jori.flows.{flow.replace('-', '_')}:make_version",
-    }
-    return resolve_name(names[field])
+    if part in ("warm_up", "prompt_folder") and (recipe := load(flow, "recipe")):
+        return getattr(recipe, part)
+    name = getattr(FLOWS[flow], part)
+    return name and resolve_name(name)

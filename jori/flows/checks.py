@@ -1,7 +1,7 @@
 """All that a flow can refuse before it does any work. The command line calls these before any engine starts."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jori.flows.catalog import load
 from jori.infra import storage
@@ -14,6 +14,9 @@ from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.installed import check_installed
+
+if TYPE_CHECKING:
+    from jori.tasks.engine.run import Run
 
 
 class Checked(NamedTuple):
@@ -39,18 +42,32 @@ def check_aloud(flow: str, source: str | None, output: str, settings: Any) -> Ch
     return checked
 
 
-def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
-    from jori.tasks.engine.run import prepare_run
+def prepare(flow: str, source: str | None, output: str, settings: FlowSettings) -> "Run":
+    from jori.tasks.engine.run import prepare_recipe, prepare_run
 
+    if recipe := load(flow, "recipe"):
+        return prepare_recipe(recipe, source or "", output, settings)
+    return prepare_run(flow, source or "", output, settings, partial(load(flow, "find"), settings=settings))
+
+
+def _prepare_with_source(flow: str, source: str | None, output: str, settings: FlowSettings) -> "Run":
     if not source:
         raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or s3://.")
-    run = prepare_run(flow, source, output, settings, load(flow, "find"))
-    load(flow, "check_input")(run)
+    return prepare(flow, source, output, settings)
+
+
+def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
+    run = _prepare_with_source(flow, source, output, settings)
+    run.recipe.check(run)
     return Checked(run.source.given, run.output, files=len(run.source.stamps))
 
 
 def check_evaluation(flow: str, source: str | None, output: str, settings: EvaluateSettings) -> Checked:
-    return check_curation(flow, source or next((one.source for one in settings.benchmarks), None), output, settings)
+    from jori.tasks.evaluation.version import check_input
+
+    first = next((benchmark.source for benchmark in settings.benchmarks), None)
+    check_input(run := _prepare_with_source(flow, source or first, output, settings))
+    return Checked(run.source.given, run.output, files=len(run.source.stamps))
 
 
 def check_mesh(settings: TrainSettings) -> None:
@@ -79,10 +96,8 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
     check_installed(settings.train)
 
     from jori.tasks.ablation.plan import list_variants, start_evaluation
-    from jori.tasks.engine.run import prepare_run
-    from jori.tasks.pipeline.subflows import no_files
 
-    output = prepare_run(flow, "", output, settings, no_files).output
+    output = prepare(flow, None, output, settings).output
     variants = list_variants(source, settings)
     for variant in variants:
         with within(f"the variant {variant.name}", "train."):
@@ -94,12 +109,11 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
 
 def check_pipeline(flow: str, source: str | None, output: str, settings: PipelineSettings) -> Checked:
     """All that does not need a step's result, so that no mistake waits for the curation to end."""
-    from jori.tasks.engine.run import prepare_run
     from jori.tasks.pipeline.steps import plan_steps
-    from jori.tasks.pipeline.subflows import evaluating, no_files
+    from jori.tasks.pipeline.subflows import evaluating
 
-    output = prepare_run(flow, "", output, settings, no_files).output
-    steps = plan_steps(source, output, settings, partial(load, field="settings"))
+    output = prepare(flow, None, output, settings).output
+    steps = plan_steps(source, output, settings, partial(load, part="settings"))
     check_mesh(settings.train)
 
     from jori.tasks.pipeline.learning import check_training_data

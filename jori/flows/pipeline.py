@@ -16,7 +16,7 @@ from jori.tasks.pipeline.version import seal_pipeline
 
 @committing
 def make_version(run: Run[PipelineSettings]) -> Manifest:
-    steps = plan_steps(run.source.given, run.output, run.settings, partial(load, field="settings"))
+    steps = plan_steps(run.source.given, run.output, run.settings, partial(load, part="settings"))
     curated = []
     for planned in steps:
         with within(f"the step {planned.name}", planned.prefix):

@@ -14,7 +14,7 @@ from prefect.flow_engine import run_flow_sync
 from prefect.states import Cancelled, Failed
 
 from jori.flows.catalog import load
-from jori.flows.checks import check_aloud
+from jori.flows.checks import check_aloud, prepare
 from jori.flows.serving.display import show_result, showing_work
 from jori.infra.cluster import cluster
 from jori.infra.errors import RunError, UserError, describe
@@ -24,16 +24,15 @@ from jori.infra.signals import raise_if_stop_requested, saved_handlers
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.engine.publish import commit
-from jori.tasks.engine.run import AnySettings, Run, prepare_run, working
-from jori.tasks.pipeline.subflows import Done, no_files
+from jori.tasks.engine.run import AnySettings, Run, working
+from jori.tasks.pipeline.subflows import Done
 
 Result = TypeVar("Result")
 
 
-def curate(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
+def start_on_cluster(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
     """All that goes around a flow's `make_version`."""
-    make_version = load(flow, "make_version")
-    run = prepare_run(flow, source or "", output, settings, load(flow, "find") or no_files)
+    make_version, run = load(flow, "make_version"), prepare(flow, source, output, settings)
     with cluster(settings.workers) as runner, working(run, runner):
         return announce(run.output, make_version(run))
 

@@ -67,7 +67,7 @@ def _resolve(flow: str, source: str | None, output: str, given: Mapping[str, Any
 def _resolve_steps(source: str | None, output: str, settings: PipelineSettings) -> dict[str, Any]:
     """Each step is checked against its own OUTPUT, which may have been made or rerun by hand."""
     curate = settings.model_dump(mode="json")["curate"]
-    steps = plan_steps(source, output, settings, partial(load, field="settings"))
+    steps = plan_steps(source, output, settings, partial(load, part="settings"))
     for step in steps:
         unnamed = _unnamed(type(step.settings), previous_version(step, output), step.given)
         unnamed.pop(("exclude", "benchmarks"), None)  # which the pipeline adds to

@@ -96,6 +96,7 @@ class EvaluateSettings(ModelFlowSettings):
     trained_on: list[str] = Field(
         [], description="OUTPUTs or conversation files to search for overlap, besides those that a checkpoint names."
     )
+    prompts: str | None = Field(None, description="A folder of prompt files that replace jori's of the same name.")
     gui: PointingSettings = PointingSettings()
     pages: PageSettings = PageSettings()
     held_out: LossSettings = LossSettings()

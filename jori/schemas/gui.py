@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.models import ModelFlowSettings, Models, Role
+from jori.schemas.models import Role
+from jori.schemas.recipe import ModelRecipeSettings, RecipeModels
 
 Profile = Literal["ui-venus", "gta1", "qwen3-vl"]
 Domain = Literal["mobile", "desktop", "web"]
@@ -19,7 +20,7 @@ class Verifier(Role):
     predictions: str | None = Field(None, description="A file, folder or glob of its predictions, in place of a url.")
 
 
-class GuiModels(Models):
+class GuiModels(RecipeModels):
     """Two verifiers, and the writer that translates. `default` fills `first` and `writer`."""
 
     first: Verifier = Verifier()
@@ -80,7 +81,7 @@ class TranslateSettings(Settings):
     share: float = Field(0, ge=0, le=1, description="Share of the kept samples to translate.")
 
 
-class GuiSettings(ModelFlowSettings):
+class GuiSettings(ModelRecipeSettings):
     shard_mb: float = Field(8, ge=0.001, le=256, description="Uncompressed MB of a source file that one task takes.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds every choice of samples.")
     models: GuiModels = GuiModels()

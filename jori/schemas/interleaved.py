@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from jori.schemas.base import FlowSettings, Settings
-from jori.schemas.steps import DedupSettings, ImageSettings, PiiSettings
+from jori.schemas.base import Settings
+from jori.schemas.recipe import DedupSettings, ImageSettings, PiiSettings, RecipeSettings
 
 Share = Annotated[float | None, Field(ge=0, le=1)]
 Ratio = Annotated[float | None, Field(ge=0)]
@@ -98,10 +98,10 @@ class InterleavedImageSettings(ImageSettings):
     )
 
 
-class InterleavedSettings(FlowSettings):
+class InterleavedSettings(RecipeSettings):
     """Cleans interleaved image-text web documents."""
 
-    OPERATIONAL: ClassVar = FlowSettings.OPERATIONAL | {"images": {"download_timeout"}}
+    OPERATIONAL: ClassVar = RecipeSettings.OPERATIONAL | {"images": {"download_timeout"}}
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "english": {
             "language": {"code": "en", "min_score": 0.65},

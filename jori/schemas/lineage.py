@@ -23,7 +23,9 @@ class Shard:
 
 
 class Lineage(BaseModel):
-    code: str
+    code: str = ""  # the hash of jori's source, which release 0.1.0 recorded in place of `revisions`
+    revisions: dict[str, int] = {}  # of the recipe's steps
+    base: str | None = None  # the version that plugin signals filtered to make this one
     inputs: dict[str, str]  # each source file's name and stamp
     cut_short: list[str] = []
     shards: list[Shard] = []

@@ -77,9 +77,20 @@ class Table(BaseModel):
     traits: TableTraits = TableTraits()
 
 
+class StoredRule(BaseModel):
+    """A threshold of the version, so that it can be shown and tuned without the code of the plugin that set it."""
+
+    setting: str
+    signal: str
+    reason: str
+    threshold: float | None
+    description: str = ""
+
+
 class Work(BaseModel):
     measured: int = 0
     model_calls: int = 0
+    signals: dict[str, int] = {}  # the rows that each plugin signal was computed for
 
 
 class Usage(BaseModel):
@@ -219,6 +230,7 @@ class Manifest(BaseModel):
     working_directory: str | None = None  # from which relative paths in the settings start
     stages: list[Stage]
     tables: dict[str, Table]
+    rules: list[StoredRule] | None = None  # release 0.1.0 did not record them
     work: Work
     report: str
     warnings: list[str] = []

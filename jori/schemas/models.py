@@ -58,7 +58,7 @@ class Models(Settings):
     """The models by role. `default` fills the roles that write, never those that check."""
 
     # A model checks its own work only if the user names it twice.
-    CHECKING: ClassVar[tuple[str, ...]] = ("verifier", "second")
+    CHECKING: ClassVar[tuple[str, ...]] = ("verifier", "second", "judge")
 
     concurrency: int | None = Field(
         None, ge=1, le=4096, description="Most requests at once in the whole run; null leaves it to each role."
@@ -91,8 +91,4 @@ class ModelFlowSettings(FlowSettings):
     # What does matter about the models goes into a version's id by way of their identities.
     OPERATIONAL: ClassVar[dict[str, Any]] = FlowSettings.OPERATIONAL | {"models": True}
 
-    limit: int | None = Field(
-        None, ge=1, description="Try the flow on this many records, and estimate what the whole source would take."
-    )
-    prompts: str | None = Field(None, description="A folder of prompt files that replace jori's of the same name.")
     models: Models = Models()

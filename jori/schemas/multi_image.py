@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from jori.schemas.base import Settings
-from jori.schemas.models import ModelFlowSettings, Models, Role
-from jori.schemas.steps import ImageSettings
+from jori.schemas.models import Role
+from jori.schemas.recipe import ImageSettings, ModelRecipeSettings, RecipeModels
 
 METHODS = REPLACE_IMAGE, REMOVE_IMAGE, NONE_OPTION, DELETE_OPTION = (
     "replace_image",
@@ -16,7 +16,7 @@ METHODS = REPLACE_IMAGE, REMOVE_IMAGE, NONE_OPTION, DELETE_OPTION = (
 )
 
 
-class MultiImageModels(Models):
+class MultiImageModels(RecipeModels):
     """The verifier is optional, and `default` does not fill it."""
 
     verifier: Role = Role()
@@ -53,10 +53,10 @@ class VerifySettings(Settings):
     max_tokens: int = Field(512, ge=16, le=32_768, description="Longest reply.")
 
 
-class MultiImageSettings(ModelFlowSettings):
+class MultiImageSettings(ModelRecipeSettings):
     """Gives answerable questions about images unanswerable twins."""
 
-    OPERATIONAL: ClassVar[dict[str, Any]] = ModelFlowSettings.OPERATIONAL | {"images": {"download_timeout"}}
+    OPERATIONAL: ClassVar[dict[str, Any]] = ModelRecipeSettings.OPERATIONAL | {"images": {"download_timeout"}}
 
     shard_mb: float = Field(8, ge=0.001, le=256, description="Uncompressed MB of a source file that one task takes.")
     share: float = Field(0.1, ge=0, le=1, description="Share of the answerable rows that are drawn for a twin.")

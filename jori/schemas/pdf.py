@@ -5,8 +5,8 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.models import ModelFlowSettings, Models, Role
-from jori.schemas.steps import DedupSettings
+from jori.schemas.models import Role
+from jori.schemas.recipe import DedupSettings, ModelRecipeSettings, RecipeModels
 
 BasicType = Literal["structure", "specific_text", "table_or_figure", "list_or_count"]
 ReasoningType = Literal["integration", "comparison", "cause", "calculation"]
@@ -15,7 +15,7 @@ MAX_CHUNK_PAGES = 32
 NumberKind = Literal["resident", "foreigner", "passport", "licence", "card", "account"]
 
 
-class PdfModels(Models):
+class PdfModels(RecipeModels):
     """The reader makes Markdown, the writer questions, and the verifier checks them. `default` fills the first two."""
 
     reader: Role = Role()
@@ -98,7 +98,7 @@ class ItemSettings(Settings):
     per_type: int = Field(1, ge=1, le=100, description="Most items of each type from one document.")
 
 
-class DocumentSettings(ModelFlowSettings):
+class DocumentSettings(ModelRecipeSettings):
     models: PdfModels = PdfModels()
     language: Literal["auto", "ko", "en"] = Field("auto", description="The documents' language; auto goes by each.")
     render: RenderSettings = RenderSettings()

@@ -5,10 +5,11 @@ from typing import Literal
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.models import ModelFlowSettings, Models, Role
+from jori.schemas.models import Role
+from jori.schemas.recipe import ModelRecipeSettings, RecipeModels
 
 
-class ReasoningModels(Models):
+class ReasoningModels(RecipeModels):
     """The captioner and the solver see the image; the writer and the thinker read its caption. `default` fills all."""
 
     captioner: Role = Role()
@@ -108,7 +109,7 @@ class MeasureSettings(Settings):
     images: int = Field(100, ge=0, le=10_000, description="About how many images they are taken on.")
 
 
-class ReasoningSettings(ModelFlowSettings):
+class ReasoningSettings(ModelRecipeSettings):
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the samples, the compositions and the options' order.")
     models: ReasoningModels = ReasoningModels()
     language: Literal["auto", "ko", "en"] = Field(

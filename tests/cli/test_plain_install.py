@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 EXTRA = "huggingface_hub llguidance pandas peft safetensors scipy tensorboard tokenizers torch transformers".split()
 TRAINING = ("train", "ablation", "pipeline")
-PARTS = ("check", "start", "find", "check_input", "warm_up", "make_version", "rules", "forecast", "prompts")
+PARTS = ("recipe", "check", "start", "find", "warm_up", "make_version", "prompt_folder")
 ADVICE = "pip install 'jori[all]'"
 
 

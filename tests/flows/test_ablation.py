@@ -13,7 +13,7 @@ from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.ablation.plan import list_variants
 from jori.tasks.ablation.tokens import with_equal_length
 from jori.tasks.engine.garbage import find_garbage
-from jori.tasks.recipes.interleaved.rules import all_rules
+from jori.tasks.recipes.interleaved.decide import all_rules
 from tests.helpers import read_table, write_jsonl
 from tests.subflows import run_here
 from tests.tasks.training.data_inputs import chat, model_folder, write_output

@@ -1,18 +1,27 @@
-from typing import get_args
-
 import pytest
 
 from jori.flows.catalog import FLOWS, load
-from jori.schemas.pipeline import Curation
+from jori.schemas.manifest import released_traits
+
+RECIPES = [flow for flow in FLOWS if FLOWS[flow].recipe]
 
 
-@pytest.mark.parametrize("flow", get_args(Curation))
-def test_a_recipe_fills_every_role(flow):
-    for role in ("check", "start", "make_version", "find", "check_input", "warm_up", "rules", "forecast"):
-        assert callable(load(flow, role)), role
+@pytest.mark.parametrize("flow", RECIPES)
+def test_a_recipe_is_listed_under_its_name_and_settings(flow):
+    recipe = load(flow, "recipe")
+    assert (recipe.name, recipe.Settings) == (flow, load(flow, "settings"))
+    assert all(callable(load(flow, part)) for part in ("check", "start", "make_version", "warm_up"))
+
+
+@pytest.mark.parametrize("flow", RECIPES)
+def test_released_tables_are_read_with_the_traits_that_their_recipe_declares(flow):
+    tables = load(flow, "recipe").tables
+    assert {name: spec.traits for name, spec in tables.items()} == {
+        name: released_traits(flow, name) for name in tables
+    }
 
 
 @pytest.mark.parametrize("flow", FLOWS)
 def test_a_flow_has_prompts_if_its_settings_can_replace_them(flow):
-    folder = load(flow, "prompts")
+    folder = load(flow, "prompt_folder")
     assert bool(folder and any(folder.glob("*.txt"))) == ("prompts" in load(flow, "settings").model_fields)

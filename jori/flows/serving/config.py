@@ -56,7 +56,7 @@ def _plan(name: str, one: Deployment, folder: Path) -> Planned:
     given = undotted(schema, read_config(folder / one.settings) if isinstance(one.settings, str) else one.settings)
     settings = overridden(schema, given, [])
     if isinstance(settings, PipelineSettings):
-        check_steps(settings, partial(load, field="settings"))
+        check_steps(settings, partial(load, part="settings"))
     given = _only(settings.model_dump(mode="json"), given)
     if re.search(PASSWORD_IN_ADDRESS, json.dumps([one.source, one.output, given])):
         raise UserError("An address holds a password, which Prefect would store. Put it in the environment.")

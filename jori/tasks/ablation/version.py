@@ -12,10 +12,10 @@ from jori.infra.dotted import dotted
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Ablation, Comparison, Manifest, Stage
 from jori.tasks.ablation.plan import START
-from jori.tasks.engine.pieces import places, write_files
 from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.tables import file_slots, write_tables
 from jori.tasks.evaluation.compare import compare
 from jori.tasks.pipeline.subflows import Done, take_over
 
@@ -55,9 +55,9 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
             gains = {f"gain{end}": other[f"difference{end}"] for end in _PAIRED}
             rows.append(Comparison(variant=name, tokens=tokens.get(name, 0), seeds=len(outputs), **row, **gains))
     table = pa.Table.from_pylist([row.model_dump() for row in rows], _SCORES)
-    tables, files = write_files(places(run, version, ["all"])[0], {"scores": table})
+    written = write_tables(file_slots(run, version, ["all"])[0], {"scores": table})
     manifest = new_manifest(
-        run, version, [Stage(name="train", unit="runs", entered=len(trials), rejected=0, reasons={})], tables
+        run, version, [Stage(name="train", unit="runs", entered=len(trials), rejected=0, reasons={})], written.tables
     )
     manifest.parts, manifest.ablation = (
         parts,
@@ -72,7 +72,7 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
         rows=rows,
         rule_anchors={},
     )
-    return seal(run, manifest, files=files)
+    return seal(run, manifest, files=written.files)
 
 
 def _tokens(trained: Manifest) -> int:

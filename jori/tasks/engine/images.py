@@ -1,4 +1,4 @@
-"""Looks at the images of the rows that passed on text, and caches what it saw."""
+"""Finds and checks the images of the rows that passed on text, and caches their sizes and hashes."""
 
 import dataclasses
 from collections import Counter
@@ -15,7 +15,7 @@ from jori.infra.exchange import Inbox, Outbox, gather, route, scatter, stash
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner, batches, shares
 from jori.schemas.lineage import Shard
-from jori.schemas.steps import ImageSettings
+from jori.schemas.recipe import ImageSettings
 from jori.schemas.tables import IMAGE
 from jori.tasks.data.images.find import Look, find_files, look_at
 from jori.tasks.data.images.private import find_files_privately, look_at_stripped
@@ -24,14 +24,14 @@ from jori.tasks.engine.rules import Rule, passing
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured, load_signals, with_columns
 
-# A row an image, in the order of their records.
-LOOKS = pa.schema([("row", pa.int64()), *IMAGE, ("stamp", pa.string())])
-MENTION = pa.struct({"reference": pa.string(), "url": pa.string(), "embedded": pa.struct(list(LOOKS)[2:])})
-_IMAGES_A_TASK = 20_000
-_ROWS_A_PACK, _SHARD_ROWS = 2000, 6  # small shards are surveyed together, at most 250 of them
+# One row per image, in the order of their records.
+IMAGE_FACTS = pa.schema([("row", pa.int64()), *IMAGE, ("stamp", pa.string())])
+IMAGE_SOURCE = pa.struct({"reference": pa.string(), "url": pa.string(), "embedded": pa.struct(list(IMAGE_FACTS)[2:])})
+_IMAGES_PER_TASK = 20_000
+_ROWS_PER_PACK, _SHARD_ROWS = 2000, 6  # small shards are checked together, at most 250 of them
 
 
-class Survey(NamedTuple):
+class CheckedImages(NamedTuple):
     shards: list[Shard]
     root: str
     digest: str  # of the images that this run needed
@@ -41,7 +41,7 @@ class Survey(NamedTuple):
     examples: dict[str, str]  # a reference for each cause
 
 
-class _Seen(NamedTuple):
+class _ShardSummary(NamedTuple):
     digest: str
     rows_measured: int
     found: int
@@ -58,14 +58,14 @@ class _Job(NamedTuple):
     private: bool
 
 
-def survey_images(
+def check_images(
     run: Run,
     measured: Measured,
     rules: Sequence[Rule],
     settings: ImageSettings,
     only: Mapping[int, np.ndarray] | None = None,
     private: bool = False,
-) -> Survey:
+) -> CheckedImages:
     """`only` narrows it to some rows, by the number of their shard and their places in it.
 
     With `private`, no image's location holds personal data, and those that are stored have no metadata.
@@ -73,65 +73,67 @@ def survey_images(
     root = storage.absolute(settings.root) if settings.root else run.source.root
     entries = cache.finished(run.output, "images")
     shards = [shard for shard in measured.shards if shard.images and (only is None or shard.number in only)]
-    keys = {shard: fingerprint(cache.key_of(shard.signals), root) for shard in shards}
+    keys = {shard: fingerprint(cache.key_of(shard.signals), root, run.recipe.revisions["images"]) for shard in shards}
     jobs = [
         _Job(shard, key, entries.get(key), only[shard.number] if only else None, private) for shard, key in keys.items()
     ]
-    tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_A_TASK, run.runner.workers)
-    results = run.runner.map("images", partial(_survey, run.output, root, rules, settings), tasks)
-    seen = dict(zip(keys, (one for own, _ in results for one in own), strict=True))
+    tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_PER_TASK, run.runner.workers)
+    results = run.runner.map("images", partial(_check, run.output, root, rules, settings), tasks)
+    seen = dict(zip(keys, (summary for summaries, _ in results for summary in summaries), strict=True))
     entries |= {key: entry for _, new in results for key, entry in new.items()}
     looks = {shard: entries[key].name for shard, key in keys.items() if key in entries}
 
-    run.work.measured += sum(one.rows_measured for shard, one in seen.items() if shard.number not in measured.fresh)
-    return Survey(
+    run.work.measured += sum(
+        summary.rows_measured for shard, summary in seen.items() if shard.number not in measured.fresh
+    )
+    return CheckedImages(
         [dataclasses.replace(shard, looks=looks[shard]) if shard in looks else shard for shard in measured.shards],
         root,
-        fingerprint([one.digest for one in seen.values()]),
-        sum(one.found for one in seen.values()),
-        any(one.embedded for one in seen.values()),
-        sum((one.unfound for one in seen.values()), Counter()),
-        {cause: reference for one in reversed(seen.values()) for cause, reference in one.examples.items()},
+        fingerprint([summary.digest for summary in seen.values()]),
+        sum(summary.found for summary in seen.values()),
+        any(summary.embedded for summary in seen.values()),
+        sum((summary.unfound for summary in seen.values()), Counter()),
+        {cause: reference for summary in reversed(seen.values()) for cause, reference in summary.examples.items()},
     )
 
 
-def _survey(
+def _check(
     output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]
-) -> tuple[list[_Seen], dict[str, cache.Entry]]:
+) -> tuple[list[_ShardSummary], dict[str, cache.Entry]]:
     """Also gives the cache entries that it made."""
     seen, entries = [], {}
-    for some in batches(jobs, lambda job: job.shard.rows + job.shard.images + _SHARD_ROWS, _ROWS_A_PACK):
-        own, changed = zip(*_survey_together(output, root, rules, settings, some), strict=True)
-        seen += own
+    for some in batches(jobs, lambda job: job.shard.rows + job.shard.images + _SHARD_ROWS, _ROWS_PER_PACK):
+        summaries, changed = zip(*_check_together(output, root, rules, settings, some), strict=True)
+        seen += summaries
         contents = [(job.key, fingerprint(new), len(new)) for job, new in zip(some, changed, strict=True) if new]
         if images := [image for new in changed for image in new]:
-            table = pa.table(list(map(list, zip(*images, strict=True))), schema=LOOKS)
+            table = pa.table(list(map(list, zip(*images, strict=True))), schema=IMAGE_FACTS)
             entries.update(cache.put_all(output, "images", contents, table))
     return seen, entries
 
 
-def _survey_together(
+def _check_together(
     output: str, root: str, rules: Sequence[Rule], settings: ImageSettings, jobs: list[_Job]
-) -> list[tuple[_Seen, list[tuple]]]:
+) -> list[tuple[_ShardSummary, list[tuple]]]:
     signals = cache.get_each(output, [job.shard.signals for job in jobs])
     passed = passing(pa.concat_tables(signals).combine_chunks(), rules)
     passes = np.split(passed, np.cumsum([job.shard.rows for job in jobs])[:-1])
     stored = {job.key: job.entry.name for job in jobs if job.entry}
     earlier = dict(zip(stored, cache.get_each(output, list(stored.values())), strict=True))
 
-    def survey_shard(place: int) -> tuple[_Seen, list[tuple]]:
+    def check_shard(place: int) -> tuple[_ShardSummary, list[tuple]]:
         job, rows = jobs[place], np.flatnonzero(passes[place])
         rows = rows if job.only is None else np.intersect1d(rows, job.only)
         before = list(zip(*earlier[job.key].to_pydict().values(), strict=True)) if job.entry else []
-        return _survey_shard(output, root, settings, signals[place], rows, before, job.private)
+        return _check_shard(output, root, settings, signals[place], rows, before, job.private)
 
-    # Small shards wait on the store more than they work. With downloads, side by side would lift the limit a host.
+    # Small shards wait on the store more than they work. With downloads, side by side would lift the limit per host.
     if settings.download or max(job.shard.images for job in jobs) > 20:
-        return [survey_shard(place) for place in range(len(jobs))]
-    return storage.overlapped(root, survey_shard, range(len(jobs)))
+        return [check_shard(place) for place in range(len(jobs))]
+    return storage.overlapped(root, check_shard, range(len(jobs)))
 
 
-def _survey_shard(
+def _check_shard(
     output: str,
     root: str,
     settings: ImageSettings,
@@ -139,7 +141,7 @@ def _survey_shard(
     rows: np.ndarray,
     before: list[tuple],
     private: bool,
-) -> tuple[_Seen, list[tuple]]:
+) -> tuple[_ShardSummary, list[tuple]]:
     """Also gives the rows of its cache entry, if they are not those of `before`."""
     lists = signals["images"].take(rows).combine_chunks()
     rows = rows[lists.value_parent_indices().to_numpy()].tolist()
@@ -148,7 +150,7 @@ def _survey_shard(
     known = {image[1]: Look(*image[2:]) for image in before}
     needed = [
         (row, reference, *look)
-        for row, (reference, look) in zip(rows, _look_for(images, output, root, settings, known, private), strict=True)
+        for row, (reference, look) in zip(rows, _find(images, output, root, settings, known, private), strict=True)
     ]
 
     # What an earlier, looser run saw stays, so that loosening again opens nothing.
@@ -156,7 +158,7 @@ def _survey_shard(
     every = sorted([*needed, *(image for image in before if image[0] not in needed_rows)], key=lambda image: image[0])
     opened = [image for image in needed if image[1] and image[-1] is not None and image[2:] != known.get(image[1])]
     unfound = [image for image in needed if image[-1] is None]
-    seen = _Seen(
+    seen = _ShardSummary(
         fingerprint([image[:-1] for image in needed]),
         len({image[0] for image in opened}),
         len(needed) - len(unfound),
@@ -167,7 +169,7 @@ def _survey_shard(
     return seen, every if every != before else []
 
 
-def _look_for(
+def _find(
     images: list[dict[str, Any]], output: str, root: str, settings: ImageSettings, known: dict[str, Look], private: bool
 ) -> list[tuple[str | None, Look]]:
     references: list[Any] = [image["reference"] for image in images]
@@ -186,8 +188,8 @@ def _look_for(
     ]
 
 
-def mention(source: str | bytes, url: str | None, private: bool = False) -> dict[str, Any]:
-    """An image as MENTION stores it. An embedded one is looked at now, while its bytes are at hand."""
+def image_source(source: str | bytes, url: str | None, private: bool = False) -> dict[str, Any]:
+    """An image as IMAGE_SOURCE stores it. An embedded one is looked at now, while its bytes are at hand."""
     if isinstance(source, bytes) or not source:
         look = look_at_stripped(source or b"")[0] if private else look_at(source or b"")
         return {"embedded": look._asdict()}
@@ -206,28 +208,30 @@ def with_stored_entries(output: str, shards: Sequence[Shard]) -> list[Shard]:
     moved = stand_ins("signals", [shard.signals for shard in shards])
     moved |= stand_ins("images", [shard.looks for shard in shards if shard.looks])
     return [
-        dataclasses.replace(one, signals=moved.get(one.signals, one.signals), looks=moved.get(one.looks, one.looks))
-        for one in shards
+        dataclasses.replace(
+            shard, signals=moved.get(shard.signals, shard.signals), looks=moved.get(shard.looks, shard.looks)
+        )
+        for shard in shards
     ]
 
 
-def load_looks(output: str, shards: Sequence[Shard]) -> pa.Table:
+def load_image_facts(output: str, shards: Sequence[Shard]) -> pa.Table:
     """The images of these shards' rows, by the rows' rising `key`."""
     names = {shard.number: shard.looks for shard in shards if shard.looks}
     tables = cache.get_each(output, list(names.values()))
-    table = pa.concat_tables(tables or [LOOKS.empty_table()]).combine_chunks()
-    numbers = np.repeat(np.array(list(names), np.int64), np.array([len(own) for own in tables], np.int64))
+    table = pa.concat_tables(tables or [IMAGE_FACTS.empty_table()]).combine_chunks()
+    numbers = np.repeat(np.array(list(names), np.int64), np.array([len(table) for table in tables], np.int64))
     return with_columns(table, key=(table["row"].to_numpy() + (numbers << 32)).astype(np.uint64))
 
 
-def explain(cause: str, survey: Survey) -> str:
+def explain(cause: str, checked: CheckedImages) -> str:
     advice = {
-        "missing": f"are not under {survey.root}; images.root names another folder",
-        "outside_root": f"lead outside {survey.root}, by path or by link; images.root names another folder",
+        "missing": f"are not under {checked.root}; images.root names another folder",
+        "outside_root": f"lead outside {checked.root}, by path or by link; images.root names another folder",
         "not_downloaded": "are URLs; images.download=true fetches them",
         "download_not_public": "are on private addresses; images.allow_private_hosts=true allows those",
     }.get(cause, f"could not be downloaded ({cause})")
-    return f"{survey.unfound[cause]:,} image references {advice}."
+    return f"{checked.unfound[cause]:,} image references {advice}."
 
 
 def find_repeated(
@@ -239,9 +243,9 @@ def find_repeated(
 
 
 def _send_uses(output: str, scratch: str, rules: Sequence[Rule], partitions: int, shards: list[Shard]) -> Outbox:
-    signals, looks = load_signals(output, shards), load_looks(output, shards)
+    signals, looks = load_signals(output, shards), load_image_facts(output, shards)
     rows = np.searchsorted(signals["key"].to_numpy(), looks["key"].to_numpy())
-    # Copies of one post count once, or a popular post would lose its own photos.
+    # Copies of summary post count once, or a popular post would lose its own photos.
     uses = pa.table({"hash": looks["hash"], "text": signals["signature_hash"].take(rows)})
     uses = uses.filter(passing(signals, rules)[rows]).drop_null()
     receivers = np.array([int(digest[:8], 16) % partitions for digest in uses["hash"].to_pylist()], np.int64)

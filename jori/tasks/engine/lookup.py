@@ -36,9 +36,12 @@ def rows_with_ids(
     return rows
 
 
+def read_columns(path: str, columns: Sequence[str] | None = None) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(storage.read(path))).read(columns, use_threads=False)
+
+
 def read_rows(path: str, columns: Sequence[str]) -> list[dict[str, Any]]:
-    with _parquet(path) as file:
-        return file.read(columns, use_threads=False).to_pylist()
+    return read_columns(path, columns).to_pylist()
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """One run of a curation flow: what it reads, where it writes and who does the work."""
 
+import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from jori.infra import storage, versions
 from jori.infra.dotted import texts_named
@@ -16,9 +17,13 @@ from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Work
-from jori.schemas.models import ModelFlowSettings
-from jori.tasks.data.readers.sources import Source, find_source
+from jori.schemas.models import ModelFlowSettings, Role
+from jori.tasks.data.readers.sources import Source
 
+if TYPE_CHECKING:
+    from jori.tasks.engine.recipe import Recipe
+
+Result = TypeVar("Result")
 _READ_BY_TASKS = {"root", "image_root", "predictions", "ko", "en"}
 
 
@@ -54,7 +59,11 @@ def _as_output(path: str) -> str | None:
 
 
 AnySettings = TypeVar("AnySettings", bound=FlowSettings)
-Find = Callable[[str, str, Any], Source]  # takes the source, the output and the settings
+Find = Callable[[str, str], Source]  # takes the source and the output
+
+
+class Step(Protocol):
+    def __call__(self, function: Callable[..., Result], /, *arguments: Any) -> Result: ...
 
 
 @dataclass
@@ -72,6 +81,8 @@ class Run(Generic[AnySettings]):
     warnings: list[str]
     work: Work = field(default_factory=Work)
     hosting: Hosting = field(default_factory=Hosting)
+    step: Step = operator.call  # inside a flow, it makes the call a Prefect task
+    recipe: "Recipe" = field(init=False)  # only in a curation flow
     reply_scope: str = ""  # of an evaluation whose replies last only until it finishes
 
     @property
@@ -79,16 +90,10 @@ class Run(Generic[AnySettings]):
         return round(self.settings.shard_mb * (1 << 20))
 
 
-def find_shards(source: str, output: str, settings: FlowSettings) -> Source:
-    return find_source(source, output)
-
-
-def prepare_run(
-    flow: str, source: str, output: str, settings: AnySettings, find: Find = find_shards
-) -> Run[AnySettings]:
+def prepare_run(flow: str, source: str, output: str, settings: AnySettings, find: Find) -> Run[AnySettings]:
     """Find the input and the current version, and refuse a run that would lose data. Writes nothing."""
     output = storage.absolute(output)
-    found = find(source, output, settings)
+    found = find(source, output)
     head = versions.head_to_replace(output, flow)
     previous = versions.read_lineage(output, head.manifest.version) if head else None
     # A trial replaces no full version, and is not worth guarding itself.
@@ -114,17 +119,33 @@ def prepare_run(
     )
 
 
+def prepare_recipe(recipe_class: type["Recipe"], source: str, output: str, settings: Any) -> Run:
+    run = prepare_run(recipe_class.name, source, output, settings, recipe_class(settings).find)
+    run.recipe = recipe_class(run.settings)
+    return run
+
+
 @contextmanager
 def working(run: Run[AnySettings], runner: Runner) -> Iterator[Run[AnySettings]]:
     run.runner = runner
     with lease(run.output, run.scratch) as alive, leasing_inputs(run.source.given, run.settings), run.hosting:
         runner.require([alive, *places_of(run.source, run.settings)])
-        _recheck_models(run)
+        if _names_a_model(run.settings):
+            _recheck_models(run)
+        if hasattr(run, "recipe"):  # anew, since the recheck may have changed the settings
+            run.recipe = type(run.recipe)(run.settings)
+            _ = run.recipe.model_key  # reads the prompts here, before the recipe travels to the workers
         yield run
 
 
-def _with_times_mended(output: str, settings: AnySettings) -> AnySettings:
+def _names_a_model(settings: FlowSettings) -> bool:
     if not isinstance(settings, ModelFlowSettings):
+        return False
+    return any(isinstance(role, Role) and (role.url or role.name) for _, role in settings.models)
+
+
+def _with_times_mended(output: str, settings: Any) -> Any:
+    if not _names_a_model(settings):
         return settings
     from jori.infra.models.refusals import times_mended  # the other flows need no HTTP client
 
@@ -132,8 +153,6 @@ def _with_times_mended(output: str, settings: AnySettings) -> AnySettings:
 
 
 def _recheck_models(run: Run) -> None:
-    if not isinstance(run.settings, ModelFlowSettings):
-        return
     from jori.infra.models.recheck import recheck_models
 
     # An evaluation takes no earlier run's replies from a server, unless it is told the revision.

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,31 +12,33 @@ import pyarrow.compute as pc
 
 from jori.infra import cache
 from jori.infra.errors import UserError
-from jori.infra.hashing import code_version, fingerprint
+from jori.infra.hashing import fingerprint
 from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Shard
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import Chunk, Part, Record
-from jori.tasks.engine import lanes as tiny
-from jori.tasks.engine.lanes import ENDLESS, Lane, all_chunks, plan_lanes
+from jori.tasks.engine import reading
+from jori.tasks.engine.reading import ENDLESS, ChunkRange, all_chunks, plan_reads
 from jori.tasks.engine.run import Run
 
-ROWS_A_SHARD, ROWS_A_TASK = 100_000, 250_000
+ROWS_PER_SHARD, ROWS_PER_TASK = 100_000, 250_000
 _OPENING_ROWS, _FIRST_OBJECTS = 1000, 100
 _PEEKED_FILES, _PEEKED_BYTES = 16, 1 << 20
 _GARBLED = ("invalid_json", "not_an_object", "not_utf8")
 _SHARD_ROWS = 200  # what opening a shard costs, in rows
 
 
-class Recipe(NamedTuple):
+class Reader(NamedTuple):
+    """How a recipe turns records into rows of the step cache."""
+
     # Gives a row for each record, or several that differ in `id_suffix`, with at least: id (or null), source_file,
     # source_row, problem and detail (why it could not be read), content_hash and images. It may be given several files.
     measure: Callable[[Iterator[Record]], pa.Table]
     # Takes the first records of a file, and raises if they show that it is wrong as a whole.
     check_opening: Callable[[Iterator[Record]], None]
-    settings: Any  # all that these two depend on
-    # If so, `settings` maps each part's first name to its own, and a change leaves the other parts cached.
-    settings_by_part: bool = False
+    depends_on: Any  # the settings that the rows depend on
+    # If so, `depends_on` maps each part's first name to its own, and a change leaves the other parts cached.
+    by_part: bool = False
 
 
 class Measured(NamedTuple):
@@ -56,6 +58,8 @@ class _Note(NamedTuple):
     cut_short: int
 
 
+Job = TypeVar("Job")
+ShardJobs = list[tuple[list[Shard], Job]]
 Pieces = list[tuple[str, _Note]]  # the cache entries of one chunk
 
 
@@ -93,28 +97,32 @@ def first_records(records: Iterable[Record]) -> list[Record]:
     return first
 
 
-def peek_at_source(run: Run, recipe: Recipe, even_unchanged: bool) -> None:
+def peek_at_source(run: Run, reader: Reader, even_unchanged: bool) -> None:
     """Check a few new or changed files, so that a wrong input is refused before any engine starts."""
     before = run.previous.inputs if run.previous and not even_unchanged else {}
     new = (part for part in run.source.parts if before.get(part.names[0]) != part.files[0].stamp)
     for part in itertools.islice(new, _PEEKED_FILES):
-        recipe.check_opening(opening_records(part))
+        reader.check_opening(opening_records(part))
 
 
-def measure_source(run: Run, recipe: Recipe) -> Measured:
-    parts = {}
+def measure_source(run: Run, reader: Reader) -> Measured:
+    parts, revision = {}, run.recipe.revisions["signals"]
     for part in run.source.parts:
-        settings = recipe.settings[part.names[0]] if recipe.settings_by_part else recipe.settings
+        depends_on = reader.depends_on[part.names[0]] if reader.by_part else reader.depends_on
         files = [(file.path, file.stamp) for file in part.files]
-        parts[fingerprint(code_version(), run.flow, run.chunk_bytes, settings, part.names, files)] = part
+        parts[fingerprint(run.flow, revision, run.chunk_bytes, depends_on, part.names, files)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
-    small = tiny.tiny_parts(parts)
-    new = _measure_the_rest(run, recipe, parts, small, _whole_chunks(entries))
+    small = reading.tiny_parts(parts)
+    new = _measure_the_rest(run, reader, parts, small, _whole_chunks(entries))
 
     known = _whole_chunks(entries | new)
     single = {key: pieces[0][1] for key in small for number, pieces in known[key].items() if number == 0}
-    bundled = {key for key, one in single.items() if one.ends_chunk and one.ends_file and one.span <= tiny.MOST_ROWS}
-    joining = tiny.joining_next(parts, bundled)
+    bundled = {
+        key
+        for key, note in single.items()
+        if note.ends_chunk and note.ends_file and note.span <= reading.MOST_TINY_ROWS
+    }
+    joining = reading.joining_next(parts, bundled)
     shards: list[Shard] = []
     for key in parts:
         rows_before = 0
@@ -136,7 +144,7 @@ def measure_source(run: Run, recipe: Recipe) -> Measured:
 
 
 def _measure_the_rest(
-    run: Run, recipe: Recipe, parts: dict[str, Part], small: set[str], known: dict[str, dict[int, Pieces]]
+    run: Run, reader: Reader, parts: dict[str, Part], small: set[str], known: dict[str, dict[int, Pieces]]
 ) -> dict[str, cache.Entry]:
     wanted = {}
     for key, part in parts.items():
@@ -147,60 +155,62 @@ def _measure_the_rest(
             numbers = [number for number in numbers if number not in known[key]]
         if numbers:
             wanted[key] = part, numbers
-    tasks = plan_lanes(wanted, run.chunk_bytes, run.runner.workers)
-    done = [{lane.key: set(known[lane.key]) if len(lane.numbers) > 1 else set() for lane in task} for task in tasks]
-    own_small = [{lane.key for lane in task} & small for task in tasks]
-    results = run.runner.map("measure", partial(_measure, recipe, run.output, run.chunk_bytes), tasks, done, own_small)
+    tasks = plan_reads(wanted, run.chunk_bytes, run.runner.workers)
+    done = [{read.key: set(known[read.key]) if len(read.numbers) > 1 else set() for read in task} for task in tasks]
+    small_per_task = [{read.key for read in task} & small for task in tasks]
+    results = run.runner.map(
+        "measure", partial(_measure, reader, run.output, run.chunk_bytes), tasks, done, small_per_task
+    )
     return {key: entry for entries in results for key, entry in entries.items()}
 
 
 def _measure(
-    recipe: Recipe, output: str, chunk_bytes: int, lanes: list[Lane], done: dict[str, set[int]], small: set[str]
+    reader: Reader, output: str, chunk_bytes: int, reads: list[ChunkRange], done: dict[str, set[int]], small: set[str]
 ) -> dict[str, cache.Entry]:
     entries = {}
-    together = [lane for lane in lanes if lane.key in small and 0 in lane.numbers[:1] and not done[lane.key]]
-    for some in batches(together, lambda lane: tiny.weight(lane.part), tiny.MOST_BUNDLE_BYTES):
-        entries.update(_measure_together(recipe, output, chunk_bytes, {lane.key: lane.part for lane in some}))
-    for lane in [lane for lane in lanes if f"{lane.key}-0-0" not in entries]:
-        for chunk in lane.chunks(chunk_bytes, skip=done[lane.key]):
+    together = [read for read in reads if read.key in small and 0 in read.numbers[:1] and not done[read.key]]
+    for some in batches(together, lambda read: reading.weight(read.part), reading.MOST_BUNDLE_BYTES):
+        entries.update(_measure_together(reader, output, chunk_bytes, {read.key: read.part for read in some}))
+    for read in [read for read in reads if f"{read.key}-0-0" not in entries]:
+        for chunk in read.chunks(chunk_bytes, skip=done[read.key]):
             following: list[Record] = []
             for piece in itertools.count():
-                table = recipe.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_A_SHARD))
+                table = reader.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_PER_SHARD))
                 if chunk.number == piece == 0:
-                    _check_if_unread(recipe, lane.part, table)
+                    _check_if_unread(reader, read.part, table)
                 following = list(itertools.islice(chunk.records, 1))
-                key = f"{lane.key}-{chunk.number}-{piece}"
+                key = f"{read.key}-{chunk.number}-{piece}"
                 entries[key] = cache.put(output, "signals", key, _note(_counts(table), chunk, not following), table)
                 if not following:
                     break
     return entries
 
 
-def _measure_together(recipe: Recipe, output: str, chunk_bytes: int, parts: dict[str, Part]) -> dict[str, cache.Entry]:
+def _measure_together(reader: Reader, output: str, chunk_bytes: int, parts: dict[str, Part]) -> dict[str, cache.Entry]:
     """Tiny files, in one pass and into one pack. Those that turn out to be long are left out."""
     taken: list[tuple[str, Part, Chunk]] = []
 
     def records() -> Iterator[Record]:
-        for key, part in zip(parts, tiny.preloaded(list(parts.values())), strict=True):
+        for key, part in zip(parts, reading.preloaded(list(parts.values())), strict=True):
             for chunk in read_chunks(part, [0], chunk_bytes):
-                if chunk.last and chunk.span <= tiny.MOST_ROWS:
+                if chunk.last and chunk.span <= reading.MOST_TINY_ROWS:
                     taken.append((key, part, chunk._replace(records=iter(()))))
                     yield from chunk.records
 
-    table = recipe.measure(records())
+    table = reader.measure(records())
     counts, rows_by_file = _counts(table), Counter(table["source_file"].to_pylist())
     contents, start = [], 0
     for key, part, chunk in taken:
         rows = rows_by_file[part.names[0]]
-        _check_if_unread(recipe, part, table.slice(start, rows))
+        _check_if_unread(reader, part, table.slice(start, rows))
         contents.append((f"{key}-0-0", _note(counts[start : start + rows], chunk, True), rows))
         start += rows
     return cache.put_all(output, "signals", contents, table)
 
 
-def _check_if_unread(recipe: Recipe, part: Part, first_shard: pa.Table) -> None:
+def _check_if_unread(reader: Reader, part: Part, first_shard: pa.Table) -> None:
     if not first_shard["problem"][:_OPENING_ROWS].null_count:
-        recipe.check_opening(opening_records(part))
+        reader.check_opening(opening_records(part))
 
 
 def _counts(table: pa.Table) -> np.ndarray:
@@ -226,20 +236,60 @@ def _report_cut_files(run: Run, names: list[str]) -> None:
         run.warnings.append(f"{name} is cut short. Its whole rows were read; whatever followed them is lost.")
 
 
+def reread_shards(
+    run: Run, label: str, measured: Measured, function: Callable[[Iterator[Record], Job], None], jobs: ShardJobs[Job]
+) -> None:
+    """Calls `function` with each job and the records of its shard, or of its bundle of tiny ones."""
+    by_chunk: dict[str, dict[int, ShardJobs[Job]]] = defaultdict(lambda: defaultdict(list))
+    bundles = []
+    for shards, job in jobs:
+        if len(shards) == 1:
+            by_chunk[shards[0].part][shards[0].chunk].append((shards, job))
+        else:
+            bundles.append(([measured.parts[shard.part] for shard in shards], job))
+    wanted = {key: (measured.parts[key], list(chunks)) for key, chunks in by_chunk.items()}
+    tasks = plan_reads(wanted, run.chunk_bytes, run.runner.workers)
+    work = [[(read, [by_chunk[read.key][number] for number in read.numbers]) for read in task] for task in tasks]
+    run.runner.map(label, partial(_reread_chunks, function, run.chunk_bytes), work)
+    bundled = shares(bundles, lambda bundle: sum(map(reading.weight, bundle[0])), run.chunk_bytes, run.runner.workers)
+    run.runner.map(label, partial(_reread_bundles, function, run.chunk_bytes), bundled)
+
+
+def _reread_chunks(
+    function: Callable[[Iterator[Record], Job], None],
+    chunk_bytes: int,
+    reads: list[tuple[ChunkRange, list[ShardJobs[Job]]]],
+) -> None:
+    for read, jobs_per_chunk in reads:
+        for chunk, jobs in zip(read.chunks(chunk_bytes), jobs_per_chunk, strict=True):
+            numbered = enumerate(chunk.records)
+            for (shard,), job in jobs:
+                following = (record for index, record in numbered if index >= shard.piece * ROWS_PER_SHARD)
+                function(itertools.islice(following, ROWS_PER_SHARD), job)
+
+
+def _reread_bundles(
+    function: Callable[[Iterator[Record], Job], None], chunk_bytes: int, bundles: list[tuple[list[Part], Job]]
+) -> None:
+    for parts, job in bundles:
+        chunks = (chunk for part in reading.preloaded(parts) for chunk in read_chunks(part, [0], chunk_bytes))
+        function((record for chunk in chunks for record in chunk.records), job)
+
+
 def group_shards(shards: Sequence[Shard], workers: int) -> list[list[Shard]]:
     """Consecutive shards whose signals fit one task, in whole bundles."""
 
     def weight(bundle: list[Shard]) -> int:
         return sum(shard.rows + shard.images for shard in bundle) + _SHARD_ROWS
 
-    groups = shares(list(tiny.bundles_of(shards)), weight, ROWS_A_TASK, workers)
+    groups = shares(list(reading.bundles_of(shards)), weight, ROWS_PER_TASK, workers)
     return [list(itertools.chain.from_iterable(group)) for group in groups]
 
 
 def partition_count(shards: Sequence[Shard], workers: int) -> int:
     """How many tasks share a global step."""
     rows = sum(shard.rows for shard in shards)
-    return max(-(-rows // ROWS_A_TASK), min(workers, 1 + rows // 20_000))
+    return max(-(-rows // ROWS_PER_TASK), min(workers, 1 + rows // 20_000))
 
 
 def first_keys(groups: Sequence[Sequence[Shard]]) -> np.ndarray:

@@ -19,7 +19,7 @@ from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.data.conversations.conversation import page_label
 from jori.tasks.data.prompts import fill
 from jori.tasks.data.questions.wording import language_of_question
-from jori.tasks.engine.models import converse
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.items import Item, Shown
 from jori.tasks.evaluation.model import loadable_roles
@@ -64,7 +64,7 @@ def ask_all(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting
             raise unanswered(setup.suite, run.settings.leave_out, refusals)
         return [answer for _, answer in results if isinstance(answer, Answered)], asker.bill
 
-    return converse(patient, loadable_roles(setup.model), work)
+    return with_client(patient, loadable_roles(setup.model), work)
 
 
 def _extracted(reply: str) -> str:

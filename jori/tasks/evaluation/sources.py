@@ -46,7 +46,7 @@ def _input(given: Benchmark, output: str, settings: EvaluateSettings) -> Input:
         return _output(given, manifest, settings.pages.unreviewed)
     if given.layout and given.layout not in FILE_LAYOUTS:
         raise UserError(f"layout={given.layout} is for the OUTPUT of a jori flow, and {source} is none.")
-    return Input(given, find_tables(source, output, settings))
+    return Input(given, find_tables(source, output))
 
 
 def output_layouts(manifest: Manifest) -> list[str]:

@@ -15,10 +15,11 @@ from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Evaluation, Manifest, Score, Stage
 from jori.tasks.data.prompts import Prompts
 from jori.tasks.engine.lookup import rows_with_ids
-from jori.tasks.engine.models import check_servers, check_servers_for_new_input, usage
-from jori.tasks.engine.pieces import places, write_files
+from jori.tasks.engine.models import check_servers, check_servers_for_new_input
 from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.tables import file_slots, write_tables
+from jori.tasks.engine.usage import usage
 from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item
 from jori.tasks.evaluation.overlap import find_overlap
@@ -31,6 +32,8 @@ from jori.tasks.evaluation.tables import REPLIES, SCORES
 
 _ITEMS_A_TASK = 5000
 Row = dict[str, Any]
+
+REVISION = 1  # raise it when the same model and benchmarks give other requests or scores
 
 
 def check_input(run: Run[EvaluateSettings]) -> None:
@@ -52,7 +55,7 @@ def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Ite
     images = [[one.hash for one in item.shown] for item in items]
     losses = {name: one.version for name, one in setup.suite.losses.items()}
     model = identities(setup.model.roles), setup.model.notes, sitting
-    return version_id(run, model, setup.prompts, images, losses, setup.trained_on)
+    return version_id(run, REVISION, model, setup.prompts, images, losses, setup.trained_on)
 
 
 def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], answers: list[Answered]) -> list[Row]:
@@ -73,13 +76,13 @@ def seal_evaluation(
     """`rows` starts with those of `items`."""
     replies = pa.Table.from_pylist(rows, REPLIES)
     scores = pa.Table.from_pylist(estimate([replies], [], run.settings.seed), SCORES)
-    tables, files = write_files(places(run, version, ["all"])[0], {"scores": scores, "replies": replies})
+    written = write_tables(file_slots(run, version, ["all"])[0], {"scores": scores, "replies": replies})
     problems = Counter(row["problem"] for row in rows if not row["parsed"])
     stage = Stage(
         name="parse", unit="items", entered=len(rows), rejected=problems.total(), reasons=dict(problems.most_common())
     )
     run.work.measured = len(rows)
-    manifest = new_manifest(run, version, [stage], tables)
+    manifest = new_manifest(run, version, [stage], written.tables)
     manifest.usage = usage(bill, setup.model.roles)
     manifest.evaluation = Evaluation(
         model=setup.model.name,
@@ -89,7 +92,7 @@ def seal_evaluation(
         left_out=setup.suite.left_out,
     )
     write_report(run, manifest, items, rows, setup.trained_on)
-    return seal(run, manifest, files=files)
+    return seal(run, manifest, files=written.files)
 
 
 def find_replies(output: str, manifest: Manifest, id: str) -> list[Row]:

@@ -10,7 +10,6 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.schemas.base import FlowSettings
 from jori.tasks.data.readers import json_array as json_elements
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import BadRow, Part
@@ -142,7 +141,7 @@ def test_tables_are_told_by_their_content(folder, tmp_path):
     files |= {"d.parquet": parquet.getvalue().to_pybytes(), "dataset_info.json": b"{}", "README.md": b"#"}
     for name, content in files.items():
         storage.write(f"{folder}/{name}", content)
-    source = find_tables(folder, str(tmp_path / "out"), FlowSettings())
+    source = find_tables(folder, str(tmp_path / "out"))
     assert [part.kind for part in source.parts] == ["json_array", "jsonl", "json_array", "parquet"]
     assert [read(part) for part in source.parts] == [(ROWS, False)] * 4
     assert not source.warnings

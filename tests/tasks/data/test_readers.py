@@ -18,7 +18,7 @@ from backports import zstd
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.data.readers.sources import find_source
-from jori.tasks.engine.lanes import all_chunks
+from jori.tasks.engine.reading import all_chunks
 
 
 def in_members(compress, padding=b""):

@@ -5,15 +5,12 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.runner import InProcess
-from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.engine.report import charts as histogram
 from jori.tasks.engine.report import images as thumbnails
 from jori.tasks.engine.report import summary
 from jori.tasks.engine.report.summary import Picture
 from jori.tasks.engine.rules import Rule
-from jori.tasks.recipes.interleaved.report import write_report
-from jori.tasks.recipes.interleaved.rules import all_rules
-from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, photo, write_jsonl
+from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, photo, write_jsonl, write_report_again
 
 
 def page_of(output, manifest):
@@ -21,7 +18,7 @@ def page_of(output, manifest):
 
 
 def written_again(output, manifest):
-    write_report(InProcess(), str(output), manifest, all_rules(InterleavedSettings(**manifest.settings)))
+    write_report_again(output, manifest)
     return page_of(output, manifest)
 
 

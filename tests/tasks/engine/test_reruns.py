@@ -7,13 +7,15 @@ import shutil
 
 import pytest
 
-from jori.flows.interleaved import make_version
+from jori.flows.checks import prepare
+from jori.flows.curation import make_version
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
 from jori.infra.storage import s3
 from jori.schemas.interleaved import InterleavedSettings
-from jori.tasks.engine.run import prepare_run, working
+from jori.tasks.engine.run import working
+from jori.tasks.recipes.interleaved.recipe import Interleaved
 from tests.helpers import TEXT_ONLY, article, column_by_file, curate, document, read_result, write_jsonl
 
 
@@ -74,10 +76,9 @@ def test_a_mistyped_column_is_refused_also_on_files_that_were_read_before(source
         run(source, "columns.id=kye")
 
 
-def test_new_code_measures_again(source, monkeypatch):
+def test_a_new_revision_measures_again(source, monkeypatch):
     first = run(source)
-    for module in ("shards", "publish"):
-        monkeypatch.setattr(f"jori.tasks.engine.{module}.code_version", lambda: "next")
+    monkeypatch.setitem(Interleaved.revisions, "signals", 0)
     second = run(source)
     assert second.manifest.work.measured == 12 and second.manifest.version != first.manifest.version
 
@@ -143,7 +144,7 @@ def test_a_compressed_file_resumes_from_its_finished_chunks_with_other_workers(t
 
 def test_of_two_racing_runs_the_second_fails_cleanly(source, folder):
     settings = InterleavedSettings(images={"min_images": 0})
-    slow = prepare_run("interleaved", str(source), folder, settings)
+    slow = prepare("interleaved", str(source), folder, settings)
     winner = curate(source, folder, TEXT_ONLY, "sentences.min_sentences=14")
     with pytest.raises(RunError, match="Another run committed"), working(slow, InProcess()):
         make_version(slow)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jori.flows.checks import prepare
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
@@ -15,13 +16,10 @@ from jori.infra.settings import load_settings
 from jori.schemas.gui import GuiSettings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.engine import garbage
-from jori.tasks.engine.run import prepare_run
 from jori.tasks.engine.shards import load_signals, measure_source
 from jori.tasks.recipes.gui.reading import reading_recipe
-from jori.tasks.recipes.gui.sources import find_datasets
-from jori.tasks.recipes.interleaved.tune import forecast
 from tests.gui_runs import sample, write_samples
-from tests.helpers import article, column_by_file, curate, document, photo, write_jsonl
+from tests.helpers import article, column_by_file, curate, document, forecast, photo, write_jsonl
 
 FILES = 200
 
@@ -51,7 +49,7 @@ def test_the_rows_are_those_of_files_taken_one_by_one(source, tmp_path, monkeypa
     pq.write_table(pa.Table.from_pylist([post(1050), post(1051)]), source / "050.parquet")
     (source / "060.jsonl.gz").write_bytes(gzip.compress(json.dumps(post(1060)).encode()))
     together = curate(source, tmp_path / "a", "shard_mb=0.05", runner=InProcess(3))
-    monkeypatch.setattr("jori.tasks.engine.lanes._FEW_FILES", 1000)
+    monkeypatch.setattr("jori.tasks.engine.reading._FEW_FILES", 1000)
     apart = curate(source, tmp_path / "b", "shard_mb=0.05")
     assert together[1:] == apart[1:] and together.manifest.warnings == apart.manifest.warnings
     assert {"read", "images", "dedup"} < {row["stage"] for row in together.rejected} and together.kept
@@ -112,8 +110,6 @@ def test_files_that_are_parsed_together_keep_their_own_datasets(tmp_path):
         dataset = "ab"[number % 2]
         write_samples(tmp_path / "in" / dataset, [sample(f"{dataset}{number}")], f"{number}.jsonl")
     datasets = "datasets=[{name: a, files: 'a/*.jsonl'}, {name: b, files: 'b/*.jsonl'}]"
-    run = prepare_run(
-        "gui", str(tmp_path / "in"), str(tmp_path / "out"), load_settings(GuiSettings, None, [datasets]), find_datasets
-    )
+    run = prepare("gui", str(tmp_path / "in"), str(tmp_path / "out"), load_settings(GuiSettings, None, [datasets]))
     rows = load_signals(run.output, measure_source(run, reading_recipe(run)).shards).to_pylist()
     assert len(rows) == 120 and all(row["dataset"] == row["id"][0] == row["image_root"][-1] for row in rows)

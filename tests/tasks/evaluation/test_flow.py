@@ -8,15 +8,15 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from jori.cli.commands import app
+from jori.flows import checks
 from jori.flows.evaluate import make_version
 from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.evaluate import EvaluateSettings
-from jori.tasks.engine.run import prepare_run, working
+from jori.tasks.engine.run import working
 from jori.tasks.evaluation.compare import compare
-from jori.tasks.evaluation.sources import find_benchmarks
 from jori.tasks.evaluation.version import check_input
 from tests.helpers import photo, read_table, write_jsonl
 from tests.model_server import ModelServer, error, reply
@@ -29,7 +29,7 @@ NONE = "None of the choices provided"
 
 def prepare(source, output, *assignments):
     settings = load_settings(EvaluateSettings, None, assignments)
-    run = prepare_run("evaluate", str(source), str(output), settings, find_benchmarks)
+    run = checks.prepare("evaluate", str(source), str(output), settings)
     check_input(run)
     return run
 

@@ -6,7 +6,7 @@ import orjson
 
 from jori.infra import storage
 from jori.infra.hashing import fingerprint
-from jori.schemas.steps import ImageSettings
+from jori.schemas.recipe import ImageSettings
 from jori.tasks.data.images.find import Look, look_at, store_image
 from jori.tasks.data.images.private import store_stripped
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jori.schemas.steps import PiiTokens
+from jori.schemas.recipe import PiiTokens
 from jori.tasks.data.pii.labels import FieldName, field_name
 from jori.tasks.data.pii.mask import mask, mask_together
 from jori.tasks.data.pii.references import MaskedValues, Reference, mask_reference

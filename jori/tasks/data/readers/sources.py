@@ -14,7 +14,6 @@ from jori.infra.cache import ENTRY_NAME
 from jori.infra.errors import UserError
 from jori.infra.storage import File
 from jori.infra.versions import ID_LENGTH
-from jori.schemas.base import FlowSettings
 from jori.tasks.data.readers.formats import KNOWN_FILES, format_of
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.streams import open_stream
@@ -200,7 +199,7 @@ def list_tables(source: str, output: str) -> Listing:
     return list_source(source, output, lambda name: format_of(name) in ("jsonl", "parquet"), _NOT_TABLES, _TABLE_FILES)
 
 
-def find_tables(source: str, output: str, settings: FlowSettings) -> Source:
+def find_tables(source: str, output: str) -> Source:
     listing = list_tables(source, output)
     if not (parts := table_parts(listing)):
         raise listing.nothing_to_read()

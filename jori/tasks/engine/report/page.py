@@ -13,9 +13,14 @@ from jori.infra import storage
 from jori.infra.dotted import dotted
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
+from jori.tasks.data.pii.record import DEFAULT_TOKENS
+from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.engine.report import charts as histogram
 from jori.tasks.engine.report.summary import SIMILARITY, Row, Summary
 from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.run import Run
+
+TEMPLATES = Path(__file__).with_name("templates")
 
 
 def write_page(output: str, manifest: Manifest, template: Path, **values: Any) -> None:
@@ -43,7 +48,7 @@ def _as_typed(value: Any) -> str:
 @functools.cache
 def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, Path(__file__).with_name("templates")]),
+        loader=jinja2.FileSystemLoader([folder, TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -94,10 +99,22 @@ def nearest_rows(manifest: Manifest, rules: Sequence[Rule], summary: Summary) ->
 _DEDUP_SETTING = "dedup.threshold"
 
 
-def render_report(
-    output: str, manifest: Manifest, rules: Sequence[Rule], summary: Summary, template: Path, **own: Any
-) -> None:
-    settings = dotted({k: v for k, v in manifest.settings.items() if k not in FlowSettings.OPERATIONAL})
+class Report(NamedTuple):
+    """A recipe's sections: a template that extends base.html.jinja, and what it is filled with."""
+
+    template: Path
+    summary: Summary
+    values: dict[str, Any]
+
+
+def write_report(run: Run, manifest: Manifest, report: Report) -> None:
+    manifest.warnings = list(run.warnings)
+    if manifest.tables["kept"].traits.pii_masked:
+        manifest = manifest.model_copy(update={"source": mask_reference(manifest.source, DEFAULT_TOKENS)})
+    rules, summary = run.recipe.rules(), report.summary
+    settings = dotted(
+        {name: value for name, value in manifest.settings.items() if name not in FlowSettings.OPERATIONAL}
+    )
     dedup = Rule(_DEDUP_SETTING, SIMILARITY, "duplicate", settings.get(_DEDUP_SETTING))
     reasons = {stage.name: stage.reasons for stage in manifest.stages}
     shared = {
@@ -109,4 +126,4 @@ def render_report(
         "similarity": histogram.chart(summary.histograms[SIMILARITY], [dedup]),
         "unread": [(reason, rows, summary.shown("unread", reason)) for reason, rows in reasons["read"].items()],
     }
-    write_page(output, manifest, template, **shared, **own)
+    write_page(run.output, manifest, report.template, **shared, **report.values)

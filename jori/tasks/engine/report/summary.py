@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from jori.infra import storage
 from jori.infra.runner import Runner, batches
 from jori.schemas.manifest import Table
+from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.report import charts as histogram
 from jori.tasks.engine.rules import Rule
 
@@ -35,13 +35,13 @@ def lowest(scores: np.ndarray, among: np.ndarray, size: int) -> list[int]:
 
 
 def lowest_in_turns(
-    scores: np.ndarray, among: np.ndarray, size: int, groups: np.ndarray, luck: np.ndarray
+    scores: np.ndarray, among: np.ndarray, size: int, groups: np.ndarray, order: np.ndarray
 ) -> list[tuple[int, tuple[float, ...]]]:
-    """Indices with their ranks. Of equal scores, every group has its luckiest before any has a second."""
+    """Indices with their ranks. Of equal scores, every group has its first in `order` before any has a second."""
     indices = np.flatnonzero(among)
-    indices = indices[np.lexsort((luck[indices], scores[indices], groups[indices]))]
+    indices = indices[np.lexsort((order[indices], scores[indices], groups[indices]))]
     turns = np.arange(len(indices)) - np.searchsorted(groups[indices], groups[indices])
-    ranks = scores[indices], turns, luck[indices]
+    ranks = scores[indices], turns, order[indices]
     return [(int(indices[at]), tuple(float(part[at]) for part in ranks)) for at in np.lexsort(ranks[::-1])[:size]]
 
 
@@ -127,22 +127,22 @@ class Summary:
         return [candidate.item for candidate in self._candidates((kind, name))]
 
 
-class Survey(NamedTuple):
+class SummarySpec(NamedTuple):
     """What a flow wants to know of its signals, besides the thresholds, duplicates and unreadable rows."""
 
-    look: Callable[["Stretch"], None]
-    columns: Sequence[str] = ()  # that `look` reads, besides the verdict's and the rules' signals
+    collect: Callable[["SignalsBatch"], None]
+    columns: Sequence[str] = ()  # that `collect` reads, besides the verdict's and the rules' signals
     spread_over: str | None = None  # a column whose values, each within one file, take turns among equal rows
 
 
-class Stretch:
+class SignalsBatch:
     """Some whole files of the signals table, and what has been found in them."""
 
     def __init__(self, tables: Sequence[pa.Table], paths: dict[int, str], spread_over: str | None) -> None:
         self.table, self.summary, self._paths = pa.concat_tables(tables).combine_chunks(), Summary(), paths
         numbered = zip(paths, tables, strict=True)
         self.places = np.concatenate([(number << 32) + np.arange(len(table)) for number, table in numbered])
-        self.luck = shuffled(self.places)
+        self.random_order = shuffled(self.places)
         self._groups = None
         if spread_over:
             self._groups = self.table[spread_over].combine_chunks().dictionary_encode().indices.to_numpy()
@@ -177,7 +177,7 @@ class Stretch:
     def _lowest(self, scores: np.ndarray, among: np.ndarray, size: int) -> list[tuple[int, tuple[float, ...]]]:
         if self._groups is None:
             return [(index, (float(scores[index]),)) for index in lowest(scores, among, size)]
-        return lowest_in_turns(scores, among, size, self._groups, self.luck)
+        return lowest_in_turns(scores, among, size, self._groups, self.random_order)
 
 
 def file_groups(output: str, table: Table) -> list[list[tuple[int, str]]]:
@@ -190,36 +190,32 @@ def _files_at_once(table: Table) -> int:
     return math.ceil(_ROWS_AT_ONCE / (table.rows / max(len(table.files), 1) + _ROWS_AS_DEAR_AS_A_FILE))
 
 
-def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule], survey: Survey) -> Summary:
+def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule], spec: SummarySpec) -> Summary:
     summary = Summary()
-    work = partial(_summarise_files, rules, survey, _files_at_once(signals))
+    work = partial(_summarise_files, rules, spec, _files_at_once(signals))
     for part in runner.map("report", work, file_groups(output, signals)):
         summary.add(part)
     return summary
 
 
-def _summarise_files(rules: Sequence[Rule], survey: Survey, at_once: int, files: list[tuple[int, str]]) -> Summary:
+def _summarise_files(rules: Sequence[Rule], spec: SummarySpec, at_once: int, files: list[tuple[int, str]]) -> Summary:
     summary = Summary()
-    wanted = [*_VERDICT, "value", *(rule.signal for rule in rules), *survey.columns, survey.spread_over]
-    read = partial(read_columns, list(dict.fromkeys(filter(None, wanted))))
-    for batch in batches(files, lambda _: 1, at_once):
-        paths = dict(batch)
-        stretch = Stretch(storage.overlapped(batch[0][1], read, paths.values()), paths, survey.spread_over)
-        _look_at_rules(stretch, rules)
-        _look_at_duplicates(stretch)
-        stretch.choose_by_reason("unread", _UNREAD, "read")
-        survey.look(stretch)
-        summary.add(stretch.summary)
+    wanted = [*_VERDICT, "value", *(rule.signal for rule in rules), *spec.columns, spec.spread_over]
+    read = partial(read_columns, columns=list(dict.fromkeys(filter(None, wanted))))
+    for numbered in batches(files, lambda _: 1, at_once):
+        paths = dict(numbered)
+        batch = SignalsBatch(storage.overlapped(numbered[0][1], read, paths.values()), paths, spec.spread_over)
+        _summarise_rules(batch, rules)
+        _summarise_duplicates(batch)
+        batch.choose_by_reason("unread", _UNREAD, "read")
+        spec.collect(batch)
+        summary.add(batch.summary)
     return summary
 
 
-def read_columns(columns: list[str], path: str) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(storage.read(path))).read(columns, use_threads=False)
-
-
-def _look_at_rules(stretch: Stretch, rules: Sequence[Rule]) -> None:
-    summary, kept = stretch.summary, stretch.where("stage", None)
-    signals = {rule.signal: stretch.table[rule.signal].to_numpy() for rule in rules}
+def _summarise_rules(batch: SignalsBatch, rules: Sequence[Rule]) -> None:
+    summary, kept = batch.summary, batch.where("stage", None)
+    signals = {rule.signal: batch.table[rule.signal].to_numpy() for rule in rules}
     broken = {rule: rule.breaks(signals[rule.signal]) for rule in rules}
     alone = sum(broken.values()) == 1
     for signal, values in signals.items():
@@ -233,16 +229,16 @@ def _look_at_rules(stretch: Stretch, rules: Sequence[Rule]) -> None:
             distances = np.abs(values.astype(float) - rule.threshold)
             passes = ~breaks & ~np.isnan(distances)
             # First the rows whose verdict this threshold decides.
-            decided = stretch.where("stage", rule.stage) & stretch.where("reason", rule.reason)
+            decided = batch.where("stage", rule.stage) & batch.where("reason", rule.reason)
             for side, among, first in (("breaks", breaks, decided), ("passes", passes, kept)):
                 tiers = among & first, among & ~first
-                stretch.choose((side, rule.setting), _NEAREST, *tiers, scores=distances, values=values)
+                batch.choose((side, rule.setting), _NEAREST, *tiers, scores=distances, values=values)
 
 
-def _look_at_duplicates(stretch: Stretch) -> None:
-    values, duplicates = stretch.table["value"].to_numpy(), ~stretch.where("duplicate_of", None)
-    stretch.summary.histograms[SIMILARITY] = histogram.count(values[duplicates], np.ones(duplicates.sum(), bool))
-    stretch.choose(("duplicates", ""), _DUPLICATES, duplicates, scores=values, values=values)
+def _summarise_duplicates(batch: SignalsBatch) -> None:
+    values, duplicates = batch.table["value"].to_numpy(), ~batch.where("duplicate_of", None)
+    batch.summary.histograms[SIMILARITY] = histogram.count(values[duplicates], np.ones(duplicates.sum(), bool))
+    batch.choose(("duplicates", ""), _DUPLICATES, duplicates, scores=values, values=values)
 
 
 def counted(table: pa.Table) -> Counter[tuple[Any, ...]]:

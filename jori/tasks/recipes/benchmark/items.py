@@ -8,12 +8,14 @@ from pydantic import BaseModel
 
 from jori.infra.hashing import fingerprint
 from jori.infra.models.service import BadReply
+from jori.schemas.manifest import released_traits
 from jori.schemas.pdf import QUESTION_TYPES, BenchmarkSettings
 from jori.schemas.tables import REJECTED
 from jori.tasks.data.prompts import fill
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.tables import TableSpec
 from jori.tasks.recipes.benchmark.reviews import Review, standing
 from jori.tasks.recipes.pdf.answering import Questioning
 from jori.tasks.recipes.pdf.chunks import chunk_id, chunks_of
@@ -31,6 +33,7 @@ _TABLES = {
     "pages": PAGES,
     "items": ITEMS,
 }
+TABLES = {name: TableSpec(schema, released_traits("benchmark", name)) for name, schema in _TABLES.items()}
 # What a chunk should have for a question of this type.
 _WANTS = {
     "table_or_figure": re.compile(r"^\||<table|!\[", re.MULTILINE),

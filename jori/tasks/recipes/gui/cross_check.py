@@ -11,7 +11,7 @@ from jori.infra.exchange import Inbox, Outbox, route, scatter
 from jori.infra.gates import Gate
 from jori.infra.models.client import COUNTED, Bill, Client
 from jori.infra.progress import progress
-from jori.tasks.engine.models import converse
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.row_groups import RowGroup
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import first_keys, group_of
@@ -75,7 +75,7 @@ def cross_check(run: Run, setup: Setup, groups: Sequence[RowGroup], partitions: 
         with progress("cross-check", open_screens, "screenshots") as advance:
             return await Gate(at_once).map(check, [partition._replace(candidates=[]) for partition in partitions])
 
-    decided = converse(run, {name: setup.roles[name] for name in setup.live}, check_all)
+    decided = with_client(run, {name: setup.roles[name] for name in setup.live}, check_all)
     passing = defaultdict(list)
     for one in decided:
         for domain, draws in one.passing.items():

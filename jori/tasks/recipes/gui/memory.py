@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jori.infra import cache, storage
-from jori.infra.hashing import code_version
+from jori.infra.hashing import fingerprint
 from jori.tasks.recipes.gui.screenshot import Seen
 from jori.tasks.recipes.gui.tables import PLACE
 
@@ -49,6 +49,10 @@ class Known(NamedTuple):
     points: dict[int, Pointed]  # by a hash of the verifier and the instruction
 
 
+REVISION = 1
+_KEY = fingerprint(STEP, REVISION)
+
+
 class Range(NamedTuple):
     """Of buckets, into which screenshots fall by their path. Runs of other sizes cut other ranges."""
 
@@ -58,7 +62,7 @@ class Range(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{code_version()}-{self.start}-{self.end}"
+        return f"{_KEY}-{self.start}-{self.end}"
 
 
 def ranges(output: str, count: int) -> list[Range]:
@@ -67,7 +71,7 @@ def ranges(output: str, count: int) -> list[Range]:
     cut = [Range(start, start + size, []) for start in range(0, BUCKETS, size)]
     for key, entry in cache.finished(output, STEP).items():
         code, start, end = key.split("-")
-        for own in cut[int(start) // size : -(-int(end) // size)] if code == code_version() else ():
+        for own in cut[int(start) // size : -(-int(end) // size)] if code == _KEY else ():
             own.entries.append(entry.name)
     return cut
 

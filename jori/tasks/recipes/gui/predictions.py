@@ -14,10 +14,10 @@ from jori.infra.exchange import Inbox, Outbox, gather, route, scatter
 from jori.infra.runner import batches
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.data.readers.sources import Source, find_tables
-from jori.tasks.engine.lanes import Lane, all_chunks, plan_lanes
+from jori.tasks.engine.reading import ChunkRange, all_chunks, plan_reads
 from jori.tasks.engine.row_groups import RowGroup, draws, load_rows
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import ROWS_A_TASK, first_keys, group_of, partition_count
+from jori.tasks.engine.shards import ROWS_PER_TASK, first_keys, group_of, partition_count
 from jori.tasks.recipes.gui.setup import Setup
 from jori.tasks.recipes.gui.tables import PLACE
 
@@ -27,7 +27,7 @@ _FIELDS = "an id, and a point [x, y] or a box from 0 to 1, or the model's reply"
 
 
 def find_predictions(run: Run, setup: Setup) -> dict[str, Source]:
-    return {name: find_tables(path, run.output, run.settings) for name, path in setup.files.items()}
+    return {name: find_tables(path, run.output) for name, path in setup.files.items()}
 
 
 def join_predictions(
@@ -41,7 +41,7 @@ def join_predictions(
     for name, source in sources.items():
         wanted = {str(place): (part, all_chunks(part, run.chunk_bytes)) for place, part in enumerate(source.parts)}
         send = partial(_send, run.scratch, run.chunk_bytes, partitions, name, bool(setup.profiles[name]))
-        sent = run.runner.map("predictions", send, plan_lanes(wanted, run.chunk_bytes, run.runner.workers))
+        sent = run.runner.map("predictions", send, plan_reads(wanted, run.chunk_bytes, run.runner.workers))
         join = partial(_join, run.scratch, first_keys([group.shards for group in groups]), name)
         outboxes, found, lacking = zip(
             *run.runner.map("predictions", join, ids, route([one for own in sent for one in own])), strict=True
@@ -73,11 +73,11 @@ def _send_ids(output: str, scratch: str, partitions: int, group: RowGroup) -> Ou
 
 
 def _send(
-    scratch: str, chunk_bytes: int, partitions: int, name: str, has_profile: bool, lanes: list[Lane]
+    scratch: str, chunk_bytes: int, partitions: int, name: str, has_profile: bool, lanes: list[ChunkRange]
 ) -> list[Outbox]:
     records = (record for lane in lanes for chunk in lane.chunks(chunk_bytes) for record in chunk.records)
     sent = [_by_id(scratch, _GIVEN.empty_table(), partitions)]
-    for rows in batches(_rows(records, name, has_profile), lambda _: 1, ROWS_A_TASK):
+    for rows in batches(_rows(records, name, has_profile), lambda _: 1, ROWS_PER_TASK):
         points = [row["point"] for row in rows if row["point"]]
         if 2 * sum(max(point) > 2 for point in points) > len(points):
             raise UserError(f"The points in models.{name}.predictions must run from 0 to 1, but one is {max(points)}.")

@@ -14,7 +14,7 @@ from jori.schemas.gui import GuiSettings
 from jori.tasks.data.images.find import best_root
 from jori.tasks.data.readers.records import Part, Record
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured, Recipe, first_records, measure_source, opening_records
+from jori.tasks.engine.shards import Measured, Reader, first_records, measure_source, opening_records
 from jori.tasks.recipes.gui.layouts.domains import domain_named
 from jori.tasks.recipes.gui.layouts.image_roots import likely_roots, roots_under
 from jori.tasks.recipes.gui.layouts.known import LAYOUTS
@@ -49,7 +49,7 @@ def read_samples(run: Run[GuiSettings]) -> Measured:
     return measure_source(run, reading_recipe(run))
 
 
-def reading_recipe(run: Run[GuiSettings]) -> Recipe:
+def reading_recipe(run: Run[GuiSettings]) -> Reader:
     """Opens and checks every file, so call it once a run."""
     opened = storage.overlapped(run.source.root, _open, run.source.parts)
     roots = _image_roots(run.source.root, opened)
@@ -59,7 +59,7 @@ def reading_recipe(run: Run[GuiSettings]) -> Recipe:
         likely_domain = domain_named(claim.name) or domain_named(name)
         frame = claim.space, claim.box or LAYOUTS[file.layout].box, claim.max_pixels
         readings[name] = Reading(claim.name, file.layout, roots[file.kin], *frame, claim.domain, likely_domain)
-    return Recipe(partial(_measure, readings), partial(_check_opening, readings), readings, settings_by_part=True)
+    return Reader(partial(_measure, readings), partial(_check_opening, readings), readings, by_part=True)
 
 
 def _open(part: Part) -> _Opened:

@@ -11,7 +11,8 @@ import xxhash
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Table
-from jori.tasks.engine.report.summary import counted, file_groups, read_columns
+from jori.tasks.engine.lookup import read_columns
+from jori.tasks.engine.report.summary import counted, file_groups
 
 _BY = ("dataset", "task", "domain")
 _Kind = tuple[Any, ...]  # a value for each of those, then whether it was kept
@@ -61,7 +62,7 @@ def count_amounts(runner: Runner, output: str, signals: Table) -> Amounts:
 def _count(files: list[tuple[int, str]]) -> Amounts:
     amounts = Amounts(Counter(), defaultdict(list))
     for _, path in files:
-        table = read_columns([*_BY, "stage", "opens_image", "images"], path)
+        table = read_columns(path, [*_BY, "stage", "opens_image", "images"])
         table = table.filter(pc.not_equal(table["stage"].fill_null(""), "read"))
         kinds = table.select(_BY).append_column("kept", table["stage"].is_null())
         amounts.questions.update(counted(kinds))

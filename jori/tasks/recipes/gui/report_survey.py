@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jori.tasks.data.coordinates.conventions import distance_to
-from jori.tasks.engine.report.summary import Stretch, Summary, Survey, counted
+from jori.tasks.engine.report.summary import SignalsBatch, Summary, SummarySpec, counted
 
 OUTCOMES = ("A", "C", "A/C", "B", "D", "unverified")
 _OF_AN_OUTCOME, _OF_A_REASON = 4, 3
@@ -25,32 +25,32 @@ class Shares(NamedTuple):
     no_point: tuple[int, int]  # from each verifier
 
 
-def _look(stretch: Stretch) -> None:
-    table = stretch.table
-    outcome = pc.if_else(stretch.where("reason", "unverified"), "unverified", table["type"])
+def _look(batch: SignalsBatch) -> None:
+    table = batch.table
+    outcome = pc.if_else(batch.where("reason", "unverified"), "unverified", table["type"])
     keys = {
         "dataset": table["dataset"],
         "outcome": outcome,
         "audited": table["audited"],
-        "first_near": _first_is_near(stretch),
+        "first_near": _first_is_near(batch),
         **{name: pc.equal(pc.list_value_length(table[name]), 0) for name in _POINTS},
     }
-    stretch.summary.tallies["outcomes"] = counted(pa.table(keys).filter(outcome.is_valid()))
+    batch.summary.tallies["outcomes"] = counted(pa.table(keys).filter(outcome.is_valid()))
     unchecked = pa.table({"why": table["unchecked"], "kept": table["stage"].is_null()})
-    stretch.summary.tallies["unchecked"] = counted(unchecked.filter(~stretch.where("unchecked", None)))
+    batch.summary.tallies["unchecked"] = counted(unchecked.filter(~batch.where("unchecked", None)))
     for name in OUTCOMES:
         among = pc.equal(outcome, name).fill_null(False).to_numpy()
-        stretch.choose(("outcome", name), _OF_AN_OUTCOME, among, scores=stretch.luck)
+        batch.choose(("outcome", name), _OF_AN_OUTCOME, among, scores=batch.random_order)
     for stage in ("screenshot", "label"):
-        stretch.choose_by_reason(stage, _OF_A_REASON, stage)
+        batch.choose_by_reason(stage, _OF_A_REASON, stage)
 
 
-SURVEY = Survey(_look, ("dataset", "type", "unchecked", "audited", "target", "images", *_POINTS))
+SURVEY = SummarySpec(_look, ("dataset", "type", "unchecked", "audited", "target", "images", *_POINTS))
 
 
-def _first_is_near(stretch: Stretch) -> np.ndarray:
-    near, one_near = stretch.where("type", "A") | stretch.where("type", "A/C"), stretch.where("type", "C")
-    places = stretch.table.select(["target", *_POINTS]).filter(one_near).to_pydict().values()
+def _first_is_near(batch: SignalsBatch) -> np.ndarray:
+    near, one_near = batch.where("type", "A") | batch.where("type", "A/C"), batch.where("type", "C")
+    places = batch.table.select(["target", *_POINTS]).filter(one_near).to_pydict().values()
     near[one_near] = [
         distance_to(label, first) < distance_to(label, second) for label, first, second in zip(*places, strict=True)
     ]

@@ -4,22 +4,20 @@ from collections import Counter
 from typing import Any
 
 from jori.schemas.gui import GuiSettings
-from jori.schemas.manifest import Manifest
-from jori.tasks.engine.ledger import Reasons, funnel
 from jori.tasks.engine.lookup import read_rows
-from jori.tasks.engine.tune import Forecast, refuse_changes_except
+from jori.tasks.engine.rules import Reasons
+from jori.tasks.engine.tune import Forecast
 from jori.tasks.recipes.gui import verdicts
 from jori.tasks.recipes.gui.balance import allowances
-from jori.tasks.recipes.gui.rules import STAGES
 from jori.tasks.recipes.gui.verdicts import Decision
 
 _COLUMNS = ("stage", "reason", "domain", "target", "unchecked", "std", "entropy", "first_point", "second_point")
 _UNKNOWN = Decision(type="unknown")
 
 
-def forecast(output: str, manifest: Manifest, settings: GuiSettings) -> Forecast:
-    before = GuiSettings.model_validate(manifest.settings)
-    refuse_changes_except(before, settings, "screenshot", "cross_check", "balance", "translate")
+def decide_again(settings: GuiSettings, forecast: Forecast) -> None:
+    output, manifest = forecast.output, forecast.manifest
+    forecast.allow_only("screenshot", "cross_check", "balance", "translate")
     reasons: Reasons = Counter()
     passing: Counter[str] = Counter()
     unknown = 0
@@ -33,7 +31,7 @@ def forecast(output: str, manifest: Manifest, settings: GuiSettings) -> Forecast
     if surplus := sum(passing[domain] - count for domain, count in allowances(settings.balance, passing).items()):
         reasons.update({("balance", "surplus"): surplus, (None, None): -surplus})
     sentence = f"{unknown:,} samples would need a point that this version does not hold. They are counted as passing."
-    return Forecast(funnel(STAGES, "samples", reasons), [sentence] * bool(unknown))
+    forecast.reasons["samples"], forecast.unknown = reasons, [sentence] * bool(unknown)
 
 
 def _decide(settings: GuiSettings, row: dict[str, Any]) -> Decision:

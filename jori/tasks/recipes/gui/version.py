@@ -7,14 +7,10 @@ from jori.infra.models.roles import identities
 from jori.schemas.gui import GuiSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.data.readers.sources import Source
-from jori.tasks.engine.ledger import funnel
-from jori.tasks.engine.models import estimate_by_rows, usage
-from jori.tasks.engine.pieces import Piece, seal_pieces
-from jori.tasks.engine.publish import new_manifest, version_id
+from jori.tasks.engine.rules import funnel
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured
-from jori.tasks.recipes.gui.report import write_report
-from jori.tasks.recipes.gui.rules import STAGES, all_rules
+from jori.tasks.engine.tables import Written
 from jori.tasks.recipes.gui.screens import Partition
 from jori.tasks.recipes.gui.setup import Setup
 
@@ -32,20 +28,15 @@ def version_of(
 ) -> str:
     files = {name: (source.stamps, getattr(run.settings.models, name).name) for name, source in predictions.items()}
     models = identities(setup.roles), setup.profiles, run.settings.models.retry_key, files
-    return version_id(run, models, setup.prompts, str(sum(partition.digest for partition in partitions)))
+    return run.recipe.version_id(run, models, setup.prompts, str(sum(partition.digest for partition in partitions)))
 
 
-def seal_samples(run: Run[GuiSettings], setup: Setup, version: str, measured: Measured, written: Piece) -> Manifest:
-    stages = funnel(STAGES, "samples", written.reasons["samples"])
+def seal_samples(run: Run[GuiSettings], version: str, measured: Measured, written: Written) -> Manifest:
+    stages = funnel(run.recipe.stages, written.reasons)
     for stage in stages:
         for reason, count in stage.reasons.items():
             if reason in _SUSPECTS and count > _SUSPICIOUS_SHARE * stages[0].entered:
                 run.warnings.append(f"{count:,} samples were rejected as {reason}. Check {_SUSPECTS[reason]}.")
     if stages[0].rejected == stages[0].entered:
         raise UserError(f"No row of {run.source.given} can be read: {', '.join(stages[0].reasons)}.")
-    manifest = new_manifest(run, version, stages, written.tables)
-    manifest.usage = usage(written.bill, setup.roles)
-    if run.settings.limit:
-        manifest.estimate = estimate_by_rows(manifest, measured.shards)
-    write_report(run.runner, run.output, manifest, all_rules(run.settings))
-    return seal_pieces(run, manifest, measured, written)
+    return run.recipe.seal(run, version, written, measured)

@@ -1,7 +1,6 @@
 """Joins each group of samples with its decisions, has some translated, and writes its tables."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,25 +18,29 @@ from jori.infra.models.requests import Request
 from jori.infra.models.service import BadReply
 from jori.infra.progress import progress
 from jori.schemas.conversations import IMAGE_MARK
+from jori.schemas.manifest import TableTraits
 from jori.schemas.tables import IMAGE, REJECTED
 from jori.tasks.data.conversations.conversation import exchange
 from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.prompts import fill, fill_one_of
 from jori.tasks.data.text.normal import nfc
-from jori.tasks.engine.ledger import count_reasons
-from jori.tasks.engine.models import converse
-from jori.tasks.engine.pieces import Piece, Place, join_pieces, places, write_files
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.row_groups import RowGroup, load_rows, redraw
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import values_at, with_columns
+from jori.tasks.engine.tables import FileSlot, TableSpec, Written, file_slots, join_written, write_tables
 from jori.tasks.recipes.gui import verdicts
 from jori.tasks.recipes.gui.balance import balance_draw
 from jori.tasks.recipes.gui.cross_check import Checked
 from jori.tasks.recipes.gui.setup import VERIFIERS, Setup
 from jori.tasks.recipes.gui.tables import GUI_KEPT, GUI_SIGNALS
 
-TABLES = {"kept": GUI_KEPT, "rejected": REJECTED, "signals": GUI_SIGNALS}
+TABLES = {
+    "kept": TableSpec(GUI_KEPT, TableTraits(kind="conversations", verifiable=True)),
+    "rejected": TableSpec(REJECTED),
+    "signals": TableSpec(GUI_SIGNALS),
+}
 _HANGUL = re.compile("[가-힣]")
 _TRANSLATION_TOKENS = 1024
 _DETAILS = {
@@ -55,21 +58,21 @@ class _Job(NamedTuple):
     group: RowGroup
     decisions: Inbox
     highest_draws: Mapping[str, int]
-    place: Place
+    place: FileSlot
 
 
-def write_samples(run: Run, setup: Setup, version: str, groups: Sequence[RowGroup], checked: Checked) -> Piece:
-    where = places(run, version, [group.name for group in groups])
+def write_samples(run: Run, setup: Setup, version: str, groups: Sequence[RowGroup], checked: Checked) -> Written:
+    where = file_slots(run, version, [group.name for group in groups])
     jobs = [
         _Job(group, decisions, checked.highest_draws, place)
         for group, decisions, place in zip(groups, checked.decisions, where, strict=True)
     ]
     bill = checked.bill.copy()
 
-    async def write_all(client: Client) -> list[Piece]:
+    async def write_all(client: Client) -> list[Written]:
         asking = Gate(client.window)
 
-        async def write(job: _Job) -> Piece:
+        async def write(job: _Job) -> Written:
             texts = await client.compute(_to_translate, setup, job) if setup.settings.translate.share else []
             korean = await asking.map(partial(_translate, client, setup, bill), texts) if texts else []
             piece = await client.compute(_write, setup, job, dict(zip(texts, korean, strict=True)))
@@ -80,8 +83,9 @@ def write_samples(run: Run, setup: Setup, version: str, groups: Sequence[RowGrou
             return await Gate(run.runner.in_flight).map(write, jobs)
 
     writer = {name: role for name, role in setup.roles.items() if name == "writer"}
-    whole = join_pieces(run.output, version, converse(run, writer, write_all), TABLES)
-    return whole._replace(bill=bill, entries=checked.entries)
+    whole = join_written(run.output, version, with_client(run, writer, write_all), TABLES)
+    whole.bill, whole.entries = bill, checked.entries
+    return whole
 
 
 async def _translate(client: Client, setup: Setup, bill: Bill, text: str) -> str | None:
@@ -121,7 +125,7 @@ def _to_translate(setup: Setup, job: _Job) -> list[str]:
     )
 
 
-def _write(setup: Setup, job: _Job, korean: Mapping[str, str | None]) -> Piece:
+def _write(setup: Setup, job: _Job, korean: Mapping[str, str | None]) -> Written:
     table = _judged(job).combine_chunks()
     table = with_columns(table, images=_images(table), duplicate_of=pa.nulls(len(table), pa.string()))
     rejected = table.filter(table["stage"].is_valid())
@@ -131,8 +135,8 @@ def _write(setup: Setup, job: _Job, korean: Mapping[str, str | None]) -> Piece:
         "rejected": with_columns(rejected, excerpt=pa.array(excerpts, pa.string())),
         "signals": table,
     }
-    tables = {name: tables[name].select(schema.names).cast(schema) for name, schema in TABLES.items()}
-    return Piece(*write_files(job.place, tables), {"samples": count_reasons(table)}, Counter(), [])
+    tables = {name: tables[name].select(schema.names).cast(schema) for name, (schema, _) in TABLES.items()}
+    return write_tables(job.place, tables)
 
 
 def _images(table: pa.Table) -> pa.Array:

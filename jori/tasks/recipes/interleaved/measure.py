@@ -17,9 +17,8 @@ from jori.schemas.tables import LAST_IN_ANY_TIE, PARSED, SIGNATURE, extended
 from jori.tasks.data.documents import canonical, joined, read_document, read_id
 from jori.tasks.data.fields import check_mapping
 from jori.tasks.data.readers.records import BadRow, Record
-from jori.tasks.engine.images import MENTION, mention
-from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured, Recipe, measure_source
+from jori.tasks.engine.images import IMAGE_SOURCE, image_source
+from jori.tasks.engine.shards import Reader
 from jori.tasks.recipes.interleaved.privacy import masked_id
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
@@ -46,7 +45,7 @@ class _Row(NamedTuple):
     text: str = ""
 
 
-_DESCRIBED = extended(PARSED, images=pa.list_(MENTION))  # a _Row, less its text
+_DESCRIBED = extended(PARSED, images=pa.list_(IMAGE_SOURCE))  # a _Row, less its text
 
 
 def measuring(settings: InterleavedSettings) -> Measuring:
@@ -55,17 +54,9 @@ def measuring(settings: InterleavedSettings) -> Measuring:
     )
 
 
-def reading_recipe(run: Run[InterleavedSettings]) -> Recipe:
-    how = measuring(run.settings)
-    return Recipe(partial(measure_records, how), partial(_check_opening, how.columns), how)
-
-
-def warm_up() -> None:
-    measure_records(measuring(InterleavedSettings()), iter(()))
-
-
-def measure_documents(run: Run[InterleavedSettings]) -> Measured:
-    return measure_source(run, reading_recipe(run))
+def reader(settings: InterleavedSettings) -> Reader:
+    how = measuring(settings)
+    return Reader(partial(measure_records, how), partial(_check_opening, how.columns), how)
 
 
 def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
@@ -118,7 +109,7 @@ def _row(record: Record, columns: ColumnSettings) -> _Row:
     except BadRow as bad:
         return _unread_row(id, record, bad)
     id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
-    images = [mention(picture.source, picture.url, private=True) for picture in document.pictures]
+    images = [image_source(picture.source, picture.url, private=True) for picture in document.pictures]
     return _Row(id, record.file, record.row, None, None, content_hash, images, text)
 
 

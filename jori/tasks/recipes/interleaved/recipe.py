@@ -1,21 +1,109 @@
-"""What comes before the steps of the interleaved flow: finding and checking the input, and warming up workers."""
+"""Filters, deduplicates and masks interleaved image-text documents."""
 
+import tempfile
+from functools import partial
+
+import pyarrow.compute as pc
+
+from jori.infra import versions
 from jori.infra.errors import UserError
+from jori.infra.runner import InProcess
 from jori.schemas.interleaved import InterleavedSettings
-from jori.tasks.engine.run import Run, find_shards
-from jori.tasks.engine.shards import peek_at_source
-from jori.tasks.recipes.interleaved.measure import reading_recipe, warm_up
+from jori.schemas.manifest import Manifest, TableTraits
+from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
+from jori.tasks.data.pii.references import mask_reference
+from jori.tasks.engine.images import CheckedImages, check_images, explain, with_stored_entries
+from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.run import Run
+from jori.tasks.engine.shards import Measured, measure_source, peek_at_source
+from jori.tasks.engine.source_tables import write_from_source
+from jori.tasks.engine.tables import TableSpec
+from jori.tasks.engine.tune import Forecast, refuse_changes
+from jori.tasks.recipes.interleaved.decide import all_rules, decide, text_rules
+from jori.tasks.recipes.interleaved.measure import measuring, reader
+from jori.tasks.recipes.interleaved.write import build_tables
 
-__all__ = ["check_input", "find", "warm_up"]
+_STAGES = ("read", "language", "repetition", "quality", "sentences", "lines", "images", "dedup", "pii")
+_OR_GO_WITHOUT = "To keep documents without images, add --set images.min_images=0."
 
-find = find_shards
+
+class Interleaved(Recipe[InterleavedSettings]):
+    name = "interleaved"
+    Settings = InterleavedSettings
+    revisions = {"signals": 1, "images": 1, "tables": 1}
+    stages = dict.fromkeys(_STAGES, "documents")
+    tables = {
+        "kept": TableSpec(DOCUMENTS.with_metadata(MASKED), TableTraits(kind="documents", pii_masked=True)),
+        "rejected": TableSpec(REJECTED, TableTraits(pii_masked=True)),
+        "signals": TableSpec(VERDICT, TableTraits(pii_masked=True)),  # followed by a column per signal
+    }
+
+    def rules(self) -> list[Rule]:
+        return all_rules(self.settings)
+
+    def check(self, run: Run[InterleavedSettings]) -> None:
+        from jori.tasks.data.text.fasttext_file import load_model
+
+        code = self.settings.language.code
+        if code not in ("ko", "en") and code not in load_model().languages:
+            languages = " ".join(sorted(load_model().languages))
+            raise UserError(f"language.code cannot be {code!r}. Choose from: {languages}.")
+        remapped = run.head is not None and run.head.manifest.settings["columns"] != self.settings.columns.model_dump()
+        peek_at_source(run, reader(self.settings), even_unchanged=remapped)
+
+    @staticmethod
+    def warm_up() -> None:
+        reader(InterleavedSettings()).measure(iter(()))
+
+    def steps(self, run: Run[InterleavedSettings]) -> Manifest:
+        measured = run.step(measure_source, run, reader(self.settings))
+        images = run.step(self.check_images, run, measured)
+        version = self.version_id(run, images.digest)
+        made = versions.finished(run.output, version)
+        # Only writing can bring back an embedded image that has gone from OUTPUT.
+        if made and not images.embedded:
+            return made
+        measured, tokens = measured._replace(shards=images.shards), self.settings.pii.tokens.model_dump()
+        decided = run.step(decide, run.runner, run.output, run.scratch, measured.shards, self.settings)
+        build, depends_on = partial(build_tables, run.output, self.settings.columns, tokens), (self.revisions, tokens)
+        written = run.step(write_from_source, run, version, measured, decided, self.tables, build, depends_on)
+        return made or run.step(self.seal, run, version, written, measured)
+
+    def check_images(self, run: Run[InterleavedSettings], measured: Measured) -> CheckedImages:
+        settings = self.settings.images
+        if settings.min_images and not any(shard.images for shard in measured.shards):
+            raise UserError(
+                f"No document in {run.source.given} names an image. If a field holds them, name it with "
+                f"--set columns.images=FIELD. {_OR_GO_WITHOUT}"
+            )
+        checked = check_images(run, measured, text_rules(self.settings), settings, private=True)
+        causes = [cause for cause, _ in checked.unfound.most_common()]
+        if settings.min_images and causes and not checked.found:
+            example = checked.examples[causes[0]]
+            raise UserError(f"No image was found: {explain(causes[0], checked)} One is {example!r}. {_OR_GO_WITHOUT}")
+        run.warnings += [explain(cause, checked) for cause in causes]
+        # These are the last warnings that name a file.
+        run.warnings[:] = [mask_reference(warning, self.settings.pii.tokens.model_dump()) for warning in run.warnings]
+        return checked
+
+    def forecast(self, forecast: Forecast) -> None:
+        refuse_changes(_measured_by(forecast.before), _measured_by(self.settings))
+        unopened = kept_unopened = 0
+        with forecast.lineage() as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
+            shards = with_stored_entries(forecast.output, lineage.shards)
+            for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings):
+                forecast.add(signals := decided.signals())
+                stages = signals["stage"].filter(signals["usable_images"].is_null())
+                kept_unopened += stages.null_count
+                unopened += stages.null_count + len(stages.filter(pc.equal(stages, "dedup")))
+        if unopened and self.settings.images.min_images:
+            forecast.unknown.append(
+                f"{unopened:,} documents now pass on text, but their images have never been opened, so it is unknown "
+                f"whether they pass the images stage. They are counted as passing; {kept_unopened:,} of them as kept."
+            )
 
 
-def check_input(run: Run[InterleavedSettings]) -> None:
-    from jori.tasks.data.text.fasttext_file import load_model
-
-    code = run.settings.language.code
-    if code not in ("ko", "en") and code not in load_model().languages:
-        raise UserError(f"language.code cannot be {code!r}. Choose from: {' '.join(sorted(load_model().languages))}.")
-    remapped = run.head is not None and run.head.manifest.settings["columns"] != run.settings.columns.model_dump()
-    peek_at_source(run, reading_recipe(run), even_unchanged=remapped)
+def _measured_by(settings: InterleavedSettings) -> dict[str, object]:
+    finding = settings.images.model_dump(include={"root", "download", "download_max_mb", "allow_private_hosts"})
+    return {"preset": settings.preset, **measuring(settings)._asdict(), **finding}

@@ -1,30 +1,19 @@
 """Builds the kept and rejected rows from their source, masked."""
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
+from jori.schemas.interleaved import ColumnSettings
 from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.data.documents import BETWEEN_BLOCKS, Document, Picture, read_document
 from jori.tasks.data.images.find import store_image
 from jori.tasks.data.images.private import stripped
 from jori.tasks.data.pii.record import excerpt, mask_record
 from jori.tasks.data.readers.records import BadRow, Record
-from jori.tasks.engine.ledger import Judged
-from jori.tasks.engine.publish import Written, write_tables
-from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured
 from jori.tasks.recipes.interleaved.privacy import blocks_and_fields
-
-
-def write_documents(run: Run[InterleavedSettings], version: str, measured: Measured, judged: list[Judged]) -> Written:
-    tokens = run.settings.pii.tokens.model_dump()
-    build = partial(build_tables, run.output, run.settings.columns, tokens)
-    return write_tables(run, version, measured, judged, build, tokens)
 
 
 def build_tables(
@@ -32,12 +21,12 @@ def build_tables(
     columns: ColumnSettings,
     tokens: Mapping[str, str],
     records: Iterator[Record],
-    ledger: pa.Table,
+    signals: pa.Table,
     wanted: Collection[str],
 ) -> dict[str, pa.Table]:
     kept: list[dict[str, Any]] = []
     excerpts: list[str | None] = []
-    for record, row in zip(records, ledger.select(["id", "stage", "images"]).to_pylist(), strict=True):
+    for record, row in zip(records, signals.select(["id", "stage", "images"]).to_pylist(), strict=True):
         if row["stage"] == "read" or isinstance(record.fields, BadRow):
             excerpts.append(None)  # what cannot be parsed cannot be masked
         elif row["stage"] is None and "kept" in wanted:
@@ -51,7 +40,7 @@ def build_tables(
     if "kept" in wanted:
         tables["kept"] = pa.Table.from_pylist(kept, DOCUMENTS.with_metadata(MASKED))
     if "rejected" in wanted:
-        rejected = ledger.select(VERDICT.names).filter(ledger["stage"].is_valid())
+        rejected = signals.select(VERDICT.names).filter(signals["stage"].is_valid())
         tables["rejected"] = pa.table([*rejected.columns, excerpts], schema=REJECTED)
     return tables
 

@@ -6,17 +6,16 @@ of the rows, so n - 1 times as many answerable rows get it as a wrong option. Li
 
 from random import Random
 
-from jori.schemas.multi_image import REMOVE_IMAGE, REPLACE_IMAGE
+from jori.schemas.multi_image import REMOVE_IMAGE, REPLACE_IMAGE, MultiImageSettings
 from jori.tasks.data.questions.options import Kind, also_naming, kind_of, labels_in
 from jori.tasks.data.questions.question import Sample
 from jori.tasks.data.questions.wording import NONE_PHRASES
+from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import redraw
-from jori.tasks.recipes.multi_image.answers import labels_explained
-from jori.tasks.recipes.multi_image.drafts import may_ask
+from jori.tasks.recipes.multi_image.exchanges import Exchange, as_it_is, disguised, labels_explained
 from jori.tasks.recipes.multi_image.questions import Question, read_question
 from jori.tasks.recipes.multi_image.rows import Row
-from jori.tasks.recipes.multi_image.setup import Setup
-from jori.tasks.recipes.multi_image.twins import Exchange, as_it_is, disguised
+from jori.tasks.recipes.multi_image.twins import may_ask
 
 _DISGUISING = 2
 
@@ -29,19 +28,19 @@ def is_answerable(sample: Sample) -> bool:
     return not (sample.counterpart and any(kind_of(right) is Kind.NONE for right in rights))
 
 
-def original_exchanges(setup: Setup, row: Row) -> list[Exchange]:
+def original_exchanges(recipe: Recipe[MultiImageSettings], row: Row) -> list[Exchange]:
     exchanges, first_image = [], 0
     for number, turn in enumerate(row.sample.turns):
         exchanges.append(
-            _multiple_choice(setup, row, number, first_image) if turn.choices else as_it_is(turn, first_image)
+            _multiple_choice(recipe, row, number, first_image) if turn.choices else as_it_is(turn, first_image)
         )
         first_image += turn.image_count
     return exchanges
 
 
-def _multiple_choice(setup: Setup, row: Row, number: int, first_image: int) -> Exchange:
+def _multiple_choice(recipe: Recipe[MultiImageSettings], row: Row, number: int, first_image: int) -> Exchange:
     turns, rng = row.sample.turns, Random(redraw(row.draw, _DISGUISING + number))
-    question, turn = read_question(row.sample, number, row.hashes, bool(setup.roles)), turns[number]
+    question, turn = read_question(row.sample, number, row.hashes, bool(recipe.models)), turns[number]
     assert question.menu and turn.choices
     labels = turn.choices.alphabet[: len(turn.choices.options)]
     named = labels_explained(turn.answer, turn.choices)
@@ -53,14 +52,14 @@ def _multiple_choice(setup: Setup, row: Row, number: int, first_image: int) -> E
     menu = also_naming(question.menu, named)
     if not row.may_get_twin:  # one of a pair stays as its counterpart knows it
         return disguised(turn, turn.choices, menu, first_image, None, "", False, rng)
-    like = _method_to_resemble(setup, question, len(turns), rng)
+    like = _method_to_resemble(recipe, question, len(turns), rng)
     phrase = rng.choice(NONE_PHRASES[question.language]) if like else ""
-    return disguised(turn, turn.choices, menu, first_image, like, phrase, setup.settings.options.shuffle, rng)
+    return disguised(turn, turn.choices, menu, first_image, like, phrase, recipe.settings.options.shuffle, rng)
 
 
-def _method_to_resemble(setup: Setup, question: Question, turns: int, rng: Random) -> str | None:
-    settings = setup.settings
-    asked = [method for method in (REPLACE_IMAGE, REMOVE_IMAGE) if setup.roles and may_ask(question, method)]
+def _method_to_resemble(recipe: Recipe[MultiImageSettings], question: Question, turns: int, rng: Random) -> str | None:
+    settings = recipe.settings
+    asked = [method for method in (REPLACE_IMAGE, REMOVE_IMAGE) if recipe.models and may_ask(question, method)]
     weights = {
         method: weight for method, weight in settings.methods if weight and method in (*question.methods, *asked)
     }

@@ -5,6 +5,7 @@ after its own place on that ring. So a new shard changes only the twins that one
 """
 
 import functools
+import io
 from collections.abc import Sequence
 from functools import partial
 from random import Random
@@ -20,9 +21,9 @@ from jori.infra import cache, storage
 from jori.schemas.multi_image import MultiImageSettings
 from jori.schemas.tables import IMAGE
 from jori.tasks.engine.row_groups import RowGroup
+from jori.tasks.engine.row_images import Image, Undecodable, read_jpeg
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.multi_image.pixels import Undecodable, read_pixels
-from jori.tasks.recipes.multi_image.rows import Image, Row, fractions, load_table
+from jori.tasks.recipes.multi_image.rows import Row, fractions, load_table
 
 POOL_SIZE = 50_000
 _POOL = pa.schema({"ring": pa.uint64(), "image": IMAGE, "beside": pa.list_(pa.string())})
@@ -55,13 +56,13 @@ def _offers(output: str, share: float, group: RowGroup) -> pa.Table:
         if images and not any(image["problem"] for image in images):
             image = images[draw % len(images)]
             ring = xxhash.xxh3_64_intdigest(image["hash"].encode(), group.seed)
-            offers.append({"ring": ring, "image": image, "beside": [one["hash"] for one in images]})
+            offers.append({"ring": ring, "image": image, "beside": [other["hash"] for other in images]})
     return pa.Table.from_pylist(offers, _POOL)
 
 
 @functools.lru_cache(1)
 def _load(scratch: str, entry: str) -> pa.Table:
-    """Once a worker."""
+    """Once per worker."""
     return cache.get(scratch, entry)
 
 
@@ -76,23 +77,25 @@ class Pool(NamedTuple):
         first = int(np.searchsorted(table["ring"].to_numpy(), np.uint64(rng.getrandbits(64))))
         places = ((first + step) % len(table) for step in range(min(len(table), _MOST_TRIED)))
         others = (table["image"][at].as_py() for at in places if hashes.isdisjoint(table["beside"][at].as_py()))
-        own = [sketch for image in row.images if (sketch := self._sketch(image)) is not None]
+        originals = [thumbnail for image in row.images if (thumbnail := self._thumbnail(image)) is not None]
         for image, _ in zip(others, range(_MOST_DECODED), strict=False):
-            if (sketch := self._sketch(image)) is not None and not any(are_alike(sketch, one) for one in own):
+            if (thumbnail := self._thumbnail(image)) is not None and not any(
+                are_alike(thumbnail, old) for old in originals
+            ):
                 return image
         return None
 
-    def _sketch(self, image: Image) -> np.ndarray | None:
+    def _thumbnail(self, image: Image) -> np.ndarray | None:
         try:
-            pixels = read_pixels(storage.resolve(self.output, image["location"]), 4 * _SIDE)
+            pixels = Pillow.open(io.BytesIO(read_jpeg(storage.resolve(self.output, image["location"]), 4 * _SIDE)))
         except Undecodable:
             return None
         return np.asarray(pixels.resize((_SIDE, _SIDE), Pillow.Resampling.BOX), np.float32)
 
 
-def are_alike(one: np.ndarray, other: np.ndarray) -> bool:
+def are_alike(thumbnail: np.ndarray, other: np.ndarray) -> bool:
     """Correlation finds a copy that is brighter or greyer too. Plain colours have none, and go by their values."""
-    first, second = (grey - grey.mean() for grey in (one.mean(axis=2), other.mean(axis=2)))
+    first, second = (grey - grey.mean() for grey in (thumbnail.mean(axis=2), other.mean(axis=2)))
     if min(first.std(), second.std()) < _FLAT:
-        return bool(np.abs(one - other).mean() < _FLAT)
+        return bool(np.abs(thumbnail - other).mean() < _FLAT)
     return bool((first * second).mean() / (first.std() * second.std()) > _MIN_CORRELATION)

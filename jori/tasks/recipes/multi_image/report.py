@@ -1,20 +1,64 @@
-"""The report of the multi-image flow, from a version's tables alone."""
+"""The report of the multi-image flow, and whether the options of its questions give the answers away."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from jori.infra.runner import Runner
-from jori.schemas.manifest import Manifest, Table
+from jori.schemas.manifest import Manifest
 from jori.schemas.multi_image import METHODS
 from jori.tasks.engine.report.fetch import fetch_rows, shortened
 from jori.tasks.engine.report.images import make_thumbnails
-from jori.tasks.engine.report.page import render_report
-from jori.tasks.engine.report.summary import Picture, Row, Stretch, Summary, Survey, summarise
-from jori.tasks.recipes.multi_image import guessers
-from jori.tasks.recipes.multi_image.reading import TWIN_SUFFIX
+from jori.tasks.engine.report.page import Report
+from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, SummarySpec, summarise
+from jori.tasks.engine.run import Run
+from jori.tasks.recipes.multi_image.rows import TWIN_SUFFIX
 
-_OF_A_METHOD, _OF_A_REASON = 4, 3
+_OPTION_COLUMNS = ("options", "right_option", "none_option", "shortened")
+MARGIN = 0.05
+_DEVIATIONS = 4  # among a few hundred questions, chance alone can pass the margin
+GUESSERS = (
+    'Pick "none" when it is offered',
+    "Always the last option",
+    "Always the first option",
+    "Pick nothing when the list is one short",
+)
+
+
+def expected_hits(signals: pa.Table) -> Counter[str]:
+    """How well each guesser does from the options alone, besides `questions` and `chance`.
+
+    Where its rule says nothing, a guesser picks at random.
+    """
+    table = signals.filter(pc.and_(signals["options"].is_valid(), signals["stage"].is_null()))
+    count, right, none = (table[name].fill_null(0).to_numpy() for name in _OPTION_COLUMNS[:3])
+    at_random = (right > 0) / count
+    hits = (
+        np.where(none > 0, right == none, at_random),
+        right == count,
+        right == 1,
+        np.where(table["shortened"].to_numpy() & (none == 0), right == 0, at_random),
+    )
+    sums = {name: counts.sum() for name, counts in zip(GUESSERS, hits, strict=True)} | {"chance": (1 / count).sum()}
+    return Counter({name: float(counts) for name, counts in sums.items()} | {"questions": len(table)})
+
+
+def warnings_about(hits: Mapping[str, float]) -> list[str]:
+    questions = hits["questions"]
+    return [
+        f"The options give answers away: the rule '{name}' scores {hits[name] / questions:.1%}, and chance is "
+        f"{hits['chance'] / questions:.1%}. Lower share, and leave options.shuffle and options.disguise on."
+        for name in GUESSERS
+        if hits[name] > hits["chance"] + max(MARGIN * questions, _DEVIATIONS * hits["chance"] ** 0.5)
+    ]
+
+
+_PER_METHOD, _PER_REASON = 4, 3
 _MOST_PICTURES, _MOST_CHARS = 8, 1500
 _LATER_STAGES = ("images", "twin", "verify")
 
@@ -30,24 +74,23 @@ class Side(NamedTuple):
     signals: dict[str, Any]
 
 
-def _look(stretch: Stretch) -> None:
-    twins, kept = stretch.table["twin"].to_numpy(), stretch.where("stage", None)
-    made = stretch.table.select(["method", "stage", "language"]).filter(twins).to_pydict()
-    stretch.summary.tallies["methods"] = Counter(zip(made["method"], made["stage"], strict=True))
-    stretch.summary.tallies["languages"] = Counter(zip(*made.values(), strict=True))
-    stretch.summary.tallies["hits"] = guessers.expected_hits(stretch.table)
+def _collect(batch: SignalsBatch) -> None:
+    twins, kept = batch.table["twin"].to_numpy(), batch.where("stage", None)
+    made = batch.table.select(["method", "stage", "language"]).filter(twins).to_pydict()
+    batch.summary.tallies["methods"] = Counter(zip(made["method"], made["stage"], strict=True))
+    batch.summary.tallies["languages"] = Counter(zip(*made.values(), strict=True))
+    batch.summary.tallies["hits"] = expected_hits(batch.table)
     for method in METHODS:
-        among = twins & kept & stretch.where("method", method)
-        stretch.choose(("kept", method), _OF_A_METHOD, among, scores=stretch.luck)
+        among = twins & kept & batch.where("method", method)
+        batch.choose(("kept", method), _PER_METHOD, among, scores=batch.random_order)
     for stage in _LATER_STAGES:
-        stretch.choose_by_reason(stage, _OF_A_REASON, stage)
+        batch.choose_by_reason(stage, _PER_REASON, stage)
 
 
-def summarise_signals(runner: Runner, output: str, signals: Table) -> Summary:
-    return summarise(runner, output, signals, (), Survey(_look, ("twin", "method", "language", *guessers.COLUMNS)))
-
-
-def write_report(runner: Runner, output: str, manifest: Manifest, summary: Summary) -> None:
+def twins_report(run: Run, manifest: Manifest) -> Report:
+    runner, output, columns = run.runner, run.output, ("twin", "method", "language", *_OPTION_COLUMNS)
+    summary = summarise(runner, output, manifest.tables["signals"], (), SummarySpec(_collect, columns))
+    run.warnings += [warning for warning in warnings_about(summary.tallies["hits"]) if warning not in run.warnings]
     reasons = {stage.name: stage.reasons for stage in manifest.stages}
     rejected = {
         name: {reason: summary.shown(name, reason) for reason in reasons.get(name, ())} for name in _LATER_STAGES
@@ -56,22 +99,18 @@ def write_report(runner: Runner, output: str, manifest: Manifest, summary: Summa
     twins = [row for rows in (*kept.values(), *rejected["verify"].values()) for row in rows]
     pairs = _pairs(runner, output, manifest, twins)
     unmade = [("rejected", row.file, row.id) for rows in rejected["twin"].values() for row in rows]
-    render_report(
-        output,
-        manifest,
-        (),
-        summary,
-        Path(__file__).with_name("report.html.jinja"),
-        tallies=summary.tallies,
-        methods=METHODS,
-        guessers=guessers.GUESSERS,
-        margin=guessers.MARGIN,
-        examples=kept,
-        rejected=rejected,
-        pairs=pairs,
-        excerpts=fetch_rows(runner, output, manifest, unmade, ("id", "excerpt")),
-        thumbnails=make_thumbnails(runner, output, [side.pictures for pair in pairs.values() for side in pair]),
-    )
+    values = {
+        "tallies": summary.tallies,
+        "methods": METHODS,
+        "guessers": GUESSERS,
+        "margin": MARGIN,
+        "examples": kept,
+        "rejected": rejected,
+        "pairs": pairs,
+        "excerpts": fetch_rows(runner, output, manifest, unmade, ("id", "excerpt")),
+        "thumbnails": make_thumbnails(runner, output, [side.pictures for pair in pairs.values() for side in pair]),
+    }
+    return Report(Path(__file__).with_name("report.html.jinja"), summary, values)
 
 
 def _pairs(runner: Runner, output: str, manifest: Manifest, twins: list[Row]) -> dict[str, tuple[Side, Side]]:

@@ -1,142 +1,85 @@
-"""Makes a question unanswerable by one method, and gives answerable questions the same looks."""
+"""Chooses the method, the turn and the image of a row's twin. All of it follows from the row's id and the seed."""
 
-import re
 from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
 
-from jori.schemas.conversations import IMAGE_MARK
-from jori.schemas.multi_image import DELETE_OPTION, NONE_OPTION, REMOVE_IMAGE
-from jori.tasks.data.questions import references as naming
-from jori.tasks.data.questions.options import Kind, Menu, Option, arranged, equal_to_right, offering_none, without
-from jori.tasks.data.questions.question import Choices, Turn
-from jori.tasks.data.questions.wording import NONE_PHRASES, image_name, numbered_image, only_image, refusal
-from jori.tasks.recipes.multi_image.answers import picking, relabelled
-from jori.tasks.recipes.multi_image.questions import Question
+from jori.schemas.multi_image import DELETE_OPTION, NONE_OPTION, REMOVE_IMAGE, REPLACE_IMAGE, MultiImageSettings
+from jori.tasks.data.questions.wording import NONE_PHRASES
+from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.row_groups import redraw
+from jori.tasks.engine.row_images import Image
+from jori.tasks.recipes.multi_image.exchanges import Exchange, without_needed_image, without_right_option
+from jori.tasks.recipes.multi_image.questions import Question, read_question
+from jori.tasks.recipes.multi_image.replacements import Pool
+from jori.tasks.recipes.multi_image.rows import Row
+
+_TWINNING = 1
+_WHY_NONE = {
+    "other_language": "Refusals are written in Korean and English only.",
+    "no_replacement": "No other row has an image that is unrelated to this row's.",
+    "unclear_options": "The options or the answer cannot be read with certainty, or several options are right.",
+    "no_safe_change": "With these options, no method that is on would certainly leave the question without an answer.",
+    "no_needed_image": "No question certainly needs an image that a method could take away.",
+}
 
 
-class Shape(NamedTuple):
-    """All that someone who sees only the options could go by. Places count from 1."""
+class Twin(NamedTuple):
+    """With a `stage`, it was rejected there."""
 
-    options: int
-    right_option: int | None
-    none_option: int | None
-    shortened: bool
-
-
-class Exchange(NamedTuple):
-    question: str
-    answer: str
-    images: list[int]  # of the conversation, from 0, in the order of the marks
-    shape: Shape | None = None
-
-
-def as_it_is(turn: Turn, first_image: int) -> Exchange:
-    return Exchange(turn.question, turn.answer, list(range(first_image, first_image + turn.image_count)))
+    exchange: Exchange | None = None
+    images: Sequence[Image] = ()
+    language: str | None = None
+    method: str | None = None
+    turn: int | None = None  # from 1
+    changed: int | None = None  # the image, from 0 in the source's order
+    stage: str | None = None
+    reason: str | None = None
+    detail: str | None = None
+    check: str | None = None
 
 
-def _exchange(
-    stem: str, choices: Choices, options: Sequence[Option], right: int | None, answer: str, images: Sequence[int]
-) -> Exchange:
-    """`images` are those outside the options: the stem's, then the tail's."""
-    in_stem = stem.count(IMAGE_MARK)
-    order = [*images[:in_stem], *(image for option in options for image in option.images), *images[in_stem:]]
-    none = next((place for place, option in enumerate(options, 1) if option.kind is Kind.NONE), None)
-    shape = Shape(len(options), None if right is None else right + 1, none, len(options) < len(choices.options))
-    return Exchange(stem + choices.written([option.text for option in options]), answer, order, shape)
+def draft_twin(
+    recipe: Recipe[MultiImageSettings], pool: Pool, row: Row, needed: Sequence[int] | None = None
+) -> Twin | None:
+    """None if the verifier must first say which images the first question has `needed`."""
+    settings, rng, hashes = recipe.settings, Random(redraw(row.draw, _TWINNING)), row.hashes
+    numbers = range(len(row.sample.turns))
+    questions = [read_question(row.sample, n, hashes, bool(recipe.models), () if n else needed or ()) for n in numbers]
+    lacks_replacement = False
+    # A race, so the first that suits is drawn by weight among all that do.
+    for _, method in sorted((rng.expovariate(weight), method) for method, weight in settings.methods if weight):
+        on_options = method in (NONE_OPTION, DELETE_OPTION)
+        if not (suited := [question for question in questions if method in question.methods]):
+            if recipe.models and needed is None and not on_options and may_ask(questions[0], method):
+                return None
+            continue
+        question = rng.choice(suited)
+        twin, images = Twin(language=question.language, method=method, turn=question.number + 1), list(row.images)
+        if on_options:
+            exchange = without_right_option(question, method, hashes, settings.options.shuffle, rng)
+        else:
+            changed = rng.choice(question.methods[method])
+            twin = twin._replace(changed=changed)
+            exchange = without_needed_image(question, method, changed, settings.options.shuffle, rng)
+            if method == REPLACE_IMAGE:
+                if (replacement := pool.unrelated_to(row, rng)) is None:
+                    lacks_replacement = True
+                    continue
+                images[changed] = replacement
+        return twin._replace(exchange=exchange, images=[images[number] for number in exchange.images])
+    reason = "no_replacement" if lacks_replacement else _why_none(questions)
+    return Twin(stage="twin", reason=reason, detail=_WHY_NONE[reason])
 
 
-def _outside(menu: Menu, images: range) -> list[int]:
-    inside = {image for option in menu.options for image in option.images}
-    return [image for image in images if image not in inside]
+def may_ask(question: Question, method: str) -> bool:
+    """Whether the verifier's word could make this image method possible."""
+    return question.needs_unknown and (method != REMOVE_IMAGE or question.images > 1)
 
 
-def disguised(
-    turn: Turn,
-    choices: Choices,
-    menu: Menu,
-    first_image: int,
-    like: str | None,
-    phrase: str,
-    shuffle: bool,
-    rng: Random,
-) -> Exchange:
-    """Still answerable, with the options of a twin by the method `like`."""
-    options = menu.options
-    if like == DELETE_OPTION and menu.can_shorten:
-        options = without(options, [rng.choice(menu.spare)])
-    elif like not in (None, DELETE_OPTION) and menu.can_offer_none:
-        options = offering_none(menu, phrase, rng)
-    options = arranged(options, menu, shuffle, rng)
-    right = options.index(menu.options[menu.right])
-    images = _outside(menu, range(first_image, first_image + turn.image_count))
-    return _exchange(turn.stem, choices, options, right, relabelled(turn.answer, choices, right), images)
-
-
-def without_right_option(
-    question: Question, method: str, hashes: Sequence[str], shuffle: bool, rng: Random
-) -> Exchange:
-    menu, language = question.menu, question.language
-    assert menu
-    options = list(menu.options)
-    if method == NONE_OPTION:
-        options[menu.right] = Option(rng.choice(NONE_PHRASES[language]), (), Kind.NONE)
-    options = arranged(without(options, equal_to_right(menu, hashes)), menu, shuffle, rng)
-    why = refusal("no_option", language, rng)
-    return _refusing(question.turn, options, [Kind.NONE], why, _outside(menu, range(question.images)))
-
-
-def without_needed_image(question: Question, method: str, image: int, shuffle: bool, rng: Random) -> Exchange:
-    """A replaced image keeps its place in `images`, for the caller to fill."""
-    turn, menu, language, count = question.turn, question.menu, question.language, question.images
-    written = next((turn.stem[one.start : one.end] for one in question.references if one.image == image), None)
-    images = list(range(count)) if menu is None else _outside(menu, range(count))
-    if method == REMOVE_IMAGE:
-        is_named = written or naming.names_every_image(turn.stem, count)
-        name = image_name(count, "1" if written == IMAGE_MARK else written or "", language)
-        why = refusal("missing" if is_named else "lacking", language, rng, name, count - 1)
-        turn = _lacking(question, image)
-        images.remove(image)
-    else:
-        name = image_name(image + 1, written or "", language) if count > 1 else only_image(language)
-        why = refusal("replaced", language, rng, name)
-    if menu is None or turn.choices is None:
-        return Exchange(turn.stem, why, images)
-
-    rewritten = zip(menu.options, turn.choices.options, strict=True)
-    menu = menu._replace(options=[option._replace(text=text) for option, text in rewritten])
-    options = arranged(offering_none(menu, rng.choice(NONE_PHRASES[language]), rng), menu, shuffle, rng)
-    if image in menu.options[menu.right].images:
-        return _refusing(turn, options, [Kind.NONE], refusal("no_option", language, rng), images)
-    return _refusing(turn._replace(choices=question.turn.choices), options, [Kind.UNKNOWN, Kind.NONE], why, images)
-
-
-def _refusing(turn: Turn, options: list[Option], kinds: list[Kind], why: str, images: Sequence[int]) -> Exchange:
-    """It picks an option of the first of `kinds` that is offered, or else says `why` it picks none."""
-    assert turn.choices
-    right = next((place for kind in kinds for place, option in enumerate(options) if option.kind is kind), None)
-    answer = why if right is None else picking(turn.answer, turn.choices, right, options[right].text, why)
-    return _exchange(turn.stem, turn.choices, options, right, answer, images)
-
-
-def _lacking(question: Question, image: int) -> Turn:
-    """Without that image's mark and label. It takes the last number, and those after it move up."""
-    turn, count = question.turn, question.images
-
-    def renumbered(text: str) -> str:
-        return naming.renumbered(text, count, lambda old: count - 1 if old == image else old - (old > image))
-
-    pieces = turn.stem.split(IMAGE_MARK)
-    before, after = IMAGE_MARK.join(pieces[: image + 1]), IMAGE_MARK.join(pieces[image + 1 :])
-    labels = [one for one in naming.find_references(turn.stem, count) if one.is_label and one.image == image]
-    if labels:
-        before = re.sub(r"(?i)(?:\bthe )?\Z", "", before[: labels[0].phrase[0]], count=1)
-        if before[-1:] + after[:1] in ("()", "[]"):
-            before, after = before[:-1], after[1:]
-        after = after.lstrip(",;.")
-    if not labels and any(one.start == len(before) for one in question.references):
-        stem = before + naming.followed_by(numbered_image(image + 1, question.language), after)
-    else:
-        stem = before + (after.lstrip() if not before or before[-1].isspace() else after)
-    choices = turn.choices and turn.choices._replace(options=list(map(renumbered, turn.choices.options)))
-    return turn._replace(stem=renumbered(stem) if choices else renumbered(stem).rstrip(), choices=choices)
+def _why_none(questions: Sequence[Question]) -> str:
+    if all(question.language not in NONE_PHRASES for question in questions):
+        return "other_language"
+    if all(question.turn.unclear for question in questions):
+        return "unclear_options"
+    return "no_safe_change" if any(question.menu for question in questions) else "no_needed_image"

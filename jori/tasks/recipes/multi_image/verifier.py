@@ -1,34 +1,36 @@
 """Has the verifier try each twin, and say which images a question needs where its words do not."""
 
+import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from jori.infra import storage
-from jori.infra.gates import Gate
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.requests import Picture, Request
 from jori.infra.models.service import BadReply
-from jori.infra.progress import progress
+from jori.infra.runner import batches
 from jori.schemas.conversations import IMAGE_MARK
+from jori.schemas.multi_image import MultiImageSettings
 from jori.tasks.data.prompts import fill
 from jori.tasks.data.questions.wording import numbered_image
-from jori.tasks.engine.models import converse
-from jori.tasks.engine.pieces import Piece, Place
+from jori.tasks.engine.models import ModelStep, ask_groups
+from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup
+from jori.tasks.engine.row_images import Image, Undecodable, read_jpeg
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.multi_image.drafts import Twin, draft_twin
-from jori.tasks.recipes.multi_image.pixels import Undecodable, read_jpeg
+from jori.tasks.engine.tables import FileSlot, Written
 from jori.tasks.recipes.multi_image.replacements import Pool
-from jori.tasks.recipes.multi_image.rows import Image, Row, load_table, rows_of
-from jori.tasks.recipes.multi_image.setup import Setup
+from jori.tasks.recipes.multi_image.rows import Row, load_table, rows_of
+from jori.tasks.recipes.multi_image.twins import Twin, draft_twin
 from jori.tasks.recipes.multi_image.write import write_group
 
-_ROWS_A_BATCH = 16  # a worker drafts these while the servers work on the batches before
+_ROWS_PER_BATCH = 16  # a worker drafts these while the servers work on the batches before
 
 
 class Verification(BaseModel):
@@ -42,15 +44,15 @@ class Needs(BaseModel):
 
 
 class _Verifier(NamedTuple):
-    """At one group of rows."""
+    """Request context for one row."""
 
     client: Client
-    setup: Setup
+    recipe: Recipe[MultiImageSettings]
     pool: Pool
     bill: Bill
 
     def request(self, purpose: str, language: str, images: Sequence[Image], question: str, **values: str) -> Request:
-        settings = self.setup.settings.verify
+        settings = self.recipe.settings.verify
         parts: list[str | Picture] = []
         names = [f"[{numbered_image(number, language)}]" for number in range(1, len(images) + 1)]
         for name, image in zip(names, images, strict=True):
@@ -58,7 +60,7 @@ class _Verifier(NamedTuple):
             load = partial(self.client.compute, read_jpeg, path, settings.longest_side)
             parts += [name, Picture(f"{image['hash']}-{settings.longest_side}", load)]
         question = "".join(itertools.chain(*itertools.zip_longest(question.split(IMAGE_MARK), names, fillvalue="")))
-        prompt = fill(self.setup.prompts, purpose, language, question=question, **values)
+        prompt = fill(self.recipe.prompts, purpose, language, question=question, **values)
         return Request(purpose, [*parts, prompt], settings.max_tokens)
 
     async def needs(self, row: Row) -> list[int]:
@@ -81,7 +83,7 @@ class _Verifier(NamedTuple):
         try:
             if twin is None:
                 needed = await self.needs(row)
-                twin = await self.client.compute(draft_twin, self.setup, self.pool, row, needed)
+                twin = await self.client.compute(draft_twin, self.recipe, self.pool, row, needed)
             assert twin
             return twin if twin.stage else await self.verify(twin)
         except BadReply as bad:
@@ -91,43 +93,38 @@ class _Verifier(NamedTuple):
         return (twin or Twin())._replace(stage="verify" if twin else "twin", reason=reason, detail=detail)
 
 
-def verify_and_write(run: Run, setup: Setup, pool: Pool, jobs: Sequence[tuple[RowGroup, Place]]) -> list[Piece]:
-    rows = run.settings.limit or sum(shard.rows for group, _ in jobs for shard in group.shards)
+@dataclass
+class _Batch:
+    """Rows whose twins one task drafts, when the first of them is due."""
 
-    async def verify_all(client: Client) -> list[Piece]:
-        twins, drafting = Gate(client.window), Gate(run.runner.in_flight + client.window // _ROWS_A_BATCH + 1)
-
-        async def verify_group(job: tuple[RowGroup, Place]) -> Piece:
-            verifier = _Verifier(client, setup, pool, Counter())
-
-            async def settle(pair: tuple[Row, Twin | None]) -> tuple[str, Twin]:
-                twin = await verifier.settle(*pair)
-                advance()
-                return pair[0].id, twin
-
-            async def verify_batch(batch: list[Row]) -> list[tuple[str, Twin]]:
-                drafts = await client.compute(_draft, setup, pool, batch)
-                return await twins.map(settle, zip(batch, drafts, strict=True))
-
-            drawn = await client.compute(_drawn_rows, run.output, setup.settings.share, job[0])
-            batches = (drawn[start : start + _ROWS_A_BATCH] for start in range(0, len(drawn), _ROWS_A_BATCH))
-            settled = dict(itertools.chain(*await drafting.map(verify_batch, batches)))
-            piece = await client.compute(write_group, setup, pool, *job, settled)
-            return piece._replace(bill=verifier.bill)
-
-        # A small group may hold fewer twins than it takes to fill the servers.
-        expected = round(rows * setup.settings.share)
-        at_once = 3 + 2 * client.window * len(jobs) // max(expected, client.window)
-        with progress("verify", expected, "twins") as advance:
-            return await Gate(at_once).map(verify_group, jobs)
-
-    return converse(run, setup.roles, verify_all)
+    rows: list[Row]
+    drafts: asyncio.Task[list[Twin | None]] | None = None
 
 
-def _drawn_rows(output: str, share: float, group: RowGroup) -> list[Row]:
-    table = load_table(output, group)
-    return [row for row in rows_of(table.filter(table["luck"].to_numpy() < share)) if row.may_get_twin]
+def verify_and_write(run: Run, pool: Pool, jobs: Sequence[tuple[RowGroup, FileSlot]]) -> list[Written]:
+    recipe, share = run.recipe, run.settings.share
+    rows = sum(shard.rows for group, _ in jobs for shard in group.shards)
+    tried = min((run.settings.limit or rows) / rows, 1)
+
+    async def verify(client: Client, item: tuple[_Batch, int]) -> tuple[str, Twin, Bill]:
+        (batch, index), verifier = item, _Verifier(client, recipe, pool, Counter())
+        batch.drafts = batch.drafts or asyncio.create_task(client.compute(_draft, recipe, pool, batch.rows))
+        twin = await verifier.settle(batch.rows[index], (await batch.drafts)[index])
+        return batch.rows[index].id, twin, verifier.bill
+
+    def expected_twins(job: tuple[RowGroup, FileSlot]) -> int:
+        return round(share * tried * sum(shard.rows for shard in job[0].shards))
+
+    drawn, write = partial(_drawn_rows, share), partial(write_group, recipe, pool)
+    return ask_groups(run, recipe.models, ModelStep("verify", "twins", expected_twins, drawn, verify, write), jobs)
 
 
-def _draft(setup: Setup, pool: Pool, rows: Sequence[Row]) -> list[Twin | None]:
-    return [draft_twin(setup, pool, row) for row in rows]
+def _drawn_rows(share: float, job: tuple[RowGroup, FileSlot]) -> list[tuple[_Batch, int]]:
+    table = load_table(job[1].output, job[0])
+    drawn = (row for row in rows_of(table.filter(table["luck"].to_numpy() < share)) if row.may_get_twin)
+    batched = map(_Batch, batches(drawn, lambda _: 1, _ROWS_PER_BATCH))
+    return [(batch, index) for batch in batched for index in range(len(batch.rows))]
+
+
+def _draft(recipe: Recipe[MultiImageSettings], pool: Pool, rows: Sequence[Row]) -> list[Twin | None]:
+    return [draft_twin(recipe, pool, row) for row in rows]

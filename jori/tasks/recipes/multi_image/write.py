@@ -1,47 +1,89 @@
-"""Writes a group's rows into a version's tables, each twin after its original."""
+"""The tables of the multi-image flow. Each twin is written after its original."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from jori.schemas.conversations import FULL_CONVERSATIONS
+from jori.schemas.manifest import TableTraits
+from jori.schemas.multi_image import MultiImageSettings
+from jori.schemas.tables import IMAGE, REJECTED, VERDICT, extended
 from jori.tasks.data.pii.record import default_excerpt
-from jori.tasks.engine.ledger import Reasons
-from jori.tasks.engine.pieces import Piece, Place, write_files
+from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup
-from jori.tasks.recipes.multi_image.drafts import Twin, draft_twin
+from jori.tasks.engine.row_images import image_verdict
+from jori.tasks.engine.rules import count_reasons
+from jori.tasks.engine.tables import FileSlot, TableSpec, Written, tables_from_rows, write_tables
+from jori.tasks.recipes.multi_image.exchanges import Exchange
 from jori.tasks.recipes.multi_image.originals import is_answerable, original_exchanges
-from jori.tasks.recipes.multi_image.reading import TWIN_SUFFIX
 from jori.tasks.recipes.multi_image.replacements import Pool
-from jori.tasks.recipes.multi_image.rows import Row, load_table, rows_of
-from jori.tasks.recipes.multi_image.setup import Setup
-from jori.tasks.recipes.multi_image.tables import TABLES
-from jori.tasks.recipes.multi_image.twins import Exchange
+from jori.tasks.recipes.multi_image.rows import TWIN_SUFFIX, Row, load_table, rows_of
+from jori.tasks.recipes.multi_image.twins import Twin, draft_twin
+
+# `method` is null but for a twin. `changed_image` counts from 1 among the images of its original.
+_PAIRING = {
+    "answerable": pa.bool_(),
+    "counterpart": pa.string(),
+    "method": pa.string(),
+    "turn": pa.int32(),  # the original's question that a twin asks, from 1
+    "changed_image": pa.int32(),
+    "language": pa.string(),
+}
+KEPT = extended(FULL_CONVERSATIONS, **_PAIRING, source_file=pa.string(), source_row=pa.int64(), verifier=pa.string())
+SIGNALS = extended(
+    VERDICT,
+    twin=pa.bool_(),  # made by this flow
+    **_PAIRING,
+    images=pa.list_(IMAGE),
+    luck=pa.float64(),  # a row is drawn for a twin if this is under `share`; null if it never is
+    # These four describe the first multiple-choice question. Places count from 1, and are null for no option.
+    options=pa.int32(),
+    right_option=pa.int32(),
+    none_option=pa.int32(),
+    shortened=pa.bool_(),  # whether it lost an option
+    check=pa.string(),  # the verifier's reasoning
+)
+TABLES = {
+    "kept": TableSpec(KEPT, TableTraits(kind="conversations", verifiable=True, evaluation_layout="twins")),
+    "rejected": TableSpec(REJECTED),
+    "signals": TableSpec(SIGNALS),
+}
+
 
 Columns = dict[str, Any]
-_IMAGE_REASONS = {"missing": "missing_image", "broken": "broken_image", "not_an_image": "broken_image"}
 
 
 def write_group(
-    setup: Setup, pool: Pool, group: RowGroup, place: Place, verified: Mapping[str, Twin] | None = None
-) -> Piece:
-    """Without `verified` twins, it makes them itself."""
-    rows: dict[str, list[Columns]] = {name: [] for name in TABLES}
-    reasons: dict[str, Reasons] = defaultdict(Counter)
-    for row in rows_of(load_table(place.output, group)):
+    recipe: Recipe[MultiImageSettings],
+    pool: Pool,
+    job: tuple[RowGroup, FileSlot],
+    verified: Sequence[tuple[str, Twin, Counter[str]]] | None = None,
+) -> Written:
+    """`verified` has each twin with its row's id and its bill. Without a verifier, this drafts the twins itself."""
+    group, slot = job
+    twins = {id: twin for id, twin, _ in verified or ()}
+    rows: list[tuple[str, Columns]] = []
+    for row in rows_of(load_table(slot.output, group)):
         twin = None
-        if row.luck < setup.settings.share and row.may_get_twin:
-            twin = draft_twin(setup, pool, row) if verified is None else verified[row.id]
-        for columns in _usable(setup, row, twin) if row.is_usable else [_unusable(row)]:
-            reasons["twins" if columns["twin"] else "rows"][columns.get("stage"), columns.get("reason")] += 1
-            rows["signals"].append(columns)
+        if row.luck < recipe.settings.share and row.may_get_twin:
+            twin = draft_twin(recipe, pool, row) if verified is None else twins[row.id]
+        for columns in _usable(recipe, row, twin) if row.is_usable else [_unusable(row)]:
+            rows.append(("signals", columns))
             if columns.get("stage"):
-                rows["rejected"].append(columns)
+                rows.append(("rejected", columns))
             else:
-                rows["kept"].append(columns | {"images": [image["location"] for image in columns["images"]]})
-    tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in TABLES.items()}
-    return Piece(*write_files(place, tables), reasons, Counter(), [])
+                rows.append(("kept", columns | {"images": [image["location"] for image in columns["images"]]}))
+    tables = tables_from_rows(rows, TABLES)
+    written = write_tables(slot, tables, sum((bill for *_, bill in verified or ()), Counter()))
+    written.reasons = count_reasons(with_units(tables["signals"]))
+    return written
+
+
+def with_units(signals: pa.Table) -> pa.Table:
+    return signals.append_column("unit", pc.if_else(signals["twin"], "twins", "rows"))
 
 
 def _origin(row: Row) -> Columns:
@@ -51,22 +93,16 @@ def _origin(row: Row) -> Columns:
 def _unusable(row: Row) -> Columns:
     if row.problem:
         return _origin(row) | {"stage": "read", "reason": row.problem, "detail": row.detail}
-    number, image = next((number, image) for number, image in enumerate(row.images, 1) if image["problem"])
-    return _origin(row) | {
-        "stage": "images",
-        "reason": _IMAGE_REASONS.get(image["problem"], image["problem"]),
-        "detail": f"Image {number} ({(image['reference'] or 'embedded')[:200]}): {image['problem']}.",
-        "images": row.images,
-        "excerpt": default_excerpt([row.sample.turns[0].question]),
-    }
+    excerpt = default_excerpt([row.sample.turns[0].question])
+    return _origin(row) | {**(image_verdict(row.images) or {}), "images": row.images, "excerpt": excerpt}
 
 
-def _usable(setup: Setup, row: Row, twin: Twin | None) -> Iterator[Columns]:
+def _usable(recipe: Recipe[MultiImageSettings], row: Row, twin: Twin | None) -> Iterator[Columns]:
     sample = row.sample
     if sample.unchanged:
         conversation, order = sample.unchanged, list(range(len(row.images)))
     else:
-        exchanges = original_exchanges(setup, row)
+        exchanges = original_exchanges(recipe, row)
         conversation = _conversation(sample.system, exchanges)
         order = [number for exchange in exchanges for number in exchange.images]
     yield (
@@ -94,7 +130,7 @@ def _usable(setup: Setup, row: Row, twin: Twin | None) -> Iterator[Columns]:
                 "counterpart": row.id,
                 "changed_image": None if twin.changed is None else order.index(twin.changed) + 1,
                 "luck": row.luck,
-                "verifier": setup.roles["verifier"].name if setup.roles else None,
+                "verifier": recipe.models["verifier"].name if recipe.models else None,
                 "excerpt": twin.stage and default_excerpt([question]),
             }
         )

@@ -13,9 +13,9 @@ from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
 from jori.infra.models.roles import identities
 from jori.infra.progress import progress
-from jori.tasks.engine.models import converse
-from jori.tasks.engine.pieces import Piece, Place, join_pieces, places, write_files
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.tables import FileSlot, Written, file_slots, join_written, write_tables
 from jori.tasks.recipes.pdf.judge import Group, judged_documents
 from jori.tasks.recipes.pdf.numbers import shown_numbers
 from jori.tasks.recipes.pdf.pii_verdicts import StoredVerdict, VerdictStore, verdict_store
@@ -49,16 +49,21 @@ class _Job(NamedTuple):
 
 def ask_questions(
     run: Run, setup: Setup, version: str, groups: Sequence[Group], questioning: Questioning
-) -> Piece | None:
+) -> Written | None:
     """None if a question gave a personal number away, since the documents must then be judged again."""
     settings = setup.settings
     verdicts = verdict_store(run.output, setup.roles, settings.pii.reject, with_stored=False)
     how = fingerprint(
-        identities(setup.roles), settings.models.retry_key, settings.questions, setup.prompts, questioning.depends_on
+        run.recipe.revisions[STEP],
+        identities(setup.roles),
+        settings.models.retry_key,
+        settings.questions,
+        setup.prompts,
+        questioning.depends_on,
     )
-    jobs = list(zip(groups, places(run, version, [group.name for group in groups]), strict=True))
+    jobs = list(zip(groups, file_slots(run, version, [group.name for group in groups]), strict=True))
 
-    async def ask_all(client: Client) -> list[Piece | None]:
+    async def ask_all(client: Client) -> list[Written | None]:
         documents, topics = Gate(client.window), Gate(client.window)
 
         async def ask_document(job: _Job) -> bool:
@@ -71,7 +76,7 @@ def ask_questions(
             advance()
             return is_stored
 
-        async def ask_group(job: tuple[Group, Place]) -> Piece | None:
+        async def ask_group(job: tuple[Group, FileSlot]) -> Written | None:
             unanswered = await client.compute(_unanswered, run.output, how, questioning, job[0])
             advance(len(job[0].entries) - len(unanswered))
             if not all(await documents.map(ask_document, unanswered)):
@@ -81,10 +86,10 @@ def ask_questions(
         with progress("questions", sum(len(group.entries) for group in groups), "documents") as advance:
             return await Gate(client.window).map(ask_group, jobs)
 
-    pieces = [piece for piece in converse(run, setup.roles, ask_all) if piece]
+    pieces = [piece for piece in with_client(run, setup.roles, ask_all) if piece]
     if len(pieces) < len(jobs):
         return None
-    written = join_pieces(run.output, version, pieces, questioning.schemas)
+    written = join_written(run.output, version, pieces, run.recipe.tables)
     # An earlier pass, in which more documents stayed, may have filled more files.
     listed = {name for table in written.tables.values() for name in table.files}
     unlisted = [name for name in versions.files_of(run.output, version) - listed if name.endswith(".parquet")]
@@ -118,7 +123,7 @@ def _unanswered(output: str, how: str, questioning: Questioning, group: Group) -
     return [job for job, file in zip(jobs, found, strict=True) if file is None]
 
 
-def _write(setup: Setup, how: str, questioning: Questioning, group: Group, place: Place) -> Piece:
+def _write(setup: Setup, how: str, questioning: Questioning, group: Group, place: FileSlot) -> Written:
     documents = judged_documents(place.output, group)
     topics = [[] if document.verdict else questioning.topics(document) for document in documents]
     jobs = [_job(how, *pair) for pair in zip(group.entries, topics, strict=True)]
@@ -141,4 +146,6 @@ def _write(setup: Setup, how: str, questioning: Questioning, group: Group, place
 
     tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in questioning.schemas.items()}
     entries = [*group.entries, *(job.entry for job in jobs if job)]
-    return Piece(*write_files(place, tables), count_rows(rows["signals"]), bill, entries)
+    written = write_tables(place, tables, bill, entries)
+    written.reasons = count_rows(rows["signals"])
+    return written

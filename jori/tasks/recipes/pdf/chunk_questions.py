@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from jori.schemas.manifest import Manifest
+from jori.schemas.manifest import Manifest, released_traits
 from jori.schemas.pdf import PdfSettings
 from jori.schemas.tables import REJECTED
-from jori.tasks.engine.pieces import Piece
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.tables import TableSpec, Written
 from jori.tasks.recipes.pdf.answering import Questioning
 from jori.tasks.recipes.pdf.gate import Gates, gated_topics
 from jori.tasks.recipes.pdf.questions import question_chunk
@@ -23,6 +23,7 @@ _TABLES = {
     "pages": PAGES,
     "chunks": CHUNKS,
 }
+TABLES = {name: TableSpec(schema, released_traits("pdf", name)) for name, schema in _TABLES.items()}
 
 
 def chunk_questioning(run: Run[PdfSettings], setup: Setup, gates: Gates) -> Questioning:
@@ -31,7 +32,7 @@ def chunk_questioning(run: Run[PdfSettings], setup: Setup, gates: Gates) -> Ques
     return Questioning(topics, partial(question_chunk, least), partial(chunk_rows, setup), least, _TABLES)
 
 
-def seal_questions(run: Run[PdfSettings], setup: Setup, version: str, written: Piece, gates: Gates) -> Manifest:
+def seal_questions(run: Run[PdfSettings], setup: Setup, version: str, written: Written, gates: Gates) -> Manifest:
     written.bill.update(gates.bill)
     chosen = list(gates.by_language.values())
     return seal_documents(run, setup, version, written, gates=chosen)

@@ -15,7 +15,7 @@ from jori.infra.progress import progress
 from jori.schemas.manifest import Scoring
 from jori.schemas.pdf import EduSettings, PdfSettings
 from jori.tasks.data.text.prompt_language import language_of
-from jori.tasks.engine.models import converse
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.run import Run
 from jori.tasks.recipes.pdf.chunks import chunks_of, excerpt
 from jori.tasks.recipes.pdf.judge import Group, judged_documents
@@ -67,7 +67,7 @@ def choose_gates(run: Run[PdfSettings], setup: Setup, version: str, groups: Sequ
             one for own in run.runner.map("sample", partial(_sample, run.output, most, shares), groups) for one in own
         ]
         for sample, score in zip(
-            samples, converse(run, setup.roles, partial(_label_all, setup, chosen.bill, samples)), strict=True
+            samples, with_client(run, setup.roles, partial(_label_all, setup, chosen.bill, samples)), strict=True
         ):
             if score is not None:
                 rows[sample.language].append(Labelled(sample.text, score, sample.document))

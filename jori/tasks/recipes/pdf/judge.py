@@ -16,7 +16,7 @@ from jori.schemas.pdf import DocumentSettings
 from jori.schemas.tables import SIGNATURE
 from jori.tasks.engine.dedup import Entrants, enter, find_duplicates, partitions_factor
 from jori.tasks.engine.rules import Verdict
-from jori.tasks.engine.shards import ROWS_A_TASK
+from jori.tasks.engine.shards import ROWS_PER_TASK
 from jori.tasks.recipes.pdf.exclusion import excluded
 from jori.tasks.recipes.pdf.records import Document
 
@@ -53,7 +53,7 @@ def judge(
     threshold = settings.dedup.threshold
     bundles = list(_bundles(entries))
     names = [[entries[id].name for id in bundle] for bundle in bundles]
-    partitions = -(-len(entries) // ROWS_A_TASK) * partitions_factor(threshold or 1)
+    partitions = -(-len(entries) // ROWS_PER_TASK) * partitions_factor(threshold or 1)
     apply = partial(_apply_rules, output, scratch, settings, benchmark_pages, partitions)
     verdicts, entrants = zip(*runner.map("filters", apply, range(len(names)), names), strict=True)
     first_keys = np.arange(len(names), dtype=np.uint64) << np.uint64(32)

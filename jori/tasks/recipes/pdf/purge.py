@@ -21,8 +21,7 @@ from jori.infra.models.requests import Picture, Request
 from jori.infra.runner import batches
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import MAX_CHUNK_PAGES
-from jori.tasks.engine.lookup import read_rows
-from jori.tasks.engine.report.summary import read_columns
+from jori.tasks.engine.lookup import read_columns, read_rows
 from jori.tasks.engine.run import Run
 from jori.tasks.recipes.pdf import answering, staging
 from jori.tasks.recipes.pdf.numbers import shown_numbers
@@ -94,7 +93,7 @@ def _file_name(path: str) -> str:
 def _used_images(candidates: pa.Array, paths: list[str]) -> set[str]:
     used = set()
     for path in paths:
-        images = pc.list_flatten(read_columns(["images"], path)["images"])
+        images = pc.list_flatten(read_columns(path, ["images"])["images"])
         locations = pc.struct_field(images, "location") if pa.types.is_struct(images.type) else images
         used.update(locations.filter(pc.is_in(locations, candidates)).to_pylist())
     return used

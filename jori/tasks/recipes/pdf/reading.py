@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from jori.infra import cache, storage
 from jori.infra.gates import Gate, in_store
-from jori.infra.hashing import code_version, fingerprint
+from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill, Client, unfenced
 from jori.infra.models.requests import Picture, Request
 from jori.infra.models.roles import identity
@@ -19,7 +19,7 @@ from jori.tasks.data.prompts import fill, named
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.data.text.prompt_language import language_of
-from jori.tasks.engine.models import converse
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
 from jori.tasks.recipes.pdf import staging
@@ -48,7 +48,7 @@ def sampled(parts: list[Part], count: int | None) -> list[Part]:
 def _keys(run: Run, setup: Setup) -> dict[str, Part]:
     settings = setup.settings
     how = fingerprint(
-        code_version(),
+        run.recipe.revisions[staging.STEP],
         [settings.render, settings.markdown.model_dump(exclude={"max_unread_share"}), settings.pii, settings.language],
         [identity(setup.roles["reader"]), settings.models.retry_key],
         named(setup.prompts, "markdown", "sideways", "metadata"),
@@ -74,7 +74,7 @@ def read_documents(run: Run, setup: Setup, only_restore: bool) -> dict[str, cach
     run.work.measured += len(unread)
     unread.update(map(cache.key_of, stale.outdated))
     if wanted := [(key, part) for key, part in parts.items() if key in unread]:
-        entries |= converse(run, setup.roles, lambda client: _Reading(run, setup, verdicts, client).read_all(wanted))
+        entries |= with_client(run, setup.roles, lambda client: _Reading(run, setup, verdicts, client).read_all(wanted))
     return {part.name: entries[key] for key, part in parts.items() if key in entries}
 
 

@@ -6,8 +6,7 @@ from pydantic import BaseModel
 
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import BenchmarkSettings, DocumentSettings, PdfSettings
-from jori.tasks.engine.ledger import Reasons
-from jori.tasks.engine.rules import Verdict
+from jori.tasks.engine.rules import Reasons, Verdict
 from jori.tasks.recipes.benchmark.items import item_rows, item_topics, needs_its_chunk
 from jori.tasks.recipes.benchmark.reviews import read_reviews
 from jori.tasks.recipes.pdf.chunks import chunks_of

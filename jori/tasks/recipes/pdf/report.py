@@ -1,21 +1,20 @@
 """The report of the pdf and benchmark flows, from a version's tables alone."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from jori.infra.runner import Runner
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import QUESTION_TYPES
 from jori.tasks.engine.report.fetch import duplicate_pairs
 from jori.tasks.engine.report.images import READABLE, make_thumbnails
-from jori.tasks.engine.report.page import nearest_rows, render_report
+from jori.tasks.engine.report.page import Report, nearest_rows
 from jori.tasks.engine.report.summary import Row, summarise
-from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.run import Run
 from jori.tasks.recipes.pdf.report_examples import fetch_examples, sample_pages
 from jori.tasks.recipes.pdf.report_survey import SURVEY
 
 
-def write_report(runner: Runner, output: str, manifest: Manifest, rules: Sequence[Rule]) -> None:
+def report(run: Run, manifest: Manifest) -> Report:
+    runner, output, rules = run.runner, run.output, run.recipe.rules()
     summary = summarise(runner, output, manifest.tables["signals"], rules, SURVEY)
     # An item that awaits review is shown with its type, and a low score with its threshold.
     rejected = {
@@ -43,19 +42,15 @@ def write_report(runner: Runner, output: str, manifest: Manifest, rules: Sequenc
     readable = make_thumbnails(runner, output, large, READABLE)
     small = [[picture for picture in group if picture.location not in readable] for group in large]
     small += [list(examples[row.id].opening.values()) for row in cards]
-    render_report(
-        output,
-        manifest,
-        rules,
-        summary,
-        Path(__file__).with_name("report.html.jinja"),
-        tallies=summary.tallies,
-        types=QUESTION_TYPES,
-        pages=pages,
-        verified=verified,
-        rejected=rejected,
-        pairs=pairs,
-        examples=examples,
-        readable=readable,
-        thumbnails=make_thumbnails(runner, output, small),
-    )
+    values = {
+        "tallies": summary.tallies,
+        "types": QUESTION_TYPES,
+        "pages": pages,
+        "verified": verified,
+        "rejected": rejected,
+        "pairs": pairs,
+        "examples": examples,
+        "readable": readable,
+        "thumbnails": make_thumbnails(runner, output, small),
+    }
+    return Report(Path(__file__).with_name("report.html.jinja"), summary, values)

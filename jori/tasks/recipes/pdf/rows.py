@@ -9,8 +9,7 @@ from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations.conversation import exchange, page_label
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.prompts import fill_one_of
-from jori.tasks.engine.ledger import Reasons
-from jori.tasks.engine.rules import Verdict
+from jori.tasks.engine.rules import Reasons, Verdict
 from jori.tasks.recipes.pdf.chunks import chunk_id, page_id
 from jori.tasks.recipes.pdf.records import Document, Outcome, Page, Topic
 from jori.tasks.recipes.pdf.setup import Setup

@@ -13,8 +13,7 @@ from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import DocumentSettings
 from jori.tasks.engine.lookup import read_rows
-from jori.tasks.engine.pieces import mixed_funnel
-from jori.tasks.engine.tune import Forecast, refuse_changes, stored_lineage
+from jori.tasks.engine.tune import Forecast, refuse_changes
 from jori.tasks.recipes.pdf import staging
 from jori.tasks.recipes.pdf.exclusion import benchmark_pages
 from jori.tasks.recipes.pdf.judge import judge, judged_documents
@@ -31,19 +30,18 @@ _THRESHOLDS = {
 }
 
 
-def forecast(output: str, manifest: Manifest, settings: DocumentSettings) -> Forecast:
-    before = type(settings).model_validate(manifest.settings)
+def decide_again(settings: DocumentSettings, forecast: Forecast) -> None:
+    output, manifest, before = forecast.output, forecast.manifest, forecast.before
     refuse_changes(_depends_on(before), _depends_on(settings))
     replay = Replay(output, manifest, before, settings)
-    with stored_lineage(output, manifest) as lineage:
+    with forecast.lineage() as lineage:
         for document, stored in _judged_again(output, manifest, lineage, settings):
             replay.add(document, stored)
-    units = {stage.name: stage.unit for stage in manifest.stages}
-    return Forecast(mixed_funnel(units, replay.reasons), replay.unknown())
+    forecast.reasons, forecast.unknown = replay.reasons, replay.unknown()
 
 
 def _depends_on(settings: DocumentSettings) -> dict[str, object]:
-    free: dict[str, Any] = settings.OPERATIONAL | {"shard_mb": True} | _THRESHOLDS
+    free: dict[str, Any] = settings.OPERATIONAL | {"shard_mb": True, "signals": True} | _THRESHOLDS
     models = {f"{role} model": identity for role, identity in identities(roles_of(settings)).items()}
     return dotted(settings.model_dump(exclude=free)) | models | {"models.attempts": settings.models.attempts}
 

@@ -6,14 +6,11 @@ from typing import Any
 
 from jori.infra.models.roles import identities
 from jori.schemas.manifest import Estimate, Manifest, Usage
-from jori.tasks.engine.models import estimate, usage
-from jori.tasks.engine.pieces import Piece, mixed_funnel
-from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.tables import Written
+from jori.tasks.engine.usage import estimate
 from jori.tasks.recipes.pdf.exclusion import page_digests
 from jori.tasks.recipes.pdf.reading import sampled
-from jori.tasks.recipes.pdf.report import write_report
-from jori.tasks.recipes.pdf.rules import all_rules, all_stages
 from jori.tasks.recipes.pdf.setup import Setup
 from jori.tasks.recipes.pdf.staging import count_pages
 
@@ -24,24 +21,19 @@ _FONT_FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")  # where PDFium l
 def version_of(run: Run, setup: Setup, *other_inputs: Any) -> str:
     models = identities(setup.roles), setup.settings.models.retry_key
     fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
-    return version_id(run, models, setup.prompts, page_digests(setup.benchmarks), fonts, *other_inputs)
+    return run.recipe.version_id(run, models, setup.prompts, page_digests(setup.benchmarks), fonts, *other_inputs)
 
 
-def seal_documents(run: Run, setup: Setup, version: str, written: Piece, **fields: Any) -> Manifest:
+def seal_documents(run: Run, setup: Setup, version: str, written: Written, **fields: Any) -> Manifest:
     if lacking := written.reasons["pages"]["pages", "missing_font"]:
         run.warnings.append(
             f"{lacking:,} page(s) use a font that neither their PDF nor this machine has. "
             "Install one that covers their script, such as fonts-noto-cjk, and run again."
         )
-    manifest = new_manifest(run, version, mixed_funnel(all_stages(run.settings), written.reasons), written.tables)
-    manifest = manifest.model_copy(update=fields | {"usage": usage(written.bill, setup.roles)})
-    if run.settings.limit:
-        manifest.estimate = _estimate(run, manifest.usage)
-    write_report(run.runner, run.output, manifest, all_rules(run.settings))
-    return seal(run, manifest, files=written.files, entries=written.entries)
+    return run.recipe.seal(run, version, written, **fields)
 
 
-def _estimate(run: Run, used: list[Usage]) -> Estimate:
+def estimate_by_pages(run: Run, used: list[Usage]) -> Estimate:
     """Most of the work goes by pages, which are counted in a larger sample than was tried."""
     parts, limit = run.source.parts, run.settings.limit
     counted = sampled(parts, max(_DOCUMENTS_TO_COUNT, limit))

@@ -16,7 +16,7 @@ from jori.tasks.data.fields import as_id
 from jori.tasks.data.images.find import look_at, store_image
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured, Recipe, measure_source
+from jori.tasks.engine.shards import Measured, Reader, measure_source
 from jori.tasks.recipes.reasoning.layouts import read_given
 from jori.tasks.recipes.reasoning.sources import Reading, reading_of
 from jori.tasks.recipes.reasoning.tables import PHOTOS
@@ -28,13 +28,13 @@ def read_photos(run: Run[ReasoningSettings]) -> Measured:
     return measure_source(run, reading_recipe(run))
 
 
-def reading_recipe(run: Run[ReasoningSettings]) -> Recipe:
+def reading_recipe(run: Run[ReasoningSettings]) -> Reader:
     parts = run.source.parts
     # Each task is sent these, and there may be thousands of bundles, all read alike.
     readings = {part.names[0]: reading_of(part) for part in parts if part.kind != "image_files"}
     measure = partial(_measure, readings, reading_of(parts[0]), run.output)
     settings = {part.names[0]: (part.name, run.output) for part in parts}
-    return Recipe(measure, _already_checked, settings, settings_by_part=True)
+    return Reader(measure, _already_checked, settings, by_part=True)
 
 
 def _already_checked(records: Iterator[Record]) -> None:

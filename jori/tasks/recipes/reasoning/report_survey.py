@@ -9,16 +9,17 @@ import pyarrow.compute as pc
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Table
-from jori.tasks.engine.report.summary import Stretch, Survey, counted, file_groups, read_columns
+from jori.tasks.engine.lookup import read_columns
+from jori.tasks.engine.report.summary import SignalsBatch, SummarySpec, counted, file_groups
 from jori.tasks.recipes.reasoning.rules import STAGES
 
 _IMAGES, _OF_A_REASON = 4, 3
 _SPREADS, _BEHAVIOURS = ("grounded_spread", "caption_spread"), ("short_behaviours", "long_behaviours")
 
 
-def _look(stretch: Stretch) -> None:
-    table, tallies = stretch.table, stretch.summary.tallies
-    traces = stretch.where("unit", "traces") & stretch.where("stage", None)
+def _look(batch: SignalsBatch) -> None:
+    table, tallies = batch.table, batch.summary.tallies
+    traces = batch.where("unit", "traces") & batch.where("stage", None)
     tallies["traces"] = counted(table.select(["kind", "level"]).filter(traces))
     # Problems that went as too easy count as well, or the threshold would hide them from the measure.
     tallies["solve_rates"] = counted(table.select(["level", "solve_rate"]).drop_null())
@@ -29,21 +30,21 @@ def _look(stretch: Stretch) -> None:
         for one in table[name].drop_null().to_pylist():
             tallies[name].update(one | {"traces": 1, "all": sum(one.values())})
     for stage in STAGES:
-        stretch.choose_by_reason(stage, _OF_A_REASON, stage)
-    _choose_images(stretch, traces)
+        batch.choose_by_reason(stage, _OF_A_REASON, stage)
+    _choose_images(batch, traces)
 
 
-SURVEY = Survey(_look, ("unit", "images", "level", "kind", *_SPREADS, *_BEHAVIOURS), spread_over="image_id")
+SURVEY = SummarySpec(_look, ("unit", "images", "level", "kind", *_SPREADS, *_BEHAVIOURS), spread_over="image_id")
 
 
-def _choose_images(stretch: Stretch, traces: np.ndarray) -> None:
+def _choose_images(batch: SignalsBatch, traces: np.ndarray) -> None:
     """Those with most to show come first."""
-    ids, images = stretch.table["image_id"], stretch.where("unit", "images") & stretch.where("stage", None)
+    ids, images = batch.table["image_id"], batch.where("unit", "images") & batch.where("stage", None)
     composed, traced = (
         images & pc.is_in(ids, pc.unique(ids.filter(among))).to_numpy()
-        for among in (traces & stretch.where("level", "composed"), traces)
+        for among in (traces & batch.where("level", "composed"), traces)
     )
-    stretch.choose(("images", ""), _IMAGES, composed, traced & ~composed, images & ~traced, scores=stretch.luck)
+    batch.choose(("images", ""), _IMAGES, composed, traced & ~composed, images & ~traced, scores=batch.random_order)
 
 
 def count_by(runner: Runner, output: str, table: Table, *columns: str) -> Counter[tuple[Any, ...]]:
@@ -51,7 +52,7 @@ def count_by(runner: Runner, output: str, table: Table, *columns: str) -> Counte
 
 
 def _count(columns: list[str], files: list[tuple[int, str]]) -> Counter[tuple[Any, ...]]:
-    return sum((counted(read_columns(columns, path)) for _, path in files), Counter())
+    return sum((counted(read_columns(path, columns)) for _, path in files), Counter())
 
 
 def by_times_solved(solve_rates: Counter[tuple[str, float]], rollouts: int) -> dict[str, list[int]]:

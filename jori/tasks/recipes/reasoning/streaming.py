@@ -1,7 +1,7 @@
 """Takes the images past the models in batches, and writes each batch's tables as soon as it is done."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,18 +13,18 @@ import xxhash
 from jori.infra import cache, storage
 from jori.infra.exchange import Inbox, gather, route, scatter
 from jori.infra.gates import Gate, in_store, together
-from jori.infra.hashing import code_version, fingerprint
+from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
 from jori.infra.progress import progress
+from jori.schemas.manifest import released_traits
 from jori.schemas.tables import REJECTED
 from jori.tasks.data.images.find import locate_rows
-from jori.tasks.engine.ledger import Reasons
-from jori.tasks.engine.models import converse
-from jori.tasks.engine.pieces import Piece, Place, join_pieces, places, write_files
+from jori.tasks.engine.models import with_client
 from jori.tasks.engine.row_groups import RowGroup, load_rows
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import with_columns
+from jori.tasks.engine.tables import FileSlot, TableSpec, Written, file_slots, join_written, write_tables
 from jori.tasks.recipes.reasoning.desk import DETECTOR, EMBEDDER
 from jori.tasks.recipes.reasoning.records import Object, Study
 from jori.tasks.recipes.reasoning.rows import study_rows
@@ -33,13 +33,14 @@ from jori.tasks.recipes.reasoning.study import Photo, study_photo
 from jori.tasks.recipes.reasoning.tables import PREFERENCES, PROBLEMS, REASONING_SIGNALS, TRACES
 
 STEP = "studies"
-TABLES = {
+_SCHEMAS = {
     "kept": TRACES,
     "rejected": REJECTED,
     "signals": REASONING_SIGNALS,
     "problems": PROBLEMS,
     "preferences": PREFERENCES,
 }
+TABLES = {name: TableSpec(schema, released_traits("reasoning", name)) for name, schema in _SCHEMAS.items()}
 _IMAGES_A_BATCH = 200
 _NOT_OF_AN_IMAGE = {"limit": True, "prompts": True, "shard_mb": True, "measures": True, "images": {"root"}}
 _BATCHES_AT_ONCE = 64
@@ -62,7 +63,7 @@ def find_photos(run: Run, setup: Setup, groups: Sequence[RowGroup]) -> list[Batc
     left_out: dict[str, Any] = (
         settings.OPERATIONAL | _NOT_OF_AN_IMAGE | {"detector": {"actors"}, "embedder": {"actors"}}
     )
-    how = fingerprint(code_version(), setup.depends_on, settings.model_dump(mode="json", exclude=left_out))
+    how = fingerprint(run.recipe.revisions[STEP], setup.depends_on, settings.model_dump(mode="json", exclude=left_out))
     found = run.runner.map("images", partial(_find, run.output, run.scratch, how, measured_below), groups)
     return [batch for own in found for batch in own]
 
@@ -89,10 +90,10 @@ def _find(output: str, scratch: str, how: str, measured_below: float, group: Row
     return batches
 
 
-def study_photos(run: Run, setup: Setup, version: str, batches: Sequence[Batch]) -> Piece:
+def study_photos(run: Run, setup: Setup, version: str, batches: Sequence[Batch]) -> Written:
     settings = setup.settings
 
-    async def study_all(client: Client) -> list[Piece]:
+    async def study_all(client: Client) -> list[Written]:
         # An image soon has dozens of requests open, so fewer are under way than in other flows.
         studying = Gate(max(client.window // 2, 2))
 
@@ -114,7 +115,7 @@ def study_photos(run: Run, setup: Setup, version: str, batches: Sequence[Batch])
             )
             advance()
 
-        async def finish(job: tuple[Batch, Place]) -> Piece:
+        async def finish(job: tuple[Batch, FileSlot]) -> Written:
             photos = await client.compute(_unstudied, run.output, job[0])
             advance(job[0].images - len(photos))
             if photos and run.head is None:  # later runs may get by on what is stored
@@ -122,11 +123,11 @@ def study_photos(run: Run, setup: Setup, version: str, batches: Sequence[Batch])
             await studying.map(study, photos)
             return await client.compute(_write, setup, *job)
 
-        jobs = zip(batches, places(run, version, [batch.name for batch in batches]), strict=True)
+        jobs = zip(batches, file_slots(run, version, [batch.name for batch in batches]), strict=True)
         with progress("reasoning", sum(batch.images for batch in batches), "images") as advance:
             return await Gate(min(client.window, _BATCHES_AT_ONCE)).map(finish, jobs)
 
-    return join_pieces(run.output, version, converse(run, setup.roles, study_all), TABLES)
+    return join_written(run.output, version, with_client(run, setup.roles, study_all), TABLES)
 
 
 def _entry(row: dict[str, Any]) -> str | None:
@@ -150,7 +151,7 @@ def _unstudied(output: str, batch: Batch) -> list[Photo]:
     ]
 
 
-def _write(setup: Setup, batch: Batch, place: Place) -> Piece:
+def _write(setup: Setup, batch: Batch, place: FileSlot) -> Written:
     def load(row: dict[str, Any]) -> Study:
         if entry := _entry(row):
             return cache.get_record(place.output, entry, Study)
@@ -159,13 +160,10 @@ def _write(setup: Setup, batch: Batch, place: Place) -> Piece:
 
     sources = gather(batch.rows).to_pylist()
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
-    reasons: dict[str, Reasons] = defaultdict(Counter)
     bill: Counter[str] = Counter()
     for source, study in zip(sources, storage.overlapped(place.output, load, sources), strict=True):
         bill.update(study.bill)
         for table, row in study_rows(setup, source, study):
             rows[table].append(row)
-    for row in rows["signals"]:
-        reasons[row["unit"]][row["stage"], row["reason"]] += 1
-    tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in TABLES.items()}
-    return Piece(*write_files(place, tables), reasons, bill, list(filter(None, map(_entry, sources))))
+    tables = {name: pa.Table.from_pylist(rows[name], schema) for name, schema in _SCHEMAS.items()}
+    return write_tables(place, tables, bill, filter(None, map(_entry, sources)))

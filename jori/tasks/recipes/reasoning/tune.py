@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jori.infra.errors import UserError
-from jori.schemas.manifest import Manifest
 from jori.schemas.reasoning import ReasoningSettings
-from jori.tasks.engine.ledger import Reasons
 from jori.tasks.engine.lookup import read_rows
-from jori.tasks.engine.pieces import mixed_funnel
-from jori.tasks.engine.rules import Rule
-from jori.tasks.engine.tune import Forecast, refuse_changes_except
-from jori.tasks.recipes.reasoning.rules import STAGES, all_rules
+from jori.tasks.engine.rules import Reasons, Rule
+from jori.tasks.engine.tune import Forecast
+from jori.tasks.recipes.reasoning.rules import all_rules
 
 Outcome = tuple[str | None, str | None]  # a stage and a reason
 _KEPT: Outcome = None, None
@@ -25,9 +22,11 @@ _UNKNOWN = {
 }
 
 
-def forecast(output: str, manifest: Manifest, settings: ReasoningSettings) -> Forecast:
+def decide_again(settings: ReasoningSettings, forecast: Forecast) -> None:
+    output, manifest = forecast.output, forecast.manifest
     rules = all_rules(settings)
-    _refuse_what_was_not_measured(ReasoningSettings.model_validate(manifest.settings), settings)
+    forecast.allow_only(*(rule.setting for rule in rules))
+    _refuse_what_was_not_measured(forecast.before, settings)
     reasons: dict[str, Reasons] = defaultdict(Counter)
     unknown: Counter[str | None] = Counter()
     for name in manifest.tables["signals"].files:
@@ -44,11 +43,10 @@ def forecast(output: str, manifest: Manifest, settings: ReasoningSettings) -> Fo
                 dropped.add(row["id"])
                 unknown[outcome[0]] += 1
     sentences = [sentence.format(unknown[why]) for why, sentence in _UNKNOWN.items() if unknown[why]]
-    return Forecast(mixed_funnel(STAGES, reasons), sentences)
+    forecast.reasons, forecast.unknown = reasons, sentences
 
 
 def _refuse_what_was_not_measured(before: ReasoningSettings, after: ReasoningSettings) -> None:
-    refuse_changes_except(before, after, *(rule.setting for rule in all_rules(before)))
     old, new = before.dedup.max_similarity, after.dedup.max_similarity
     if old != new and (old is None or new is None or new > old):
         raise UserError(

@@ -15,9 +15,8 @@ from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.gui import GuiSettings
 from jori.tasks.recipes.gui import pointing, screens
-from jori.tasks.recipes.gui.tune import forecast
 from tests.gui_runs import MODELS, as_told, run_gui, said, sample, screenshot, told, verifiers, write_samples
-from tests.helpers import write_jsonl
+from tests.helpers import forecast, write_jsonl
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import run_flow
 

@@ -7,18 +7,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jori.flows.checks import prepare
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.schemas.gui import GuiSettings
 from jori.tasks.data.coordinates.conventions import rewrite
 from jori.tasks.data.readers.records import BadRow, Record
-from jori.tasks.engine.run import prepare_run
 from jori.tasks.engine.shards import load_signals, measure_source, peek_at_source
 from jori.tasks.recipes.gui.layouts.actions import action_text, aimed_at
 from jori.tasks.recipes.gui.layouts.code import parse_calls
 from jori.tasks.recipes.gui.layouts.known import LAYOUTS
 from jori.tasks.recipes.gui.reading import reading_recipe
-from jori.tasks.recipes.gui.sources import find_datasets
 from jori.tasks.recipes.gui.tables import GUI_SAMPLES
 
 CLICK = "pyautogui.click(x=0.25, y=0.5)"
@@ -53,7 +52,7 @@ def write(folder, files):
 
 
 def start(source, output, **settings):
-    return prepare_run("gui", str(source), str(output), GuiSettings(**settings), find_datasets)
+    return prepare("gui", str(source), str(output), GuiSettings(**settings))
 
 
 def samples(run):

@@ -172,8 +172,7 @@ def test_very_short_rows_are_cut_into_shards_by_their_count(tmp_path, monkeypatc
     source = write_jsonl(tmp_path / "in/a.jsonl", [document(n, article(n, 3 if n == 9 else 5)) for n in range(12)])
     looser = curate(source, tmp_path / "a", TEXT_ONLY)
     tighter = curate(source, tmp_path / "a", TEXT_ONLY, "sentences.min_sentences=15")
-    for module in ("shards", "publish"):
-        monkeypatch.setattr(f"jori.tasks.engine.{module}.ROWS_A_SHARD", 4)
+    monkeypatch.setattr("jori.tasks.engine.shards.ROWS_PER_SHARD", 4)
     assert curate(source, tmp_path / "b", TEXT_ONLY)[1:] == looser[1:]
     cut = curate(source, tmp_path / "b", TEXT_ONLY, "sentences.min_sentences=15")  # rebuilds the last piece alone
     assert cut[1:] == tighter[1:] and len(cut.manifest.tables["signals"].files) == 3
@@ -190,7 +189,7 @@ def test_rows_do_not_depend_on_files_shards_or_workers(tmp_path, monkeypatch):
     whole = curate(write_jsonl(tmp_path / "one/all.jsonl", rows), tmp_path / "a", TEXT_ONLY)
     for shard in range(9):
         write_jsonl(tmp_path / f"nine/{shard}.jsonl", rows[shard::9])
-    monkeypatch.setattr("jori.tasks.engine.shards.ROWS_A_TASK", 40)
+    monkeypatch.setattr("jori.tasks.engine.shards.ROWS_PER_TASK", 40)
     split = curate(tmp_path / "nine", tmp_path / "b", TEXT_ONLY, "shard_mb=0.02", runner=InProcess(4))
 
     def content(result):

@@ -8,7 +8,7 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.schemas.steps import ImageSettings
+from jori.schemas.recipe import ImageSettings
 from jori.tasks.data.images import find
 from jori.tasks.data.images.remote import find_urls
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl

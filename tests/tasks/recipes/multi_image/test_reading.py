@@ -9,7 +9,7 @@ from jori.tasks.data.questions.choices import find_pick
 from jori.tasks.data.questions.question import ALPHABETS, Sample, read_turn
 from jori.tasks.data.questions.reader import read_sample
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.recipes.multi_image.subjects import presupposes
+from jori.tasks.recipes.multi_image.questions import presupposes
 from tests.multi_image_runs import ANIMALS, chat, quiz
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from jori.flows import pdf
 from jori.infra import storage
-from jori.tasks.engine import publish
-from jori.tasks.recipes.pdf import reading, staging
+from jori.tasks.recipes.pdf import recipe as pdf
+from jori.tasks.recipes.pdf import staging
+from jori.tasks.recipes.pdf.recipe import Pdf
 from tests.helpers import read_table
 from tests.model_server import ModelServer
 from tests.pdf_runs import run_pdf, script, verification
@@ -59,8 +59,7 @@ def assert_only_the_report_is_left(output):
 @contextmanager
 def upgraded(monkeypatch):
     with monkeypatch.context() as patch:
-        for module in (publish, reading):
-            patch.setattr(module, "code_version", lambda: "another")
+        patch.setattr(Pdf, "revisions", dict.fromkeys(Pdf.revisions, 0))
         yield
 
 

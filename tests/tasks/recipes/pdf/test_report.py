@@ -12,16 +12,14 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.infra.runner import InProcess
-from jori.schemas.pdf import QUESTION_TYPES, PdfSettings
+from jori.schemas.pdf import QUESTION_TYPES
 from jori.tasks.engine.report import summary
 from jori.tasks.engine.report.images import READABLE, make_thumbnails
 from jori.tasks.engine.report.summary import Picture
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from jori.tasks.recipes.pdf import judge
-from jori.tasks.recipes.pdf.report import write_report
 from jori.tasks.recipes.pdf.report_markdown import rendered
-from jori.tasks.recipes.pdf.rules import all_rules
-from tests.helpers import Result, article, photo, read_table
+from tests.helpers import Result, article, photo, read_table, write_report_again
 from tests.model_server import ModelServer, reply
 from tests.pdf_runs import pages_shown, run_pdf, script, verification, write_pdfs
 from tests.pdfs import make_pdf
@@ -261,7 +259,7 @@ def test_samples_spread_over_documents_however_the_work_is_shared_out(tmp_path, 
     monkeypatch.setattr(summary, "_ROWS_AT_ONCE", 1)
     for tasks in (2, 100):
         monkeypatch.setattr(summary, "_MOST_TASKS", tasks)
-        write_report(InProcess(), folder, result.manifest, all_rules(PdfSettings()))
+        write_report_again(folder, result.manifest)
         assert html_of(folder, result) == html
 
 

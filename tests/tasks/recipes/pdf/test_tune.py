@@ -12,7 +12,7 @@ from jori.infra.errors import UserError
 from jori.infra.settings import load_settings
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from jori.tasks.recipes.pdf import judge
-from tests.helpers import article, photo, read_table
+from tests.helpers import article, forecast, photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import mark, run_pdf, script, verification
 
@@ -80,9 +80,9 @@ class Project:
         """No server is running meanwhile."""
         manifest, before = versions.current(str(self.output)), self.files()
         settings = load_settings(load(self.flow, "settings"), None, assignments, manifest.settings)
-        forecast = load(self.flow, "forecast")(str(self.output), manifest, settings)
+        foreseen = forecast(self.output, manifest, settings)
         assert self.files() == before
-        return forecast
+        return foreseen
 
     def files(self):
         return {path: path.stat().st_mtime_ns for path in self.output.rglob("*")}

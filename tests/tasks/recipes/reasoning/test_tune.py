@@ -7,7 +7,7 @@ import pytest
 from jori.infra.errors import UserError
 from jori.infra.settings import load_settings
 from jori.schemas.reasoning import ReasoningSettings
-from jori.tasks.recipes.reasoning.tune import forecast
+from tests.helpers import forecast
 from tests.model_server import ModelServer
 from tests.reasoning_runs import MODELS, letters, run_reasoning, script, write_photos
 

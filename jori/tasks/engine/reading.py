@@ -1,4 +1,4 @@
-"""Shares the reading of source files among tasks."""
+"""Shares the reading of source files among tasks, and bundles tiny files."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -12,13 +12,13 @@ from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import Chunk, Part
 from jori.tasks.data.readers.streams import compression
 
-# Each lane of a compressed file inflates all of it, and beyond this many that is all they would do.
-_MOST_LANES = 32
+# Each range of a compressed file inflates all of it, and beyond this many that is all they would do.
+_MOST_RANGES = 32
 FILE_BYTES = 64 << 10  # what opening a file costs, in bytes of reading
 ENDLESS = range(1 << 40)
 
 
-class Lane(NamedTuple):
+class ChunkRange(NamedTuple):
     """The chunks of one part that one task reads."""
 
     key: str
@@ -44,25 +44,27 @@ def _can_jump(part: Part) -> bool:
     return part.kind == "jsonl" and not compression(part.names[0])
 
 
-def plan_lanes(wanted: Mapping[str, tuple[Part, Sequence[int]]], chunk_bytes: int, workers: int) -> list[list[Lane]]:
-    """The lanes of each task, largest first.
+def plan_reads(
+    wanted: Mapping[str, tuple[Part, Sequence[int]]], chunk_bytes: int, workers: int
+) -> list[list[ChunkRange]]:
+    """The ranges of each task, largest first.
 
-    A plain file gets a lane a chunk. Any other must be read from its start, so it gets as many lanes as its share of
-    the workers, and they take its chunks in turn.
+    A plain file gets one range per chunk. Any other must be read from its start, so it gets as many ranges as its
+    share of the workers, and they take its chunks in turn.
     """
     total = max(sum(part.size for part, _ in wanted.values()), 1)
-    lanes = []
+    ranges = []
     for key, (part, numbers) in wanted.items():
         if _can_jump(part):
-            lanes += [Lane(key, part, [n], min(part.size - n * chunk_bytes, chunk_bytes)) for n in numbers]
+            ranges += [ChunkRange(key, part, [n], min(part.size - n * chunk_bytes, chunk_bytes)) for n in numbers]
         else:
-            count = max(1, min(round(workers * part.size / total), _MOST_LANES, len(numbers)))
-            lanes += [Lane(key, part, numbers[first::count], text_bytes(part) / count) for first in range(count)]
-    lanes.sort(key=lambda lane: -max(lane.size, FILE_BYTES))  # small files keep their order, and so their neighbours
-    return shares(lanes, lambda lane: lane.size + FILE_BYTES * len(lane.part.files), chunk_bytes, workers)
+            count = max(1, min(round(workers * part.size / total), _MOST_RANGES, len(numbers)))
+            ranges += [ChunkRange(key, part, numbers[first::count], text_bytes(part) / count) for first in range(count)]
+    ranges.sort(key=lambda read: -max(read.size, FILE_BYTES))  # small files keep their order, and so their neighbours
+    return shares(ranges, lambda read: read.size + FILE_BYTES * len(read.part.files), chunk_bytes, workers)
 
 
-MOST_ROWS = 1000
+MOST_TINY_ROWS = 1000
 MOST_BUNDLE_BYTES = 16 << 20
 _MOST_BYTES = 1 << 20
 _MEAN_BUNDLE_BYTES = 4 << 20
@@ -96,7 +98,9 @@ def joining_next(parts: Mapping[str, Part], bundled: set[str]) -> set[str]:
             stretches[-1].append(key)
         if key not in bundled or xxhash.xxh32_intdigest(part.names[0].encode()) % _MEAN_BUNDLE_BYTES < weight(part):
             stretches.append([])
-    whole = (one for keys in stretches for one in batches(keys, lambda key: weight(parts[key]), MOST_BUNDLE_BYTES))
+    whole = (
+        bundle for keys in stretches for bundle in batches(keys, lambda key: weight(parts[key]), MOST_BUNDLE_BYTES)
+    )
     return {key for bundle in whole for key in bundle[:-1]}
 
 

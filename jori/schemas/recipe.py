@@ -1,11 +1,37 @@
-"""Settings of the steps that recipes share."""
+"""The settings that every recipe has, and those of the steps that recipes share."""
+
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from jori.schemas.base import Settings
+from jori.schemas.models import ModelFlowSettings, Models, Role
+
+
+class RecipeModels(Models):
+    """The models by role. `judge` is the one that a plugin's signals ask, and `default` does not fill it."""
+
+    judge: Role = Role()
+
+
+class RecipeSettings(ModelFlowSettings):
+    plugins: list[str] = Field([], description="Python files or modules that define further signals, or a recipe.")
+    signals: dict[str, dict[Literal["min", "max"], float | None]] = Field(
+        {}, description="The bounds of the plugins' signals, as signals.NAME.min and signals.NAME.max."
+    )
+    models: RecipeModels = RecipeModels()
+
+
+class ModelRecipeSettings(RecipeSettings):
+    limit: int | None = Field(
+        None, ge=1, description="Try the flow on this many records, and estimate what the whole source would take."
+    )
+    prompts: str | None = Field(None, description="A folder of prompt files that replace jori's of the same name.")
 
 
 class ImageSettings(Settings):
+    """Where the images are found."""
+
     root: str | None = Field(
         None, description="Folder that image paths resolve under and may not leave; null is the source's folder."
     )
@@ -13,6 +39,15 @@ class ImageSettings(Settings):
     download_timeout: float = Field(20, gt=0, le=600, description="Seconds that one download may take.")
     download_max_mb: float = Field(20, gt=0, le=64, description="Largest download.")
     allow_private_hosts: bool = Field(False, description="Also download from private and loopback addresses.")
+
+
+class SampleSettings(ModelRecipeSettings):
+    """The settings of a recipe that processes one sample at a time."""
+
+    OPERATIONAL: ClassVar[dict[str, Any]] = RecipeSettings.OPERATIONAL | {"images": {"download_timeout"}}
+
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the choice of records under limit.")
+    images: ImageSettings = ImageSettings()
 
 
 class DedupSettings(Settings):

@@ -1,0 +1,104 @@
+"""The report of a recipe that has none of its own: thresholds, duplicates, unreadable rows, images and a sample."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from jori.infra.runner import Runner
+from jori.schemas.manifest import Manifest
+from jori.tasks.data.pii.record import default_excerpt
+from jori.tasks.engine.report import images
+from jori.tasks.engine.report.fetch import duplicate_pairs, fetch_rows, shortened
+from jori.tasks.engine.report.images import make_thumbnails
+from jori.tasks.engine.report.page import TEMPLATES, Report, nearest_rows
+from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, Summary, SummarySpec, summarise
+from jori.tasks.engine.run import Run
+
+_EXCERPT_CHARS, _BLOCK_CHARS, _BLOCKS = 300, 400, 7
+_COLUMNS = (
+    "id",
+    "excerpt",
+    "messages",
+    "texts",
+    "images",
+    "image_info.list.element.width",
+    "image_info.list.element.height",
+)
+
+
+class Content(NamedTuple):
+    excerpt: str
+    blocks: list[str | Picture]  # how a kept document opens
+    more_blocks: int
+
+
+def fetch_contents(runner: Runner, output: str, manifest: Manifest, rows: Iterable[Row]) -> dict[str, Content]:
+    wanted = [("rejected" if row.stage else "kept", row.file, row.id) for row in rows]
+    return fetch_rows(runner, output, manifest, wanted, _COLUMNS, _content)
+
+
+def _content(row: dict[str, Any]) -> Content:
+    if "messages" in row:
+        turns = [f"{message['role']}: {message['content']}" for message in row["messages"]]
+        shown: list[str | Picture] = [shortened(turn, _BLOCK_CHARS) for turn in turns[:_BLOCKS]]
+        return Content(default_excerpt(turns), shown, len(turns) - len(shown))
+    if "texts" not in row:
+        return Content(row.get("excerpt") or "", [], 0)
+    places = list(zip(row["texts"], row["images"], row["image_info"], strict=True))
+    blocks = [
+        Picture(None, image, info["width"], info["height"], None) if image else shortened(text, _BLOCK_CHARS)
+        for text, image, info in places[:_BLOCKS]
+    ]
+    excerpt = shortened("\n\n".join(filter(None, row["texts"])), _EXCERPT_CHARS)
+    return Content(excerpt, blocks, len(places) - len(blocks))
+
+
+_SAMPLE = 6
+
+
+class ImageProblem(NamedTuple):
+    name: str
+    images: int
+    setting: str | None
+    dropped: list[Picture]
+    spared: list[Picture]
+
+
+def default_report(run: Run, manifest: Manifest) -> Report:
+    runner, output, rules = run.runner, run.output, run.recipe.rules()
+    summary = summarise(runner, output, manifest.tables["signals"], rules, SummarySpec(_collect, ("images",)))
+    problems, sample = _image_problems(summary), summary.shown("sample")
+    pairs = duplicate_pairs(runner, output, manifest, summary)
+    cards = [row for pair in pairs for row in pair] + nearest_rows(manifest, rules, summary)
+    contents = fetch_contents(runner, output, manifest, [*sample, *cards])
+    pictures = [
+        *([picture] for problem in problems for picture in problem.dropped + problem.spared),
+        *([block for block in contents[row.id].blocks if isinstance(block, Picture)] or row.pictures for row in sample),
+        *(row.pictures for row in cards),
+    ]
+    values = {
+        "pairs": pairs,
+        "images_seen": summary.tallies["image_problems"].total(),
+        "problems": problems,
+        "sample": sample,
+        "contents": contents,
+        "thumbnails": make_thumbnails(runner, output, pictures),
+    }
+    return Report(TEMPLATES / "default.html.jinja", summary, values)
+
+
+def _collect(batch: SignalsBatch) -> None:
+    counts, shortlists = images.summarise_images(batch.table["images"].combine_chunks(), batch.places)
+    batch.summary.tallies["image_problems"] = counts
+    for key, candidates in shortlists.items():
+        batch.summary.shortlists[key] = (images.SHOWN, candidates)
+    batch.choose(("sample", ""), _SAMPLE, batch.where("stage", None), scores=batch.random_order)
+
+
+def _image_problems(summary: Summary) -> list[ImageProblem]:
+    commonest = sorted((-count, name) for name, count in summary.tallies["image_problems"].items() if name)
+    return [
+        ImageProblem(
+            name, -negated, images.SETTINGS.get(name), summary.shown("dropped", name), summary.shown("spared", name)
+        )
+        for negated, name in commonest
+    ]
