@@ -7,7 +7,7 @@ from contextlib import suppress
 from pkgutil import resolve_name
 
 from jori.infra.errors import RunError, UserError, describe
-from jori.infra.printable import printable_streams
+from jori.infra.escaping import printable_streams
 from jori.infra.signals import handling_signals
 
 _COMMANDS = "jori.cli.commands:app"

@@ -148,7 +148,7 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
     from jori.cli.funnel import kept, print_forecast
     from jori.cli.terminal import print_json
     from jori.flows.unnamed_settings import command_for
-    from jori.infra.printable import printable
+    from jori.infra.escaping import printable
     from jori.infra.settings import load_settings
     from jori.tasks.engine.tune import tune
 

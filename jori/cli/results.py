@@ -5,7 +5,7 @@ from typing import Any
 
 from jori.cli.funnel import kept, print_funnel, total
 from jori.cli.terminal import print_table, table
-from jori.infra.printable import printable
+from jori.infra.escaping import printable
 from jori.schemas.manifest import Ablation, Comparison, Evaluation, Manifest, Training
 
 

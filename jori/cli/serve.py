@@ -24,10 +24,9 @@ def serve(
 ) -> None:
     """Serve the Prefect UI with every flow deployed, and run the file's schedules."""
     from jori.flows.serving.config import plan_deployments, read_serve_config
-    from jori.infra.ports import listen, url_of
     from jori.infra.prefect_server import served_prefect
-    from jori.infra.report_server import serving_reports
     from jori.infra.run_process import RunProcess
+    from jori.infra.web_server import listen, serving_reports, url_of
 
     if report_url and (not report_url.startswith(("http://", "https://")) or set(report_url) & set("@?# ()")):
         raise UserError("--report-url must look like http://host:4201, with no password or query.")

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from jori.infra.printable import printable, printable_json
+from jori.infra.escaping import printable, printable_json
 
 _COLUMNS_OF_A_PIPE = 10_000  # whoever reads it wants paths and ids whole
 

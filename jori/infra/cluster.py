@@ -19,7 +19,7 @@ import psutil
 from jori.infra import node_checks
 from jori.infra.errors import RunError, UserError
 from jori.infra.hashing import code_version
-from jori.infra.janitor import private_folder
+from jori.infra.local_folders import private_folder
 from jori.infra.progress import console, progress
 from jori.infra.runner import RETRIES, Host, Hosted, retrying
 from jori.infra.signals import saved_handlers
@@ -314,7 +314,7 @@ def _shut_down() -> None:
     ray = sys.modules.get("ray")
     if ray is None:  # stopped while it was being imported
         return
-    # Ray's own shutdown now and then waits forever on its last threads; the janitor stops what it leaves.
+    # Ray's own shutdown now and then waits forever on its last threads; `private_folder` stops what it leaves.
     stopping = threading.Thread(target=ray.shutdown, daemon=True)
     stopping.start()
     stopping.join(_STOP_SECONDS)

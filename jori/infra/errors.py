@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
-from jori.infra.printable import printable
+from jori.infra.escaping import printable
 
 
 class UserError(Exception):
@@ -42,3 +43,13 @@ def reading_input() -> Iterator[None]:
         raise
     except OSError as error:
         raise UserError(f"Cannot read {describe(error)}") from None
+
+
+def check_torch(needing: str, *others: str) -> None:
+    """Training and local models need the extra `all`: torch, transformers and any `others`. This imports none."""
+    if missing := [name for name in ("torch", "transformers", *others) if not find_spec(name)]:
+        # pip takes an installed jori's extras from its metadata, whether it came from a folder, a wheel or git.
+        raise UserError(
+            f"{needing} needs jori's extra `all` (missing: {', '.join(missing)}). "
+            "In the environment that has jori, run: pip install 'jori[all]'"
+        )

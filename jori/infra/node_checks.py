@@ -66,9 +66,9 @@ def probe_path(location: str) -> str | None:
 def check_paths(paths: tuple[str, ...]) -> None:
     from jori.infra import storage
     from jori.infra.errors import describe
-    from jori.infra.storage.outages import StoreDown, vouch_for_stores
+    from jori.infra.storage.base import StoreDown, assume_stores_exist
 
-    vouch_for_stores()
+    assume_stores_exist()
     for path in paths:
         remote = storage.is_remote(path)
         try:

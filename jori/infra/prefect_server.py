@@ -20,10 +20,9 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from jori.infra.errors import RunError, UserError
-from jori.infra.janitor import private_folder
-from jori.infra.ports import listen, url_of
-from jori.infra.printable import PrintableLogRecord
-from jori.infra.user_folders import cache_folder, state_folder
+from jori.infra.escaping import PrintableLogRecord
+from jori.infra.local_folders import cache_folder, private_folder, state_folder
+from jori.infra.web_server import listen, url_of
 
 # Prefect reads its settings when it is imported.
 _ALWAYS = {

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
 
-from jori.infra.printable import printable
+from jori.infra.escaping import printable
 
-_SECONDS_A_LOG_LINE = 30
+_LOG_LINE_SECONDS = 30
 
 
 class Watcher(NamedTuple):
@@ -70,7 +70,7 @@ def progress(label: str, total: int, unit: str = "tasks") -> Iterator[Callable[.
     def advance(steps: int = 1) -> None:
         nonlocal logged
         bar.advance(task, steps)
-        if not console.is_terminal and time.monotonic() - logged > _SECONDS_A_LOG_LINE:
+        if not console.is_terminal and time.monotonic() - logged > _LOG_LINE_SECONDS:
             logged = time.monotonic()
             console.print(status(bar.tasks[0]))
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pkgutil import resolve_name
 from typing import Any, Protocol, TypeVar
 
-from jori.infra.storage.outages import StoreDown
+from jori.infra.storage.base import StoreDown
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

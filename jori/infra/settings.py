@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
 
 from jori.infra.errors import UserError
-from jori.infra.printable import printable_json
+from jori.infra.escaping import printable_json
 from jori.schemas.base import merged
 
 AnySettings = TypeVar("AnySettings", bound=BaseModel)

@@ -17,13 +17,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from jori.infra.cluster import RayRunner, is_private
 from jori.infra.errors import RunError, UserError
-from jori.infra.janitor import private_folder
+from jori.infra.local_folders import private_folder
 from jori.infra.node_checks import RankActor, UnusableNodeError
 from jori.infra.progress import console
 from jori.infra.ray_internals import autoscaler_max_gpus
 from jori.infra.runner import RETRIES, Host
 from jori.infra.signals import StopRequests, announce_checkpoint, defer_stop, raise_if_stop_requested, stop_requested
-from jori.infra.storage.outages import StoreDown
+from jori.infra.storage.base import StoreDown
 
 Report = Callable[[Any], None]
 RankFunction = Callable[[Report, StopRequests], None]

@@ -18,8 +18,8 @@ import jori
 from jori.cli import exit_status
 from jori.infra import storage, versions
 from jori.infra.cluster import RayRunner, cluster
+from jori.infra.concurrency import run_loop
 from jori.infra.errors import UserError
-from jori.infra.gates import run_loop
 from jori.tasks.engine.garbage import find_garbage
 from tests.conftest import use_s3
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, read_table, write_jsonl

@@ -11,7 +11,7 @@ from jori.cli import exit_status
 from jori.cli.commands import print_run
 from jori.cli.terminal import print_table, table
 from jori.infra import progress
-from jori.infra.printable import PrintableLogRecord
+from jori.infra.escaping import PrintableLogRecord
 from tests.helpers import TEXT_ONLY, article, curate, document
 
 CONTROLS = "\x1b\x07\x9b\r\x7f\u202e\u2067"

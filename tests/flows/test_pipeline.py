@@ -9,7 +9,7 @@ import torch
 from jori.cli import exit_status
 from jori.infra import versions
 from jori.infra.errors import RunError, UserError
-from jori.infra.leases import lease, new_scratch
+from jori.infra.locks import lease, new_scratch
 from jori.infra.settings import overridden
 from jori.schemas.pipeline import PipelineSettings
 from jori.tasks.engine.garbage import find_garbage

@@ -12,9 +12,9 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from jori.infra import storage
+from jori.infra.concurrency import Limiter, run_loop, together
 from jori.infra.errors import RunError, UserError
-from jori.infra.gates import Gate, run_loop, together
-from jori.infra.models import replicas, replies
+from jori.infra.models import replies, service
 from jori.infra.models.client import model_client
 from jori.infra.models.hosting import Hosting
 from jori.infra.models.requests import Picture, Request
@@ -148,7 +148,7 @@ def test_a_log_that_a_kill_cut_short_loses_only_its_last_reply(tmp_path):
 
 
 def test_s3_logs_are_written_while_the_run_goes_on(bucket, monkeypatch):
-    monkeypatch.setattr(replies, "SECONDS_A_FLUSH", 0.05)
+    monkeypatch.setattr(replies, "FLUSH_SECONDS", 0.05)
 
     async def work(client):
         await client.ask(Counter(), "reader", Request("test", ["q"], 5), str)
@@ -165,7 +165,7 @@ def test_a_store_that_cannot_keep_replies_stops_the_asking(bucket, monkeypatch):
     def refuse(path, *_):
         raise PermissionError(13, "denied", path)
 
-    monkeypatch.setattr(replies, "SECONDS_A_FLUSH", 0.05)
+    monkeypatch.setattr(replies, "FLUSH_SECONDS", 0.05)
     monkeypatch.setattr(storage, "write", refuse)
     with ModelServer(echo, seconds=0.05) as server, pytest.raises(PermissionError):
         ask_all(bucket, server.url, numbered(200), "concurrency=1")
@@ -217,7 +217,7 @@ def test_a_server_that_dies_and_returns_costs_nothing(tmp_path):
 
 
 def test_a_frozen_server_is_down_but_a_slow_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(replicas, "SECONDS_TO_CONNECT", 1)
+    monkeypatch.setattr(service, "SECONDS_TO_CONNECT", 1)
     thaw = threading.Event()
     with ModelServer(echo, seconds=1) as server:
         assert ask_all(tmp_path, server.url, ["slow"], "patience=0.2") == ["SLOW"]
@@ -416,11 +416,11 @@ def test_a_gate_keeps_order_and_its_bound_and_stops_at_a_failure():
         return 1 / (item - 500)
 
     async def two_maps():
-        gate = Gate(4)
+        gate = Limiter(4)
         return await together([gate.map(call, range(20)), gate.map(call, range(20, 40))])
 
     assert run_loop(two_maps()) == [[1 / (item - 500) for item in range(start, start + 20)] for start in (0, 20)]
     assert started == list(range(40)) and flying["most"] == 4
     with pytest.raises(ZeroDivisionError):
-        run_loop(Gate(4).map(call, range(490, 10_000)))
+        run_loop(Limiter(4).map(call, range(490, 10_000)))
     assert max(started) < 520

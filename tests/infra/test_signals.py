@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from jori.infra.gates import run_loop
+from jori.infra.concurrency import run_loop
 from jori.infra.signals import handling_signals, saved_handlers, stop_deferred, stop_requested
 
 

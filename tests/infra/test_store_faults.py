@@ -14,7 +14,7 @@ from jori.cli import exit_status
 from jori.infra import storage, versions
 from jori.infra.models import replies
 from jori.infra.runner import retrying
-from jori.infra.storage import outages, s3
+from jori.infra.storage import base, s3
 from jori.tasks.engine import garbage
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, write_jsonl
 from tests.processes import start, wait_until
@@ -42,7 +42,7 @@ def proxy(real_bucket, seaweed_endpoint, monkeypatch):
 @pytest.mark.parametrize("wrong", ["bucket", "secret", "no keys", "endpoint"])
 def test_a_wrong_store_is_named_at_once(real_bucket, monkeypatch, capsys, tmp_path, side, wrong):
     (port,) = free_ports(1)
-    outages.answered.discard(dead := f"http://127.0.0.1:{port}")
+    base.answered.discard(dead := f"http://127.0.0.1:{port}")
     no_keys = dict.fromkeys(("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"), "") | {"SHARED_CREDENTIALS_FILE": os.devnull}
     settings, said = {
         "bucket": ({}, "bucket does not exist"),
@@ -57,7 +57,7 @@ def test_a_wrong_store_is_named_at_once(real_bucket, monkeypatch, capsys, tmp_pa
     assert exit_status(["run", "interleaved", "--source", str(source), "--output", str(output)]) == 2
     message = capsys.readouterr().err.splitlines()[-1]
     assert place in message and said in message and "not-the-secret" not in message
-    assert time.monotonic() - started < outages.PATIENCE_SECONDS / 2
+    assert time.monotonic() - started < base.OUTAGE_TIMEOUT_SECONDS / 2
 
 
 def test_a_read_only_output_is_refused(proxy, real_bucket, capsys):
@@ -79,9 +79,9 @@ def test_a_swap_whose_answer_was_lost_knows_whether_it_won(proxy, real_bucket, b
 
 def test_an_outage_that_lasts_is_waited_for_once_and_named(proxy, real_bucket, monkeypatch):
     storage.write(f"{real_bucket}/a", b"a")
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(base, "OUTAGE_TIMEOUT_SECONDS", 0.3)
     proxy.down, calls = True, []
-    with pytest.raises(outages.StoreDown, match=f"{proxy.endpoint} has been failing"):
+    with pytest.raises(base.StoreDown, match=f"{proxy.endpoint} has been failing"):
         retrying(lambda: calls.append(1) or storage.read(f"{real_bucket}/a"))
     assert calls == [1] and proxy.faults["down"] > 1
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from jori.infra.errors import RunError, UserError
-from jori.infra.models import vllm
-from jori.infra.models.vllm import check_vllm, vllm_servers
+from jori.infra.models import hosting
+from jori.infra.models.hosting import check_vllm, vllm_servers
 from jori.schemas.models import Role
 
 # It records how it was started, leaves a worker behind as vLLM can, and fails its first health check.
@@ -196,7 +196,7 @@ def test_a_death_during_the_run_is_added_to_its_failure(program):
 def test_servers_end_with_jori_even_while_loading(program, how):
     script = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from jori.infra.models.vllm import Role, vllm_servers\n"
+        "from jori.infra.models.hosting import Role, vllm_servers\n"
         "with vllm_servers({'reader': Role(name='a', vllm_args=['--wait-for', 'never'])}): pass"
     )
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.DEVNULL) as jori:
@@ -213,10 +213,10 @@ def test_the_program_is_looked_for_in_three_places(program, tmp_path, monkeypatc
     with pytest.raises(UserError, match=r"JORI_VLLM is .*typo"):
         check_vllm()
     monkeypatch.delenv("JORI_VLLM")
-    monkeypatch.setattr(vllm, "_MADE_BY_MAKE", tmp_path / "absent")
+    monkeypatch.setattr(hosting, "_MAKEFILE_VLLM", tmp_path / "absent")
     check_vllm()
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="make vllm"):
         check_vllm()
-    monkeypatch.setattr(vllm, "_MADE_BY_MAKE", program)
+    monkeypatch.setattr(hosting, "_MAKEFILE_VLLM", program)
     check_vllm()

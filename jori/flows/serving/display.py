@@ -14,7 +14,7 @@ from rich.progress import Task
 
 from jori.infra.prefect_server import without_retries
 from jori.infra.progress import Watcher, status, watched
-from jori.infra.report_server import report_link
+from jori.infra.web_server import report_link
 from jori.schemas.manifest import Manifest
 
 REPORT_URL = "jori_report_url"  # a Prefect variable, which `jori serve` sets

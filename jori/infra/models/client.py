@@ -12,19 +12,26 @@ import aiohttp
 import orjson
 from pydantic import BaseModel, ValidationError
 
+from jori.infra.concurrency import together
 from jori.infra.errors import RunError
-from jori.infra.gates import together
 from jori.infra.hashing import fingerprint
 from jori.infra.lenient_json import parse_leniently
 from jori.infra.models.hosting import Hosting
 from jori.infra.models.loops import is_looping
-from jori.infra.models.provenance import Kind, Provenance, file_weights, served_weights
-from jori.infra.models.refusals import Refusal, RefusalSampler
-from jori.infra.models.replicas import SECONDS_TO_CONNECT, UNREACHABLE, EmbeddedReplica, HttpReplica, Replica
+from jori.infra.models.provenance import Kind, Provenance, Refusal, RefusalSampler, file_weights, served_weights
 from jori.infra.models.replies import Reply, ReplyLogs
 from jori.infra.models.requests import Request, chat_body, reply_key
 from jori.infra.models.roles import api_key, identity
-from jori.infra.models.service import BadReply, Service, reply_in
+from jori.infra.models.service import (
+    SECONDS_TO_CONNECT,
+    UNREACHABLE,
+    BadReply,
+    EmbeddedReplica,
+    HttpReplica,
+    Replica,
+    Service,
+    reply_in,
+)
 from jori.infra.runner import Hosted, Runner
 from jori.schemas.models import DEFAULT_CONCURRENCY, EMBEDDED, VLLM, Models, Role
 

@@ -11,12 +11,12 @@ import transformers
 from PIL import Image
 
 from jori.infra.errors import UserError
-from jori.infra.models.backbones import replace_timm_resnet
 from jori.infra.models.loading import Options, load
 
-_LOWEST_SCORE, _MOST_OBJECTS = 0.05, 100
-_SAME_OBJECT_OVERLAP = 0.7  # intersection over union
+_MIN_SCORE, _MAX_OBJECTS = 0.05, 100
+_NMS_IOU = 0.7  # intersection over union
 _OWLS, _DINOS = ("owlvit", "owlv2"), ("grounding-dino", "mm-grounding-dino")
+_RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 _UNUSED_CLASS = "n/a"  # COCO's numbering has gaps
 _SURE_OF_A_CLASS, _SURE_SCORES = 0.7, dict.fromkeys(_OWLS, 0.1) | dict.fromkeys(_DINOS, 0.3)
 
@@ -41,14 +41,14 @@ class Detector:
         image = Image.open(io.BytesIO(jpeg), formats=["JPEG"]).convert("RGB")
         find = self._ask_owl if self._kind in _OWLS else self._ask_dino if self._kind in _DINOS else self._find_classes
         usual = _SURE_SCORES.get(self._kind, _SURE_OF_A_CLASS)
-        return [one | {"sure": one["score"] >= usual} for one in best_objects(find(image))]
+        return [detection | {"sure": detection["score"] >= usual} for detection in best_objects(find(image))]
 
     def _run(self, image: Image.Image, **text: Any) -> Any:
         return self._model(**self._processor(images=image, return_tensors="pt", **text).to(self._model.device))
 
     def _find_classes(self, image: Image.Image) -> Iterator[Found]:
         # Families differ in how logits become scores, which their processors know.
-        (found,) = self._processor.post_process_object_detection(self._run(image), _LOWEST_SCORE, [(1, 1)])
+        (found,) = self._processor.post_process_object_detection(self._run(image), _MIN_SCORE, [(1, 1)])
         for score, number, box in zip(*(found[name].tolist() for name in ("scores", "labels", "boxes")), strict=True):
             if number in self._tags:
                 yield score, self._tags[number], box
@@ -76,11 +76,11 @@ class Detector:
 
 def best_objects(found: Iterable[Found]) -> list[dict[str, Any]]:
     kept: list[dict[str, Any]] = []
-    for score, tag, corners in sorted((one for one in found if one[0] >= _LOWEST_SCORE), reverse=True):
+    for score, tag, corners in sorted((detection for detection in found if detection[0] >= _MIN_SCORE), reverse=True):
         box = [round(min(max(value, 0.0), 1.0), 4) for value in corners]
-        if _area(box) and all(one["tag"] != tag or _overlap(one["box"], box) <= _SAME_OBJECT_OVERLAP for one in kept):
+        if _area(box) and all(detection["tag"] != tag or _iou(detection["box"], box) <= _NMS_IOU for detection in kept):
             kept.append({"tag": tag, "box": box, "score": round(score, 4)})
-            if len(kept) == _MOST_OBJECTS:
+            if len(kept) == _MAX_OBJECTS:
                 break
     return kept
 
@@ -89,9 +89,9 @@ def _area(box: list[float]) -> float:
     return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
 
-def _overlap(one: list[float], other: list[float]) -> float:
-    shared = _area([*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])])
-    return shared / (_area(one) + _area(other) - shared)
+def _iou(box: list[float], other: list[float]) -> float:
+    shared = _area([*map(max, box[:2], other[:2]), *map(min, box[2:], other[2:])])
+    return shared / (_area(box) + _area(other) - shared)
 
 
 def _wanted_classes(name: str, classes: dict[int, str], labels: list[str]) -> dict[int, str]:
@@ -133,3 +133,28 @@ def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
     if loaded["missing_keys"]:  # they would be left random
         raise ValueError(f"its checkpoint lacks weights such as {min(loaded['missing_keys'])}")
     return kinds[0].from_pretrained(name, **options), model
+
+
+def replace_timm_resnet(config: Any) -> dict[str, str] | None:
+    """DETR's checkpoints name a ResNet of timm's, which needs torchvision. transformers has the same network.
+
+    Changes the config where that can be done, and gives the patterns that rename the checkpoint's weights.
+    """
+    named: Any = getattr(config, "backbone_config", None)
+    is_timm_resnet = named and named.model_type == "timm_backbone" and named.backbone in _RESNET_DEPTHS
+    if not is_timm_resnet or getattr(config, "dilation", False):
+        return None
+    config.backbone_config = transformers.AutoConfig.for_model(
+        "resnet", depths=_RESNET_DEPTHS[named.backbone], out_indices=named.out_indices
+    )
+    stem = "model.embedder.embedder"
+    names = {r"model\.conv1\.": f"{stem}.convolution.", r"model\.bn1\.": f"{stem}.normalization."}
+    within_block = {r"downsample\.0": "shortcut.convolution", r"downsample\.1": "shortcut.normalization"}
+    for layer in range(3):
+        within_block[f"conv{layer + 1}"] = f"layer.{layer}.convolution"
+        within_block[f"bn{layer + 1}"] = f"layer.{layer}.normalization"
+    return names | {
+        rf"model\.layer{stage + 1}\.(\d+)\.{old}\.": rf"model.encoder.stages.{stage}.layers.\1.{new}."
+        for stage in range(4)
+        for old, new in within_block.items()
+    }

@@ -20,15 +20,14 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
 from jori.infra import storage
-from jori.infra.models.loading import Options, load, local_copy
+from jori.infra.models.loading import Options, check_weights, load, local_copy, not_finite
 from jori.infra.models.loops import is_looping
-from jori.infra.models.weights import check_weights, not_finite
 
 # A tile takes about two seconds of one core. This is one page at 1,536 px, two at 1,024, or more at 512.
-_CPU_TILES_A_REQUEST = 10
-_MOST_TILES_ALONG = 4  # as in training
-_REMEMBERED_IMAGE_SETS = 32
-_TOKENS_A_LOOP_CHECK = 32
+_CPU_TILES_PER_REQUEST = 10
+_MAX_TILES_PER_SIDE = 4  # as in training
+_CACHED_IMAGE_SETS = 32
+_TOKENS_PER_LOOP_CHECK = 32
 _BREAK = "\ufdd0"  # a noncharacter, so no text needs it
 
 
@@ -172,7 +171,7 @@ class EmbeddedModel:
             encoded = self._model.get_image_features(pixels, mask, return_dict=True)
             self._encoded_images[key] = type(encoded)(pooler_output=encoded.pooler_output)  # the rest is 20 times this
         self._encoded_images.move_to_end(key)
-        if len(self._encoded_images) > _REMEMBERED_IMAGE_SETS:
+        if len(self._encoded_images) > _CACHED_IMAGE_SETS:
             self._encoded_images.popitem(last=False)
         return self._encoded_images[key]
 
@@ -249,7 +248,7 @@ class _LoopWatch:
 
     def __call__(self, tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         reply = tokens[0, self._prompt_tokens :]
-        if len(reply) % _TOKENS_A_LOOP_CHECK == 0:
+        if len(reply) % _TOKENS_PER_LOOP_CHECK == 0:
             # A token can end inside a character.
             self.saw_loop = is_looping(self._tokenizer.decode(reply).rstrip("\ufffd"))
         return torch.tensor([self.saw_loop], device=tokens.device)
@@ -287,8 +286,8 @@ def _allow_breaks(tokenizer: Any) -> re.Pattern[str]:
     A tokenizer finds special tokens before it normalises. So a break hides one, and is gone before the model reads.
     """
     backend = tokenizer.backend_tokenizer
-    own = [] if backend.normalizer is None else [backend.normalizer]
-    backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+    existing = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *existing])
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     return re.compile(f"(?={'|'.join(map(re.escape, special))}).", re.DOTALL)
 
@@ -307,10 +306,10 @@ def _open_image(url: str) -> Image.Image:
 def _longest_edge(images: list[Image.Image], tile: int) -> int:
     """The largest size whose tiles fit the budget. Left alone, the processor scales even a thumbnail up to 17 tiles."""
     needed = math.ceil(max(max(image.size) for image in images) / tile)
-    for along in range(min(needed, _MOST_TILES_ALONG), 1, -1):
+    for along in range(min(needed, _MAX_TILES_PER_SIDE), 1, -1):
         # Each image is a grid of tiles, and one more that shows it whole.
         tiles = sum(along * math.ceil(along * min(image.size) / max(image.size)) + 1 for image in images)
-        if tiles <= _CPU_TILES_A_REQUEST:
+        if tiles <= _CPU_TILES_PER_REQUEST:
             return along * tile
     return tile
 

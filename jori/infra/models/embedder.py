@@ -11,7 +11,7 @@ from transformers.utils import cached_file
 
 from jori.infra.models.loading import Options, load
 
-_TEXTS_A_BATCH = 64
+_BATCH_SIZE = 64
 # From one text's tokens × features. Only the direction counts, so a scaled mean is the mean.
 _POOLINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "cls": lambda tokens: tokens[0],
@@ -32,11 +32,11 @@ class Embedder:
         if not texts:
             return []
         pooled = []
-        for first in range(0, len(texts), _TEXTS_A_BATCH):
-            batch = texts[first : first + _TEXTS_A_BATCH]
+        for first in range(0, len(texts), _BATCH_SIZE):
+            batch = texts[first : first + _BATCH_SIZE]
             inputs = self._tokenizer(batch, padding=True, truncation=True, return_tensors="pt").to(self._model.device)
             states = self._model(**inputs).last_hidden_state
-            pooled += [self._pool(own[mask.bool()]) for own, mask in zip(states, inputs["attention_mask"], strict=True)]
+            pooled += [self._pool(row[mask.bool()]) for row, mask in zip(states, inputs["attention_mask"], strict=True)]
         directions = torch.nn.functional.normalize(torch.stack(pooled).double())
         return [[round(cosine, 4) for cosine in row] for row in (directions @ directions.T).tolist()]
 
@@ -54,8 +54,8 @@ def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
         raise ValueError(f"its modules are {', '.join(folders)}, and jori runs only Transformer, Pooling and Normalize")
     pool = _pooling(described(f"{folders['Pooling']}/config.json"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    own_length = described("sentence_bert_config.json").get("max_seq_length")
-    tokenizer.model_max_length = own_length or tokenizer.model_max_length
+    max_length = described("sentence_bert_config.json").get("max_seq_length")
+    tokenizer.model_max_length = max_length or tokenizer.model_max_length
     model = transformers.AutoModel.from_pretrained(name, config=config, dtype=torch.float32, **options)
     return (tokenizer, pool), model
 

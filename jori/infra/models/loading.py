@@ -1,11 +1,11 @@
-"""Loads a transformers model into this process, from the cache if it can. It needs the extra `all`."""
+"""Loads a transformers model, from the cache if it can, and refuses broken weights. It needs the extra `all`."""
 
 import fcntl
 import math
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,10 +18,11 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from safetensors import SafetensorError, safe_open
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.infra.user_folders import cache_folder
+from jori.infra.local_folders import cache_folder
 
 Options = dict[str, Any]  # for each from_pretrained
 Loaded = TypeVar("Loaded")
@@ -95,3 +96,28 @@ def local_copy(source: str, stamp: str, skipped_endings: tuple[str, ...] = ()) -
                     shutil.copyfileobj(original, copy, _DOWNLOAD_BYTES)
                 (folder / ".partial").replace(target)
     return str(folder)
+
+
+def not_finite(model: str, what: str) -> UserError:
+    return UserError(
+        f"The model {model} is broken: {what} NaN or infinite. Its training has most likely diverged, so take an "
+        "earlier checkpoint, or train again with a lower learning rate."
+    )
+
+
+def check_weights(model: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    for name, tensor in tensors:
+        if tensor.is_floating_point() and tensor.numel():
+            # The extremes carry any NaN, and take no memory. Eight-bit floats have no kernel for them.
+            extremes = torch.aminmax(tensor.detach() if tensor.element_size() > 1 else tensor.to(torch.bfloat16))
+            if not all(extreme.isfinite() for extreme in extremes):
+                raise not_finite(model, f"weights of {name} are")
+
+
+def stored_tensors(folder: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        try:
+            with safe_open(path, "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118  it is no dict
+        except SafetensorError as error:
+            raise UserError(f"Cannot read the weights in {path}: {error}.") from None

@@ -1,24 +1,30 @@
-"""Which weights a model's stored replies came from, as far as its server or its files tell.
+"""The records by which a later run notices that a model or its server has changed.
 
-Replies are stored under a model's name and revision. OUTPUT/provenance records what stood behind those, so that other
+Replies are stored under a model's name and revision. OUTPUT/provenance records the weights behind those, so that other
 weights under the same name stop the run. It is outside the cache, because finished versions go by the same name.
+
+A refusal is never stored as a reply, but the step cache and finished versions hold the rejections that it caused. Their
+keys include the number of times that a server was found fixed, so raising it has the refused requests sent again.
 """
 
 import os
 import shlex
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import orjson
 import xxhash
+from pydantic import BaseModel, ValidationError
 
 from jori.infra import storage
+from jori.infra.concurrency import in_store
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
-from jori.infra.models.replicas import HttpReplica
 from jori.infra.models.roles import identity
+from jori.infra.models.service import HttpReplica
 from jori.schemas.models import Models, Role
 
 FOLDER = "provenance"
@@ -149,3 +155,62 @@ class Provenance(NamedTuple):
             f"{section}.revision to a new value, such as their commit, and the model is asked again. If they are the "
             f"same weights, the stored replies are kept with --set {same}"
         )
+
+
+REFUSALS_FOLDER = "cache/refused"
+_SAMPLES_PER_CAUSE = 3
+
+
+class Refusal(BaseModel):
+    role: str
+    model: str  # the fingerprint of its identity
+    vllm_args: list[str]
+    topic: str
+    key: str  # under which its reply would be stored
+    max_tokens: int
+    body: dict[str, Any]
+
+
+class RefusalSampler:
+    """Keeps the smallest refused requests of each cause, which are the first to pass a raised limit."""
+
+    def __init__(self, output: str) -> None:
+        self._output = output
+        self._sizes: dict[str, list[int]] = defaultdict(list)
+
+    async def add(self, purpose: str, reason: str, **fields: Any) -> None:
+        """Takes the fields of a Refusal, whose body may hold JSON that is already encoded."""
+        cause, content = fingerprint(fields["role"], purpose, reason), orjson.dumps(fields)
+        sizes = self._sizes[cause]
+        if len(sizes) < _SAMPLES_PER_CAUSE:
+            sizes.append(len(content))
+            slot = len(sizes) - 1
+        elif len(content) < max(sizes):
+            sizes[slot := sizes.index(max(sizes))] = len(content)
+        else:
+            return
+        await in_store(self._output, storage.write, f"{self._output}/{REFUSALS_FOLDER}/{cause}-{slot}.json", content)
+
+
+def stored_refusals(output: str) -> Iterator[tuple[str, Refusal]]:
+    """Each with its path."""
+    for file in storage.list_files(f"{output}/{REFUSALS_FOLDER}"):
+        with suppress(FileNotFoundError, ValidationError):
+            yield file.path, Refusal.model_validate_json(storage.read(file.path))
+
+
+def forget_refusals(output: str, topics: Collection[str]) -> None:
+    storage.delete([path for path, refusal in stored_refusals(output) if refusal.topic in topics])
+
+
+def _counter(output: str) -> str:
+    return f"{output}/{FOLDER}/times_mended"
+
+
+def times_mended(output: str) -> int:
+    return int(storage.read(_counter(output))) if storage.stat(_counter(output)) else 0
+
+
+def note_server_fixed(output: str) -> None:
+    storage.write(_counter(output), b"%d" % (times_mended(output) + 1))
+    storage.delete_folder(f"{output}/{REFUSALS_FOLDER}")

@@ -8,15 +8,22 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
+from jori.infra.concurrency import run_loop, together
 from jori.infra.errors import UserError
-from jori.infra.gates import run_loop, together
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client, model_client
 from jori.infra.models.hosting import Hosting
-from jori.infra.models.provenance import Kind, Provenance, file_weights, served_weights
-from jori.infra.models.refusals import Refusal, note_mended, stored_refusals
-from jori.infra.models.replicas import HttpReplica
+from jori.infra.models.provenance import (
+    Kind,
+    Provenance,
+    Refusal,
+    file_weights,
+    note_server_fixed,
+    served_weights,
+    stored_refusals,
+)
 from jori.infra.models.roles import choose_roles, identity
+from jori.infra.models.service import HttpReplica
 from jori.infra.progress import console
 from jori.infra.runner import InProcess
 from jori.schemas.models import EMBEDDED, ModelFlowSettings, Role
@@ -55,7 +62,7 @@ def recheck_models(output: str, settings: ModelFlowSettings, used_before: Collec
             await together(check_weights(client, name) for name in roles)
             if any(await together(is_answered_now(client, refusal) for refusal in refusals)):
                 console.print("A model's server has changed since it refused some requests, so those are sent again.")
-                note_mended(output)
+                note_server_fixed(output)
             return client.calls
 
     return run_loop(main())

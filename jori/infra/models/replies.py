@@ -13,11 +13,11 @@ from typing import NamedTuple
 import orjson
 
 from jori.infra import storage
-from jori.infra.gates import in_store, together
+from jori.infra.concurrency import in_store, together
 from jori.infra.storage import local
 
 LOG_NAME = r"[0-9a-f]{2}/[0-9a-f]{32}\.jsonl"
-SECONDS_A_FLUSH = 5
+FLUSH_SECONDS = 5
 _IDLE_LOGS = 256
 
 
@@ -139,7 +139,7 @@ class ReplyLogs:
         async def keep_flushing() -> None:
             while not done.is_set() or self._unwritten:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), SECONDS_A_FLUSH)
+                    await asyncio.wait_for(done.wait(), FLUSH_SECONDS)
                 await self._flush()
 
         owner = asyncio.current_task()

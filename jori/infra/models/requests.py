@@ -11,13 +11,13 @@ import orjson
 from pydantic import BaseModel
 
 from jori.infra import storage
-from jori.infra.gates import in_store
+from jori.infra.concurrency import in_store
+from jori.infra.escaping import as_text
 from jori.infra.hashing import fingerprint
 from jori.infra.models.roles import identity
-from jori.infra.placeholders import as_text
 from jori.schemas.models import Role
 
-_WARMER_A_RETRY = 0.3
+_TEMPERATURE_PER_RETRY = 0.3
 _MEDIA_TYPES = {b"\xff": b"jpeg", b"\x89": b"png", b"R": b"webp"}
 
 
@@ -102,7 +102,7 @@ async def chat_body(role: Role, request: Request, attempt: int, key: str) -> dic
 
 def _options(request: Request, attempt: int) -> dict[str, Any]:
     """A bad reply would come back the same at the same temperature."""
-    warmer = min(request.temperature + _WARMER_A_RETRY * attempt, max(request.temperature, 1.0))
+    warmer = min(request.temperature + _TEMPERATURE_PER_RETRY * attempt, max(request.temperature, 1.0))
     return {
         "temperature": round(warmer, 2),
         "response_format": request.schema and _response_format(request.schema),
@@ -113,10 +113,10 @@ def _options(request: Request, attempt: int) -> dict[str, Any]:
 def _response_format(schema: type[BaseModel]) -> dict[str, Any]:
     """Strict mode wants every property required, and none with a default."""
     described = schema.model_json_schema()
-    for one in (described, *described.get("$defs", {}).values()):
+    for definition in (described, *described.get("$defs", {}).values()):
         properties = {
             name: {word: value for word, value in field.items() if word not in ("title", "default")}
-            for name, field in one["properties"].items()
+            for name, field in definition["properties"].items()
         }
-        one.update(properties=properties, required=list(properties), additionalProperties=False)
+        definition.update(properties=properties, required=list(properties), additionalProperties=False)
     return {"type": "json_schema", "json_schema": {"name": schema.__name__, "schema": described, "strict": True}}

@@ -40,19 +40,19 @@ def api_key(name: str, role: Role) -> str | None:
 
 
 def _filled(models: Models, name: str) -> Role:
-    own: Role = getattr(models, name)
-    fields = own.model_dump(exclude_defaults=True)
+    given: Role = getattr(models, name)
+    fields = given.model_dump(exclude_defaults=True)
     if name not in models.CHECKING:
         inherited = models.default.model_dump(exclude_defaults=True)
-        if own.url and own.url != models.default.url:
+        if given.url and given.url != models.default.url:
             # One server's key never goes to another.
-            lent = {"concurrency"} | (set() if own.url == EMBEDDED else {"name", "revision", "replies_of"})
+            lent = {"concurrency"} | (set() if given.url == EMBEDDED else {"name", "revision", "replies_of"})
             inherited = {field: value for field, value in inherited.items() if field in lent}
-        if own.name and own.name != models.default.name:
+        if given.name and given.name != models.default.name:
             inherited.pop("revision", None)
             inherited.pop("replies_of", None)
         fields = inherited | fields
-    role = type(own)(**fields)
+    role = type(given)(**fields)
     if not role.url:
         raise UserError(_choices(name, "default" if name not in models.CHECKING else name))
     if role.url != EMBEDDED and not role.name:
@@ -66,9 +66,11 @@ def _filled(models: Models, name: str) -> Role:
 
 
 def _choices(name: str, section: str) -> str:
-    own_work = " models.default does not fill it, so that no model checks its own work by accident." * (section == name)
+    self_check = " models.default does not fill it, so that no model checks its own work by accident." * (
+        section == name
+    )
     return (
-        f"No model is set for the {name}.{own_work} Choose one:\n"
+        f"No model is set for the {name}.{self_check} Choose one:\n"
         f"  a server or API    --set models.{section}.url=http://HOST:8000/v1 --set models.{section}.name=MODEL\n"
         f"  vLLM on your GPUs  --set models.{section}.url=vllm --set models.{section}.name=MODEL\n"
         f"  a first try        --set models.{section}.url=embedded  ({EMBEDDED_MODEL}: real, and weak)"

@@ -1,37 +1,162 @@
-"""Gets one role's requests answered, and tells a server's faults from a request's."""
+"""Gets one role's requests answered by its replicas, and tells a server's faults from a request's."""
 
 import asyncio
 import base64
 import io
+import ipaddress
 import itertools
 import math
 import random
 import re
 import time
+import urllib.request
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
-from typing import Any
+from contextlib import AsyncExitStack, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
 
+import aiohttp
 import orjson
 from PIL import Image
+from yarl import URL
 
+from jori.infra.concurrency import together
 from jori.infra.errors import RunError, UserError
-from jori.infra.gates import together
-from jori.infra.models.replicas import SECONDS_TO_CONNECT, UNREACHABLE, Answer, HttpReplica, Replica
+from jori.infra.lenient_json import parse_leniently
 from jori.infra.models.replies import Reply
 from jori.infra.progress import console
+from jori.infra.runner import Hosted
 from jori.schemas.models import Role
+
+UNREACHABLE = 0
+SECONDS_TO_CONNECT = 5
+_MESSAGE_CHARS = 300
+
+
+class Answer(NamedTuple):
+    status: int
+    content: Any  # its JSON, if it has any
+    message: str  # what went wrong, in a line
+    retry_after: float = 0
+
+
+def _answer(status: int, body: bytes, retry_after: float = 0, secret: str | None = None) -> Answer:
+    try:
+        content = parse_leniently(body)
+    except (ValueError, RecursionError):
+        return Answer(status, None, f"HTTP {status}, without JSON", retry_after)
+    said = content[0] if isinstance(content, list) and content else content
+    for name in ("error", "message", "detail"):
+        said = said.get(name) or said if isinstance(said, dict) else said
+    words = " ".join(said.split()) if isinstance(said, str) else ""
+    words = "".join(filter(str.isprintable, words.replace(secret, "[key]") if secret else words))[:_MESSAGE_CHARS]
+    return Answer(status, content, f"HTTP {status}{': ' * bool(words)}{words}", retry_after)
+
+
+class Replica:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.in_flight: list[float] = []  # when each was sent
+        self.shunned_until = 0.0
+
+    async def chat(self, body: bytes) -> Answer:
+        self.in_flight.append(sent := time.monotonic())
+        try:
+            return await self._chat(body)
+        finally:
+            self.in_flight.remove(sent)
+
+    async def _chat(self, body: bytes) -> Answer:
+        raise NotImplementedError
+
+
+class EmbeddedReplica(Replica):
+    def __init__(self, model: Hosted) -> None:
+        super().__init__("embedded")
+        self._model = model
+
+    async def _chat(self, body: bytes) -> Answer:
+        return _answer(*await self._model.call("complete", body))
+
+
+class HttpReplica(Replica):
+    def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None, patience: float) -> None:
+        super().__init__(url)
+        self._session, self._key, self._patience, self._proxy = session, key, patience, _proxy_for(URL(url))
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._heard = 0.0
+        self.last_reply_at = time.monotonic()  # or minus infinity after a failure
+
+    async def lists_for_anyone(self) -> bool:
+        """Whether its list of models says nothing about a key that it may well need."""
+        if self._key:
+            return (await self.list_models(with_key=False)).status == 200
+        return self.url.startswith("https:")
+
+    async def list_models(self, with_key: bool = True) -> Answer:
+        return await self._get(f"{self.url}/models", self._headers if with_key else {})
+
+    async def get_native(self, path: str) -> dict[str, Any]:
+        """From the server's own API, beside /v1. Empty if it has no such route."""
+        answer = await self._get(f"{self.url.removesuffix('/v1')}/{path}", self._headers)
+        return answer.content if answer.status == 200 and isinstance(answer.content, dict) else {}
+
+    async def _get(self, url: str, headers: dict[str, str]) -> Answer:
+        try:
+            return await asyncio.wait_for(self._send("GET", url, headers, None), SECONDS_TO_CONNECT)
+        except TimeoutError:
+            return Answer(UNREACHABLE, None, f"no answer in {SECONDS_TO_CONNECT} seconds")
+
+    async def _chat(self, body: bytes) -> Answer:
+        sending = asyncio.create_task(self._send("POST", f"{self.url}/chat/completions", self._headers, body))
+        try:
+            # A frozen server keeps its connections open, so silence is told from a slow reply by asking.
+            while not (await asyncio.wait([sending], timeout=self._patience))[0]:
+                silent = time.monotonic() - self._heard > self._patience
+                if silent and (sign := await self.list_models()).status == UNREACHABLE and not sending.done():
+                    return sign
+            return sending.result()
+        finally:
+            sending.cancel()
+
+    async def _send(self, method: str, url: str, headers: dict[str, str], body: bytes | None) -> Answer:
+        try:
+            async with self._session.request(
+                method, url, data=body, headers=headers, proxy=self._proxy, allow_redirects=False
+            ) as response:
+                content = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return Answer(UNREACHABLE, None, str(error) or "no reply within models.timeout")
+        self._heard = time.monotonic()
+        return _answer(response.status, content, _seconds(response.headers.get("Retry-After", "")), self._key)
+
+
+def _seconds(retry_after: str) -> float:
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0.0
+
+
+def _proxy_for(url: URL) -> str | None:
+    host = url.host or ""
+    with suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return None
+    return None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
+
 
 _TOO_LONG = re.compile(
     r"context.(length|window|size)|maximum model length|cannot be greater than|too (long|large)", re.I
 )
-_OF_THE_REQUEST = (400, 403, 413, 422)
-_PASSING = (408, 409, 429)
-_FIRST_WAIT, _LONGEST_WAIT, _LONGEST_RETRY_AFTER = 0.25, 8, 300
+_REQUEST_ERROR_STATUSES = (400, 403, 413, 422)
+_TRANSIENT_STATUSES = (408, 409, 429)
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS, _MAX_RETRY_AFTER_SECONDS = 0.25, 8, 300
 _SECONDS_TO_RESTART = 10
-_ROUNDS_TO_BLAME, _WAITS_TO_OBEY = 3, 5
-_COUNTING = "<think>\nFirst I count to ten: one, two, three, four, five, six, sev"  # no new turn goes on from that
-_BUSIER_BY = 4  # requests; beyond that, sharing a prefix is not worth the queue
+_ROUNDS_TO_BLAME, _MAX_RETRY_AFTERS = 3, 5
+_PREFILL_PROBE = "<think>\nFirst I count to ten: one, two, three, four, five, six, sev"  # no new turn goes on from that
+_MAX_EXTRA_QUEUE = 4  # requests; beyond that, sharing a prefix is not worth the queue
 
 
 class BadReply(Exception):
@@ -88,7 +213,7 @@ class Service:
                 answer = await asyncio.wait_for(replica.chat(self._small("Hi")), SECONDS_TO_CONNECT)
             except TimeoutError:
                 return
-            if reply_in(answer) or answer.status in _PASSING or answer.status >= 500:
+            if reply_in(answer) or answer.status in _TRANSIENT_STATUSES or answer.status >= 500:
                 return
         raise UserError(self._fault(replica, answer, () if is_listed else served))
 
@@ -112,7 +237,7 @@ class Service:
         ):
             serves = f" It serves: {', '.join(served[:20])}." if served else ""
             return f"{server} has no model with the name {self.role.name!r} {said}.{serves}"
-        if answer.status in _OF_THE_REQUEST:
+        if answer.status in _REQUEST_ERROR_STATUSES:
             return (
                 f"{server} refuses this kind of request, whatever the data {said}. "
                 f"Change the server's limits, or the request with models.{self.name}.extra."
@@ -129,7 +254,7 @@ class Service:
             replica, answer = await self._persist(orjson.dumps(body), topic, of_a_record=True)
             if reply := reply_in(answer):
                 return reply
-            if answer.status in _OF_THE_REQUEST:
+            if answer.status in _REQUEST_ERROR_STATUSES:
                 await self._check_shape(body, topic)
                 too_long = answer.status == 413 or _TOO_LONG.search(answer.message)
                 raise BadReply("too_long" if too_long else "refused", answer.message)
@@ -141,7 +266,7 @@ class Service:
         for tries in itertools.count():
             replica = self._choose(topic)
             answer = await self._chat(replica, content)
-            if reply_in(answer) or (300 <= answer.status < 500 and answer.status not in _PASSING):
+            if reply_in(answer) or (300 <= answer.status < 500 and answer.status not in _TRANSIENT_STATUSES):
                 return replica, answer
             # A request that alone makes a sound server fail must not hold up every run for ever.
             overdue = time.monotonic() - min(first_sent, self._down_since or first_sent) > self.patience
@@ -173,17 +298,17 @@ class Service:
         """Requests about the same images go to one replica, whose prefix cache holds them."""
         now = time.monotonic()
         sound = [replica for replica in self.replicas if replica.shunned_until <= now] or self.replicas
-        usual, idlest = sound[int(topic[:8], 16) % len(sound)], min(sound, key=lambda one: len(one.in_flight))
+        usual, idlest = sound[int(topic[:8], 16) % len(sound)], min(sound, key=lambda replica: len(replica.in_flight))
         even_share = -(-(self.role.concurrency or 1) // len(sound))
-        return usual if len(usual.in_flight) < min(len(idlest.in_flight) + _BUSIER_BY, even_share) else idlest
+        return usual if len(usual.in_flight) < min(len(idlest.in_flight) + _MAX_EXTRA_QUEUE, even_share) else idlest
 
     async def _back_off(self, replica: Replica, answer: Answer, tries: int) -> None:
         now = time.monotonic()
         at_work = answer.status == 429 and any(now - sent > SECONDS_TO_CONNECT for sent in replica.in_flight)
         if self._down_since is None or at_work:
             self._down_since = now
-        asked_for = min(answer.retry_after, _LONGEST_RETRY_AFTER)
-        if now - self._down_since > self.patience + _WAITS_TO_OBEY * asked_for:
+        asked_for = min(answer.retry_after, _MAX_RETRY_AFTER_SECONDS)
+        if now - self._down_since > self.patience + _MAX_RETRY_AFTERS * asked_for:
             raise ServerFault(
                 f"The {self.name}'s server at {replica.url} has not answered for {self.patience:g} seconds "
                 f"({answer.message}). Nothing was rejected for it; the same command goes on from here.",
@@ -191,8 +316,10 @@ class Service:
             )
         if answer.status == UNREACHABLE and now > replica.shunned_until + 60:
             console.print(f"Waiting for the {self.name}'s server at {replica.url}: {answer.message}")
-        wait = min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT, self.patience / 4) * random.uniform(0.5, 1)
-        replica.shunned_until = now + max(asked_for, _LONGEST_WAIT)
+        wait = min(
+            _MIN_BACKOFF_SECONDS * 2 ** min(tries, 10), _MAX_BACKOFF_SECONDS, self.patience / 4
+        ) * random.uniform(0.5, 1)
+        replica.shunned_until = now + max(asked_for, _MAX_BACKOFF_SECONDS)
         if all(other.shunned_until > now for other in self.replicas):
             await asyncio.sleep(asked_for + wait)
 
@@ -212,7 +339,7 @@ class Service:
 
         async def counts(continuing: bool, question: str = "Count to ten.") -> Reply:
             fields = {"continue_final_message": continuing, "add_generation_prompt": not continuing, "temperature": 0}
-            content = self._small(question, {"role": "assistant", "content": _COUNTING}, **fields)
+            content = self._small(question, {"role": "assistant", "content": _PREFILL_PROBE}, **fields)
             replica, answer = await self._persist(content, topic)
             if reply := reply_in(answer):
                 return reply

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from jori.infra.errors import UserError
 from jori.infra.storage import local
-from jori.infra.storage.files import File
+from jori.infra.storage.base import File
 from jori.schemas.serve import PASSWORD_IN_ADDRESS
 
 __all__ = ["File"]

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from stat import S_ISREG
 from typing import Any
 
-from jori.infra.storage.files import File, changed_while_read
+from jori.infra.storage.base import File, changed_while_read
 
 
 def describe(path: str, status: os.stat_result) -> File:

@@ -17,14 +17,13 @@ from botocore.exceptions import ConnectionError as NoConnection
 from botocore.handlers import add_expect_header
 
 from jori.infra.errors import UserError
-from jori.infra.storage.files import File, changed_while_read
-from jori.infra.storage.outages import Hiccup, answered, patiently
+from jori.infra.storage.base import File, TransientStoreError, answered, changed_while_read, with_retries
 
 Result = TypeVar("Result")
 _CONNECTING = threading.Lock()
-_DELETES_A_REQUEST = 1000
-_MOST_BYTES_A_REQUEST = 1 << 30  # S3 refuses over 5 GB
-_TRIES_A_PART = 6
+_DELETES_PER_REQUEST = 1000
+_MAX_BYTES_PER_REQUEST = 1 << 30  # S3 refuses over 5 GB
+_TRIES_PER_PART = 6
 _ERRNOS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 507: errno.ENOSPC}
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
@@ -73,7 +72,7 @@ def _request(path: str, send: Callable[[Any], Result], connect: Callable[[], Any
         answered.add(endpoint)
         return result
 
-    return patiently(endpoint, once)
+    return with_retries(endpoint, once)
 
 
 @contextmanager
@@ -89,12 +88,14 @@ def _as_on_disk(path: str, endpoint: str) -> Iterator[None]:
             raise _StampMismatch(errno.ESTALE, message, path) from None
         # A copy can fail after its status was sent.
         if status in (200, 408, 429) or (status >= 500 and status not in (501, 507)) or code == "RequestTimeout":
-            raise Hiccup(errno.ECONNABORTED, f"{status} {message}", path) from None
+            raise TransientStoreError(errno.ECONNABORTED, f"{status} {message}", path) from None
         if status in (401, 403):
             message = f"{message.rstrip('.')}. Check {_KEYS}, and what they may do."
         raise OSError(_ERRNOS.get(status, errno.EINVAL), message, path) from None
     except (NoConnection, HTTPClientError, IncompleteReadError) as error:
-        raise Hiccup(errno.ECONNABORTED, str(error).splitlines()[0].partition(' URL: "')[0], path) from None
+        raise TransientStoreError(
+            errno.ECONNABORTED, str(error).splitlines()[0].partition(' URL: "')[0], path
+        ) from None
     except NoCredentialsError:
         raise OSError(errno.EINVAL, f"There are no AWS credentials. Set {_KEYS}.", path) from None
     except BotoCoreError as error:
@@ -177,8 +178,8 @@ def open_file(file: File) -> io.RawIOBase:
 
 
 def write(path: str, content: bytes | memoryview, durable: bool) -> None:
-    if len(content) > _MOST_BYTES_A_REQUEST:  # one part's hiccup should not undo the others
-        connect = functools.partial(_connect, _TRIES_A_PART)
+    if len(content) > _MAX_BYTES_PER_REQUEST:  # one part's hiccup should not undo the others
+        connect = functools.partial(_connect, _TRIES_PER_PART)
         _request(path, lambda client: client.upload_fileobj(io.BytesIO(content), **_address(path)), connect)
     else:
         _request(path, lambda client: client.put_object(**_address(path), Body=bytes(content)))
@@ -221,7 +222,7 @@ def link(source: str, target: str) -> None:
 
 def delete(paths: Sequence[str]) -> None:
     bucket, keys = _address(paths[0])["Bucket"], iter(_address(path)["Key"] for path in paths)
-    while batch := [{"Key": key} for key in itertools.islice(keys, _DELETES_A_REQUEST)]:
+    while batch := [{"Key": key} for key in itertools.islice(keys, _DELETES_PER_REQUEST)]:
         _request(paths[0], functools.partial(_delete_batch, bucket, batch))
 
 
@@ -230,7 +231,7 @@ def _delete_batch(bucket: str, batch: list[dict[str, str]], client: Any) -> None
     for failure in client.delete_objects(Bucket=bucket, Delete={"Objects": batch, "Quiet": True}).get("Errors", ()):
         path = f"s3://{bucket}/{failure['Key']}"
         if failure.get("Code") in ("InternalError", "ServiceUnavailable", "SlowDown"):
-            raise Hiccup(errno.ECONNABORTED, failure["Message"], path)
+            raise TransientStoreError(errno.ECONNABORTED, failure["Message"], path)
         raise OSError(errno.EACCES, failure["Message"], path)
 
 

@@ -15,8 +15,8 @@ import xxhash
 
 from jori.infra import cache, storage, versions
 from jori.infra.errors import UserError
-from jori.infra.leases import claim
-from jori.infra.models import refusals
+from jori.infra.locks import claim
+from jori.infra.models.provenance import REFUSALS_FOLDER
 from jori.infra.models.replies import LOG_NAME
 from jori.infra.runner import batches
 from jori.infra.storage import File
@@ -113,7 +113,7 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
         "unused images": images,
         "leftovers of stopped runs": [*scratch, *partial],
         "model replies": _list(f"{output}/cache/replies", LOG_NAME) if replies else [],
-        "samples of refused requests": storage.list_files(f"{output}/{refusals.FOLDER}") if replies else [],
+        "samples of refused requests": storage.list_files(f"{output}/{REFUSALS_FOLDER}") if replies else [],
     }
     garbage += [Garbage(what, [file for file in files if file.modified <= cutoff]) for what, files in others.items()]
     return Sweep([item for item in garbage if item.files], spared)

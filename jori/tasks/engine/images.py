@@ -17,8 +17,8 @@ from jori.infra.runner import Runner, batches, shares
 from jori.schemas.lineage import Shard
 from jori.schemas.recipe import ImageSettings
 from jori.schemas.tables import IMAGE
-from jori.tasks.data.images.find import Look, find_files, look_at
-from jori.tasks.data.images.private import find_files_privately, look_at_stripped
+from jori.tasks.data.images.find import ImageInfo, find_files, inspect_image
+from jori.tasks.data.images.private import find_files_privately, inspect_stripped
 from jori.tasks.data.images.remote import find_urls, is_url
 from jori.tasks.engine.rules import Rule, passing
 from jori.tasks.engine.run import Run
@@ -147,7 +147,7 @@ def _check_shard(
     rows = rows[lists.value_parent_indices().to_numpy()].tolist()
     images = lists.flatten().to_pylist()
 
-    known = {image[1]: Look(*image[2:]) for image in before}
+    known = {image[1]: ImageInfo(*image[2:]) for image in before}
     needed = [
         (row, reference, *look)
         for row, (reference, look) in zip(rows, _find(images, output, root, settings, known, private), strict=True)
@@ -170,20 +170,25 @@ def _check_shard(
 
 
 def _find(
-    images: list[dict[str, Any]], output: str, root: str, settings: ImageSettings, known: dict[str, Look], private: bool
-) -> list[tuple[str | None, Look]]:
+    images: list[dict[str, Any]],
+    output: str,
+    root: str,
+    settings: ImageSettings,
+    known: dict[str, ImageInfo],
+    private: bool,
+) -> list[tuple[str | None, ImageInfo]]:
     references: list[Any] = [image["reference"] for image in images]
     paths = dict.fromkeys(path for path in references if path and not is_url(path))
     looks = find_files_privately(output, root, paths, known) if private else find_files(root, paths, known)
     if settings.download:
         references = [
-            image["url"] if image["url"] and looks.get(reference, Look()).problem == "missing" else reference
+            image["url"] if image["url"] and looks.get(reference, ImageInfo()).problem == "missing" else reference
             for reference, image in zip(references, images, strict=True)
         ]
     urls = dict.fromkeys(url for url in references if url and url not in looks)
     looks |= find_urls(output, urls, settings, known, private)
     return [
-        (reference, looks[reference] if reference else Look(**image["embedded"]))
+        (reference, looks[reference] if reference else ImageInfo(**image["embedded"]))
         for reference, image in zip(references, images, strict=True)
     ]
 
@@ -191,7 +196,7 @@ def _find(
 def image_source(source: str | bytes, url: str | None, private: bool = False) -> dict[str, Any]:
     """An image as IMAGE_SOURCE stores it. An embedded one is looked at now, while its bytes are at hand."""
     if isinstance(source, bytes) or not source:
-        look = look_at_stripped(source or b"")[0] if private else look_at(source or b"")
+        look = inspect_stripped(source or b"")[0] if private else inspect_image(source or b"")
         return {"embedded": look._asdict()}
     return {"reference": source, "url": url}
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from jori.infra.gates import run_loop
+from jori.infra.concurrency import run_loop
 from jori.infra.models.client import Client, model_client
 from jori.infra.models.hosting import check_installed
 from jori.infra.progress import progress

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 from jori.infra import storage, versions
 from jori.infra.dotted import texts_named
 from jori.infra.errors import UserError
-from jori.infra.leases import lease, new_scratch
-from jori.infra.locks import version_lease
+from jori.infra.locks import lease, new_scratch, version_lease
 from jori.infra.models.hosting import Hosting
 from jori.infra.runner import InProcess, Runner
 from jori.schemas.base import FlowSettings
@@ -147,7 +146,7 @@ def _names_a_model(settings: FlowSettings) -> bool:
 def _with_times_mended(output: str, settings: Any) -> Any:
     if not _names_a_model(settings):
         return settings
-    from jori.infra.models.refusals import times_mended  # the other flows need no HTTP client
+    from jori.infra.models.provenance import times_mended
 
     return settings.model_copy(update={"models": settings.models.mended(times_mended(output))})
 

@@ -7,12 +7,12 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from jori.infra.gates import Gate
+from jori.infra.concurrency import Limiter
+from jori.infra.escaping import as_text
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.requests import Picture, Request
 from jori.infra.models.service import BadReply, ServerFault
-from jori.infra.placeholders import as_text
 from jori.infra.progress import progress
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.evaluate import EvaluateSettings
@@ -58,7 +58,7 @@ def ask_all(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting
                 advance()
                 return answered
 
-            answers = dict(zip(order, await Gate(client.window).map(ask, order), strict=True))
+            answers = dict(zip(order, await Limiter(client.window).map(ask, order), strict=True))
         results = [(items[place], answer) for place, answer in sorted(answers.items())]
         if refusals := [(item, answer.cause) for item, answer in results if isinstance(answer, Refused)]:
             raise unanswered(setup.suite, run.settings.leave_out, refusals)

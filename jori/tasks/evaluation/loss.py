@@ -6,8 +6,8 @@ from contextlib import closing
 from typing import Any
 
 from jori.infra import storage
+from jori.infra.concurrency import run_loop
 from jori.infra.errors import UserError
-from jori.infra.gates import run_loop
 from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.reading import unique
@@ -36,7 +36,7 @@ def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, A
                     "model was not trained on."
                 )
             if not all(math.isfinite(row["loss"]) for row in measured):
-                from jori.infra.models.weights import not_finite
+                from jori.infra.models.loading import not_finite
 
                 raise not_finite(model.name, f"its loss on {one.given.source} is")
             taken = Counter[str]()

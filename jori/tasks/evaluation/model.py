@@ -4,7 +4,7 @@ import uuid
 from typing import Any, NamedTuple
 
 from jori.infra import storage
-from jori.infra.extras import check_torch
+from jori.infra.errors import check_torch
 from jori.infra.hashing import fingerprint
 from jori.infra.models.roles import choose_roles, identities, is_named
 from jori.schemas.evaluate import EvaluateSettings
@@ -64,7 +64,7 @@ def check_checkpoint(model: Model) -> None:
     """From its files, since vLLM loads NaN weights without a word, and stored replies need no model at all."""
     folder = loadable_roles(model)["default"].name or ""
     if model.is_folder and not storage.is_remote(folder):
-        from jori.infra.models.weights import check_weights, stored_tensors
+        from jori.infra.models.loading import check_weights, stored_tensors
 
         check_weights(model.name, stored_tensors(folder))
 

@@ -13,7 +13,7 @@ from jori.infra.storage import File
 from jori.schemas.evaluate import PageSettings
 from jori.schemas.pdf import RenderSettings
 from jori.tasks.data.images.check import MAX_BYTES
-from jori.tasks.data.images.find import look_at
+from jori.tasks.data.images.find import inspect_image
 from jori.tasks.data.images.load import clean_image, is_too_thin, load_image, resized_jpeg
 from jori.tasks.data.pdf.render import Rendered, render_pages
 from jori.tasks.data.readers.records import BadRow, Part
@@ -49,7 +49,7 @@ def _look_at_all(pages: PageSettings, files: list[tuple[File, bool]]) -> list[li
 
 
 def _image(file: File) -> Shown:
-    look = look_at(storage.read(file.path, 0, min(file.size, MAX_BYTES + 1)), file.path)
+    look = inspect_image(storage.read(file.path, 0, min(file.size, MAX_BYTES + 1)), file.path)
     if look.problem or not (look.hash and look.width and look.height) or is_too_thin(look.width, look.height):
         raise BadRow("bad_image", f"{look.problem or 'extreme_aspect'}.")
     return Shown(file, look.hash, look.width, look.height)

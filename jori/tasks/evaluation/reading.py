@@ -17,7 +17,7 @@ from jori.infra.storage import File
 from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.data.conversations.reader import read_conversation
 from jori.tasks.data.fields import as_id
-from jori.tasks.data.images.find import best_root, locate_files, look_at
+from jori.tasks.data.images.find import best_root, inspect_image, locate_files
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.jsonl import parse_object
 from jori.tasks.data.readers.records import BadRow, Part
@@ -191,7 +191,7 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
 
 def _held(content: bytes, store: str | None, known: dict[bytes, File], sizes: dict[File, Size]) -> File:
     if (digest := xxhash.xxh3_128_digest(content)) not in known:
-        look = look_at(content)
+        look = inspect_image(content)
         if look.problem:
             raise BadRow("bad_image", f"It holds an image that cannot be used ({look.problem}).")
         known[digest] = File(f"{store}/{look.location}", len(content), "", 0)

@@ -21,7 +21,7 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.locks import Confirm, folder_lock
 from jori.infra.runner import Runner, batches
-from jori.infra.storage.outages import StoreDown
+from jori.infra.storage.base import StoreDown
 
 DATA, CARD, INDEX = "data", "README.md", "dataset_info.json"
 REWARD_MODULE = "choice_reward"

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from jori.infra.placeholders import escaped_for_trainer
+from jori.infra.escaping import escaped_for_trainer
 from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
 from jori.tasks.data.conversations.conversation import Conversation, Message, count_images, to_json
 from jori.tasks.data.conversations.reader import place_images, read_unplaced

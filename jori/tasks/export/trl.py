@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jori.infra.placeholders import escaped_for_trainer
+from jori.infra.escaping import escaped_for_trainer
 from jori.schemas.conversations import IMAGE_MARK, TOOL_CALL
 from jori.tasks.data.conversations.conversation import Message, count_images, to_json
 from jori.tasks.export.folder import REWARD_MODULE

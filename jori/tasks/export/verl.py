@@ -5,7 +5,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from jori.infra.placeholders import escaped_for_trainer
+from jori.infra.escaping import escaped_for_trainer
 from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
 from jori.tasks.export.folder import DATA, REWARD_MODULE
 from jori.tasks.export.table import Method, Row

@@ -1,6 +1,6 @@
 """Apart from the rest of the trainer, which cannot be imported without these."""
 
-from jori.infra.extras import check_torch
+from jori.infra.errors import check_torch
 from jori.schemas.train import TrainSettings
 
 

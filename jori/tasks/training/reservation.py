@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
-from jori.infra.leases import lease, new_scratch
-from jori.infra.locks import folder_lock
+from jori.infra.locks import folder_lock, lease, new_scratch
 from jori.schemas.train import TrainSettings
 from jori.tasks.engine.run import leasing_inputs
 from jori.tasks.training.preparation import TrainingRun, prepare_training

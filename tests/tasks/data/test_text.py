@@ -9,10 +9,9 @@ from datasketch import MinHash
 
 from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.data.dedup import minhash
-from jori.tasks.data.text.characters import pack
 from jori.tasks.data.text.fasttext_file import MODEL_PATH
 from jori.tasks.data.text.language import score_language
-from jori.tasks.data.text.tokens import scan
+from jori.tasks.data.text.tokens import pack, scan
 from jori.tasks.recipes.interleaved.measure import measure_texts, measuring
 from tests.helpers import article
 

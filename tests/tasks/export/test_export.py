@@ -13,7 +13,7 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.infra.placeholders import as_text
+from jori.infra.escaping import as_text
 from jori.infra.runner import InProcess
 from jori.schemas.conversations import CONVERSATIONS
 from jori.schemas.manifest import Manifest, Stage, Table, Work

@@ -103,7 +103,7 @@ def test_the_saved_model_is_the_trained_one(chats, tmp_path, monkeypatch, family
 
 def test_in_s3_from_a_model_in_s3(chats, model, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(s3, "_MOST_BYTES_A_REQUEST", 10_000)
+    monkeypatch.setattr(s3, "_MAX_BYTES_PER_REQUEST", 10_000)
     monkeypatch.setattr(tensor_store, "_FILE_BYTES", 100_000)
     for file in storage.list_files(model):
         storage.write(f"{bucket}/model{file.path.removeprefix(model)}", storage.read(file.path))

@@ -30,13 +30,13 @@ def shingles(hashes: np.ndarray, flags: np.ndarray, offsets: np.ndarray) -> tupl
             count += flags[token] & WORD
         # A text shorter than a shingle is one shingle.
         words[count : count + SHINGLE_TOKENS] = 0
-        own = out[out_offsets[text] : out_offsets[text] + max(count - SHINGLE_TOKENS + 1, 1)]
-        for start in range(len(own)):
+        text_keys = out[out_offsets[text] : out_offsets[text] + max(count - SHINGLE_TOKENS + 1, 1)]
+        for start in range(len(text_keys)):
             key = np.uint64(0)
             for step in range(SHINGLE_TOKENS):
                 key = (key ^ key >> np.uint64(32) ^ words[start + step]) * _MIX
-            own[start] = key >> np.uint64(32)
-        out_offsets[text + 1] = out_offsets[text] + len(own)
+            text_keys[start] = key >> np.uint64(32)
+        out_offsets[text + 1] = out_offsets[text] + len(text_keys)
     return out[: out_offsets[-1]], out_offsets
 
 
@@ -44,14 +44,14 @@ def shingles(hashes: np.ndarray, flags: np.ndarray, offsets: np.ndarray) -> tupl
 def _minima(values: np.ndarray, offsets: np.ndarray, slopes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
     out = np.empty((len(offsets) - 1, len(slopes)), np.uint32)
     for text in range(len(out)):
-        own = values[offsets[text] : offsets[text + 1]].copy()
-        for index in range(len(own)):  # MurmurHash3's finaliser
-            value = np.uint32((own[index] ^ own[index] >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+        text_keys = values[offsets[text] : offsets[text + 1]].copy()
+        for index in range(len(text_keys)):  # MurmurHash3's finaliser
+            value = np.uint32((text_keys[index] ^ text_keys[index] >> np.uint32(16)) * np.uint32(0x85EBCA6B))
             value = np.uint32((value ^ value >> np.uint32(13)) * np.uint32(0xC2B2AE35))
-            own[index] = value ^ value >> np.uint32(16)
+            text_keys[index] = value ^ value >> np.uint32(16)
         for permutation in range(len(slopes)):
             slope, shift, least = slopes[permutation], shifts[permutation], np.uint32(0xFFFFFFFF)
-            for index in range(len(own)):
-                least = min(least, np.uint32(own[index] * slope + shift))
+            for index in range(len(text_keys)):
+                least = min(least, np.uint32(text_keys[index] * slope + shift))
             out[text, permutation] = least
     return out

@@ -23,7 +23,7 @@ _LONGEST_PATH_BYTES = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
-class Look(NamedTuple):
+class ImageInfo(NamedTuple):
     """What was seen of an image. Without a `stamp` it was not found, and is looked for again in the next run."""
 
     location: str | None = None
@@ -34,22 +34,22 @@ class Look(NamedTuple):
     stamp: str | None = None
 
 
-def look_at(content: bytes, location: str | None = None, stamp: str | None = None) -> Look:
+def inspect_image(content: bytes, location: str | None = None, stamp: str | None = None) -> ImageInfo:
     """An image that has no location of its own gets one under OUTPUT, by its content."""
     if len(content) > MAX_BYTES:
         return _too_large(stamp)
     width, height, extension, problem = check_image(content)
     digest = xxhash.xxh3_128_hexdigest(content)
     location = location or (None if problem else stored_location(digest, extension))
-    return Look(location, digest, width, height, problem, stamp or digest)
+    return ImageInfo(location, digest, width, height, problem, stamp or digest)
 
 
 def stored_location(digest: str, extension: str) -> str:
     return f"images/{digest[:2]}/{digest}.{extension}"
 
 
-def _too_large(stamp: str | None) -> Look:
-    return Look(problem=f"over_{MAX_BYTES >> 20}_mib", stamp=stamp or "")
+def _too_large(stamp: str | None) -> ImageInfo:
+    return ImageInfo(problem=f"over_{MAX_BYTES >> 20}_mib", stamp=stamp or "")
 
 
 def store_image(output: str, location: str, content: bytes) -> None:
@@ -81,7 +81,7 @@ def locate_files(root: str, references: Collection[str]) -> dict[str, storage.Fi
 def locate_rows(table: pa.Table) -> pa.Table:
     """Adds the `path`, `file` (with its stamp) and `image_problem` of each row's one image, under its `image_root`."""
     roots, images = table["image_root"].to_pylist(), table["images"].to_pylist()
-    named = [(root, own[0]) if own else None for root, own in zip(roots, images, strict=True)]
+    named = [(root, paths[0]) if paths else None for root, paths in zip(roots, images, strict=True)]
     by_root = defaultdict(set)
     for root, reference in filter(None, named):
         by_root[root].add(reference)
@@ -94,25 +94,25 @@ def locate_rows(table: pa.Table) -> pa.Table:
                 problem = _too_large(None).problem if file.size > MAX_BYTES else None
                 found[root, reference] = file.path, f"{file.path} {file.stamp}", problem
     for place, name in enumerate(("path", "file", "image_problem")):
-        table = table.append_column(name, pa.array([found[one][place] for one in named], pa.string()))
+        table = table.append_column(name, pa.array([found[key][place] for key in named], pa.string()))
     return table
 
 
-def find_files(root: str, references: Collection[str], known: Mapping[str, Look]) -> dict[str, Look]:
+def find_files(root: str, references: Collection[str], known: Mapping[str, ImageInfo]) -> dict[str, ImageInfo]:
     """A file that has not changed since it was `known` is not opened again."""
 
-    def look(reference: str) -> Look:
+    def inspect(reference: str) -> ImageInfo:
         if isinstance(file := located[reference], str):
-            return Look(problem=file)
+            return ImageInfo(problem=file)
         before = known.get(reference)
         if before and before.stamp == file.stamp and before.location == file.path:
             return before
         if file.size > MAX_BYTES:
             return _too_large(file.stamp)
-        return look_at(storage.read(file.path), file.path, file.stamp)
+        return inspect_image(storage.read(file.path), file.path, file.stamp)
 
     located = locate_files(root, references)
-    return dict(zip(references, storage.overlapped(root, look, references), strict=True))
+    return dict(zip(references, storage.overlapped(root, inspect, references), strict=True))
 
 
 def _spellings(reference: str) -> Collection[str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import xxhash
 
 from jori.infra import storage
-from jori.tasks.data.images.find import Look, find_files, locate_files, look_at, store_image, stored_location
+from jori.tasks.data.images.find import ImageInfo, find_files, inspect_image, locate_files, store_image, stored_location
 from jori.tasks.data.images.formats import MAX_BYTES, image_orientation, open_image, sniff_format
 from jori.tasks.data.images.load import clean_image
 from jori.tasks.data.images.metadata import strip_metadata
@@ -47,36 +47,36 @@ def _has_metadata(content: bytes) -> bool:
     return image.format == "TIFF" or b"XMP DataXMP" in content or bool(image.info.keys() & {"exif", "xmp", "comment"})
 
 
-def look_at_stripped(content: bytes, stamp: str | None = None) -> tuple[Look, bytes]:
+def inspect_stripped(content: bytes, stamp: str | None = None) -> tuple[ImageInfo, bytes]:
     """The verdict is on the file as it came. The hash and the location are those of the bytes that are returned."""
-    look = look_at(content, stamp=stamp)
-    if look.problem or (bare := stripped(content)) == content:
-        return look, content
+    info = inspect_image(content, stamp=stamp)
+    if info.problem or (bare := stripped(content)) == content:
+        return info, content
     digest = xxhash.xxh3_128_hexdigest(bare)
-    return look._replace(location=stored_location(digest, sniff_format(bare)), hash=digest), bare
+    return info._replace(location=stored_location(digest, sniff_format(bare)), hash=digest), bare
 
 
-def store_stripped(output: str, content: bytes, stamp: str | None) -> Look:
-    look, bare = look_at_stripped(content, stamp)
-    if look.location:
-        store_image(output, look.location, bare)
-    return look
+def store_stripped(output: str, content: bytes, stamp: str | None) -> ImageInfo:
+    info, bare = inspect_stripped(content, stamp)
+    if info.location:
+        store_image(output, info.location, bare)
+    return info
 
 
 def find_files_privately(
-    output: str, root: str, references: Collection[str], known: Mapping[str, Look]
-) -> dict[str, Look]:
+    output: str, root: str, references: Collection[str], known: Mapping[str, ImageInfo]
+) -> dict[str, ImageInfo]:
     """Like `find_files`, but an image whose path holds personal data is copied into OUTPUT, and named by its hash."""
     personal = dict.fromkeys(name for name in references if holds_personal_data(name.removeprefix(f"{root}/")))
-    looks = find_files(root, [name for name in references if name not in personal], known)
+    infos = find_files(root, [name for name in references if name not in personal], known)
 
-    def copy(reference: str) -> Look:
+    def copy(reference: str) -> ImageInfo:
         if isinstance(file := located[reference], str):
-            return Look(problem=file)
+            return ImageInfo(problem=file)
         before = known.get(reference)
         if before and before.stamp == file.stamp and (before.problem or storage.stat(f"{output}/{before.location}")):
             return before
         return store_stripped(output, storage.read(file.path, 0, min(file.size, MAX_BYTES + 1) or -1), file.stamp)
 
     located = locate_files(root, personal)
-    return looks | dict(zip(personal, storage.overlapped(root, copy, personal), strict=True))
+    return infos | dict(zip(personal, storage.overlapped(root, copy, personal), strict=True))

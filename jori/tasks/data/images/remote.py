@@ -7,7 +7,7 @@ import orjson
 from jori.infra import storage
 from jori.infra.hashing import fingerprint
 from jori.schemas.recipe import ImageSettings
-from jori.tasks.data.images.find import Look, look_at, store_image
+from jori.tasks.data.images.find import ImageInfo, inspect_image, store_image
 from jori.tasks.data.images.private import store_stripped
 
 
@@ -20,19 +20,19 @@ def receipt_key(url: str) -> str:
     return fingerprint(url)
 
 
-def _may_pass(look: Look, content: bytes) -> bool:
+def _is_transient(info: ImageInfo, content: bytes) -> bool:
     """A stopped transfer or an error page may be gone by the next run. An SVG will still be one."""
     opening = content[:2000].lower()
     is_svg = b"<svg" in opening and b"<html" not in opening
-    return look.problem == "broken" or (look.problem == "not_an_image" and not is_svg)
+    return info.problem == "broken" or (info.problem == "not_an_image" and not is_svg)
 
 
 def find_urls(
-    output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, Look], private: bool = False
-) -> dict[str, Look]:
+    output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, ImageInfo], private: bool = False
+) -> dict[str, ImageInfo]:
     """A `private` image is stored without its metadata."""
     if not urls or not settings.download:
-        return dict.fromkeys(urls, Look(problem="not_downloaded"))
+        return dict.fromkeys(urls, ImageInfo(problem="not_downloaded"))
     from jori.tasks.data.images.download import download
 
     max_bytes = round(settings.download_max_mb * (1 << 20))
@@ -41,40 +41,40 @@ def find_urls(
         key = receipt_key(url)
         return f"{output}/cache/downloads/{key[:2]}/{key}"
 
-    def write_receipt(url: str, look: Look) -> None:
-        storage.write(receipt(url), orjson.dumps(look._asdict() | {"private": private}))
+    def write_receipt(url: str, info: ImageInfo) -> None:
+        storage.write(receipt(url), orjson.dumps(info._asdict() | {"private": private}))
 
-    def recall(url: str) -> Look | None:
-        look = known.get(url)
-        if look is None or look.stamp is None:
+    def read_receipt(url: str) -> ImageInfo | None:
+        info = known.get(url)
+        if info is None or info.stamp is None:
             try:
                 fields = orjson.loads(storage.read(receipt(url)))
-                was_private, look = fields.pop("private", False), Look(**fields)
-                if private and not was_private and look.location:  # an earlier jori stored it as it came
-                    look = store_stripped(output, storage.read(f"{output}/{look.location}"), look.stamp)
-                    write_receipt(url, look)
+                was_private, info = fields.pop("private", False), ImageInfo(**fields)
+                if private and not was_private and info.location:  # an earlier jori stored it as it came
+                    info = store_stripped(output, storage.read(f"{output}/{info.location}"), info.stamp)
+                    write_receipt(url, info)
             except FileNotFoundError:
                 return None
-        if int(str(look.stamp)) > max_bytes:
-            return Look(problem="download_too_large")
-        return look if look.location is None or storage.stat(f"{output}/{look.location}") else None
+        if int(str(info.stamp)) > max_bytes:
+            return ImageInfo(problem="download_too_large")
+        return info if info.location is None or storage.stat(f"{output}/{info.location}") else None
 
     def keep(address: str, content: bytes) -> None:
         if private:
-            look = store_stripped(output, content, str(len(content)))
-        elif (look := look_at(content, stamp=str(len(content)))).location:
-            store_image(output, str(look.location), content)
+            info = store_stripped(output, content, str(len(content)))
+        elif (info := inspect_image(content, stamp=str(len(content)))).location:
+            store_image(output, str(info.location), content)
         for url in spellings[address]:
-            if _may_pass(look, content):
-                looks[url] = Look(problem=look.problem)
+            if _is_transient(info, content):
+                infos[url] = ImageInfo(problem=info.problem)
             else:
-                write_receipt(url, look)
-                looks[url] = look
+                write_receipt(url, info)
+                infos[url] = info
 
-    looks = {url: look for url, look in zip(urls, storage.overlapped(output, recall, urls), strict=True) if look}
+    infos = {url: info for url, info in zip(urls, storage.overlapped(output, read_receipt, urls), strict=True) if info}
     spellings: dict[str, list[str]] = {}
     for url in urls:
-        if url not in looks:
+        if url not in infos:
             spellings.setdefault(f"https:{url}" if url.startswith("//") else url, []).append(url)
     failures = download(
         list(spellings),
@@ -83,4 +83,6 @@ def find_urls(
         max_bytes=max_bytes,
         allow_private=settings.allow_private_hosts,
     )
-    return looks | {url: Look(problem=reason) for address, reason in failures.items() for url in spellings[address]}
+    return infos | {
+        url: ImageInfo(problem=reason) for address, reason in failures.items() for url in spellings[address]
+    }

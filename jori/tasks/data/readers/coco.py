@@ -2,16 +2,93 @@
 
 import io
 import itertools
+import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.tasks.data.readers.json_members import NotJson, list_elements
-from jori.tasks.data.readers.records import BadRow, Chunk, Part, Record, one_chunk, other_encoding
+from jori.tasks.data.readers.records import MAX_RECORD_BYTES, BadRow, Chunk, Part, Record, one_chunk, other_encoding
 from jori.tasks.data.readers.streams import open_stream
+
+_BLOCK_CHARS = 1 << 18
+_LOOKAHEAD_CHARS = 64  # a number that ends nearer than this to the end of a block may go on
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+class NotJson(Exception):
+    """The end of a sentence that begins with the file's name."""
+
+
+class _JsonCursor:
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream, self.text, self.at, self.passed = stream, "", 0, 0
+
+    def _read_on(self) -> bool:
+        rest = self.text[self.at :]
+        # Doubling keeps the parses of one long value linear.
+        more = self.stream.read(max(len(rest), _BLOCK_CHARS)) if len(rest) < MAX_RECORD_BYTES else ""
+        if more:
+            self.text, self.at, self.passed = rest + more, 0, self.passed + self.at
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while True:
+            self.at = _SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self._read_on():
+                return self.text[self.at : self.at + 1]
+
+    def fault(self) -> NotJson:
+        return NotJson(f"is cut short, or is not one valid JSON object, from character {self.passed + self.at + 1:,}.")
+
+    def take(self, expected: str) -> None:
+        if self.peek() != expected:
+            raise self.fault()
+        self.at += 1
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except (ValueError, RecursionError):
+                if not self._read_on():
+                    raise self.fault() from None
+            else:
+                if end + _LOOKAHEAD_CHARS < len(self.text) or not self._read_on():
+                    self.at = end
+                    return value
+
+    def entries(self, opener: str, closer: str) -> Iterator[None]:
+        """Stops before each entry, for the caller to read it."""
+        self.take(opener)
+        while self.peek() != closer:
+            yield
+            if self.peek() != closer:
+                self.take(",")
+        self.take(closer)
+
+
+def list_elements(stream: IO[str]) -> Iterator[tuple[Any, Any]]:
+    """Streams the elements of the lists in one large JSON object, each with the name of its list.
+
+    ijson needs a pass per list, which takes almost twice as long, and refuses the NaN that Python's encoder writes.
+    """
+    cursor = _JsonCursor(stream)
+    for _ in cursor.entries("{", "}"):
+        name = cursor.value()
+        cursor.take(":")
+        if cursor.peek() == "[":
+            yield from ((name, cursor.value()) for _ in cursor.entries("[", "]"))
+        else:
+            cursor.value()
+    if cursor.peek():
+        raise cursor.fault()
 
 
 def _elements(file: storage.File, errors: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -78,7 +155,7 @@ def _records(part: Part) -> Iterator[Record]:
     for row, (key, (id, path)) in enumerate(images.items(), 1):
         fields: dict[str, Any] | BadRow
         try:
-            objects = [_object(tags, *one) for one in boxes.pop(key, ())] if has_boxes else None
+            objects = [_object(tags, *box) for box in boxes.pop(key, ())] if has_boxes else None
             fields = {"id": id, "image": path, "captions": captions.pop(key, None), "objects": objects}
         except BadRow as bad:
             fields = BadRow(bad.reason, bad.detail, id=key)

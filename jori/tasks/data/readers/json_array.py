@@ -25,14 +25,14 @@ from jori.tasks.data.readers.streams import Stream, ended_early, open_stream
 from jori.tasks.data.text.compiled import kernel
 
 _BLOCK_BYTES = 1 << 18
-_DEEPEST = 1024
+_MAX_DEPTH = 1024
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\,: []{}'
 _UNFINISHED, _MALFORMED = -1, -2
 # How an element opens: by its indentation, or else by its first key.
 _OPENING = re.compile(rb'\n[ \t]{1,64}\{|\n?\{\s{0,64}"[^"]{0,64}"')
 
 
-class Stretch(NamedTuple):
+class ElementBatch(NamedTuple):
     """Neighbouring elements, or one that is lost."""
 
     offset: int  # of `content` in the file
@@ -60,7 +60,7 @@ def _element_end(content: np.ndarray, at: int, closers: np.ndarray) -> int:
             while at < len(content) and content[at] != _QUOTE:
                 at += 2 if content[at] == _BACKSLASH else 1
         elif byte in (_OPEN_LIST, _OPEN_OBJECT):
-            if depth == _DEEPEST or (depth and closers[depth - 1] == _CLOSE_OBJECT and previous != _COLON):
+            if depth == _MAX_DEPTH or (depth and closers[depth - 1] == _CLOSE_OBJECT and previous != _COLON):
                 return _MALFORMED
             closers[depth] = _CLOSE_LIST if byte == _OPEN_LIST else _CLOSE_OBJECT
             depth += 1
@@ -78,7 +78,7 @@ def _element_end(content: np.ndarray, at: int, closers: np.ndarray) -> int:
 @kernel
 def _whole_elements(content: np.ndarray, is_open: bool) -> tuple[np.ndarray, np.ndarray, int, bool, bool]:
     """Their starts and ends; then where it stopped, whether at a fault, and whether the array is open there."""
-    bounds, closers = np.empty((2, len(content) // 2 + 1), np.int32), np.empty(_DEEPEST, np.uint8)
+    bounds, closers = np.empty((2, len(content) // 2 + 1), np.int32), np.empty(_MAX_DEPTH, np.uint8)
     at = count = end = 0
     while at < len(content):
         byte = content[at]
@@ -95,7 +95,7 @@ def _whole_elements(content: np.ndarray, is_open: bool) -> tuple[np.ndarray, np.
     return bounds[0, :count].copy(), bounds[1, :count].copy(), at, end == _MALFORMED, is_open
 
 
-def find_elements(stream: Stream, path: str) -> Iterator[Stretch]:
+def find_elements(stream: Stream, path: str) -> Iterator[ElementBatch]:
     """In order. After a malformed element, it goes on where the text next opens as the first element did."""
     content = stream.read(_BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
     opening = found[0] if (found := _OPENING.search(content)) else None
@@ -106,7 +106,7 @@ def find_elements(stream: Stream, path: str) -> Iterator[Stretch]:
             if not has_whole and opening and opening in content[starts[0] + 1 : ends[0]]:
                 opening = None  # objects within an element open alike
             has_whole = True
-            yield Stretch(offset, content, starts, ends)
+            yield ElementBatch(offset, content, starts, ends)
         offset, content = offset + stop, content[stop:]
         room = MAX_RECORD_BYTES - len(content)
         if not malformed and room > 0:
@@ -116,7 +116,7 @@ def find_elements(stream: Stream, path: str) -> Iterator[Stretch]:
                 continue
             if not (opening and opening in content[1:] and content.rstrip().endswith(b"]")):
                 if is_open or content or ended_early(stream):
-                    yield Stretch(offset, cut_short())
+                    yield ElementBatch(offset, cut_short())
                 return
         if not opening:
             raise UserError(f"{path} is not valid JSON in the element at byte {offset:,}, and cannot be read past it.")
@@ -124,7 +124,7 @@ def find_elements(stream: Stream, path: str) -> Iterator[Stretch]:
         lost = BadRow(
             "invalid_json", f"Quotes or brackets do not pair up in the {skipped:,} bytes from byte {offset:,}."
         )
-        yield Stretch(offset, lost if malformed or room > 0 else too_large("element"))
+        yield ElementBatch(offset, lost if malformed or room > 0 else too_large("element"))
         offset, is_open = offset + skipped, not closes
 
 
@@ -146,41 +146,39 @@ _SAMPLE_ELEMENTS = 100
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
     (name,), (file,) = part.names, part.files
     with open_stream(file) as stream:
-        stretches = find_elements(stream, file.path)
-        stretch = next(stretches, None)
-        if stretch:
-            _check_start(file.path, stretch)
+        batches = find_elements(stream, file.path)
+        batch = next(batches, None)
+        if batch:
+            _check_start(file.path, batch)
         for number in numbers:
             start, end = number * chunk_bytes, (number + 1) * chunk_bytes
             elements: list[bytes | BadRow] = []
-            while stretch:
-                first, beyond = (bisect.bisect_left(stretch.starts, at - stretch.offset) for at in (start, end))
-                elements += _elements(stretch, first, beyond)
-                if beyond < len(stretch.starts):
+            while batch:
+                first, beyond = (bisect.bisect_left(batch.starts, at - batch.offset) for at in (start, end))
+                elements += _elements(batch, first, beyond)
+                if beyond < len(batch.starts):
                     break
-                stretch = next(stretches, None)
-            if number and not elements and not stretch:
+                batch = next(batches, None)
+            if number and not elements and not batch:
                 return
             cut = bool(elements) and _is_cut(elements[-1])
-            yield Chunk(number, len(elements), not stretch, _records(name, elements), cut)
+            yield Chunk(number, len(elements), not batch, _records(name, elements), cut)
 
 
-def _elements(stretch: Stretch, first: int, beyond: int) -> list[bytes | BadRow]:
-    if isinstance(content := stretch.content, BadRow):
+def _elements(batch: ElementBatch, first: int, beyond: int) -> list[bytes | BadRow]:
+    if isinstance(content := batch.content, BadRow):
         return [content] * (beyond - first)
-    return [
-        content[start:end] for start, end in zip(stretch.starts[first:beyond], stretch.ends[first:beyond], strict=True)
-    ]
+    return [content[start:end] for start, end in zip(batch.starts[first:beyond], batch.ends[first:beyond], strict=True)]
 
 
 def _is_cut(element: bytes | BadRow) -> bool:
     return isinstance(element, BadRow) and element.reason == "file_cut_short"
 
 
-def _check_start(path: str, stretch: Stretch) -> None:
-    if _is_cut(stretch.content):
+def _check_start(path: str, batch: ElementBatch) -> None:
+    if _is_cut(batch.content):
         raise UserError(f"{path} is cut short before its first whole element.")
-    sample = [element for element in _elements(stretch, 0, _SAMPLE_ELEMENTS) if isinstance(element, bytes)]
+    sample = [element for element in _elements(batch, 0, _SAMPLE_ELEMENTS) if isinstance(element, bytes)]
     if 2 * sum(not is_utf8(element) for element in sample) > len(sample):
         raise UserError(f"{path} {other_encoding(b''.join(sample))}")
 

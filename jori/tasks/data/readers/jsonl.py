@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.lenient_json import parse_leniently
 from jori.tasks.data.readers.records import (
@@ -17,7 +18,9 @@ from jori.tasks.data.readers.records import (
     Record,
     cut_short,
     is_utf8,
+    one_chunk,
     other_encoding,
+    read_files,
     too_large,
 )
 from jori.tasks.data.readers.streams import Stream, ended_early, open_stream
@@ -125,3 +128,16 @@ def _may_be_rounded(value: Any) -> bool:
         elif kind is float and not -_HUGE < inner < _HUGE:
             return True
     return False
+
+
+def read_list_files(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
+    """A bundle of small files that each hold one JSON list. A file is a record, with its `path` and `elements`."""
+    return one_chunk(numbers, _list_records(part))
+
+
+def _list_records(part: Part) -> Iterator[Record]:
+    for name, file, content in read_files(part, lambda file: storage.read(file.path)):
+        elements = parse_json(content.removeprefix(codecs.BOM_UTF8))
+        if not isinstance(elements, list | BadRow):
+            elements = BadRow("wrong_type", "The file is not a JSON list.")
+        yield Record(name, 1, elements if isinstance(elements, BadRow) else {"path": file.path, "elements": elements})

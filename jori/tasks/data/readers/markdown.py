@@ -16,7 +16,7 @@ from markdown_it.token import Token
 from ruamel.yaml import YAML, AliasEvent, SafeConstructor, ScalarNode, YAMLError
 
 from jori.infra.lenient_json import exact_integer
-from jori.tasks.data.readers.blocks import Image, blocks_of, parse_html
+from jori.tasks.data.readers.html import Image, blocks_of, parse_html
 from jori.tasks.data.readers.records import decoded
 
 _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)

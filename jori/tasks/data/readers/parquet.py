@@ -15,7 +15,7 @@ from jori.infra.errors import UserError
 from jori.tasks.data.readers.records import BadRow, Chunk, Part, Record
 
 # Dictionary pages can hold gigabytes of repeated text in a few bytes, so rows are capped too.
-_MOST_CHUNK_ROWS, _MOST_BATCH_ROWS = 50_000, 256
+_MAX_CHUNK_ROWS, _MAX_BATCH_ROWS = 50_000, 256
 _BATCH_BYTES = 4 << 20
 
 
@@ -54,7 +54,7 @@ def _chunk_bounds(groups: list[tuple[int, int]], chunk_bytes: int) -> list[int]:
     """Small row groups share a chunk, and large ones are cut into equal runs of rows."""
     bounds, row, filled = [0], 0, 0.0
     for rows, size in groups:
-        weight = max(size / chunk_bytes, rows / _MOST_CHUNK_ROWS)
+        weight = max(size / chunk_bytes, rows / _MAX_CHUNK_ROWS)
         pieces = min(math.ceil(weight), rows)
         for piece in range(pieces):
             if filled and filled + weight / pieces > 1:
@@ -82,7 +82,7 @@ class _Cursor:
             group = bisect.bisect_right(self.starts, start) - 1
             if group != self.group:
                 rows, size = self.groups[group]
-                batch_rows = max(1, min(_MOST_BATCH_ROWS, rows * _BATCH_BYTES // max(size, 1)))
+                batch_rows = max(1, min(_MAX_BATCH_ROWS, rows * _BATCH_BYTES // max(size, 1)))
                 self.batches = self.file.iter_batches(batch_rows, row_groups=[group], use_threads=False)
                 self.group, self.row, self.batch = group, self.starts[group], ()
             while self.row + len(self.batch) <= start:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jori.infra import storage
-from jori.tasks.data.readers.blocks import Image
+from jori.tasks.data.readers.html import Image
 from jori.tasks.data.readers.records import BadRow, Chunk, Part, Record, one_chunk, read_files
 
 # Parsing takes many times a post's size in memory.

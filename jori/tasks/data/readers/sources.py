@@ -58,7 +58,7 @@ _OTHER_DATA = re.compile(
     r"\.(csv|tsv|txt|xlsx?|xml|arrow|avro|orc|tfrecord|warc|wet|zip|7z|lz4|gz|zst|pdf|docx?|hwpx?|rst|adoc|ipynb|mhtml?)$",
     re.IGNORECASE,
 )
-_BUNDLE_FILES, _MOST_BUNDLE_FILES, _MOST_BUNDLE_BYTES = 128, 1024, 32 << 20
+_BUNDLE_FILES, _MAX_BUNDLE_FILES, _MAX_BUNDLE_BYTES = 128, 1024, 32 << 20
 
 
 class Source(NamedTuple):
@@ -150,7 +150,7 @@ def find_source(source: str, output: str) -> Source:
 
 
 def bundles(kind: str, named: dict[str, storage.File], sized: bool = True) -> list[Part]:
-    most_bytes = _MOST_BUNDLE_BYTES if sized else math.inf
+    most_bytes = _MAX_BUNDLE_BYTES if sized else math.inf
     return [Part(kind, names, tuple(map(named.__getitem__, names))) for names in _bundled_names(named, most_bytes)]
 
 
@@ -159,7 +159,7 @@ def _bundled_names(named: dict[str, storage.File], most_bytes: float) -> Iterato
     names: list[str] = []
     size = 0
     for name, file in named.items():
-        if names and (size + file.size > most_bytes or len(names) == _MOST_BUNDLE_FILES):
+        if names and (size + file.size > most_bytes or len(names) == _MAX_BUNDLE_FILES):
             yield tuple(names)
             names, size = [], 0
         names.append(name)

@@ -89,7 +89,7 @@ _IMAGE_ENDINGS = {"jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "av
 _TEXT_FIELDS = ("json", "txt")
 _LISTS_OF_TEXT = ("texts", "text_list")
 _PEEKED_MEMBERS = 200
-_MOST_FRAME_BYTES = 4 * MAX_RECORD_BYTES
+_MAX_FRAME_BYTES = 4 * MAX_RECORD_BYTES
 
 
 @dataclass
@@ -154,8 +154,8 @@ def holds_samples(file: File) -> bool:
 
 def _split(name: str) -> tuple[str, str]:
     """The key ends at the first dot of the file's own name."""
-    folder, slash, own = name.rpartition("/")
-    key, _, field_name = own.partition(".")
+    folder, slash, base_name = name.rpartition("/")
+    key, _, field_name = base_name.partition(".")
     return folder + slash + key, field_name.lower()
 
 
@@ -251,8 +251,8 @@ def _frames(tiff: bytes, count: int) -> Iterator[bytes]:
     size = 0
     for frame in frames(tiff, count):
         size += len(frame)
-        if size > _MOST_FRAME_BYTES:
-            raise BadRow("too_large", f"The TIFF's frames are over the limit of {_MOST_FRAME_BYTES >> 20} MiB.")
+        if size > _MAX_FRAME_BYTES:
+            raise BadRow("too_large", f"The TIFF's frames are over the limit of {_MAX_FRAME_BYTES >> 20} MiB.")
         yield frame
 
 

@@ -8,9 +8,9 @@ import functools
 
 import numpy as np
 
-from jori.tasks.data.text.characters import Texts, pack
 from jori.tasks.data.text.compiled import helper, kernel
 from jori.tasks.data.text.fasttext_file import load_model
+from jori.tasks.data.text.tokens import Texts, pack
 
 _BUCKETS, _WIDTH = 2_000_000, 16  # of the bundled model; as constants they compile to a multiply and one vector
 _BASIS, _PRIME = np.uint32(2166136261), np.uint32(16777619)

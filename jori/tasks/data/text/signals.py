@@ -4,9 +4,8 @@ import functools
 
 import numpy as np
 
-from jori.tasks.data.text.characters import pack
 from jori.tasks.data.text.compiled import helper, kernel
-from jori.tasks.data.text.tokens import ALPHABETIC, BULLET, ELLIPSIS, STOPPED, WORD, Scan, scan
+from jori.tasks.data.text.tokens import ALPHABETIC, BULLET, ELLIPSIS, STOPPED, WORD, Scan, pack, scan
 
 WORD_SIGNALS = ("words", "mean_word_length", "alphabetic_share", "stop_words")
 LINE_SIGNALS = (
@@ -92,16 +91,16 @@ def _word_signals(
     out = np.zeros((len(WORD_SIGNALS), len(offsets) - 1))
     for text in range(len(offsets) - 1):
         start, end = offsets[text], offsets[text + 1]
-        own_hashes, own_lengths, own_flags = hashes[start:end], lengths[start:end], flags[start:end]
+        text_hashes, text_lengths, text_flags = hashes[start:end], lengths[start:end], flags[start:end]
         words = letters = alphabetic = stop_words = 0
-        for token in range(len(own_flags)):
-            words += own_flags[token] & WORD
-            letters += own_lengths[token] * (own_flags[token] & WORD)
-            alphabetic += own_flags[token] & ALPHABETIC != 0
+        for token in range(len(text_flags)):
+            words += text_flags[token] & WORD
+            letters += text_lengths[token] * (text_flags[token] & WORD)
+            alphabetic += text_flags[token] & ALPHABETIC != 0
         for stop_hash in stop_hashes:
             matches = 0
-            for token in range(len(own_hashes)):  # without an early exit, this loop vectorises
-                matches += own_hashes[token] == stop_hash
+            for token in range(len(text_hashes)):  # without an early exit, this loop vectorises
+                matches += text_hashes[token] == stop_hash
             stop_words += matches > 0
         out[0, text], out[1, text] = words, letters / max(words, 1)
         out[2, text], out[3, text] = alphabetic / max(end - start, 1), stop_words

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.hashing import fingerprint
-from jori.infra.ports import listen, url_of
+from jori.infra.web_server import listen, url_of
 from jori.tasks.data.images.load import clean_image
 from jori.tasks.data.readers.parquet import open_parquet
 from jori.tasks.recipes.benchmark.reviews import (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from jori.infra.concurrency import Limiter
 from jori.infra.exchange import Inbox, Outbox, route, scatter
-from jori.infra.gates import Gate
 from jori.infra.models.client import COUNTED, Bill, Client
 from jori.infra.progress import progress
 from jori.tasks.engine.models import with_client
@@ -54,7 +54,7 @@ def cross_check(run: Run, setup: Setup, groups: Sequence[RowGroup], partitions: 
 
     async def check_all(client: Client) -> list[_Decided]:
         await client.ready(*setup.live if open_screens else ())
-        opened, viewing_gate = await probe(client, setup, partitions), Gate(client.window)
+        opened, viewing_gate = await probe(client, setup, partitions), Limiter(client.window)
 
         async def view(screen: Screen) -> None:
             viewing = opened.pop(screen.file, None) or Viewing(client, setup, screen)
@@ -73,7 +73,7 @@ def cross_check(run: Run, setup: Setup, groups: Sequence[RowGroup], partitions: 
         # A small partition may hold fewer screenshots than it takes to fill the servers.
         at_once = run.runner.in_flight + client.window * len(partitions) // max(open_screens, client.window)
         with progress("cross-check", open_screens, "screenshots") as advance:
-            return await Gate(at_once).map(check, [partition._replace(candidates=[]) for partition in partitions])
+            return await Limiter(at_once).map(check, [partition._replace(candidates=[]) for partition in partitions])
 
     decided = with_client(run, {name: setup.roles[name] for name in setup.live}, check_all)
     passing = defaultdict(list)

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import partial
 
 from jori.infra import storage
-from jori.infra.gates import together
+from jori.infra.concurrency import together
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import COUNTED, Bill, Client
 from jori.infra.models.requests import Picture

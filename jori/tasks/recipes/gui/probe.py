@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from jori.infra.concurrency import Limiter, together
 from jori.infra.errors import UserError
-from jori.infra.gates import Gate, together
 from jori.infra.models.client import Client
 from jori.tasks.recipes.gui.pointing import Viewing
 from jori.tasks.recipes.gui.screens import PROBE_SAMPLES, Partition, Question
@@ -39,7 +39,7 @@ async def probe(client: Client, setup: Setup, partitions: Sequence[Partition]) -
                 opened[viewing.screen.file] = viewing
                 room -= size
 
-    await Gate(1 + client.window // (2 * _FIRST_LOOK)).map(check, sorted(by_dataset))
+    await Limiter(1 + client.window // (2 * _FIRST_LOOK)).map(check, sorted(by_dataset))
     return opened
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from jori.schemas.gui import Profile
 from jori.tasks.data.coordinates.profiles import frame_size
-from jori.tasks.data.images.find import look_at
+from jori.tasks.data.images.find import inspect_image
 from jori.tasks.data.images.formats import MAX_BYTES, image_orientation, open_image
 from jori.tasks.data.images.load import is_too_thin, load_image, resized_jpeg
 from jori.tasks.recipes.gui import png
@@ -43,7 +43,7 @@ def examine(
     try:
         (size, greys, pixels), is_plain = _decode(content, keep_pixels=bool(profiles))
     except _Unusable as reason:
-        look = look_at(content)
+        look = inspect_image(content)
         return Seen(look.hash, look.width or None, look.height or None, None, None, look.problem or str(reason)), {}
     std, entropy = _spread(greys)
     seen = Seen(xxhash.xxh3_128_hexdigest(content), *size, std, entropy, None)

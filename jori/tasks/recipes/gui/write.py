@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from jori.infra.concurrency import Limiter
 from jori.infra.exchange import Inbox, gather
-from jori.infra.gates import Gate
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.requests import Request
 from jori.infra.models.service import BadReply
@@ -70,7 +70,7 @@ def write_samples(run: Run, setup: Setup, version: str, groups: Sequence[RowGrou
     bill = checked.bill.copy()
 
     async def write_all(client: Client) -> list[Written]:
-        asking = Gate(client.window)
+        asking = Limiter(client.window)
 
         async def write(job: _Job) -> Written:
             texts = await client.compute(_to_translate, setup, job) if setup.settings.translate.share else []
@@ -80,7 +80,7 @@ def write_samples(run: Run, setup: Setup, version: str, groups: Sequence[RowGrou
             return piece
 
         with progress("write", len(jobs)) as advance:
-            return await Gate(run.runner.in_flight).map(write, jobs)
+            return await Limiter(run.runner.in_flight).map(write, jobs)
 
     writer = {name: role for name, role in setup.roles.items() if name == "writer"}
     whole = join_written(run.output, version, with_client(run, writer, write_all), TABLES)

@@ -87,9 +87,9 @@ def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
 def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]:
     # Numba takes a while to import, and only workers need it.
     from jori.tasks.data.dedup.minhash import sign
-    from jori.tasks.data.text import characters, language, signals, tokens
+    from jori.tasks.data.text import language, signals, tokens
 
-    packed = characters.pack(texts)
+    packed = tokens.pack(texts)
     scanned = tokens.scan(packed)
     return {
         "language_score": language.score_language(packed, how.language),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from jori.infra import cache, storage, versions
-from jori.infra.gates import Gate, in_store
+from jori.infra.concurrency import Limiter, in_store
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
 from jori.infra.models.roles import identities
@@ -64,7 +64,7 @@ def ask_questions(
     jobs = list(zip(groups, file_slots(run, version, [group.name for group in groups]), strict=True))
 
     async def ask_all(client: Client) -> list[Written | None]:
-        documents, topics = Gate(client.window), Gate(client.window)
+        documents, topics = Limiter(client.window), Limiter(client.window)
 
         async def ask_document(job: _Job) -> bool:
             document = await in_store(run.output, cache.get_record, run.output, job.document, Document)
@@ -84,7 +84,7 @@ def ask_questions(
             return await client.compute(_write, setup, how, questioning, *job)
 
         with progress("questions", sum(len(group.entries) for group in groups), "documents") as advance:
-            return await Gate(client.window).map(ask_group, jobs)
+            return await Limiter(client.window).map(ask_group, jobs)
 
     pieces = [piece for piece in with_client(run, setup.roles, ask_all) if piece]
     if len(pieces) < len(jobs):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from jori.infra import storage
-from jori.infra.gates import Gate
+from jori.infra.concurrency import Limiter
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.service import BadReply
 from jori.infra.progress import progress
@@ -123,7 +123,7 @@ async def _label_all(setup: Setup, bill: Bill, samples: list[_Sample], client: C
             advance()
 
     with progress("labels", len(samples), "chunks") as advance:
-        return await Gate(client.window).map(one, samples)
+        return await Limiter(client.window).map(one, samples)
 
 
 def gated_topics(

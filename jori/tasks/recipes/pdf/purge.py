@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jori.infra import cache, storage, versions
-from jori.infra.models.refusals import forget_refusals
+from jori.infra.models.provenance import forget_refusals
 from jori.infra.models.replies import LOG_NAME, Reply, log_path, remove_replies
 from jori.infra.models.requests import Picture, Request
 from jori.infra.runner import batches

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from jori.infra import cache, storage
-from jori.infra.gates import Gate, in_store
+from jori.infra.concurrency import Limiter, in_store
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill, Client, unfenced
 from jori.infra.models.requests import Picture, Request
@@ -82,8 +82,8 @@ class _Reading:
     def __init__(self, run: Run, setup: Setup, verdicts: VerdictStore, client: Client) -> None:
         self.verdicts = verdicts
         self.run, self.setup, self.settings, self.client = run, setup, setup.settings, client
-        self.drawing, self.asking = asyncio.Semaphore(run.runner.in_flight), Gate(client.window)
-        self.batches = Gate(run.runner.in_flight)
+        self.drawing, self.asking = asyncio.Semaphore(run.runner.in_flight), Limiter(client.window)
+        self.batches = Limiter(run.runner.in_flight)
 
     async def read_all(self, wanted: list[tuple[str, Part]]) -> dict[str, cache.Entry]:
         await self.client.ready(*self.setup.roles)
@@ -99,7 +99,7 @@ class _Reading:
             return key, entry
 
         with progress("markdown", len(wanted), "documents") as advance:
-            return dict(await Gate(self.client.window + self.run.runner.in_flight).map(read, wanted))
+            return dict(await Limiter(self.client.window + self.run.runner.in_flight).map(read, wanted))
 
     async def read(self, folder: str, part: Part, said: dict[int, list[str]]) -> Document:
         """A document is drawn whole first, so that no call is spent on one that is then refused."""

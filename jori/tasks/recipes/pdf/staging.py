@@ -123,6 +123,6 @@ def finish(
 def signature(text: str) -> str | None:
     # Numba takes a while to import, and only workers need it.
     from jori.tasks.data.dedup.minhash import sign
-    from jori.tasks.data.text import characters, tokens
+    from jori.tasks.data.text import tokens
 
-    return sign(tokens.scan(characters.pack([text])))[0].tobytes().hex() if any(map(str.isalnum, text)) else None
+    return sign(tokens.scan(tokens.pack([text])))[0].tobytes().hex() if any(map(str.isalnum, text)) else None

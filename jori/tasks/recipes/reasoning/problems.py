@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
-from jori.infra.gates import together
+from jori.infra.concurrency import together
 from jori.infra.models.service import BadReply
 from jori.tasks.data.questions.choices import read_choice
 from jori.tasks.data.text.normal import nfc

@@ -13,7 +13,7 @@ from jori.infra.runner import batches
 from jori.schemas.reasoning import ReasoningSettings
 from jori.schemas.tables import LAST_IN_ANY_TIE
 from jori.tasks.data.fields import as_id
-from jori.tasks.data.images.find import look_at, store_image
+from jori.tasks.data.images.find import inspect_image, store_image
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured, Reader, measure_source
@@ -65,7 +65,7 @@ def _photo(reading: Reading, output: str, fields: dict[str, Any] | BadRow) -> di
         raise BadRow("invalid_box", "Its boxes are not on the scale of the file's: pixels, or 0 to 1.")
     root, image = reading.image_root, given.image
     if isinstance(image, bytes):
-        look = look_at(image)
+        look = inspect_image(image)
         if not look.location:
             raise BadRow(str(look.problem), "The image that the row holds cannot be used.")
         store_image(output, look.location, image)

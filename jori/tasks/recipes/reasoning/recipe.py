@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from jori.infra import versions
-from jori.infra.extras import check_torch
+from jori.infra.errors import check_torch
 from jori.schemas.manifest import Estimate, Manifest
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.readers.sources import Source

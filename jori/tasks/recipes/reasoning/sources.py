@@ -14,8 +14,7 @@ from jori.infra.errors import UserError
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.images.find import best_root
 from jori.tasks.data.readers.coco import first_images, is_coco
-from jori.tasks.data.readers.formats import format_of
-from jori.tasks.data.readers.image_files import is_image_file
+from jori.tasks.data.readers.formats import format_of, is_image_file
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.sources import Listing, Source, bundles, is_housekeeping, list_source, table_parts
 from jori.tasks.data.readers.streams import open_stream

@@ -11,8 +11,8 @@ import pyarrow as pa
 import xxhash
 
 from jori.infra import cache, storage
+from jori.infra.concurrency import Limiter, in_store, together
 from jori.infra.exchange import Inbox, gather, route, scatter
-from jori.infra.gates import Gate, in_store, together
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
 from jori.infra.progress import progress
@@ -95,7 +95,7 @@ def study_photos(run: Run, setup: Setup, version: str, batches: Sequence[Batch])
 
     async def study_all(client: Client) -> list[Written]:
         # An image soon has dozens of requests open, so fewer are under way than in other flows.
-        studying = Gate(max(client.window // 2, 2))
+        studying = Limiter(max(client.window // 2, 2))
 
         async def get_ready(batch: Batch) -> None:
             """The local models load before the first request, or the servers would wait for them."""
@@ -125,7 +125,7 @@ def study_photos(run: Run, setup: Setup, version: str, batches: Sequence[Batch])
 
         jobs = zip(batches, file_slots(run, version, [batch.name for batch in batches]), strict=True)
         with progress("reasoning", sum(batch.images for batch in batches), "images") as advance:
-            return await Gate(min(client.window, _BATCHES_AT_ONCE)).map(finish, jobs)
+            return await Limiter(min(client.window, _BATCHES_AT_ONCE)).map(finish, jobs)
 
     return join_written(run.output, version, with_client(run, setup.roles, study_all), TABLES)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import xxhash
 
 from jori.infra import storage
-from jori.infra.gates import together
+from jori.infra.concurrency import together
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
 from jori.infra.models.requests import Picture

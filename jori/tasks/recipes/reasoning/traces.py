@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
-from jori.infra.gates import together
+from jori.infra.concurrency import together
 from jori.infra.models.requests import Picture
 from jori.infra.models.service import BadReply
 from jori.infra.runner import by_turns

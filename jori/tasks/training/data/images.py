@@ -12,7 +12,7 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.infra.errors import RunError, describe
-from jori.infra.storage.outages import StoreDown
+from jori.infra.storage.base import StoreDown
 from jori.tasks.data.image_hashes import changed_message, content_hash, recorded_hash
 from jori.tasks.data.images.check import check_image
 from jori.tasks.data.images.find import locate_files

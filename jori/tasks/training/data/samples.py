@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jori.infra.placeholders import as_text
+from jori.infra.escaping import as_text
 from jori.schemas.conversations import GUI_COLUMNS, IMAGE_MARK
 from jori.schemas.train import Method
 from jori.tasks.data.conversations.conversation import (

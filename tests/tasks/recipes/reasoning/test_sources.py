@@ -13,7 +13,7 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.images.find import locate_rows
-from jori.tasks.data.readers import json_members
+from jori.tasks.data.readers import coco
 from jori.tasks.engine.shards import load_signals, measure_source
 from jori.tasks.recipes.reasoning.reading import reading_recipe
 from jori.tasks.recipes.reasoning.tables import PHOTOS
@@ -137,8 +137,8 @@ def test_a_damaged_coco_file_is_named(data, read, content, message):
 def test_lists_are_read_alike_wherever_blocks_end(monkeypatch):
     whole = {"n": 12345.678, "a": [1e-5, "]", {"b": [1, "\\"]}, 10**80], "empty": [], "c": [None]}
     for block in range(1, 40):
-        monkeypatch.setattr(json_members, "_BLOCK_CHARS", block)
-        found = list(json_members.list_elements(io.StringIO(json.dumps(whole, indent=1))))
+        monkeypatch.setattr(coco, "_BLOCK_CHARS", block)
+        found = list(coco.list_elements(io.StringIO(json.dumps(whole, indent=1))))
         assert found == [("a", value) for value in whole["a"]] + [("c", None)]
 
 

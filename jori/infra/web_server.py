@@ -1,6 +1,7 @@
-"""Serves the reports of runs. A browser follows no file:// link from Prefect, and a presigned URL is a credential."""
+"""jori's web servers: the socket that each listens on, and the one that serves reports."""
 
 import base64
+import errno
 import hmac
 import re
 import socket
@@ -14,7 +15,28 @@ from uuid import UUID
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError, describe
 
-# A report links to those of the outputs inside its own. No part of the path may start with a dot.
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            raise UserError(f"Cannot listen on {host}: {error.strerror}.") from None
+        why = "is taken" if error.errno == errno.EADDRINUSE else "needs privileges"
+        raise UserError(f"Port {port} {why}. Choose another with {flag}, or 0 for any free one.") from None
+    # Connections inherit this. Without it, a reply that is written in two parts waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    """As this machine reaches it."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+# A report links to those of the outputs inside its headers. No part of the path may start with a dot.
 _REPORT = re.compile(
     r"/runs/([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/((?:[^./\0][^/\0]*/)*versions/[\w-]+/report\.html)"
 )
@@ -35,7 +57,10 @@ def report_link(server: str, run_id: object, report: str) -> str:
 def serving_reports(
     listener: socket.socket, output_of: Callable[[UUID], str | None], password: str | None
 ) -> Iterator[None]:
-    """A reader needs Prefect's password, if it has one, and the run's random id, which no other web page knows."""
+    """A browser follows no file:// link from Prefect, and a presigned URL is a credential, so reports are served.
+
+    A reader needs Prefect's password, if it has one, and the run's random id, which no other web page knows.
+    """
     login = password and b"Basic " + base64.b64encode(password.encode())
 
     class Handler(BaseHTTPRequestHandler):
@@ -56,9 +81,9 @@ def serving_reports(
 
         def answer(self, status: int, body: bytes) -> None:
             kind = "html" if status == 200 else "plain"
-            own = {"Content-Type": f"text/{kind}; charset=utf-8", "Content-Length": str(len(body))}
+            headers = {"Content-Type": f"text/{kind}; charset=utf-8", "Content-Length": str(len(body))}
             self.send_response(status)
-            for name, value in (_HEADERS | own).items():
+            for name, value in (_HEADERS | headers).items():
                 self.send_header(name, value)
             if status == 401:
                 self.send_header("WWW-Authenticate", 'Basic realm="jori"')

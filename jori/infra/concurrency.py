@@ -13,23 +13,23 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Gate:
+class Limiter:
     """Lets at most `size` calls run. One map starts all its calls before the next starts any, so work ends evenly."""
 
     def __init__(self, size: int) -> None:
-        self._room, self._turn = asyncio.Semaphore(size), asyncio.Lock()
+        self._slots, self._starting = asyncio.Semaphore(size), asyncio.Lock()
 
     async def map(self, function: Callable[[Item], Awaitable[Result]], items: Iterable[Item]) -> list[Result]:
         results: list[Any] = []
 
-        async def call(place: int, item: Item) -> None:
-            results[place] = await function(item)
+        async def call(index: int, item: Item) -> None:
+            results[index] = await function(item)
 
-        async with asyncio.TaskGroup() as group, self._turn:
-            for place, item in enumerate(items):
-                await self._room.acquire()
+        async with asyncio.TaskGroup() as group, self._starting:
+            for index, item in enumerate(items):
+                await self._slots.acquire()
                 results.append(None)
-                group.create_task(call(place, item)).add_done_callback(lambda _: self._room.release())
+                group.create_task(call(index, item)).add_done_callback(lambda _: self._slots.release())
         return results
 
 
