@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from jori.infra.errors import UserError
-from jori.infra.models.detector import Detector, _dino_prompt, _overlap, best_objects
+from jori.infra.models.detector import Detector, _dino_prompt, _iou, best_objects
 from jori.infra.models.loading import _on_freest_gpu
 from tests.helpers import photo
 
@@ -53,7 +53,7 @@ def test_detr_finds_the_annotated_objects(small_detector, shared):
     people = [one["box"] for one in found if one["tag"] == "person" and one["score"] > 0.9]
     for x, y, w, h in boxes:
         box = [x / image["width"], y / image["height"], (x + w) / image["width"], (y + h) / image["height"]]
-        assert max(_overlap(box, person) for person in people) > 0.8
+        assert max(_iou(box, person) for person in people) > 0.8
 
 
 def test_a_label_that_a_closed_set_lacks(small_detector):
