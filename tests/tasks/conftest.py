@@ -12,7 +12,7 @@ import pytest
 
 from jori.infra import storage, versions
 from jori.schemas.manifest import Manifest, Table, Work
-from jori.tasks.recipes.pdf.tables import ITEMS
+from jori.tasks.recipes.benchmark.recipe import ITEMS
 from tests.helpers import photo
 
 

@@ -30,6 +30,7 @@ class ModelStep(NamedTuple, Generic[Group, Item, Answer, Result]):
     finish: Callable[[Group, list[Answer]], Result]  # on a worker, with the answers in the order of the items
     prepare: Callable[[Client], Awaitable[None]] | None = None  # before any group is opened
     requests_per_item: int = 1  # if an item has several open at once, fewer items are under way
+    uses_workers: bool = False  # if an item mostly waits for workers before it asks, more items are under way
 
 
 def ask_groups(
@@ -38,7 +39,7 @@ def ask_groups(
     """Groups are opened ahead of the servers, and each is finished as soon as its last answer is in."""
 
     async def ask_all(client: Client) -> list[Result]:
-        window = max(client.window // step.requests_per_item, 2)
+        window = max(client.window // step.requests_per_item, 2) + step.uses_workers * run.runner.in_flight
         under_way, turn = asyncio.Semaphore(window), asyncio.Lock()
         backlog = _Backlog(run.runner, window)
 

@@ -41,7 +41,7 @@ _SAFETY_HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _SHOWN_COLUMNS = ["document", "type", "question", "answer", "evidence_pages"]
-_ROWS_A_BATCH = 256  # each row lists every page of its document
+_ROWS_PER_BATCH = 256  # each row lists every page of its document
 
 
 class _Benchmark(NamedTuple):
@@ -90,7 +90,7 @@ def _load_benchmark(output: str) -> _Benchmark:
         if file is None:
             raise UserError(f"{output}/{name} is missing. Run the benchmark flow again to restore it.")
         with open_parquet(file) as parquet:
-            for batch in parquet.iter_batches(_ROWS_A_BATCH, columns=columns):
+            for batch in parquet.iter_batches(_ROWS_PER_BATCH, columns=columns):
                 _add_items(benchmark, page_set_of, batch)
     if not benchmark.items:
         raise UserError(f"{output} has no items to review. Its report says why: {output}/{manifest.report}")
@@ -165,8 +165,8 @@ async def _queue(request: web.Request) -> web.Response:
     entries: list[dict[str, Any]] = []
     for key in benchmark.items:
         given = reviews.get(key, [])
-        if own := next((review for review in given if review.reviewer == reviewer), None):
-            entries.append({"key": key, "accepted": own.accepted, "note": own.note})
+        if mine := next((review for review in given if review.reviewer == reviewer), None):
+            entries.append({"key": key, "accepted": mine.accepted, "note": mine.note})
         elif standing(given) == "pending":
             entries.append({"key": key, "accepted": None, "note": ""})
     return web.json_response({"reviewer": reviewer, "entries": entries, "skipped": len(benchmark.items) - len(entries)})

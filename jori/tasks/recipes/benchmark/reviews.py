@@ -1,7 +1,7 @@
 """People's verdicts on benchmark items, in OUTPUT/reviews/REVIEWER/XX.json.
 
 Each reviewer has a folder, so no two write the same file. XX is how the keys in a file begin: a verdict rewrites only a
-few others, and reading them all takes at most 256 requests a reviewer.
+few others, and reading them all takes at most 256 requests per reviewer.
 """
 
 import hashlib
@@ -63,10 +63,10 @@ def standing(reviews: Sequence[Review]) -> Literal["accepted", "rejected", "pend
 
 
 def read_reviews(output: str) -> dict[str, list[Review]]:
-    """By review key: one entry a reviewer, sorted by reviewer."""
+    """By review key: one entry per reviewer, sorted by reviewer."""
     listed = storage.list_files(f"{output}/reviews", lambda name: bool(_FILE_NAME.fullmatch(name)))
     reviews = defaultdict(list)
-    for file in storage.overlapped(output, lambda one: _parse(output, one.path, storage.read(one.path)), listed):
+    for file in storage.overlapped(output, lambda file: _parse(output, file.path, storage.read(file.path)), listed):
         for key, verdict in file.verdicts.items():
             reviews[key].append(Review(file.reviewer, verdict.accepted, verdict.note))
     return {key: sorted(entries) for key, entries in reviews.items()}

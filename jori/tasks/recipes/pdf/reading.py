@@ -1,11 +1,21 @@
-"""Every page to Markdown. Workers draw ahead, while this keeps the reader busy."""
+"""Every page to Markdown. Workers draw pages ahead of the reader model, and store each document when it is read.
+
+Page images wait in the run's scratch folder, and move to OUTPUT/images only once the document is known to be free of
+personal data.
+"""
 
 import asyncio
 import functools
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
 
 from jori.infra import cache, storage
 from jori.infra.concurrency import Limiter, in_store
@@ -14,19 +24,19 @@ from jori.infra.models.client import Bill, Client, unfenced
 from jori.infra.models.requests import Picture, Request
 from jori.infra.models.roles import identity
 from jori.infra.models.service import BadReply
-from jori.infra.progress import progress
+from jori.infra.runner import Runner, batches, shares
+from jori.schemas.pdf import DocumentSettings
+from jori.tasks.data.pdf import render
 from jori.tasks.data.prompts import fill, named
-from jori.tasks.data.readers.records import Part
+from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.data.text.prompt_language import language_of
-from jori.tasks.engine.models import with_client
+from jori.tasks.engine.models import ModelStep, ask_groups
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.pdf import staging
-from jori.tasks.recipes.pdf.pii_verdicts import VerdictStore, verdict_store
-from jori.tasks.recipes.pdf.records import Document, Metadata, Page
-from jori.tasks.recipes.pdf.setup import Setup
-from jori.tasks.recipes.pdf.stale import stale_entries
+from jori.tasks.recipes.pdf.filters import minhash
+from jori.tasks.recipes.pdf.personal_data import StoredVerdict, VerdictStore, shown_numbers, verdict_store
+from jori.tasks.recipes.pdf.records import PAGES_STEP, Document, Metadata, Page
 
 _TURN = re.compile(r"\W*ROTATE (90|180|270)\W*")
 _BLANK = re.compile(r"\W*BLANK PAGE\W*")
@@ -36,6 +46,10 @@ _REFUSAL = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _METADATA_TOKENS = 2048
+_FILES_PER_GROUP = 1000
+_PAGES_PER_DRAW_TASK = 4
+_PAGES_PER_CHECK_TASK = 20_000
+_PAGES_WORTH_A_LISTING = 1000  # which takes a request for each of 256 folders
 
 
 def sampled(parts: list[Part], count: int | None) -> list[Part]:
@@ -45,93 +59,101 @@ def sampled(parts: list[Part], count: int | None) -> list[Part]:
     return sorted(sorted(parts, key=lambda part: fingerprint(part.name))[:count], key=lambda part: part.name)
 
 
-def _keys(run: Run, setup: Setup) -> dict[str, Part]:
-    settings = setup.settings
-    how = fingerprint(
-        run.recipe.revisions[staging.STEP],
+def _parts_by_key(run: Run) -> dict[str, Part]:
+    recipe, settings = run.recipe, run.settings
+    step_key = fingerprint(
+        recipe.revisions[PAGES_STEP],
         [settings.render, settings.markdown.model_dump(exclude={"max_unread_share"}), settings.pii, settings.language],
-        [identity(setup.roles["reader"]), settings.models.retry_key],
-        named(setup.prompts, "markdown", "sideways", "metadata"),
+        [identity(recipe.models["reader"]), settings.models.retry_key],
+        named(recipe.prompts, "markdown", "sideways", "metadata"),
     )
     return {
-        fingerprint(how, part.name, part.names, [(file.path, file.stamp) for file in part.files]): part
+        fingerprint(step_key, part.name, part.names, [(file.path, file.stamp) for file in part.files]): part
         for part in sampled(run.source.parts, settings.limit)
     }
 
 
-def has_unread(run: Run, setup: Setup) -> bool:
-    return bool(_keys(run, setup).keys() - cache.finished(run.output, staging.STEP).keys())
+def has_unread(run: Run) -> bool:
+    return bool(_parts_by_key(run).keys() - cache.finished(run.output, PAGES_STEP).keys())
 
 
-def read_documents(run: Run, setup: Setup, only_restore: bool) -> dict[str, cache.Entry]:
+def read_documents(run: Run, only_restore: bool) -> dict[str, cache.Entry]:
     """Each document's cache entry, by its id. With `only_restore`, none is read but those whose images have gone."""
-    parts = _keys(run, setup)
-    entries = {key: entry for key, entry in cache.finished(run.output, staging.STEP).items() if key in parts}
-    verdicts = verdict_store(run.output, setup.roles, setup.settings.pii.reject, with_stored=not only_restore)
+    parts = _parts_by_key(run)
+    entries = {key: entry for key, entry in cache.finished(run.output, PAGES_STEP).items() if key in parts}
+    verdicts = verdict_store(run, with_stored=not only_restore)
     stale = stale_entries(run.runner, run.output, list(entries.values()), None if only_restore else verdicts)
     storage.delete([f"{run.output}/{name}" for name in stale.outdated])
     unread = {*map(cache.key_of, stale.incomplete), *(() if only_restore else parts.keys() - entries.keys())}
     run.work.measured += len(unread)
     unread.update(map(cache.key_of, stale.outdated))
     if wanted := [(key, part) for key, part in parts.items() if key in unread]:
-        entries |= with_client(run, setup.roles, lambda client: _Reading(run, setup, verdicts, client).read_all(wanted))
+        reader = _Reader(run, verdicts)
+        step: ModelStep = ModelStep(
+            "markdown", "documents", len, list, reader.read_and_store, _by_key, reader.prepare, uses_workers=True
+        )
+        groups = list(batches(wanted, lambda job: len(job[1].files), _FILES_PER_GROUP))
+        for stored in ask_groups(run, run.recipe.models, step, groups):
+            entries |= stored
     return {part.name: entries[key] for key, part in parts.items() if key in entries}
 
 
-class _Reading:
-    def __init__(self, run: Run, setup: Setup, verdicts: VerdictStore, client: Client) -> None:
-        self.verdicts = verdicts
-        self.run, self.setup, self.settings, self.client = run, setup, setup.settings, client
-        self.drawing, self.asking = asyncio.Semaphore(run.runner.in_flight), Limiter(client.window)
-        self.batches = Limiter(run.runner.in_flight)
+def _by_key(_: object, entries: list[cache.Entry]) -> dict[str, cache.Entry]:
+    return {cache.key_of(entry.name): entry for entry in entries}
 
-    async def read_all(self, wanted: list[tuple[str, Part]]) -> dict[str, cache.Entry]:
-        await self.client.ready(*self.setup.roles)
-        for_writing = self.verdicts._replace(stored=frozenset())  # it is sent along with every document
 
-        async def read(job: tuple[str, Part]) -> tuple[str, cache.Entry]:
-            key, part = job
-            folder = f"{self.run.scratch}/{key}"
-            said: dict[int, list[str]] = defaultdict(list)
-            document = await self.read(folder, part, said)
-            entry = await self.client.compute(staging.finish, for_writing, folder, self.settings, key, document, said)
-            advance()
-            return key, entry
+class _Reader:
+    """The driver's part in reading documents."""
 
-        with progress("markdown", len(wanted), "documents") as advance:
-            return dict(await Limiter(self.client.window + self.run.runner.in_flight).map(read, wanted))
+    def __init__(self, run: Run, verdicts: VerdictStore) -> None:
+        self.run, self.settings, self.prompts, self.verdicts = run, run.settings, run.recipe.prompts, verdicts
 
-    async def read(self, folder: str, part: Part, said: dict[int, list[str]]) -> Document:
+    async def prepare(self, client: Client) -> None:
+        self.client, self.asking = client, Limiter(client.window)
+        tasks = self.run.runner.in_flight
+        self.drawing_documents, self.drawing_batches = asyncio.Semaphore(tasks), Limiter(tasks)
+        await client.ready(*client.roles)
+
+    async def read_and_store(self, client: Client, job: tuple[str, Part]) -> cache.Entry:
+        key, part = job
+        folder = f"{self.run.scratch}/{key}"
+        transcripts: dict[int, list[str]] = defaultdict(list)
+        document = await self.read(folder, part, transcripts)
+        verdicts = self.verdicts._replace(stored=frozenset())  # which is sent along with every document
+        return await client.compute(store_document, verdicts, folder, self.settings, key, document, transcripts)
+
+    async def read(self, folder: str, part: Part, transcripts: dict[int, list[str]]) -> Document:
         """A document is drawn whole first, so that no call is spent on one that is then refused."""
         document = Document(id=part.name, source_file=part.names[0])
-        draw = functools.partial(self.client.compute, staging.draw, folder, self.settings, part)
-        async with self.drawing:
-            batches = [await draw(1)]
-            later = range(1 + staging.PAGES_A_TASK, batches[0].page_count + 1, staging.PAGES_A_TASK)
-            batches += await self.batches.map(draw, later) if later else []
-        if verdict := next((batch.verdict for batch in batches if batch.verdict), None):
+        draw = partial(self.client.compute, _draw, folder, self.settings, part)
+        async with self.drawing_documents:
+            drawn = [await draw(1)]
+            later = range(1 + _PAGES_PER_DRAW_TASK, drawn[0].page_count + 1, _PAGES_PER_DRAW_TASK)
+            drawn += await self.drawing_batches.map(draw, later) if later else []
+        if verdict := next((batch.verdict for batch in drawn if batch.verdict), None):
             return document.model_copy(update={"verdict": verdict})
 
-        drawn = [pair for batch in batches for pair in zip(batch.pages, batch.languages, strict=True)]
-        document.pixels = fingerprint([page.image for page, _ in drawn])
+        pages = [pair for batch in drawn for pair in zip(batch.pages, batch.languages, strict=True)]
+        document.pixels = fingerprint([page.image for page, _ in pages])
         if name := self.verdicts.name_for(document.pixels):
             return document.model_copy(update=dict(await in_store(self.run.output, self.verdicts.read, name)))
 
-        opening = next((page.number for page, _ in drawn if page.image and page.method != "blank"), None)
+        opening = next((page.number for page, _ in pages if page.image and page.method != "blank"), None)
         document.bill = Counter()
 
         async def read_page(pair: tuple[Page, str]) -> Page:
             page, language = pair
-            pictures = functools.cache(lambda image: Picture.stored(staging.waiting_path(folder, image)))
+            pictures = functools.cache(lambda image: Picture.stored(_scratch_path(folder, image)))
             if page.image and page.markdown is None:
-                language = self.language(language)
-                page = await self.transcribe(document.bill, folder, pictures, page, language, said[page.number])
+                transcript = transcripts[page.number]
+                page = await self.transcribe(document.bill, folder, pictures, page, self.language(language), transcript)
             if page.number == opening:
-                document.metadata = await self.describe(document.bill, pictures(page.image), page, said[page.number])
-                said[page.number] += dict(document.metadata or ()).values()
+                transcript = transcripts[page.number]
+                document.metadata = await self.describe(document.bill, pictures(page.image), page, transcript)
+                transcript += dict(document.metadata or ()).values()
             return page
 
-        document.pages = await self.asking.map(read_page, drawn)
+        document.pages = await self.asking.map(read_page, pages)
         return document
 
     def language(self, guessed: str) -> str:
@@ -144,19 +166,16 @@ class _Reading:
         pictures: Callable[[str | None], Picture],
         drawn: Page,
         language: str,
-        said: list[str],
+        transcript: list[str],
     ) -> Page:
-        """Adds to `said` all that the reader said."""
         seen: list[str] = []
 
         async def ask(page: Page, may_turn: bool) -> str:
-            sideways = fill(self.setup.prompts, "sideways", language) if may_turn else ""
-            prompt = fill(self.setup.prompts, "markdown", language, sideways=sideways).strip()
+            sideways = fill(self.prompts, "sideways", language) if may_turn else ""
+            parts = pictures(page.image), fill(self.prompts, "markdown", language, sideways=sideways).strip()
             seen.append(str(page.image))
-            request = Request(
-                "markdown", [pictures(page.image), prompt], self.settings.markdown.max_tokens, transcript=said
-            )
-            return await self.client.ask(bill, "reader", request, _markdown)
+            request = Request("markdown", [*parts], self.settings.markdown.max_tokens, transcript=transcript)
+            return await self.client.ask(bill, "reader", request, _parse_markdown)
 
         page, tried = drawn, {0}
         try:
@@ -167,7 +186,7 @@ class _Reading:
                     page, text = drawn, await ask(drawn, False)
                     break
                 tried.add(degrees)
-                page = await self.client.compute(staging.turn, folder, drawn, degrees)
+                page = await self.client.compute(_turn, folder, drawn, degrees)
                 text = await ask(page, True)
             if _TURN.fullmatch(text):
                 raise BadReply("not_upright", "The reader finds the page upright in no position.")
@@ -177,17 +196,168 @@ class _Reading:
             page = page.model_copy(update={"markdown": "" if _BLANK.fullmatch(text) else text, "method": "reader"})
         return page.model_copy(update={"other_rotations": [image for image in seen if image != page.image]})
 
-    async def describe(self, bill: Bill, picture: Picture, page: Page, said: list[str]) -> Metadata | None:
-        prompt = fill(self.setup.prompts, "metadata", self.language(language_of(page.markdown or "")))
-        request = Request("metadata", [picture, prompt], _METADATA_TOKENS, transcript=said)
+    async def describe(self, bill: Bill, picture: Picture, page: Page, transcript: list[str]) -> Metadata | None:
+        prompt = fill(self.prompts, "metadata", self.language(language_of(page.markdown or "")))
+        request = Request("metadata", [picture, prompt], _METADATA_TOKENS, transcript=transcript)
         with suppress(BadReply):  # questions can do without it
             return await self.client.ask_for(bill, "reader", request, Metadata)
         return None
 
 
-def _markdown(reply: str) -> str:
+def _parse_markdown(reply: str) -> str:
     if not reply:
         raise BadReply("empty_reply", "The reader said nothing about a page that is not blank.")
     if _REFUSAL.fullmatch(reply):
         raise BadReply("refused", "The reader declines to transcribe the page.")
     return nfc(unfenced(reply.replace("\r\n", "\n"), "markdown", "md"))
+
+
+# The workers' part.
+
+
+class _Drawn(NamedTuple):
+    page_count: int
+    pages: list[Page]
+    languages: list[str]  # by their text layers
+    verdict: Verdict | None = None
+
+
+def _draw(folder: str, settings: DocumentSettings, part: Part, first: int) -> _Drawn:
+    try:
+        rendered = render.render_pages(part, first, _PAGES_PER_DRAW_TASK, settings.render, settings.markdown.text_layer)
+    except BadRow as bad:
+        return _Drawn(0, [], [], Verdict(stage="read", reason=bad.reason, detail=bad.detail))
+    # What the text layer gives away is never sent to a model.
+    if verdict := _first_number_shown(settings, {page.number: page.text for page in rendered.pages}):
+        return _Drawn(0, [], [], verdict)
+    pages = storage.overlapped(folder, partial(_stage_page, folder), rendered.pages)
+    return _Drawn(rendered.page_count, pages, [language_of(page.text) for page in rendered.pages])
+
+
+def _first_number_shown(settings: DocumentSettings, texts: Mapping[int, str]) -> Verdict | None:
+    found = (shown_numbers(text, settings.pii.reject, f"Page {number}") for number, text in texts.items())
+    return next(filter(None, found), None)
+
+
+def _stage_page(folder: str, drawn: render.RenderedPage) -> Page:
+    if drawn.problem:
+        verdict = Verdict(stage="pages", reason=drawn.problem, detail="The page could not be drawn.")
+        return Page(number=drawn.number, verdict=verdict)
+    page = Page(number=drawn.number, image=_stage_image(folder, drawn.jpeg), width=drawn.width, height=drawn.height)
+    if drawn.markdown:
+        page.markdown, page.method = drawn.markdown, "text_layer"
+    if drawn.blank:
+        page.markdown, page.method = "", "blank"
+    return page
+
+
+def _stage_image(folder: str, jpeg: bytes) -> str:
+    """Returns where in OUTPUT it will be."""
+    digest = xxhash.xxh3_128_hexdigest(jpeg)
+    storage.write(_scratch_path(folder, location := f"images/{digest[:2]}/{digest}.jpg"), jpeg)
+    return location
+
+
+def _scratch_path(folder: str, location: str | None) -> str:
+    return f"{folder}/{(location or '').rpartition('/')[2]}"
+
+
+def _turn(folder: str, page: Page, degrees: int) -> Page:
+    image = _stage_image(folder, render.turned(storage.read(_scratch_path(folder, page.image)), degrees))
+    width, height = (page.width, page.height) if degrees == 180 else (page.height, page.width)
+    return page.model_copy(update={"image": image, "width": width, "height": height, "rotation": degrees})
+
+
+def count_pages(settings: DocumentSettings, part: Part) -> int:
+    try:
+        return render.render_pages(part, 1, 0, settings.render, False).page_count
+    except BadRow:
+        return 0
+
+
+def store_document(
+    verdicts: VerdictStore,
+    folder: str,
+    settings: DocumentSettings,
+    key: str,
+    document: Document,
+    transcripts: Mapping[int, list[str]],
+) -> cache.Entry:
+    """`transcripts` has all that the reader said of each page, whether or not it could be used."""
+    output, text = verdicts.output, document.text
+    replies = {number: "\n\n".join(transcripts[number]) for number in sorted(transcripts)}
+    if shown := _first_number_shown(settings, replies):
+        verdicts.write(document, StoredVerdict(verdict=shown, bill=document.bill), in_question=False)
+    if verdict := document.verdict or shown:
+        document = Document(**document.model_dump(include={"id", "source_file", "pixels", "bill"}), verdict=verdict)
+    else:
+        document.language = language_of(text) if settings.language == "auto" else settings.language
+        document.signature = minhash(text)
+
+    def keep(location: str) -> None:
+        if storage.is_remote(output) or not storage.stat(f"{output}/{location}"):  # asking S3 costs as much as copying
+            storage.link(_scratch_path(folder, location), f"{output}/{location}")
+
+    images = {page.image for page in document.pages if page.image}
+    storage.overlapped(output, keep, images)
+    entry = cache.put_record(output, PAGES_STEP, key, str(len(document.pages)), document)
+    if verdict:
+        storage.delete_folder(folder)
+    else:  # with no listing; a page as it was before turning goes when the run ends
+        storage.delete([_scratch_path(folder, image) for image in images])
+    return entry
+
+
+class Stale(NamedTuple):
+    """The cache entries of documents that were read, but must be read again."""
+
+    incomplete: list[str]  # their images are no longer all there, or they lacked a font
+    outdated: list[str]  # a stored verdict on personal data has come to apply, or no longer does
+
+
+def stale_entries(runner: Runner, output: str, entries: Sequence[cache.Entry], verdicts: VerdictStore | None) -> Stale:
+    """Without `verdicts`, only lost images are looked for."""
+    groups = shares(entries, lambda entry: int(entry.note) + 1, _PAGES_PER_CHECK_TASK, runner.workers)
+    listed = _listed_images(output) if _is_worth_listing(output, entries) else None
+    names = [[entry.name for entry in group] for group in groups]
+    parts = runner.map("images", partial(_stale, output, verdicts, listed), names)
+    return Stale(
+        [name for part in parts for name in part.incomplete], [name for part in parts for name in part.outdated]
+    )
+
+
+def _is_worth_listing(output: str, entries: Sequence[cache.Entry]) -> bool:
+    """On local disk, a listing would look at every file all the same."""
+    return storage.is_remote(output) and sum(int(entry.note) for entry in entries) > _PAGES_WORTH_A_LISTING
+
+
+def _hashes(paths: Sequence[str]) -> np.ndarray:
+    return np.array([xxhash.xxh3_64_intdigest(path.encode()) for path in paths], np.uint64)
+
+
+def _listed_images(output: str) -> np.ndarray:
+    """The sorted hashes of their paths, since every task is sent them all."""
+
+    def in_folder(number: int) -> np.ndarray:
+        return _hashes([file.path for file in storage.list_files(f"{output}/images/{number:02x}")])
+
+    return np.sort(np.concatenate(storage.overlapped(output, in_folder, range(256))))
+
+
+def _stale(output: str, verdicts: VerdictStore | None, listed: np.ndarray | None, names: list[str]) -> Stale:
+    documents = storage.overlapped(output, lambda name: cache.get_record(output, name, Document), names)
+    by_name = dict(zip(names, documents, strict=True))
+    outdated = [name for name, document in by_name.items() if verdicts and verdicts.contradicts(document)]
+    pages = [(name, page) for name in by_name.keys() - outdated for page in by_name[name].pages]
+    if listed is not None:
+        hashes = _hashes([f"{output}/{page.image}" for _, page in pages])
+        unlisted = listed.searchsorted(hashes) == listed.searchsorted(hashes, "right")
+        pages = list(itertools.compress(pages, unlisted))
+
+    def is_lost(page: Page) -> bool:
+        if page.image:
+            return storage.stat(f"{output}/{page.image}") is None
+        return verdicts is not None and page.verdict is not None and page.verdict.reason == "missing_font"
+
+    lost = storage.overlapped(output, is_lost, [page for _, page in pages])
+    return Stale([name for (name, _), is_gone in zip(pages, lost, strict=True) if is_gone], outdated)

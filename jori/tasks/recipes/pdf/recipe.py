@@ -1,96 +1,398 @@
 """Turns PDFs or page images into Markdown and verified questions."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TypeVar
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from jori.infra import versions
-from jori.schemas.manifest import Estimate, Manifest
+import pyarrow as pa
+
+from jori.infra import cache, storage, versions
+from jori.infra.models.client import Bill
+from jori.infra.models.roles import identities
+from jori.infra.models.service import BadReply
+from jori.infra.runner import InProcess
+from jori.schemas.lineage import Lineage
+from jori.schemas.manifest import Estimate, Manifest, Scoring, TableTraits, Usage
 from jori.schemas.pdf import DocumentSettings, PdfSettings
+from jori.schemas.tables import REJECTED
+from jori.tasks.data.pdf import render
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine.models import check_servers
 from jori.tasks.engine.recipe import Recipe
-from jori.tasks.engine.report.page import Report
-from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.rules import Rule, Verdict
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured
-from jori.tasks.engine.tune import Forecast
-from jori.tasks.recipes.pdf.answering import ask_questions
-from jori.tasks.recipes.pdf.chunk_questions import TABLES, chunk_questioning, seal_questions
-from jori.tasks.recipes.pdf.gate import check_gate_files, choose_gates, gate_stamps
-from jori.tasks.recipes.pdf.judge import judge
-from jori.tasks.recipes.pdf.purge import clean_kinds, purge_rejected
-from jori.tasks.recipes.pdf.reading import has_unread, read_documents
-from jori.tasks.recipes.pdf.report import report
-from jori.tasks.recipes.pdf.rules import all_rules, all_stages
-from jori.tasks.recipes.pdf.setup import PROMPTS, Setup, set_up
+from jori.tasks.engine.tables import TableSpec, Written
+from jori.tasks.engine.tune import Forecast, refuse_changes
+from jori.tasks.engine.usage import estimate
+from jori.tasks.recipes.pdf.edu import check_edu_files, choose_scoring, edu_file_stamps
+from jori.tasks.recipes.pdf.filters import (
+    Group,
+    benchmark_pages,
+    filter_documents,
+    load_documents,
+    minhash,
+    page_digests,
+)
+from jori.tasks.recipes.pdf.personal_data import clean_kinds, purge_rejected, shown_numbers
+from jori.tasks.recipes.pdf.questions import (
+    BasicQuestion,
+    ModelReplies,
+    ReasoningQuestion,
+    Replies,
+    StoredReplies,
+    ask_questions,
+    with_outcomes,
+)
+from jori.tasks.recipes.pdf.reading import count_pages, has_unread, read_documents, sampled
+from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Attempt, Document, Outcome, Topic, even_chunks
+from jori.tasks.recipes.pdf.scorer import score_texts
 from jori.tasks.recipes.pdf.sources import find_documents
-from jori.tasks.recipes.pdf.staging import warm_up
-from jori.tasks.recipes.pdf.tune import decide_again
-from jori.tasks.recipes.pdf.version import estimate_by_pages, version_of
+from jori.tasks.recipes.pdf.tables import (
+    CHUNKS,
+    PAGES,
+    PDF_DOCUMENTS,
+    PDF_SIGNALS,
+    QUESTIONS,
+    Row,
+    document_verdict_rows,
+    question_row,
+    question_signals,
+    verdict_rows,
+)
+
+if TYPE_CHECKING:
+    from jori.tasks.engine.report.page import Report
 
 SettingsType = TypeVar("SettingsType", bound=DocumentSettings)
+DOCUMENT_STAGES = {"read": "documents", "pii": "documents", "pages": "pages"} | dict.fromkeys(
+    ("markdown", "exclude", "dedup"), "documents"
+)
+ABOUT_DOCUMENTS = TableTraits(kind="conversations", group_by="document", documents_table="documents")
+_DOCUMENTS_TO_COUNT = 500
+_FONT_FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")  # where PDFium looks for those that a PDF lacks
+_FAILURES = {
+    "incorrect": "The verifier finds the answer wrong.",
+    "no_evidence": "The verifier names no page as evidence.",
+    "evidence_outside": "The verifier names a page that it was not shown.",
+    "not_standalone": "The answer would change with the whole document.",
+}
 
 
 class DocumentRecipe(Recipe[SettingsType]):
-    prompt_folder = PROMPTS
-    revisions = {"pages": 1, "questions": 1, "tables": 1}
-    warm_up = staticmethod(warm_up)
+    """Reads, filters and deduplicates documents. A subclass says which questions are asked about those that stay."""
 
-    @property
-    def stages(self) -> Mapping[str, str]:
-        return all_stages(self.settings)
-
-    @cached_property
-    def setup(self) -> Setup:
-        return set_up(self.settings)
-
-    @property
-    def roles(self) -> Sequence[str]:
-        return list(self.setup.roles)
+    prompt_folder = Path(__file__).with_name("prompts")
+    revisions = {PAGES_STEP: 1, QUESTIONS_STEP: 1, "tables": 1}
+    roles = ("reader", "writer", "verifier")
+    unknowns: ClassVar[Mapping[str, str]]  # what `jori tune` says of each kind of `StoredReplies.missing`
 
     def rules(self) -> list[Rule]:
-        return all_rules(self.settings)
-
-    def report(self, run: Run[SettingsType], manifest: Manifest) -> Report:
-        return report(run, manifest)
-
-    def forecast(self, forecast: Forecast) -> None:
-        decide_again(self.settings, forecast)
+        return [
+            self.rule("markdown.max_unread_share", "unread_share", "unread_pages"),
+            self.rule("questions.min_confidence", "confidence", "low_confidence"),
+        ]
 
     def find(self, source: str, output: str) -> Source:
         return find_documents(source, output, self.settings)
 
     def check(self, run: Run[SettingsType]) -> None:
-        """A run that has nothing to read may need no server at all, and checks each when it first does."""
-        if has_unread(run, self.setup):
+        benchmark_pages(self.settings.exclude)
+        # A run that has nothing to read may need no server at all, and checks each when it first does.
+        if has_unread(run):
             check_servers(run, self.models)
 
-    def estimate(self, run: Run[SettingsType], trial: Manifest, measured: Measured | None) -> Estimate:
-        return estimate_by_pages(run, trial.usage)
+    @staticmethod
+    def warm_up() -> None:
+        render.warm_up()
+        shown_numbers("900101-1234567", ["resident"], "")
+        minhash("가 a")
 
-
-class Pdf(DocumentRecipe[PdfSettings]):
-    name = "pdf"
-    Settings = PdfSettings
-    tables = TABLES
-
-    def check(self, run: Run[PdfSettings]) -> None:
-        check_gate_files(self.settings.edu)
-        super().check(run)
-
-    def steps(self, run: Run[PdfSettings]) -> Manifest:
-        setup = self.setup
-        version = version_of(run, setup, gate_stamps(run.settings.edu))
+    def steps(self, run: Run[SettingsType]) -> Manifest:
+        excluded = benchmark_pages(self.settings.exclude)
+        fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
+        version = self.version_id(run, page_digests(excluded), fonts, self.load_other_inputs(run.output))
         made = versions.finished(run.output, version)
         was_clean_of = clean_kinds(run, will_ask=made is None)
         if made:
-            run.step(read_documents, run, setup, True)
+            run.step(read_documents, run, True)
         while not made:  # again if a question gives a personal number away
-            documents = run.step(read_documents, run, setup, False)
-            groups = run.step(judge, run.runner, run.output, run.scratch, documents, setup.settings, setup.benchmarks)
-            gates = run.step(choose_gates, run, setup, version, groups)
-            if written := run.step(ask_questions, run, setup, version, groups, chunk_questioning(run, setup, gates)):
-                made = run.step(seal_questions, run, setup, version, written, gates)
+            entries = run.step(read_documents, run, False)
+            groups = run.step(filter_documents, run.runner, run.output, run.scratch, entries, self.settings, excluded)
+            bill: Bill = Counter()
+            fields = self.prepare_questions(run, version, groups, bill)
+            if written := run.step(ask_questions, self, run, version, groups):
+                written.bill.update(bill)
+                made = run.step(self.seal_version, run, version, written, fields)
         purge_rejected(run, made, was_clean_of)
         return made
+
+    def seal_version(self, run: Run[SettingsType], version: str, written: Written, fields: dict[str, Any]) -> Manifest:
+        if lacking := written.reasons["pages"]["pages", "missing_font"]:
+            pages = "1 page uses" if lacking == 1 else f"{lacking:,} pages use"
+            run.warnings.append(
+                f"{pages} a font that neither the PDF nor this machine has. "
+                "Install one that covers the script, such as fonts-noto-cjk, and run again."
+            )
+        return self.seal(run, version, written, **fields)
+
+    # What a subclass fills in.
+
+    def load_other_inputs(self, output: str) -> Any:
+        """Returns all that its rows depend on, besides the documents, the settings and the models."""
+        raise NotImplementedError
+
+    def prepare_questions(self, run: Run[SettingsType], version: str, groups: Sequence[Group], bill: Bill) -> dict:
+        """Once the documents that stay are known. Returns fields of the manifest, and adds its requests to `bill`."""
+        return {}
+
+    def topics(self, document: Document, stored: StoredReplies | None = None) -> list[Topic]:
+        """`stored` is given in `jori tune`."""
+        raise NotImplementedError
+
+    def question_thresholds(self) -> Any:
+        """The settings that `ask` goes by."""
+        return self.settings.questions
+
+    async def ask(self, replies: Replies, topic: Topic) -> list[Outcome]:
+        raise NotImplementedError
+
+    async def write_question(self, models: ModelReplies, attempt: Attempt, pages: list[int]) -> None:
+        """Has the writer fill in the question and its answer. Raises BadReply."""
+        raise NotImplementedError
+
+    def question_rows(self, document: Document, outcomes: Iterable[tuple[Topic, Outcome]]) -> Iterator[Row]:
+        raise NotImplementedError
+
+    def problem_of(self, verified: Attempt, pages: list[int]) -> str | None:
+        problems = {
+            "incorrect": not verified.correct,
+            "no_evidence": not verified.evidence_pages,
+            "evidence_outside": not set(verified.evidence_pages or ()) <= set(pages),
+            "low_confidence": (verified.confidence or 0) < (self.settings.questions.min_confidence or 0),
+        }
+        return next((name for name, holds in problems.items() if holds), None)
+
+    def usage_factor(self, usage: Usage, by_documents: float, by_pages: float) -> float:
+        """How many times a trial's calls of this kind the whole source takes."""
+        return by_documents if usage.purpose == "metadata" else by_pages
+
+    async def try_question(self, replies: Replies, attempt: Attempt, pages: list[int]) -> Verdict | None:
+        """Completes the attempt, and returns why it fails."""
+        try:
+            await replies.complete(attempt, pages)
+        except BadReply as bad:
+            attempt.problem = bad.reason
+            return Verdict(stage="questions", reason=bad.reason, detail=bad.detail)
+        attempt.problem = self.problem_of(attempt, pages)
+        if attempt.problem is None:
+            return None
+        verdict = Verdict(stage="questions", reason=attempt.problem, detail=_FAILURES.get(attempt.problem))
+        if attempt.problem == "low_confidence":
+            verdict.value, verdict.threshold = attempt.confidence, self.settings.questions.min_confidence
+        return verdict
+
+    def report(self, run: Run[SettingsType], manifest: Manifest) -> "Report":
+        from jori.tasks.recipes.pdf.report import documents_report
+
+        return documents_report(run, manifest)
+
+    def estimate(self, run: Run[SettingsType], trial: Manifest, measured: Measured | None) -> Estimate:
+        """Most of the work goes by pages, which are counted in a larger sample than was tried."""
+        parts, limit = run.source.parts, self.settings.limit
+        counted = sampled(parts, max(_DOCUMENTS_TO_COUNT, limit or 0))
+        counts = run.runner.map("count pages", partial(count_pages, self.settings), counted)
+        pages = {part.name: count for part, count in zip(counted, counts, strict=True)}
+        tried = [pages[part.name] for part in sampled(parts, limit)]
+        to_whole = len(parts) / len(counted)
+        by_documents = to_whole * sum(map(bool, counts)) / max(sum(map(bool, tried)), 1)
+        by_pages = to_whole * sum(counts) / max(sum(tried), 1)
+        return estimate(len(parts), trial.usage, lambda usage: self.usage_factor(usage, by_documents, by_pages))
+
+    def forecast(self, forecast: Forecast) -> None:
+        self.decide_again(forecast)
+
+    def decide_again(self, forecast: Forecast) -> dict[str, int]:
+        """Returns the chunks that stay before or after, in each language where other documents now stay."""
+        refuse_changes(type(self)(forecast.before)._model_identities(), self._model_identities())
+        tunable = "dedup", "exclude", "shard_mb", "models"
+        forecast.allow_only(*tunable, *(rule.setting for rule in self.rules()))
+        missing, chunks, changed = Counter[str](), Counter[str](), set()
+        with forecast.lineage() as lineage:
+            for documents, signals in self._filter_again(forecast, lineage):
+                rows: list[Row] = []
+                for document in documents:
+                    before, *parts = signals[document.id]
+                    rows += document_verdict_rows(document)
+                    forecast.reasons["pages"][None, None] += len(document.read_pages)
+                    if not document.verdict:
+                        stored = StoredReplies([row for row in parts if row["unit"] != "pages"])
+                        topics = self.topics(document, stored)
+                        outcomes = [_result(self.ask(stored, topic)) for topic in topics if not topic.verdict]
+                        rows += self.question_rows(document, with_outcomes(topics, outcomes))
+                        missing += stored.missing
+                    if not (before["stage"] and document.verdict):
+                        chunks[document.language] += len(document.chunks(self.settings.chunks.max_pages))
+                    if bool(before["stage"]) != bool(document.verdict):
+                        changed.add(document.language)
+                schema = pa.schema(dict.fromkeys(("id", "unit", "stage", "reason"), pa.string()))
+                forecast.add(pa.Table.from_pylist([row for table, row in rows if table == "signals"], schema))
+        forecast.unknown += [text.format(missing[name]) for name, text in self.unknowns.items() if missing[name]]
+        return {language: chunks[language] for language in changed}
+
+    def _model_identities(self) -> dict[str, object]:
+        models = {f"{role} model": identity for role, identity in identities(self.models).items()}
+        return {**models, "models.attempts": self.settings.models.attempts}
+
+    def _filter_again(self, forecast: Forecast, lineage: Lineage) -> Iterator[tuple[list[Document], dict[str, list]]]:
+        """File by file: the documents with their new verdicts, and their rows in `signals`, a document's own first."""
+        output = forecast.output
+        ids = [row["id"] for rows in forecast.signals("unit") for row in rows.to_pylist() if row["unit"] == "documents"]
+        # The lineage lists documents in the order of the tables, and the same entries make the same groups.
+        finished = cache.finished(output, PAGES_STEP)
+        keys = [cache.key_of(name) for name in lineage.entries if name.startswith(f"cache/{PAGES_STEP}/")]
+        if gone := set(keys) - finished.keys():
+            raise FileNotFoundError(min(gone))
+        entries = {id: finished[key] for id, key in zip(ids, keys, strict=True)}
+        excluded = benchmark_pages(self.settings.exclude)
+        with tempfile.TemporaryDirectory(prefix="jori") as scratch:
+            groups = filter_documents(InProcess(), output, scratch, entries, self.settings, excluded)
+            for group, signals in zip(groups, forecast.signals(*StoredReplies.COLUMNS), strict=True):
+                by_document = defaultdict(list)
+                for row in signals.to_pylist():
+                    by_document[row["document"]].append(row)
+                yield load_documents(output, group), by_document
+
+
+def _result(asking: Coroutine[Any, Any, list[Outcome]]) -> list[Outcome]:
+    """Stored replies never wait, so this needs no event loop, and works inside a notebook's."""
+    try:
+        asking.send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise RuntimeError("a recipe's `ask` may wait for nothing but its replies")
+
+
+class Pdf(DocumentRecipe[PdfSettings]):
+    """Asks one verified question per chunk of pages that is educational enough."""
+
+    name = "pdf"
+    Settings = PdfSettings
+    stages = DOCUMENT_STAGES | {"edu": "chunks", "questions": "chunks"}
+    tables = {
+        "kept": TableSpec(QUESTIONS, ABOUT_DOCUMENTS),
+        "rejected": TableSpec(REJECTED),
+        "signals": TableSpec(PDF_SIGNALS),
+        "documents": TableSpec(PDF_DOCUMENTS),
+        "pages": TableSpec(PAGES, ABOUT_DOCUMENTS),
+        "chunks": TableSpec(CHUNKS),
+    }
+    unknowns = {
+        "new": "Documents that now stay, but were never asked about: {:,}. Their chunks are counted as kept, unless a "
+        "scorer gates them.",
+        "unscored": "Chunks that have no score, since the gate was off: {:,}. They are counted as passing it.",
+        "unasked": "Chunks that now pass the gate, but have no question yet: {:,}. They are counted as kept.",
+        "fallback": "Chunks that would now need a basic question, not yet written: {:,}. They are counted as kept.",
+    }
+    scorers: Mapping[str, str] = {}  # the file that scores each language, unless the writer does
+
+    def rules(self) -> list[Rule]:
+        unread, confidence = super().rules()
+        return [unread, self.rule("edu.min_score", "edu_score", "low_score"), confidence]
+
+    def check(self, run: Run[PdfSettings]) -> None:
+        check_edu_files(self.settings.edu)
+        super().check(run)
+
+    def load_other_inputs(self, output: str) -> Any:
+        return edu_file_stamps(self.settings.edu)
+
+    def prepare_questions(self, run: Run[PdfSettings], version: str, groups: Sequence[Group], bill: Bill) -> dict:
+        scorings = run.step(choose_scoring, run, version, groups, bill)
+        self._use_scorers(run.output, scorings)
+        return {"gates": scorings}
+
+    def _use_scorers(self, output: str, scorings: Sequence[Scoring]) -> None:
+        self.scorers = {each.language: storage.resolve(output, each.scorer) for each in scorings if each.scorer}
+
+    def topics(self, document: Document, stored: StoredReplies | None = None) -> list[Topic]:
+        chunks = document.chunks(self.settings.chunks.max_pages)
+        if document.language not in self.scorers:
+            return [Topic(pages, needs_label=self.settings.edu.min_score is not None) for pages in chunks]
+        if stored and stored.rows:
+            scores = list(map(stored.score, chunks))
+        else:
+            scores = score_texts(self.scorers[document.language], list(map(document.excerpt, chunks)))
+        return [
+            Topic(pages, edu_score=score, verdict=self._edu_verdict(score))
+            for pages, score in zip(chunks, scores, strict=True)
+        ]
+
+    def _edu_verdict(self, score: float) -> Verdict | None:
+        min_score = self.settings.edu.min_score
+        if min_score is not None and score < min_score:
+            return Verdict(stage="edu", reason="low_score", value=score, threshold=min_score)
+        return None
+
+    def question_thresholds(self) -> Any:
+        return self.settings.questions, self.settings.edu.min_score
+
+    async def ask(self, replies: Replies, topic: Topic) -> list[Outcome]:
+        label = None
+        if topic.needs_label:
+            try:
+                verdict = self._edu_verdict(label := await replies.label(topic.pages))
+            except BadReply as bad:
+                verdict = Verdict(stage="edu", reason=bad.reason, detail=bad.detail)
+            if verdict:
+                return [Outcome(pages=topic.pages, label=label, verdict=verdict)]
+        return await self._ask_chunk(replies, topic.pages, label)
+
+    async def _ask_chunk(self, replies: Replies, pages: list[int], label: int | None) -> list[Outcome]:
+        """A reasoning question, and a basic one if that fails. A chunk that is too long for a model is halved."""
+        outcome = Outcome(pages=pages, label=label)
+        for kind in ("reasoning", "basic"):
+            outcome.attempts.append(attempt := Attempt(kind=kind))
+            outcome.verdict = await self.try_question(replies, attempt, pages)
+            if attempt.problem == "too_long" and len(pages) > 1:
+                halves = even_chunks(pages, -(-len(pages) // 2))
+                return [part for half in halves for part in await self._ask_chunk(replies, half, label)]
+            if attempt.problem in (None, "too_long"):
+                break
+        return [outcome]
+
+    async def write_question(self, models: ModelReplies, attempt: Attempt, pages: list[int]) -> None:
+        schema = ReasoningQuestion if attempt.kind == "reasoning" else BasicQuestion
+        written = await models.ask_writer(pages, attempt.kind, schema)
+        attempt.type, attempt.question, attempt.answer = written.type, written.question, written.answer
+
+    def question_rows(self, document: Document, outcomes: Iterable[tuple[Topic, Outcome]]) -> Iterator[Row]:
+        for topic, outcome in outcomes:
+            id, pages = document.chunk_id(outcome.pages), document.at(outcome.pages)
+            score = outcome.label if topic.needs_label else topic.edu_score
+            scored_by = None if score is None else "writer" if topic.needs_label else "scorer"
+            chunk = {"id": id, "document": document.id, "pages": outcome.pages}
+            yield "chunks", chunk | {"edu_score": score, "scored_by": scored_by}
+            signals = question_signals(outcome)
+            yield from verdict_rows(id, "chunks", document, pages, outcome.verdict, edu_score=score, **signals)
+            if not outcome.verdict:
+                yield "kept", question_row(self, id, document, outcome, pages)
+
+    def usage_factor(self, usage: Usage, by_documents: float, by_pages: float) -> float:
+        if usage.purpose == "label":  # a scorer takes over
+            return min(by_pages, max(self.settings.edu.samples / usage.calls, 1))
+        return super().usage_factor(usage, by_documents, by_pages)
+
+    def forecast(self, forecast: Forecast) -> None:
+        self._use_scorers(forecast.output, forecast.manifest.gates)
+        edu, chunks = self.settings.edu, self.decide_again(forecast)
+        given = edu.scorer.model_dump(exclude_none=True)
+        resampled = [name for name, count in chunks.items() if count > edu.samples and name not in given]
+        if resampled and edu.min_score is not None:
+            forecast.unknown.append(
+                f"Languages whose scorer would be trained on another sample: {len(resampled)}. "
+                "Stored scores are used for them."
+            )

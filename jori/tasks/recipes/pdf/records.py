@@ -1,11 +1,16 @@
 """What the steps of the pdf and benchmark flows hand each other, and keep in the step cache."""
 
+import itertools
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from jori.tasks.engine.rules import Verdict
+
+PAGES_STEP, QUESTIONS_STEP = "pages", "questions"  # their entries hold a Document and its Answers
+_EXCERPT_CHARS = 6000
 
 
 class Page(BaseModel):
@@ -27,7 +32,7 @@ class Metadata(BaseModel):
 
 
 class Document(BaseModel):
-    """All that is measured of a document. One with a verdict has no pages."""
+    """All that is measured of a document. One that is cached with a verdict has no pages."""
 
     id: str
     source_file: str
@@ -36,12 +41,17 @@ class Document(BaseModel):
     pixels: str | None = None  # the fingerprint of its page images, as they were drawn
     language: str = "en"
     metadata: Metadata | None = None
-    signature: str | None = None  # in hex; None if it has no word
+    signature: str | None = None  # its MinHash in hex; None if it has no word
     bill: Counter[str] = Counter()
 
     @property
     def written_pages(self) -> list[Page]:
         return [page for page in self.pages if page.markdown]
+
+    @property
+    def read_pages(self) -> list[Page]:
+        """Blank ones too."""
+        return [page for page in self.pages if not page.verdict]
 
     @property
     def text(self) -> str:
@@ -54,6 +64,29 @@ class Document(BaseModel):
     def at(self, numbers: list[int]) -> list[Page]:
         return [self.pages[number - 1] for number in numbers]
 
+    def chunks(self, max_pages: int) -> list[list[int]]:
+        """Blank pages, and pages without Markdown, are in none."""
+        return even_chunks([page.number for page in self.written_pages], max_pages)
+
+    def chunk_id(self, numbers: list[int]) -> str:
+        return f"{self.id}#pages={numbers[0]}-{numbers[-1]}"
+
+    def excerpt(self, numbers: list[int]) -> str:
+        """What a chunk's educational value is judged by, by the writer and by a scorer alike."""
+        return "\n\n".join((page.markdown or "")[: _EXCERPT_CHARS // len(numbers)] for page in self.at(numbers))
+
+
+def page_id(document: str, number: int) -> str:
+    return f"{document}#page={number}"
+
+
+def even_chunks(numbers: Sequence[int], max_pages: int) -> list[list[int]]:
+    """As few as `max_pages` allows, the longer ones first: 7 pages give 4+3, and 9 give 3+3+3."""
+    count = -(-len(numbers) // max_pages)
+    size, longer = divmod(len(numbers), count or 1)
+    bounds = [index * size + min(index, longer) for index in range(count + 1)]
+    return [list(numbers[start:end]) for start, end in itertools.pairwise(bounds)]
+
 
 class Topic(NamedTuple):
     """What one question is to be about."""
@@ -62,7 +95,7 @@ class Topic(NamedTuple):
     type: str | None = None  # of a benchmark item
     needs_label: bool = False
     edu_score: float | None = None  # a scorer's
-    verdict: Verdict | None = None  # of that score
+    verdict: Verdict | None = None  # of that score; such a topic is not asked about
 
 
 class Attempt(BaseModel):
@@ -91,5 +124,5 @@ class Outcome(BaseModel):
 
 
 class Answers(BaseModel):
-    outcomes: list[list[Outcome]]  # of each topic, which has several if it had to be split
+    outcomes: list[list[Outcome]]  # of each topic without a verdict, which has several if it had to be split
     bill: Counter[str]

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import re2
 
@@ -15,7 +15,69 @@ from jori.schemas.pdf import DocumentSettings
 from jori.tasks.data.pdf.render import has_several_pages
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.sources import Listing, Source, list_source
-from jori.tasks.recipes.pdf.page_names import has_number, natural, split_folder
+
+_LAST_NUMBER = re.compile(r"(.*?)(\d+)\D*", re.DOTALL)
+_FIRST_NUMBER = re.compile(r"(\D*)(\d+)")
+_PAGE_TOTAL = re.compile(r"(?<=\d)[ _-]*of[ _-]*\d+\W*$", re.IGNORECASE)
+_PAGE_WORD = re.compile(r"([ _.-]+(pages?|pg|p|페이지))?[ _.(\[#-]*$", re.IGNORECASE)
+_TIME_TAKEN = re.compile(r"(19|20)\d\d\D?[01]\d\D?[0-3]\d\D*\d\d?\D?\d\d\D?\d\d")
+_COVER = re.compile(r"(front|title|cover|(앞 ?)?표지)[ _-]?(cover|page)?", re.IGNORECASE)
+
+
+class _Numbered(NamedTuple):
+    series: str
+    number: int | None
+
+
+def natural(text: str) -> list[str | int]:
+    """A sort key that puts 2 before 10."""
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", text.casefold()))]
+
+
+def _numbered(stem: str) -> _Numbered:
+    match = _LAST_NUMBER.fullmatch(_PAGE_TOTAL.sub("", stem))
+    return _Numbered(_PAGE_WORD.sub("", match[1]), int(match[2])) if match else _Numbered(stem, None)
+
+
+def has_number(stem: str) -> bool:
+    return _numbered(stem).number is not None
+
+
+def split_folder(stems: Sequence[str]) -> dict[str, list[str]] | None:
+    """The documents in one folder, each in page order: by series, or under "" if all is one. None if it is unclear."""
+    series: dict[str, list[tuple[int, str]]] = {}
+    titles: dict[str, str] = {}
+    for stem in sorted(stems):
+        title, number = _numbered(stem)
+        if number is not None:
+            series.setdefault(titles.setdefault(title.casefold(), title), []).append((number, stem))
+    numbered = [stem for pages in series.values() for _, stem in pages]
+    loose = []
+    for stem in sorted(set(stems) - set(numbered), key=lambda stem: (natural(stem), stem)):
+        if stem.casefold() in titles:  # scan, scan (2), scan (3)
+            series[titles[stem.casefold()]].append((-1, stem))
+        else:
+            loose.append(stem)
+
+    in_order = {title: [stem for _, stem in sorted(pages)] for title, pages in series.items()}
+    no_repeats = all(len(dict(pages)) == len(pages) for pages in series.values())
+    each_starts_anew = all(title and min(pages)[0] <= 1 for title, pages in series.items())
+    if len(series) > 1 and no_repeats and each_starts_anew:
+        return None if loose else in_order
+    pages = [stem for pages in in_order.values() for stem in pages]
+    if len(series) > 1 or not no_repeats:
+        if not (_first_numbers_count(numbered) or all(map(_TIME_TAKEN.search, numbered))):
+            return None
+        pages.sort(key=natural)
+    covers = [stem for stem in loose if _COVER.fullmatch(stem)]
+    return {"": covers + pages + [stem for stem in loose if stem not in covers]}
+
+
+def _first_numbers_count(stems: Sequence[str]) -> bool:
+    """As in 01_intro, 02_table_1, 03_table_2."""
+    starts = {(match[1].casefold(), int(match[2])) for match in map(_FIRST_NUMBER.match, stems) if match}
+    return len(starts) == len(stems) and len({word for word, _ in starts}) == 1
+
 
 _KNOWN_FILES = ".pdf, and page images (.jpg, .png, .tif, .webp, .bmp, .gif and .avif)"
 _READABLE = re.compile(r"\.(pdf|jpe?g|jfif|png|tiff?|webp|bmp|gif|avif)$", re.IGNORECASE)
@@ -32,7 +94,7 @@ Warnings = defaultdict[str, Files]  # a sentence with {} for the files that it i
 
 
 def find_documents(source: str, output: str, settings: DocumentSettings) -> Source:
-    """One part a document, sorted by name."""
+    """One part per document, sorted by name."""
     pattern = _compiled(settings.render.pattern) if settings.render.pattern else None
     listing = list_source(source, output, _is_readable, _OTHER_DOCUMENTS, _KNOWN_FILES)
     pdfs = [file for file in listing.files if file.path.lower().endswith(".pdf")]

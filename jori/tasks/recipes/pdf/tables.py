@@ -1,13 +1,23 @@
-"""Arrow schemas of the tables that the pdf and benchmark flows write. Pages count from 1, within their document."""
+"""The tables of the pdf and benchmark flows, and their rows. Pages count from 1, within their document."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 
-from jori.schemas.conversations import CONVERSATIONS
+from jori.infra.hashing import fingerprint
+from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK
 from jori.schemas.tables import IMAGE, VERDICT, extended
+from jori.tasks.data.conversations.conversation import exchange, page_label
+from jori.tasks.data.pii.record import default_excerpt
+from jori.tasks.data.prompts import fill_one_of
+from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.rules import Verdict
+from jori.tasks.recipes.pdf.records import Document, Outcome, Page, page_id
 
 _NUMBERS = pa.list_(pa.int32())
 
-# `images` has one entry a page, null where a page was not read, and so not searched for personal data.
+# `images` has one entry per page, null where a page was not read, and so not searched for personal data.
 PDF_DOCUMENTS = pa.schema(
     {
         "id": pa.string(),
@@ -65,15 +75,6 @@ QUESTIONS = extended(
     writer=pa.string(),
     verifier=pa.string(),
 )
-# `messages` and `images` of an item cover its whole document, and `pages` is the chunk that it was written from.
-# Reviews go by `review_key`, which changes with the question, the answer or the pages.
-ITEMS = extended(
-    QUESTIONS,
-    image_pages=_NUMBERS,
-    review_key=pa.string(),
-    accepted_by=pa.list_(pa.string()),
-    rejected_by=pa.list_(pa.string()),
-)
 
 # A row for each document, each page without Markdown, and each chunk or item; `unit` says which, as the funnel does.
 # `images` runs parallel to `pages`, and both are empty for a document that shows personal data.
@@ -88,3 +89,75 @@ PDF_SIGNALS = extended(
     confidence=pa.float64(),
     attempts=pa.list_(ATTEMPT),
 )
+
+
+Row = tuple[str, dict[str, Any]]  # its table, and its columns
+
+
+def verdict_rows(
+    id: str, unit: str, document: Document, pages: Sequence[Page], verdict: Verdict | None, **signals: Any
+) -> Iterator[Row]:
+    """In `signals`, and in `rejected` if there is a verdict."""
+    common = {"id": id, "source_file": document.source_file, "source_row": pages[0].number if pages else 1}
+    common |= verdict.model_dump() if verdict else {"stage": None, "reason": None}
+    shown = {"pages": [page.number for page in pages], "images": list(map(_image, pages))}
+    yield "signals", common | shown | signals | {"unit": unit, "document": document.id}
+    if verdict:
+        texts = [page.markdown for page in pages if page.markdown]
+        yield "rejected", common | {"excerpt": default_excerpt(texts) if texts else None}
+
+
+def _image(page: Page) -> dict[str, Any]:
+    hash = page.image and page.image.rpartition("/")[2].partition(".")[0]
+    problem = page.verdict and page.verdict.reason
+    return {"location": page.image, "hash": hash, "width": page.width, "height": page.height, "problem": problem}
+
+
+def document_verdict_rows(document: Document) -> Iterator[Row]:
+    """Its own, and those of its pages that could not be read."""
+    share = document.unread_share
+    yield from verdict_rows(document.id, "documents", document, document.pages, document.verdict, unread_share=share)
+    for page in document.pages:
+        if page.verdict:
+            yield from verdict_rows(page_id(document.id, page.number), "pages", document, [page], page.verdict)
+
+
+def document_rows(recipe: Recipe, document: Document) -> Iterator[Row]:
+    """Of a document that stays, in `pages` and `documents`."""
+    for page in document.read_pages:
+        instruction = fill_one_of(recipe.prompts, "instructions", document.language, int(fingerprint(page.image), 16))
+        row = page.model_dump(include={"markdown", "method", "rotation"}) | {
+            "id": page_id(document.id, page.number),
+            "messages": exchange([IMAGE_MARK], instruction, page.markdown or ""),
+            "images": [page.image],
+            "document": document.id,
+            "page": page.number,
+            "reader": recipe.models["reader"].name if page.method == "reader" else None,
+        }
+        yield "pages", row
+    row = document.model_dump(include={"id", "source_file", "language"}) | dict(document.metadata or ())
+    images = [None if page.verdict else page.image for page in document.pages]
+    yield "documents", row | {"page_count": len(images), "images": images}
+
+
+def question_row(
+    recipe: Recipe, id: str, document: Document, outcome: Outcome, shown: Sequence[Page]
+) -> dict[str, Any]:
+    passed = outcome.attempts[-1]
+    marks = [line for page in shown for line in (page_label(page.number, document.language), IMAGE_MARK)]
+    return passed.model_dump() | {
+        "id": id,
+        "messages": exchange(marks, passed.question or "", passed.answer or ""),
+        "images": [page.image for page in shown],
+        "document": document.id,
+        "source_file": document.source_file,
+        "pages": outcome.pages,
+        "language": document.language,
+        "writer": recipe.models["writer"].name,
+        "verifier": recipe.models["verifier"].name,
+    }
+
+
+def question_signals(outcome: Outcome) -> dict[str, Any]:
+    confidence = outcome.attempts[-1].confidence if outcome.attempts else None
+    return {"confidence": confidence, "attempts": [attempt.model_dump() for attempt in outcome.attempts]}

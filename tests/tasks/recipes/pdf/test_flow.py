@@ -11,7 +11,7 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.runner import InProcess
 from jori.tasks.export.write import prepare_export, write_export
-from jori.tasks.recipes.pdf.chunks import even_chunks
+from jori.tasks.recipes.pdf.records import even_chunks
 from tests.helpers import article, photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import mark, pages_shown, run_flow, run_pdf, script, servers, verification, write_pdfs

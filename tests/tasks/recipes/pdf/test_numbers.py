@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from jori.schemas.pdf import NumberKind
-from jori.tasks.recipes.pdf.numbers import shown_numbers
+from jori.tasks.recipes.pdf.personal_data import shown_numbers
 
 
 def kind_in(text):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from jori.infra import storage
+from jori.tasks.recipes.pdf import reading
 from jori.tasks.recipes.pdf import recipe as pdf
-from jori.tasks.recipes.pdf import staging
 from jori.tasks.recipes.pdf.recipe import Pdf
 from tests.helpers import read_table
 from tests.model_server import ModelServer
@@ -101,9 +101,9 @@ def test_replies_about_a_page_before_it_was_turned_go_too(source, tmp_path):
 @pytest.mark.parametrize(
     ("leak", "module", "function"),
     [
-        ("page", staging, "finish"),
-        ("page", pdf, "judge"),
-        ("answer", pdf, "seal_questions"),
+        ("page", reading, "store_document"),
+        ("page", pdf, "filter_documents"),
+        ("answer", Pdf, "seal_version"),
         ("answer", pdf, "purge_rejected"),
     ],
 )
@@ -111,7 +111,7 @@ def test_the_next_run_finishes_what_a_killed_one_left(source, tmp_path, monkeypa
     original = getattr(module, function)
 
     def killed(*arguments):
-        if function == "finish" and arguments[-2].id != "form":
+        if function == "store_document" and arguments[-2].id != "form":
             return original(*arguments)
         raise OSError("killed")
 

@@ -17,8 +17,8 @@ from jori.tasks.engine.report import summary
 from jori.tasks.engine.report.images import READABLE, make_thumbnails
 from jori.tasks.engine.report.summary import Picture
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
-from jori.tasks.recipes.pdf import judge
-from jori.tasks.recipes.pdf.report_markdown import rendered
+from jori.tasks.recipes.pdf import filters
+from jori.tasks.recipes.pdf.report import rendered
 from tests.helpers import Result, article, photo, read_table, write_report_again
 from tests.model_server import ModelServer, reply
 from tests.pdf_runs import pages_shown, run_pdf, script, verification, write_pdfs
@@ -246,7 +246,7 @@ def test_a_run_of_nothing_but_bad_files_has_a_page(tmp_path):
 
 
 def test_samples_spread_over_documents_however_the_work_is_shared_out(tmp_path, folder, monkeypatch):
-    monkeypatch.setattr(judge, "_MOST_DOCUMENTS", 2)
+    monkeypatch.setattr(filters, "_MAX_DOCUMENTS", 2)
     source = write_pdfs(tmp_path / "in", long=30, **dict.fromkeys("abcde", 1))
     (source / "gaps.pdf").write_bytes(make_pdf(["", "", "글", ""]))
     result = run(source, folder, "chunks.max_pages=1")

@@ -14,7 +14,7 @@ from jori.infra.runner import InProcess
 from jori.tasks.data.pdf import render
 from jori.tasks.data.pdf.render import render_pages
 from jori.tasks.engine.garbage import find_garbage
-from jori.tasks.recipes.pdf import stale, version
+from jori.tasks.recipes.pdf import reading, recipe
 from tests.helpers import read_table
 from tests.model_server import ModelServer, error
 from tests.pdf_runs import run_flow, run_pdf, script, servers, write_pdfs
@@ -149,7 +149,7 @@ def test_a_page_that_lacked_a_font_is_drawn_again_once_there_is_one(source, tmp_
             pages=[p._replace(problem="missing_font") if p.number == 7 else p for p in rendered.pages]
         )
 
-    monkeypatch.setattr(version, "_FONT_FOLDERS", [tmp_path / "fonts"])
+    monkeypatch.setattr(recipe, "_FONT_FOLDERS", [tmp_path / "fonts"])
     with monkeypatch.context() as patched:
         patched.setattr(render, "render_pages", without_font)
         first = run_pdf(source, tmp_path / "out", server)
@@ -164,10 +164,10 @@ def test_after_a_listing_only_the_image_that_has_gone_is_looked_for(source, tmp_
     gone = min((tmp_path / "out" / "images").rglob("*.jpg"))
     gone.unlink()
     looked_for, stat = set(), storage.stat
-    monkeypatch.setattr(stale, "_is_worth_listing", lambda *_: True)
+    monkeypatch.setattr(reading, "_is_worth_listing", lambda *_: True)
     monkeypatch.setattr(storage, "stat", lambda path: looked_for.add(path) or stat(path))
     entries = list(cache.finished(str(tmp_path / "out"), "pages").values())
-    assert len(stale.stale_entries(InProcess(2), str(tmp_path / "out"), entries, None).incomplete) == 1
+    assert len(reading.stale_entries(InProcess(2), str(tmp_path / "out"), entries, None).incomplete) == 1
     assert looked_for == {str(gone)}
     assert run_pdf(source, tmp_path / "out", server).manifest.work.measured == 1
     assert gone.exists()

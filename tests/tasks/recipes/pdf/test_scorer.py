@@ -8,9 +8,8 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.tasks.recipes.pdf import scorer_labels
-from jori.tasks.recipes.pdf.scorer import Labelled, check_scorer, read_labels, score_texts, train_scorer
-from jori.tasks.recipes.pdf.scorer_text import plain_line
+from jori.tasks.recipes.pdf import scorer
+from jori.tasks.recipes.pdf.scorer import Labelled, load_scorer, plain_line, read_labels, score_texts, train_scorer
 
 TOPICS = {0: "할인 쿠폰 배송 특가", 2: "회의 일정 참석 안내", 5: "원리 증명 정리 실험"}
 FILLER = "오늘 우리 내용 사람 문서 다음 모두 여기 자료 부분 시간 방법".split()
@@ -149,25 +148,25 @@ def test_a_model_cut_short_anywhere_is_refused(tmp_path, quantising):
     model = stock_model(tmp_path, wordNgrams=2, bucket=400)
     if quantising is not None:
         model.quantize(**quantising)
-    check_scorer(path := file_of(model, tmp_path))
+    load_scorer(path := file_of(model, tmp_path))
     content = storage.read(path)
     for size in [*range(4, 250), *range(250, len(content), 97), len(content) - 1]:
         (tmp_path / "cut.bin").write_bytes(content[:size])
         with pytest.raises(UserError, match=r"cut\.bin .* cut short"):
-            check_scorer(str(tmp_path / "cut.bin"))
+            load_scorer(str(tmp_path / "cut.bin"))
 
 
 def test_other_files_are_refused(tmp_path, folder):
     for content in (b"", b"<html>Not found</html>"):
         with pytest.raises(UserError, match=r"model\.bin is not a fastText model"):
-            check_scorer(saved(folder, content))
+            load_scorer(saved(folder, content))
     with pytest.raises(UserError, match="no scorer file"):
-        check_scorer(f"{folder}/absent.bin")
+        load_scorer(f"{folder}/absent.bin")
     with pytest.raises(UserError, match="it has __label__High"):
-        check_scorer(file_of(stock_model(tmp_path, "__label__High a\n__label__1 b\n"), tmp_path))
+        load_scorer(file_of(stock_model(tmp_path, "__label__High a\n__label__1 b\n"), tmp_path))
     vectors = fasttext.train_unsupervised(str(tmp_path / "stock.txt"), thread=1, verbose=0, dim=4, bucket=10)
     with pytest.raises(UserError, match="word vectors"):
-        check_scorer(file_of(vectors, tmp_path))
+        load_scorer(file_of(vectors, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +219,7 @@ def test_wrong_labels_are_named(tmp_path, content, message):
 def test_absent_and_oversized_labels_are_refused(folder, monkeypatch):
     with pytest.raises(UserError, match="no file of labels"):
         read_labels(f"{folder}/labels.csv")
-    monkeypatch.setattr(scorer_labels, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(scorer, "MAX_FILE_BYTES", 10)
     with pytest.raises(UserError, match="over the limit"):
         read_labels(saved(folder, b"text,score\na,1\n", "labels.csv"))
 

@@ -7,8 +7,7 @@ from PIL import Image
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.schemas.pdf import DocumentSettings, RenderSettings
-from jori.tasks.recipes.pdf.page_names import split_folder
-from jori.tasks.recipes.pdf.sources import find_documents
+from jori.tasks.recipes.pdf.sources import find_documents, split_folder
 from tests.pdfs import encoded
 
 BY_NAME = r"(?P<document>[^/]+)_(?P<page>\d+)\."

@@ -11,7 +11,7 @@ from jori.infra import versions
 from jori.infra.errors import UserError
 from jori.infra.settings import load_settings
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
-from jori.tasks.recipes.pdf import judge
+from jori.tasks.recipes.pdf import filters
 from tests.helpers import article, forecast, photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import mark, run_pdf, script, verification
@@ -105,7 +105,7 @@ def kept(stages):
     ],
 )
 def test_counts_are_those_of_a_run_where_stored_results_decide(tmp_path, monkeypatch, flow, first, then):
-    monkeypatch.setattr(judge, "_MOST_DOCUMENTS", 3)
+    monkeypatch.setattr(filters, "_MAX_DOCUMENTS", 3)
     project = Project(tmp_path, flow)
     before = project.run(*first)
     assert len(before.tables["signals"].files) > 2 and project.tune() == (before.stages, [])

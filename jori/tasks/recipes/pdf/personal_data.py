@@ -1,31 +1,142 @@
-"""Deletes what OUTPUT still holds of the documents that were rejected for personal data.
+"""Documents that show an ID, card or account number: finding the number, storing the verdict, and purging the rest.
 
-It runs once a version is whole, since only then is it known which pages the other documents share with them. Every
-part of it can be repeated, so the run after a killed one completes it.
+Pixels cannot be masked, so one finding costs a whole document. Its images and the replies about it are then deleted.
 """
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import BaseModel
 
 from jori.infra import cache, storage, versions
+from jori.infra.hashing import fingerprint
 from jori.infra.models.provenance import forget_refusals
 from jori.infra.models.replies import LOG_NAME, Reply, log_path, remove_replies
 from jori.infra.models.requests import Picture, Request
+from jori.infra.models.roles import identities, identity
 from jori.infra.runner import batches
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import MAX_CHUNK_PAGES
+from jori.tasks.data.pii.mask import find_spans
+from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.lookup import read_columns, read_rows
+from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.pdf import answering, staging
-from jori.tasks.recipes.pdf.numbers import shown_numbers
-from jori.tasks.recipes.pdf.pii_verdicts import PENDING, PendingPurge
+from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Document
+
+_CELL_ENDS = re.compile(r"\s*(?:</?t[dhr]\b[^<>]{0,100}>\s*)+")
+_MARKUP = re.compile(r"[*_`\\]|</?[a-z]{1,6}\b[^<>]{0,100}>")
+# Forms give each digit a box, which becomes a table cell or a space.
+_BOXED_DIGITS = re.compile(r"(?<![\d.,])\d(?:[ |]{1,3}[\d-](?![\d.,])){9,}")
+_LABELS = {
+    "resident": re.compile(r"주민|외국인|resident", re.IGNORECASE),
+    "card": re.compile(r"카드번호|card(?:number|no|#)", re.IGNORECASE),
+    "account": re.compile(r"계좌|입금|송금|account(?:number|no|#)", re.IGNORECASE),
+}
+_LABELS["foreigner"] = _LABELS["resident"]
+_BESIDE_BYTES, _ABOVE_BYTES = 90, 1500  # a label stands beside its number, or heads its column
+
+
+def shown_numbers(text: str, kinds: Collection[str], where: str) -> Verdict | None:
+    """Pages are full of figures, so a number counts only if it is also written, or labelled, as one of its kind."""
+    plain = _MARKUP.sub(lambda markup: " " * (len(markup[0]) > 1), _CELL_ENDS.sub(" | ", nfc(text)))
+    content = _BOXED_DIGITS.sub(_unboxed, plain).encode()
+    for start, end, kind in find_spans(content) if kinds else ():
+        if kind in kinds and _is_meant(
+            kind, content[start:end].decode(), content[max(start - _ABOVE_BYTES, 0) : start]
+        ):
+            return Verdict(stage="pii", reason=kind, detail=f"{where} shows a number of the kind '{kind}'.")
+    return None
+
+
+def _unboxed(boxes: re.Match[str]) -> str:
+    joined = re.sub("[ |]", "", boxes[0])
+    beside = _squeezed(boxes.string[max(boxes.start() - 30, 0) : boxes.start()].encode())
+    return joined if re.fullmatch(r"\d{6}-\d{7}", joined) or re.search(r"번호\W*$", beside) else boxes[0]
+
+
+def _squeezed(content: bytes) -> str:
+    """Forms space out their labels."""
+    return "".join(content.decode(errors="ignore").split())
+
+
+def _is_meant(kind: str, number: str, before: bytes) -> bool:
+    digits, label = re.sub(r"\D", "", number), _LABELS.get(kind)
+    if len(set(digits)) == 1:  # a form's example
+        return False
+    if label is None:
+        return True
+    labelled = bool(label.search(_squeezed(before[-_BESIDE_BYTES:] if kind == "card" else before)))
+    if kind in ("resident", "foreigner") and not labelled and "법인등록번호" in _squeezed(before):
+        return False
+    return labelled or bool(re.search(r"[^\w\s]", number))
+
+
+VERDICTS, PENDING = "cache/pii/verdicts", "cache/pii/pending"
+
+
+class StoredVerdict(BaseModel):
+    verdict: Verdict
+    bill: Counter[str]
+
+
+class PendingPurge(BaseModel):
+    """What has yet to be deleted of one document. Images are relative to OUTPUT."""
+
+    pages: dict[str, list[str]]  # each page's image, and the same page as the reader saw it before it was turned
+    chunked: list[str]  # the images of the pages that questions may be about, in order
+
+
+class VerdictStore(NamedTuple):
+    """Verdicts take the place of the deleted replies.
+
+    Like those, they go by the page images and the models, and so outlast a new file name, other thresholds and an
+    upgrade.
+    """
+
+    output: str
+    reader: str  # the fingerprint of the models behind a verdict on a page
+    all_models: str  # and behind one on a question
+    kinds: Sequence[str]
+    stored: frozenset[str]
+
+    def name_for(self, pixels: str | None) -> str | None:
+        """The stored verdict on the document with these pixels, if its kind of number is still rejected."""
+        if not (pixels and self.stored):
+            return None
+        keys = [fingerprint(pixels, models) for models in (self.reader, self.all_models)]
+        return next((name for key in keys for kind in self.kinds if (name := f"{key}-{kind}") in self.stored), None)
+
+    def contradicts(self, document: Document) -> bool:
+        return bool(document.pixels) and bool(self.name_for(document.pixels)) != bool(document.verdict)
+
+    def read(self, name: str) -> StoredVerdict:
+        return StoredVerdict.model_validate_json(storage.read(f"{self.output}/{VERDICTS}/{name}"))
+
+    def write(self, document: Document, found: StoredVerdict, in_question: bool) -> None:
+        key = fingerprint(document.pixels, self.all_models if in_question else self.reader)
+        pending = PendingPurge(
+            pages={page.image: page.other_rotations for page in document.pages if page.image},
+            chunked=[page.image for page in document.written_pages if page.image],
+        )
+        # In this order, so that after a kill no verdict is without its purge.
+        storage.write(f"{self.output}/{PENDING}/{key}", pending.model_dump_json().encode())
+        storage.write(f"{self.output}/{VERDICTS}/{key}-{found.verdict.reason}", found.model_dump_json().encode())
+
+
+def verdict_store(run: Run, with_stored: bool) -> VerdictStore:
+    files, roles = storage.list_files(f"{run.output}/{VERDICTS}") if with_stored else [], run.recipe.models
+    models = fingerprint(identity(roles["reader"])), fingerprint(identities(roles))
+    names = frozenset(file.path.rpartition("/")[2] for file in files)
+    return VerdictStore(run.output, *models, run.settings.pii.reject, names)
+
 
 # The kinds of number that no stored reply shows, apart from those of pending purges.
 _CLEAN_OF = "cache/pii/clean-of.json"
@@ -47,7 +158,10 @@ def clean_kinds(run: Run, will_ask: bool) -> set[str]:
 
 
 def purge_rejected(run: Run, manifest: Manifest, was_clean_of: set[str]) -> None:
-    """`manifest` is that of the version that this run made or found."""
+    """Takes the version that this run made or found: only then is it known which pages other documents share.
+
+    Every part of it can be repeated, so the run after a killed one completes it.
+    """
     kinds = set(run.settings.pii.reject)
     pending = storage.list_files(f"{run.output}/{PENDING}", lambda name: not name.endswith(".partial"))
     # A trial has not seen every document, so it would delete replies before their verdicts are stored.
@@ -138,7 +252,7 @@ def _sweep(run: Run, manifest: Manifest) -> None:
     is_entry = partial(re.fullmatch, cache.ENTRY_NAME)
     listed = (
         file.path
-        for step in (staging.STEP, answering.STEP)
+        for step in (PAGES_STEP, QUESTIONS_STEP)
         for file in storage.list_files(f"{output}/cache/{step}", lambda name: bool(is_entry(name)))
     )
     unused = (path.removeprefix(f"{output}/") for path in listed if path not in in_use)
