@@ -1,81 +1,137 @@
 """Turns photos into hard visual problems, long reasoning traces and preference pairs."""
 
+from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
 
 from jori.infra import versions
-from jori.infra.errors import check_torch
+from jori.infra.errors import UserError, check_torch
 from jori.schemas.manifest import Estimate, Manifest
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine.models import check_servers_for_new_input
 from jori.tasks.engine.recipe import Recipe
-from jori.tasks.engine.report.page import Report
 from jori.tasks.engine.row_groups import group_rows
 from jori.tasks.engine.rules import Rule
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured, peek_at_source
+from jori.tasks.engine.shards import Measured, measure_source, peek_at_source
 from jori.tasks.engine.tune import Forecast
 from jori.tasks.engine.usage import estimate_by_rows
-from jori.tasks.recipes.reasoning.reading import read_photos, reading_recipe
-from jori.tasks.recipes.reasoning.report import report
-from jori.tasks.recipes.reasoning.rules import STAGES, all_rules
-from jori.tasks.recipes.reasoning.setup import PROMPTS, Setup, set_up
-from jori.tasks.recipes.reasoning.sources import find_photo_files
-from jori.tasks.recipes.reasoning.streaming import TABLES, find_photos, study_photos
-from jori.tasks.recipes.reasoning.tune import decide_again
+from jori.tasks.recipes.reasoning.context import needs_embedder, threshold_verdict
+from jori.tasks.recipes.reasoning.generate import generate_and_write, locate_photos
+from jori.tasks.recipes.reasoning.report import reasoning_report
+from jori.tasks.recipes.reasoning.sources import find_photo_files, photo_reader
+from jori.tasks.recipes.reasoning.tables import TABLES, problem_of_trace, without_dependents
 
-_ROWS_PER_TASK = 10_000
+if TYPE_CHECKING:
+    from jori.tasks.engine.report.page import Report
+
+_ROWS_PER_GROUP = 10_000
+# What `jori tune` cannot know, by the reason that a problem gains or loses.
+_UNKNOWN = {
+    ("gains", "near_duplicate"): "{:,} more questions count as near-duplicates. Without them, the other questions on "
+    "their images would be compared, composed and solved anew; those are counted as they are now.",
+    ("loses", "inconsistent"): "{:,} composed problems would come back that have no rollouts. They are counted as "
+    "passing, without traces.",
+    ("loses", "too_easy"): "{:,} problems would come back whose traces were never written. Those traces are not "
+    "counted.",
+}
 
 
 class Reasoning(Recipe[ReasoningSettings]):
     name = "reasoning"
     Settings = ReasoningSettings
-    prompt_folder = PROMPTS
+    prompt_folder = Path(__file__).with_name("prompts")
     revisions = {"signals": 1, "studies": 1, "tables": 1}
-    stages = STAGES
+    stages = (
+        dict.fromkeys(("read", "image", "objects", "caption"), "images")
+        | dict.fromkeys(("questions", "dedup", "compose", "rollouts"), "problems")
+        | {"traces": "traces"}
+    )
     tables = TABLES
-
-    @cached_property
-    def setup(self) -> Setup:
-        return set_up(self.settings)
 
     @property
     def roles(self) -> Sequence[str]:
-        return list(self.setup.roles)
+        """Where every image has a dense caption, no captioner is needed; if one turns out to be, the run says so."""
+        models = self.settings.models
+        captioner = ["captioner"] if models.captioner.url or models.default.url else []
+        return [*captioner, "writer", "solver", "thinker"]
 
     def rules(self) -> list[Rule]:
-        return all_rules(self.settings)
-
-    def report(self, run: Run[ReasoningSettings], manifest: Manifest) -> Report:
-        return report(run, manifest)
-
-    def forecast(self, forecast: Forecast) -> None:
-        decide_again(self.settings, forecast)
+        return [
+            self.rule("dedup.max_similarity", "similarity", "near_duplicate"),
+            self.rule("compose.min_agreement", "agreement", "inconsistent"),
+            self.rule("rollouts.max_solve_rate", "solve_rate", "too_easy"),
+        ]
 
     def find(self, source: str, output: str) -> Source:
         return find_photo_files(source, output, self.settings)
 
     def check(self, run: Run[ReasoningSettings]) -> None:
-        models = self.models
-        if run.settings.dedup.max_similarity is not None or run.settings.measures.images:
+        _ = self.model_key  # refuses a missing model or a wrong prompt file
+        if needs_embedder(self.settings):
             check_torch("The embedder")
-        peek_at_source(run, reading_recipe(run), even_unchanged=True)
-        check_servers_for_new_input(run, models)
+        peek_at_source(run, photo_reader(run), even_unchanged=True)
+        check_servers_for_new_input(run, self.models)
 
     @staticmethod
     def warm_up() -> None:
         """Unpickling this imports the recipe, and with it all that a worker will need."""
 
     def steps(self, run: Run[ReasoningSettings]) -> Manifest:
-        measured = run.step(read_photos, run)
-        batches = run.step(find_photos, run, self.setup, run.step(group_rows, run, measured, _ROWS_PER_TASK))
-        version = self.version_id(run, self.setup.depends_on, str(sum(batch.digest for batch in batches)))
+        measured = run.step(measure_source, run, photo_reader(run))
+        groups = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
+        batches = run.step(locate_photos, run, groups)
+        version = self.version_id(run, str(sum(batch.digest for batch in batches)))
         if made := versions.finished(run.output, version):
             return made
-        written = run.step(study_photos, run, self.setup, version, batches)
+        written = run.step(generate_and_write, run, version, batches)
         return run.step(self.seal, run, version, written, measured)
+
+    def report(self, run: Run[ReasoningSettings], manifest: Manifest) -> "Report":
+        return reasoning_report(run, manifest)
 
     def estimate(self, run: Run[ReasoningSettings], trial: Manifest, measured: Measured | None) -> Estimate:
         assert measured
         return estimate_by_rows(trial, measured.shards, measure=self.settings.measures.images)
+
+    def forecast(self, forecast: Forecast) -> None:
+        rules = self.rules()
+        forecast.allow_only(*(rule.setting for rule in rules))
+        _refuse_looser_dedup(forecast.before.dedup.max_similarity, self.settings.dedup.max_similarity)
+        changes: Counter[tuple[str, str]] = Counter()
+        for signals in forecast.signals("unit", *(rule.signal for rule in rules)):
+            forecast.add(_decide_again(rules, signals, changes))
+        forecast.unknown += [text.format(changes[change]) for change, text in _UNKNOWN.items() if changes[change]]
+
+    def drop_dependents(self, tables: dict[str, pa.Table], rejected: pa.Table) -> dict[str, pa.Table]:
+        return without_dependents(tables, rejected)
+
+
+def _refuse_looser_dedup(before: float | None, after: float | None) -> None:
+    if before != after and (before is None or after is None or after > before):
+        raise UserError(
+            "Stored signals can only tell what a lower dedup.max_similarity would keep, and only if the version was "
+            "made with one. Use `jori run`."
+        )
+
+
+def _decide_again(rules: Sequence[Rule], signals: pa.Table, changes: Counter[tuple[str, str]]) -> pa.Table:
+    """Leaves out the traces of rejected problems, which a run would not write, and counts `changes` of verdict."""
+    rows, rejected_problems = [], set()
+    rule_reasons = {rule.reason for rule in rules}
+    for row in signals.to_pylist():
+        if row["unit"] == "traces" and problem_of_trace(row["id"]) in rejected_problems:  # they follow it in its file
+            continue
+        if verdict := threshold_verdict(rules, row):
+            changes["gains", verdict.reason] += verdict.reason != row["reason"]
+            rejected_problems.add(row["id"])
+            row.update(stage=verdict.stage, reason=verdict.reason)
+        elif row["reason"] in rule_reasons:
+            changes["loses", row["reason"]] += 1
+            row.update(stage=None, reason=None)
+        rows.append(row)
+    return pa.Table.from_pylist(rows, signals.select(["id", "stage", "reason", "unit"]).schema)

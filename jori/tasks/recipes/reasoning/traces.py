@@ -13,14 +13,13 @@ from jori.tasks.data.prompts import Prompts, fill, fill_one_of
 from jori.tasks.data.questions.choices import read_choice
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.rules import Verdict
-from jori.tasks.recipes.reasoning.desk import Desk
-from jori.tasks.recipes.reasoning.leaks import leak_in
-from jori.tasks.recipes.reasoning.records import LETTERS, Behaviours, Problem, Thought, Trace
+from jori.tasks.recipes.reasoning.context import LETTERS, Behaviours, ImageContext, Problem, Thought, Trace
+from jori.tasks.recipes.reasoning.problems import leak_in
 
 _TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
 _END_OF_THINKING = re.compile(r"</think>", re.IGNORECASE)
 _ANSWER = re.compile(r"<answer>[^<]{0,500}(?:</answer>)?", re.IGNORECASE)
-_FAULTS = {
+_FLAW_DETAILS = {
     "restarted": "The thinker began a new turn instead of continuing.",
     "no_answer": "It ends in no option.",
     "no_thinking": "It answers without thinking.",
@@ -29,8 +28,8 @@ _FAULTS = {
     "mentions_caption": "It speaks of a caption that the student will not see.",
     "mentions_box": "It speaks of a box that the student will not see.",
 }
-_FEWEST_CHARS, _ENDING_CHARS = 20, 200
-_TRACES_MEASURED = 2  # of an image
+_MIN_CHARS, _ENDING_CHARS = 20, 200
+_MEASURED_TRACES_PER_IMAGE = 2
 
 
 class Counted(BaseModel):
@@ -39,7 +38,7 @@ class Counted(BaseModel):
     backtracking: int = Field(ge=0, le=1000)
 
 
-def students_prompt(prompts: Prompts, language: str, problem: Problem) -> str:
+def student_prompt(prompts: Prompts, language: str, problem: Problem) -> str:
     return fill(prompts, "solve", language, problem=problem.text)
 
 
@@ -47,7 +46,7 @@ def as_reply(thought: Thought) -> str:
     return f"<think>\n{thought.think}\n</think>\n<answer>{LETTERS[thought.choice or 0]}</answer>"
 
 
-def _split(reply: str, problem: Problem) -> tuple[str, int | None]:
+def _split_reply(reply: str, problem: Problem) -> tuple[str, int | None]:
     """Its thinking, and the option that it ends in. A letter that it only weighs while thinking is no answer."""
     reply = nfc(reply)
     ends = list(_END_OF_THINKING.finditer(reply)) or list(_ANSWER.finditer(reply))
@@ -60,90 +59,89 @@ def _split(reply: str, problem: Problem) -> tuple[str, int | None]:
 def _flaw(think: str, choice: int | None, problem: Problem) -> str | None:
     """What keeps thinking from being learnt, as the chosen side of a pair or as the other."""
     # Only a verdict by letter counts, since thinking names the options' texts to rule them out.
-    concluded = read_choice(think[-_ENDING_CHARS:], ["\0" * (place + 1) for place in range(len(LETTERS))])
+    concluded = read_choice(think[-_ENDING_CHARS:], ["\0" * (index + 1) for index in range(len(LETTERS))])
     flaws = [
         leak_in(think, problem.text),
         choice is None and "no_answer",
-        len(think.strip()) < _FEWEST_CHARS and "no_thinking",
+        len(think.strip()) < _MIN_CHARS and "no_thinking",
         concluded not in (None, choice) and "contradicts",
     ]
     return next((flaw for flaw in flaws if flaw), None)
 
 
-async def roll_out(desk: Desk, problem: Problem) -> None:
+async def roll_out(context: ImageContext, problem: Problem) -> None:
     """The solver gets what the student will. No rollout or trace is tried again, which would favour short ones."""
-    settings = desk.setup.settings.rollouts
-    parts: list[str | Picture] = [desk.picture, students_prompt(desk.setup.prompts, desk.study.language, problem)]
-    request = desk.request("rollout", parts, settings.max_tokens, settings.temperature)._replace(
+    settings = context.settings.rollouts
+    parts: list[str | Picture] = [
+        context.picture,
+        student_prompt(context.recipe.prompts, context.result.language, problem),
+    ]
+    request = context.request("rollout", parts, settings.max_tokens, settings.temperature)._replace(
         with_thinking=True, attempts=1
     )
 
     async def roll(sample: int) -> Thought | None:
         """None if the server refused it, which is no failure to solve the problem."""
         try:
-            reply = await desk.client.ask(desk.study.bill, "solver", request._replace(sample=sample), str)
-            think, choice = _split(reply, problem)
+            reply = await context.client.ask(context.result.bill, "solver", request._replace(sample=sample), str)
+            think, choice = _split_reply(reply, problem)
             return Thought(think=think.strip(), choice=choice)
         except BadReply as bad:
             return None if bad.is_the_servers else Thought(think="", choice=None)
 
     thoughts = [thought for thought in await together(map(roll, range(settings.count))) if thought is not None]
     answered = [thought for thought in thoughts if thought.choice is not None]
-    problem.solve_rate = rate = sum(thought.choice == problem.right for thought in answered) / max(len(thoughts), 1)
     if not answered:
-        problem.solve_rate = None
         problem.verdict = Verdict(stage="rollouts", reason="no_answer", detail="No rollout ends in an option.")
-    elif settings.max_solve_rate is not None and rate > settings.max_solve_rate:
-        problem.verdict = Verdict(stage="rollouts", reason="too_easy", value=rate, threshold=settings.max_solve_rate)
-    else:
-        flaws = [_flaw(thought.think, thought.choice, problem) for thought in answered]
-        problem.thoughts = list(
-            {one.think: one for one, flaw in zip(answered, flaws, strict=True) if not flaw}.values()
-        )
-        if not problem.thoughts:
-            detail = f"No rollout can be continued. The first: {_FAULTS[str(flaws[0])]}"
-            verdict = Verdict(stage="traces", reason="no_short_chain", detail=detail)
-            problem.traces = [Trace(short=answered[0], cue="", verdict=verdict)]
+        return
+    problem.solve_rate = sum(thought.choice == problem.right for thought in answered) / len(thoughts)
+    context.apply_thresholds(problem)
+    if problem.verdict:
+        return
+    flaws = [_flaw(thought.think, thought.choice, problem) for thought in answered]
+    distinct = {thought.think: thought for thought, flaw in zip(answered, flaws, strict=True) if not flaw}
+    problem.thoughts = list(distinct.values())
+    if not problem.thoughts:
+        detail = f"No rollout can be continued. The first: {_FLAW_DETAILS[str(flaws[0])]}"
+        verdict = Verdict(stage="traces", reason="no_short_chain", detail=detail)
+        problem.traces = [Trace(short=answered[0], cue="", verdict=verdict)]
 
 
-async def expand(desk: Desk, problem: Problem) -> None:
+async def expand(context: ImageContext, problem: Problem) -> None:
     """Wrong chains come first: putting one right is what teaches backtracking."""
-    wrong, right = (
-        [one for one in problem.thoughts if (one.choice == problem.right) is good] for good in (False, True)
-    )
-    shorts = by_turns([wrong, right])
-    problem.traces += await together(
-        _continued(desk, problem, one) for one in shorts[: desk.setup.settings.traces.per_problem]
-    )
+    shorts = by_turns([problem.thoughts_that_end(right=False), problem.thoughts_that_end(right=True)])
+    chosen = shorts[: context.settings.traces.per_problem]
+    problem.traces += await together(_continue_chain(context, problem, short) for short in chosen)
 
 
-async def _continued(desk: Desk, problem: Problem, short: Thought) -> Trace:
-    settings, rng = desk.setup.settings.traces, desk.rng("cue", short.think)
+async def _continue_chain(context: ImageContext, problem: Problem, short: Thought) -> Trace:
+    settings, rng = context.settings.traces, context.rng("cue", short.think)
     trace = Trace(
-        short=short, cue=fill_one_of(desk.setup.prompts, "cues", desk.study.language, rng.getrandbits(32)).strip()
+        short=short,
+        cue=fill_one_of(context.recipe.prompts, "cues", context.result.language, rng.getrandbits(32)).strip(),
     )
     opening = short.think + "." * short.think[-1].isalnum() + rng.choice([" ", "\n\n"]) + trace.cue
-    request = desk.request(
-        "expansion", [desk.prompt("think", problem=problem.text)], settings.max_tokens, settings.temperature
+    request = context.request(
+        "expansion", [context.prompt("think", problem=problem.text)], settings.max_tokens, settings.temperature
     )
     try:
         request = request._replace(prefill=f"<think>\n{opening}", with_thinking=True, attempts=1)
-        reply = await desk.client.ask(desk.study.bill, "thinker", request, str)
+        reply = await context.client.ask(context.result.bill, "thinker", request, str)
     except BadReply as bad:
         trace.verdict = Verdict(stage="traces", reason=bad.reason, detail=bad.detail)
         return trace
-    added, choice = _split(reply, problem)
+    added, choice = _split_reply(reply, problem)
     # Some servers trim the space that the continuation starts with.
     trace.long = Thought(think=opening + " " * added[:1].isalnum() + added, choice=choice)
     restarted = "restarted" if reply.lstrip().lower().startswith("<think>") else None
-    if fault := restarted or _flaw(added, choice, problem) or ("wrong" if choice != problem.right else None):
-        trace.verdict = Verdict(stage="traces", reason=fault, detail=_FAULTS[fault])
+    if flaw := restarted or _flaw(added, choice, problem) or ("wrong" if choice != problem.right else None):
+        trace.verdict = Verdict(stage="traces", reason=flaw, detail=_FLAW_DETAILS[flaw])
     return trace
 
 
-async def measure_behaviours(desk: Desk) -> None:
+async def measure_behaviours(context: ImageContext) -> None:
     async def count(thought: Thought) -> Behaviours:
-        counted = await desk.write("measure", desk.prompt("behaviours", trace=thought.think), Counted, 0)
+        counted = await context.write("measure", context.prompt("behaviours", trace=thought.think), Counted, 0)
         return Behaviours(**counted.model_dump())
 
     async def label(trace: Trace) -> None:
@@ -153,5 +151,5 @@ async def measure_behaviours(desk: Desk) -> None:
                 await count(trace.long or trace.short),
             )
 
-    kept = [trace for problem in desk.study.problems for trace in problem.traces if not trace.verdict]
-    await together(map(label, desk.rng("behaviours").sample(kept, min(len(kept), _TRACES_MEASURED))))
+    kept = [trace for problem in context.result.problems for trace in problem.traces if not trace.verdict]
+    await together(map(label, context.rng("behaviours").sample(kept, min(len(kept), _MEASURED_TRACES_PER_IMAGE))))

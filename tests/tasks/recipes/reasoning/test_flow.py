@@ -9,7 +9,7 @@ from jori.cli import exit_status
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.tasks.data.questions.choices import read_choice
-from jori.tasks.recipes.reasoning.leaks import leak_in
+from jori.tasks.recipes.reasoning.problems import leak_in
 from tests.helpers import photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import run_flow

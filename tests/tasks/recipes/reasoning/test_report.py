@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jori.tasks.engine.report import summary
-from jori.tasks.recipes.reasoning import streaming
+from jori.tasks.recipes.reasoning import generate
 from tests.model_server import ModelServer
 from tests.pdf_runs import mark
 from tests.reasoning_runs import CAPTION, MODELS, continuation, letters, run_reasoning, script, write_photos, written
@@ -48,7 +48,7 @@ def report(chromium, tmp_path_factory):
         "expansion": lambda call: continuation(letters(call)[0], ADDED),
     }
     with pytest.MonkeyPatch.context() as patch:  # so that counts of several files and tasks are added up
-        patch.setattr(streaming, "_IMAGES_A_BATCH", 2)
+        patch.setattr(generate, "_IMAGES_PER_BATCH", 2)
         patch.setattr(summary, "_ROWS_AT_ONCE", 1)
         assignments = "rollouts.count=3", "rollouts.max_solve_rate=0.9"
         return open_report(chromium, source, tmp_path_factory.mktemp("output"), *assignments, **replies)

@@ -15,7 +15,7 @@ from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.images.find import locate_rows
 from jori.tasks.data.readers import coco
 from jori.tasks.engine.shards import load_signals, measure_source
-from jori.tasks.recipes.reasoning.reading import reading_recipe
+from jori.tasks.recipes.reasoning.sources import photo_reader
 from jori.tasks.recipes.reasoning.tables import PHOTOS
 from tests.helpers import photo, write_jsonl
 
@@ -53,7 +53,7 @@ def read(tmp_path):
     def read(source, root=None):
         settings = ReasoningSettings(images={"root": root and str(root)})
         run = read.run = prepare("reasoning", str(source), str(tmp_path / "out"), settings)
-        table = load_signals(run.output, measure_source(run, reading_recipe(run)).shards)
+        table = load_signals(run.output, measure_source(run, photo_reader(run)).shards)
         assert table.drop_columns("key").schema == PHOTOS
         rows = {row["id"]: row for row in locate_rows(table).to_pylist()}
         assert len(rows) == len(table)
