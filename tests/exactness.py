@@ -150,7 +150,7 @@ def _gradients(learner, family, load_pack, packs):
         for one in (sample._replace(learned=np.append(False, sample.learned[1:])) for sample in pack)
     ]
     loss, _, tokens = reinforce(learner, reference, load_pack, rollouts, 60)
-    return Measured(loss, 1, tokens, 0, 0)
+    return Measured(loss, 1, tokens, 0)
 
 
 def learn(case, data=1, sequence=1, packs=make_packs, **changes):

@@ -4,10 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
+from jori.flows.catalog import load
 from jori.tasks.training import loop
 from tests import gui_runs, multi_image_runs, pdf_runs, reasoning_runs
-from tests.helpers import EXAMPLE, curate
+from tests.helpers import EXAMPLE, article, curate, document, write_jsonl
 from tests.model_server import ModelServer
+from tests.subflows import run_here
 from tests.tiny_models import tiny_model
 from tests.train_runs import train_here
 
@@ -66,7 +70,38 @@ def train(folder):
     return folder / "gui", settings
 
 
+def subflow_settings(folder, more_variants):
+    """Those of a pipeline and of an ablation, with the default max_length."""
+    train = {"model": str(folder / "model"), "steps": 1, "packs_a_step": 1, "held_out": {"share": 0.3, "packs": 1}}
+    web = {
+        "flow": "interleaved",
+        "source": str(folder / "posts.jsonl"),
+        "settings": {"images": {"min_images": 0}},
+    }
+    scoring = {"benchmarks": [{"source": str(folder / "pipeline/web")}]}
+    return {
+        "pipeline": {"curate": {"web": web}, "train": train},
+        "ablation": {
+            "train": train | {"mixture": [{"source": str(folder / "pipeline/web")}]},
+            "variants": {"token": {"average": "token"}} | more_variants,
+            "evaluate": scoring,
+        },
+    }
+
+
+def run_subflows(folder, **more_variants):
+    """Returns the names of the runs that trained."""
+    trained = []
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for flow, given in subflow_settings(folder, more_variants).items():
+            run_here(monkeypatch, trained, flow, None, folder / flow, load(flow, "settings").model_validate(given))
+    return trained
+
+
 if __name__ == "__main__":
-    made_in = Path(sys.argv[1])
+    made_in, step = Path(sys.argv[1]), loop._step
     described = curate_all(made_in) | {"train": train(made_in)}
+    loop._step = step
+    write_jsonl(made_in / "posts.jsonl", [document(number, article(number, 2)) for number in range(24)])
+    assert len(run_subflows(made_in)) == 3
     (made_in / "runs.json").write_text(json.dumps(described, default=str))

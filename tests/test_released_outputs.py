@@ -20,7 +20,7 @@ from jori.infra.errors import UserError
 from jori.infra.settings import given_settings, overridden
 from jori.tasks.training.held_out_loss import HeldOutLoss
 from tests.helpers import read_table
-from tests.make_released_outputs import MODELS
+from tests.make_released_outputs import MODELS, run_subflows
 from tests.model_server import ModelServer
 from tests.pdf_runs import run_flow
 from tests.reasoning_runs import WithScriptedLocalModels
@@ -113,3 +113,47 @@ def test_a_checkpoint_without_keys_is_scored_on_the_rows_that_it_held_out(releas
     with pytest.raises(UserError, match="which has gone"):
         HeldOutLoss(str(model), None).measure(str(folder / "gui"), None, None, 999)
     torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("has_checkpoints", [True, False])
+def test_a_finished_training_is_reused_after_its_data_was_curated_again(released, capsys, has_checkpoints):
+    folder, runs = released
+    (screens, curation), (source, settings) = runs["gui"], runs["train"]
+    before = versions.current(str(folder / "trained"))
+    with ModelServer(lambda call: "en, eight", models=MODELS) as server:
+        curated = run_flow("gui", screens, source, *(setting.replace("URL", server.url) for setting in curation))
+    assert curated.manifest.version != before.training.datasets[0].version
+    if not has_checkpoints:  # as after `jori gc`
+        for name in ("checkpoints", "cache"):
+            shutil.rmtree(folder / "trained" / name, ignore_errors=True)
+    assert train_here(source, folder / "trained", folder / "model", *settings) == 0
+    assert "is trained already" in capsys.readouterr().err
+    assert versions.current(str(folder / "trained")).version == before.version
+
+
+def test_a_pipeline_and_an_ablation_train_nothing_again(released):
+    folder, _ = released
+    web, pipeline, ablation = (
+        versions.current(str(folder / name)) for name in ("pipeline/web", "pipeline", "ablation")
+    )
+    assert run_subflows(folder) == []
+    assert versions.current(str(folder / "pipeline/web")).version != web.version
+    for before, after in (
+        (pipeline.evaluation, versions.current(str(folder / "pipeline")).evaluation),
+        (ablation.ablation, versions.current(str(folder / "ablation")).ablation),
+    ):
+        assert [(row.items, pytest.approx(row.value, rel=1e-5)) for row in before.scores] == [
+            (row.items, row.value) for row in after.scores
+        ]
+    # A new variant holds out other rows than the released ones did, so it cannot be compared with them.
+    assert len(run_subflows(folder, sample={"average": "sample"})) == 3
+    torch.distributed.destroy_process_group()
+
+
+def test_other_weights_in_the_base_models_folder_are_trained_again(released, capsys):
+    folder, runs = released
+    source, settings = runs["train"]
+    shutil.rmtree(folder / "trained/checkpoints", ignore_errors=True)
+    os.utime(next(folder.glob("model/*.safetensors")), (1, 1))  # as if an older file had been moved there
+    assert train_here(source, folder / "trained", folder / "model", *settings) == 0
+    assert "Step 4 of 4" in capsys.readouterr().err

@@ -60,6 +60,9 @@ class LossSettings(Settings):
 
     share: float | None = Field(None, gt=0, le=1, description="Share that is held out; null is the checkpoint's own.")
     seed: int | None = Field(None, ge=0, lt=2**63, description="Seed of the split; null is the checkpoint's own.")
+    by: Literal["content", "path"] = Field(
+        "content", description="What decides a row's side; path gives the rows that a training by jori 0.1.0 held out."
+    )
     rows: int = Field(1000, ge=1, description="Most rows to measure.")
 
 

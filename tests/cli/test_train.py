@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -161,7 +162,11 @@ def test_an_ablation_checkpoints_when_its_terminal_hangs_up(chats, model, tmp_pa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_checkpoints_the_step_under_way_and_a_second_stops_at_once(chats, model, tmp_path, monkeypatch, stop):
+def test_a_signal_checkpoints_the_step_under_way_and_a_second_stops_at_once(
+    chats, model, tmp_path, monkeypatch, request, stop
+):
+    # jori leaves a signal ignored that it was told to ignore, as SIGHUP is when the tests run under nohup.
+    request.addfinalizer(partial(signal.signal, stop, signal.signal(stop, signal.SIG_DFL)))
     assert train_here(chats, tmp_path / "whole", model, "steps=6") == 0
     real_step, signals_at_step = loop._step, {2: 1, 4: 2}
 

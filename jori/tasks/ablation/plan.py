@@ -29,11 +29,15 @@ _Named = tuple[str, dict[str, Any]]
 class Variant(NamedTuple):
     name: str
     settings: TrainSettings
+    folder_suffix: str = ""
+
+    def seeded(self, ablation: AblationSettings, seed: int) -> TrainSettings:
+        return self.settings.model_copy(update={"seed": seed}) if ablation.seeds else self.settings
 
     def output(self, output: str, seed: int, flow: str) -> str:
         plain = re.sub("[^0-9a-z]+", "-", self.name.lower()).strip("-")[:60]
         folder = plain if plain == self.name else f"{plain}-{fingerprint(self.name)[:6]}".lstrip("-")
-        return f"{output}/runs/{folder}/seed-{seed}/{flow}"
+        return f"{output}/runs/{folder}/seed-{seed}/{flow}{self.folder_suffix}"
 
 
 def list_variants(source: str | None, settings: AblationSettings) -> list[Variant]:
@@ -69,7 +73,7 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
     if len(settings.all_seeds) > 1 and any(one.settings.seed != whole.seed for one in variants):
         raise UserError("A variant sets `seed`, which `seeds` would replace.")
     held_out = whole.held_out.share, whole.held_out.seed
-    for name, own in variants:
+    for name, own, _ in variants:
         if (own.held_out.share, own.held_out.seed) != held_out:
             raise UserError(
                 f"The variant {name} changes held_out.share or held_out.seed. All must hold out the same rows."

@@ -12,6 +12,7 @@ from jori.infra.dotted import dotted
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Ablation, Comparison, Manifest, Stage
 from jori.tasks.ablation.plan import START
+from jori.tasks.ablation.tokens import TOKEN_TOLERANCE
 from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.engine.run import Run
@@ -19,7 +20,6 @@ from jori.tasks.engine.tables import file_slots, write_tables
 from jori.tasks.evaluation.compare import compare
 from jori.tasks.pipeline.subflows import Done, take_over
 
-_UNEQUAL = 0.05
 _KINDS = dict.fromkeys(("variant", "benchmark", "group", "metric"), pa.string())
 _KINDS |= dict.fromkeys(("items", "tokens", "seeds"), pa.int64())
 _SCORES = pa.schema((name, _KINDS.get(name, pa.float64())) for name in Comparison.model_fields)
@@ -41,7 +41,7 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
         run.warnings += [
             f"{name} was trained on {count:,} tokens, and {first} on {tokens[first]:,}."
             for name, count in tokens.items()
-            if abs(count - tokens[first]) > _UNEQUAL * tokens[first]
+            if abs(count - tokens[first]) > TOKEN_TOLERANCE * tokens[first]
         ]
     if manifest := versions.finished(run.output, version := version_id(run, parts)):
         return manifest

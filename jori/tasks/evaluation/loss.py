@@ -29,7 +29,7 @@ def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, A
     )
     with closing(run.runner.host(_MEASURER, model.name, revision, trained_on)) as host:
         for name, one in setup.suite.losses.items():
-            measured = run_loop(host.call("measure", one.given.source, split.share, split.seed, most))
+            measured = run_loop(host.call("measure", one.given.source, split.share, split.seed, most, split.by))
             if not any(row["tokens"] for row in measured):
                 raise UserError(
                     f"No row of {one.given.source} is held out. Raise held_out.share; 1 takes all rows that the "

@@ -98,5 +98,8 @@ def _has_held_out_rows(output: str, trained: Done) -> bool:
     model = resolve_model(settings.model_copy(update={"model": trained[1], "revision": None}))
     encoder = Encoder(model, settings)
     plan = fit_to_data(plan_data(None, trained[1], settings), encoder)
-    plan.knows_earlier_rows = read_notes(model.name).get("all_rows_known", False)
+    if "all_rows_known" in (notes := read_notes(model.name)):
+        plan.knows_earlier_rows = notes["all_rows_known"]
+    else:  # trained by the first release
+        plan.split_by = "path"
     return bool(held_out_packs(plan, 0, encoder, carried_keys(model.name)))

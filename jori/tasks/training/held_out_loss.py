@@ -11,6 +11,7 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.runner import batches
 from jori.schemas.train import HeldOutSettings, TrainSettings
+from jori.tasks.training.data.content import KeySet
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.data.plan import Plan, plan_data
@@ -19,7 +20,6 @@ from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.models import load_weights, notes_folder, resolve_model
 from jori.tasks.training.notes import (
-    Keys,
     UnknownTraining,
     all_datasets,
     carried_keys,
@@ -46,7 +46,7 @@ class HeldOutLoss:
         self._learner = Learner(load_weights(model), settings, join_mesh(settings.parallel, 1), frozen=True)
 
     @functools.cached_property
-    def _trained(self) -> Keys:
+    def _trained(self) -> KeySet:
         if self._folder and self._notes:
             try:
                 check_training_is_known(self._folder)
@@ -57,8 +57,8 @@ class HeldOutLoss:
                         f"No row can be shown to be held out. {error} List the model's training data in trained_on."
                     ) from None
         named = [dataset for source in self._trained_on for dataset in plan_data(source, "/", self._settings).datasets]
-        carried = carried_keys(self._folder) if self._folder else Keys()
-        return Keys(carried.sorted, keys_of_datasets(named, Split(0, 0)).sorted)
+        carried = carried_keys(self._folder) if self._folder else KeySet()
+        return KeySet(carried.sorted, keys_of_datasets(named, Split(0, 0)).sorted)
 
     def _plan(self, source: str, share: float | None, seed: int | None) -> Plan:
         """By default the rows that its training held out, so that runs with one split are measured on the same."""
@@ -73,13 +73,16 @@ class HeldOutLoss:
         if share is None:
             sample = Lane(holding_out(1, 0), 0, None, self._encoder).next_samples(_ROWS_TO_RECOGNISE)[0]
             is_named = any(dataset.source == storage.absolute(source) for dataset in all_datasets(self._notes))
-            is_familiar = is_named or any(row.keys[0] in self._trained for row in sample)
+            is_familiar = is_named or any(row.keys and row.keys.row in self._trained for row in sample)
             share = split["share"] if is_familiar else 1
         return holding_out(share or 1, split["seed"] if seed is None else seed)
 
     @torch.no_grad()
-    def measure(self, source: str, share: float | None, seed: int | None, rows: int) -> list[dict[str, Any]]:
-        lane = Lane(self._plan(source, share, seed), 0, None, self._encoder, excluded=self._trained)
+    def measure(
+        self, source: str, share: float | None, seed: int | None, rows: int, by: str = "content"
+    ) -> list[dict[str, Any]]:
+        plan = self._plan(source, share, seed).model_copy(update={"split_by": by})
+        lane = Lane(plan, 0, None, self._encoder, excluded=self._trained)
         found: dict[str, dict[str, Any]] = {}
         with ThreadPoolExecutor(IMAGE_THREADS) as threads:
             # In the order of the rows, since packing by length would choose other rows for another tokenizer.
@@ -88,8 +91,8 @@ class HeldOutLoss:
                     loaded = load(self._learner, self._encoder.pixels, threads, pack)
                     logs = sample_log_probs(self._learner, loaded).tolist()
                     for sample, log_prob, unreadable in zip(pack, logs, loaded.unreadable, strict=True):
-                        if not unreadable:
-                            subject = f"{sample.keys[1]:016x}"  # its group
+                        if sample.keys and not unreadable:
+                            subject = f"{sample.keys.group:016x}"
                             row = found.setdefault(
                                 sample.id, {"id": sample.id, "subject": subject, "loss": 0.0, "tokens": 0}
                             )

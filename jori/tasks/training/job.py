@@ -24,6 +24,7 @@ class Job(BaseModel):
     settings: TrainSettings
     model: ModelFiles
     plan: Plan
+    revision: int = 1  # of the trainer; stored jobs that do not say are of the first
     earlier_datasets: list[Dataset] = []  # that `model` was trained on
 
     @property
@@ -75,7 +76,7 @@ class Progress(BaseModel):
     step: int = 0
     steps: list[StepRow] = []
     skipped: Counter[str] = Counter()
-    samples: int = 0  # read, with the skipped ones
+    samples: int = 0  # the rows read, with the skipped ones
     samples_with_images: int = 0
     shortened: int = 0  # conversations that lost their last exchanges
     causes: list[str] = []  # the first few reasons why rows were unfit

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -17,6 +17,7 @@ from jori.infra.errors import RunError, UserError
 from jori.infra.signals import StopRequests
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
+from jori.tasks.training.data.fitting import most_lost
 from jori.tasks.training.data.lanes import ADVICE, Lane, first_causes
 from jori.tasks.training.job import Job, Progress, StepRow
 from jori.tasks.training.learner import Learner
@@ -27,21 +28,23 @@ from jori.tasks.training.methods.grpo import Grpo
 from jori.tasks.training.methods.sft import Sft
 from jori.tasks.training.models import load_weights, save_model
 from jori.tasks.training.optimiser import learning_rate, make_optimiser
-from jori.tasks.training.packs import LOSSES, SHORTENED, SKIPS
+from jori.tasks.training.packs import LOSSES, SHORTENED, SKIPS, Pack
 from jori.tasks.training.step import IMAGE_THREADS, Measured, clip_gradients, load, update
 from jori.tasks.training.trained_rows import keys_in, store_keys
 
-_MOST_UNREADABLE, _SAMPLES_TO_TELL = 0.01, 300
+_MOST_UNREADABLE, _MIN_ROWS_TO_JUDGE = 0.01, 300
+_GROSS_FACTOR = 5
 _METHODS: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
 
 
 class _Batch(NamedTuple):
     prepared: Any
-    samples: int
+    rows_read: int
+    rows_with_images: int
     lanes: dict[int, Any]  # where each stands after it
     skipped: Counter[str]
     causes: list[str]
-    keys: np.ndarray  # of its rows' content
+    packs: Sequence[Pack]
 
 
 def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Progress:
@@ -91,7 +94,7 @@ def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Pr
                         settings.optimiser, stage.learning_rate, progress.step + 1 - start, stage.steps
                     )
                     row = _step(method, optimiser, batch, rate, progress)
-                    unsaved_keys.append(batch.keys)
+                    unsaved_keys.append(keys_in(batch.packs, encoder.perceptual_hashes))
                     row.seconds = time.perf_counter() - began
                     if progress.step == end or progress.step % settings.held_out.every == 0:
                         row = row.model_copy(update=method.held_out())
@@ -112,7 +115,11 @@ def _next_batch(method: Method, readers: dict[int, Lane]) -> _Batch:
     packs, skipped = zip(*(method.draw(lane, reader) for lane, reader in readers.items()), strict=True)
     states = {lane: reader.state() for lane, reader in readers.items()}
     causes = first_causes([cause for reader in readers.values() for cause in reader.causes])
-    return _Batch(method.prepare(packs), sum(map(len, packs)), states, sum(skipped, Counter()), causes, keys_in(packs))
+    read = with_images = 0
+    for reader in readers.values():
+        read, with_images = read + reader.rows_read, with_images + reader.rows_with_images
+        reader.rows_read = reader.rows_with_images = 0
+    return _Batch(method.prepare(packs), read, with_images, states, sum(skipped, Counter()), causes, packs)
 
 
 def _ahead(make: Callable[[], _Batch]) -> Generator[_Batch, None, None]:
@@ -129,7 +136,7 @@ def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate:
     # So that a resumed run rounds as an unbroken one does.
     torch.manual_seed(hash((learner.settings.seed, step, learner.mesh.rank)))
     measured, figures = method.learn(batch.prepared, step)
-    _count_samples(method, batch, measured, progress)
+    _count_rows(method, batch, measured, progress)
     loss, norm = measured.loss_sum / (measured.weight or 1), clip_gradients(learner)
     if not math.isfinite(loss + norm):
         raise RunError(
@@ -143,29 +150,39 @@ def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate:
     )
 
 
-def _count_samples(method: Method, batch: _Batch, measured: Measured, progress: Progress) -> None:
+def _count_rows(method: Method, batch: _Batch, measured: Measured, progress: Progress) -> None:
     """Stops the run once it has lost too many."""
     counted = (batch.skipped[name] for name in (SHORTENED, *SKIPS))
-    packed, shortened, *counts = map(int, method.mesh.total_of_groups(batch.samples, *counted))
+    totals = method.mesh.total_of_groups(batch.rows_read, batch.rows_with_images, *counted)
+    read, with_images, shortened, *counts = map(int, totals)
     skipped = Counter(dict(zip(SKIPS, counts, strict=True)))
-    progress.samples += packed + skipped.total()
+    progress.samples += read
     progress.shortened += shortened
-    progress.samples_with_images += measured.samples_with_images + skipped["unreadable_image"]
+    progress.samples_with_images += with_images
     progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)
     if skipped["unfit"]:
         progress.causes = first_causes([*progress.causes, *itertools.chain(*method.mesh.gathered(batch.causes))])
-    if (lost := progress.skipped["unreadable_image"]) > _MOST_UNREADABLE * max(
-        progress.samples_with_images, _SAMPLES_TO_TELL
-    ):
+    lost = progress.skipped["unreadable_image"]
+    if _has_lost_too_many(method.job, progress, lost, progress.samples_with_images, _MOST_UNREADABLE):
         raise RunError(
-            f"{lost:,} of the {progress.samples_with_images:,} samples with images so far have one that is missing or "
+            f"{lost:,} of the {progress.samples_with_images:,} rows with images so far have one that is missing or "
             f"cannot be read, which is over {_MOST_UNREADABLE:.0%}. Restore the images, or curate the data again."
         )
     lost = sum(progress.skipped[reason] for reason in LOSSES)
-    if lost > method.job.settings.max_skipped * max(progress.samples, _SAMPLES_TO_TELL):
+    if _has_lost_too_many(method.job, progress, lost, progress.samples, method.job.settings.max_skipped):
         reason = max(LOSSES, key=progress.skipped.__getitem__)
         advice = ADVICE[reason].format(" ".join(progress.causes) if reason == "unfit" else "")
         raise UserError(
-            f"The data lost {lost:,} of its first {progress.samples:,} samples: {' '.join(advice.split())} "
+            f"The data lost {lost:,} of its first {progress.samples:,} rows: {' '.join(advice.split())} "
             "To go on without such rows, raise max_skipped."
         )
+
+
+def _has_lost_too_many(job: Job, progress: Progress, lost: int, rows: int, share: float) -> bool:
+    """Bad rows are often in a few files, which may come first. So a loss is held against all that the run will read,
+    up to one epoch, unless it is several times the limit."""
+    whole_run = progress.samples * job.steps / (progress.step + 1)
+    epoch = sum(dataset.rows or math.inf for dataset in job.plan.datasets)
+    expected = rows * max(min(whole_run, epoch) / max(progress.samples, 1), 1)
+    gross_limit = most_lost(min(_GROSS_FACTOR * share, 1), max(rows, _MIN_ROWS_TO_JUDGE))
+    return lost > min(most_lost(share, max(expected, _MIN_ROWS_TO_JUDGE)), gross_limit)

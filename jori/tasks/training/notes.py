@@ -3,50 +3,33 @@
 Both cover the checkpoints that it came from, so it can be moved and they can be deleted. This needs no torch.
 """
 
-import array
-import io
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import numpy as np
 import orjson
 
 from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError, describe
-from jori.tasks.training.data.content import content_of, image_key, row_keys
+from jori.tasks.training.data.content import KeySet, content_of, image_key, keys_to_store, row_keys
 from jori.tasks.training.data.files import Dataset, all_rows, files_of
-from jori.tasks.training.data.images import image_hash
+from jori.tasks.training.data.images import image_hash, measure, perceptual_hashes
 from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.split import Split
+from jori.tasks.training.packs import UnreadableImage
 
 NOTES_FILE, KEYS_FILE = "jori.json", "jori-trained-rows.npy"
 Notes = dict[str, Any]
 _MOST_ANCESTORS = 32
+_ROWS_PER_BATCH = 256
 _CHECKPOINT = re.compile(r"/versions/[0-9a-f]{16}/model$")
 
 
 class UnknownTraining(UserError):
     """What a checkpoint was trained on can no longer be told."""
-
-
-class Keys:
-    """A set of content keys, at 8 bytes each."""
-
-    def __init__(self, *arrays: np.ndarray) -> None:
-        self.sorted = np.unique(np.concatenate([np.empty(0, np.uint64), *arrays]))
-
-    def __contains__(self, key: object) -> bool:
-        index = self.sorted.searchsorted(wanted := np.array(key, np.uint64))
-        return bool(index < len(self.sorted) and self.sorted[index] == wanted)
-
-    def write(self, path: str) -> None:
-        np.save(file := io.BytesIO(), self.sorted)
-        storage.write(path, file.getbuffer())
-
-    @classmethod
-    def read(cls, *paths: str) -> "Keys":
-        return cls(*(np.load(io.BytesIO(storage.read(path))) for path in paths))
 
 
 def read_object(path: str) -> dict[str, Any]:
@@ -107,7 +90,7 @@ def check_training_is_known(folder: str) -> None:
         raise UnknownTraining(f"{chain[-1][0]} was trained from {oldest['base_model']}, which has gone.")
 
 
-def trained_keys(folder: str) -> Keys:
+def trained_keys(folder: str) -> KeySet:
     """A checkpoint of output format 1 carries none, so its data is read again."""
     found = []
     for checkpoint, notes in _with_ancestors(folder, read_notes(folder)):
@@ -117,28 +100,34 @@ def trained_keys(folder: str) -> Keys:
             held_out = notes.get("held_out") or {"share": 0, "seed": 0}
             datasets = map(Dataset.model_validate, notes.get("datasets", ()))
             found.append(keys_of_datasets(datasets, Split(held_out["share"], held_out["seed"], "path")).sorted)
-    return Keys(*found)
+    return KeySet(*found)
 
 
-def carried_keys(folder: str) -> Keys:
-    return Keys.read(*filter(storage.stat, [f"{folder}/{KEYS_FILE}"]))
+def carried_keys(folder: str) -> KeySet:
+    return KeySet.read(f"{folder}/{KEYS_FILE}")
 
 
-def keys_of_datasets(datasets: Iterable[Dataset], split: Split) -> Keys:
+def keys_of_datasets(datasets: Iterable[Dataset], split: Split) -> KeySet:
     """Of all rows that the split does not hold out."""
-    keys = array.array("Q")
-    for dataset in datasets:
-        for file in files_of(dataset):
-            for name, row in all_rows([file]):
-                if not split.holds_out(dataset, entry := Entry(file.path, name, row), None):
-                    keys.extend(_keys_by_any_method(dataset, entry))
-    return Keys(np.array(keys, np.uint64))
+    return KeySet(key for dataset in datasets for key in _keys_of_dataset(dataset, split))
 
 
-def _keys_by_any_method(dataset: Dataset, entry: Entry) -> Sequence[int]:
+def _keys_of_dataset(dataset: Dataset, split: Split) -> Iterator[int]:
+    entries = (Entry(file.path, name, row) for file in files_of(dataset) for name, row in all_rows([file]))
+    trained = (entry for entry in entries if not split.holds_out(dataset, entry, None))
+    while batch := list(itertools.islice(trained, _ROWS_PER_BATCH)):
+        yield from itertools.chain(
+            *storage.overlapped(dataset.image_root, partial(_keys_by_any_method, dataset), batch)
+        )
+
+
+def _keys_by_any_method(dataset: Dataset, entry: Entry) -> list[int]:
     keys: list[int] = []
-    for content in (content_of(dataset, method, entry.row) for method in ("sft", "dpo")):
-        if content:
-            keys += row_keys(dataset, entry, content)
-            keys += [image_key(image_hash(dataset, entry.file, image)) for image in content.images]
+    for content in filter(None, (content_of(dataset, method, entry.row) for method in ("sft", "dpo"))):
+        paths = []
+        for image in content.images:
+            keys.append(image_key(image_hash(dataset, entry.file, image)))
+            with suppress(UnreadableImage):
+                paths.append(measure(dataset, entry.file, image).path)
+        keys += keys_to_store(row_keys(dataset, entry, content), perceptual_hashes(paths))
     return keys

@@ -22,6 +22,20 @@ class ImageUse(NamedTuple):
     hash: str | None = None  # of the bytes that the file must still have
 
 
+class RowKeys(NamedTuple):
+    """64-bit hashes by which a row is recognised in other data."""
+
+    dataset: str  # the name of the one that it was read from
+    row: int  # of its text and images
+    group: int  # which decides its side of the split
+    related: tuple[int, ...]  # of its first image or question, its PDF, its long text and its text without PII tokens
+    label: int | None  # of a value such as `document`, which unrelated data may use for something else
+    prefixes: tuple[int, ...]  # `row` of the conversation up to each earlier reply
+    shingles: tuple[int, ...]  # a bottom-k MinHash sketch of a long text
+    is_document: bool
+    image_contexts: tuple[int, ...]  # of its wording and its document's name, to pair with perceptual hashes
+
+
 class Sample(NamedTuple):
     id: str
     tokens: np.ndarray
@@ -30,7 +44,7 @@ class Sample(NamedTuple):
     images: tuple[ImageUse, ...]  # in the order of their tokens
     problem: Problem | None = None  # for a prompt that is to be answered
     weights: np.ndarray | None = None  # per token, if the row gives its replies other weights than 0 and 1
-    keys: tuple[int, ...] = ()  # of its row's content
+    keys: RowKeys | None = None
 
 
 Pack = list[Sample]  # in DPO, each chosen reply is followed by its rejected one

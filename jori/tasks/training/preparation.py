@@ -1,28 +1,23 @@
 """From a command to a job: what it trains, on what, and whether that is finished or half done."""
 
 from importlib.util import find_spec
-from typing import Any, NamedTuple
-
-from pydantic import ValidationError
+from typing import NamedTuple
 
 from jori.infra import storage, versions
-from jori.infra.dotted import dotted
 from jori.infra.errors import UserError, reading_input
-from jori.infra.hashing import code_version, fingerprint
 from jori.infra.progress import console
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.fitting import check_losses, fit_to_data
+from jori.tasks.training.data.fitting import check_losses, fit_to_data, held_out_warnings
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.job import Job
 from jori.tasks.training.methods.servers import check_servers
-from jori.tasks.training.models import folder_stamp, notes_folder, resolve_model, trained_version
+from jori.tasks.training.models import notes_folder, resolve_model, trained_version
 from jori.tasks.training.notes import UnknownTraining, all_datasets, check_training_is_known, read_notes
-from jori.tasks.training.trained_rows import inherit_keys
-
-_JOB = "job.json"
+from jori.tasks.training.reuse import JOB_FILE, REVISION, finished_job, remember_reuse, resumed_job, training_id
+from jori.tasks.training.trained_rows import inherit_keys, inherited_keys
 
 
 class TrainingRun(NamedTuple):
@@ -30,6 +25,19 @@ class TrainingRun(NamedTuple):
     head: versions.Head | None
     finished: Manifest | None
     warnings: list[str]
+    requested_version: str  # the job's own differs if an earlier run is reused or resumed
+
+
+def plan_job(source: str | None, output: str, settings: TrainSettings) -> tuple[Job, Encoder]:
+    """The job as it would start today, whatever is in OUTPUT."""
+    model = resolve_model(settings)
+    plan, encoder = plan_data(source, output, settings), Encoder(model, settings)
+    plan = fit_to_data(plan, encoder)
+    version = training_id(settings, model, plan)
+    job = Job(
+        output=output, version=version, source=source, settings=settings, model=model, plan=plan, revision=REVISION
+    )
+    return job, encoder
 
 
 def prepare_training(source: str | None, output: str, settings: TrainSettings) -> TrainingRun:
@@ -37,25 +45,21 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
     output, source = storage.absolute(output), source and storage.absolute(source)
     with reading_input():
         head = versions.head_to_replace(output, "train")
-        model = resolve_model(settings)
-        if head and settings.model and not model.revision and storage.absolute(settings.model) == output:
+        fresh, encoder = plan_job(source, output, settings)
+        if head and settings.model and not fresh.model.revision and storage.absolute(settings.model) == output:
             raise UserError(
                 f"With {output} as both model and output, every rerun would train again. Name a new output."
             )
-        plan, encoder = plan_data(source, output, settings), Encoder(model, settings)
-        plan, earlier = fit_to_data(plan, encoder), notes_folder(model)
-    version = fingerprint("train", code_version(), _deciding(settings), model, plan)[: versions.ID_LENGTH]
-    job = Job(output=output, version=version, source=source, settings=settings, model=model, plan=plan)
-    finished, notes = versions.finished(output, version), list[str]()
-    if not finished:
-        with reading_input():
-            job, notes = _resumed(_with_history(job, earlier))
+        if job := finished_job(fresh):
+            finished, notes = versions.finished(output, job.version), list[str]()
+        else:
+            finished, (job, notes) = None, resumed_job(_with_history(fresh, notes_folder(fresh.model)))
             check_losses(job.plan, encoder, settings)
-        if settings.grpo.url and any(stage.method == "grpo" for stage in plan.stages):
-            check_servers(job)
+    if not finished and settings.grpo.url and any(stage.method == "grpo" for stage in job.plan.stages):
+        check_servers(job)
     if not find_spec("tensorboard"):
         notes.append("No TensorBoard logs are written, since tensorboard is not installed.")
-    return TrainingRun(job, head, finished, [*job.plan.warnings, *notes])
+    return TrainingRun(job, head, finished, [*job.plan.warnings, *notes], fresh.version)
 
 
 def _with_history(job: Job, earlier: str | None) -> Job:
@@ -71,56 +75,6 @@ def _with_history(job: Job, earlier: str | None) -> Job:
     return job
 
 
-def _deciding(settings: TrainSettings) -> dict[str, Any]:
-    return dotted(settings.model_dump(mode="json", exclude=settings.OPERATIONAL))
-
-
-def _stopped_jobs(output: str) -> list[Job]:
-    """Those with a checkpoint to go on from, latest first."""
-    found = []
-    files = storage.list_files(f"{output}/checkpoints", lambda name: name.endswith(f"/{_JOB}"), 2)
-    for file in sorted(files, key=lambda file: -file.modified):
-        try:
-            job = Job.model_validate_json(storage.read(file.path))
-        except ValidationError:  # from a jori whose checkpoints this one cannot use
-            continue
-        job.output = output  # it may have been moved
-        if not versions.finished(output, job.version) and checkpoints.last_progress(job):
-            found.append(job)
-    return found
-
-
-def _resumed(fresh: Job) -> tuple[Job, list[str]]:
-    """The same command goes on with the run that it started, even if a source or jori has a newer version by now."""
-    stopped = _stopped_jobs(fresh.output)
-    if not stopped or any(job.version == fresh.version for job in stopped):
-        return fresh, []
-    for job in stopped:
-        if not _obstacle(job, fresh):
-            return job.model_copy(update={"settings": fresh.settings}), [
-                f"The data, the model or jori has a newer version than when run {job.version} was stopped. That run "
-                "goes on with the data and model that it began with; after it, the same command trains on the new ones."
-            ]
-    return fresh, [
-        f"Training starts anew, and not from the checkpoints of the stopped run {stopped[0].version}, because "
-        f"{_obstacle(stopped[0], fresh)}. They stay until `jori gc` removes them."
-    ]
-
-
-def _obstacle(stopped: Job, fresh: Job) -> str | None:
-    before, now = ({"--source": job.source} | _deciding(job.settings) for job in (stopped, fresh))
-    if fresh.settings.max_length is None:  # the stopped run's plan has its length
-        del before["max_length"]
-    if changed := [f"{name} was {value}" for name, value in before.items() if now[name] != value]:
-        return " and ".join(changed)
-    if stopped.model.stamp and folder_stamp(stopped.model.name) != stopped.model.stamp:
-        return f"the files of {stopped.model.name} have changed"
-    for one in stopped.plan.datasets:
-        if one not in fresh.plan.datasets and not (one.version and versions.finished(one.source, one.version)):
-            return f"{one.source} no longer holds the data that it read"
-    return None
-
-
 def begin(run: TrainingRun) -> None:
     """Pins what the run reads, and notes what it is for a later command to resume."""
     job = run.job
@@ -133,9 +87,11 @@ def begin(run: TrainingRun) -> None:
                 f"Version {version} of {output} could not be pinned ({error.strerror}), so `jori gc` may remove it."
             )
     if run.finished:
+        remember_reuse(job, run.requested_version)
         return console.print(f"Version {job.version} is trained already.")
-    storage.write(f"{job.checkpoint_folder}/{_JOB}", job.model_dump_json().encode())
+    storage.write(f"{job.checkpoint_folder}/{JOB_FILE}", job.model_dump_json().encode())
     inherit_keys(job, notes_folder(job.model))
+    run.warnings.extend(held_out_warnings(job.plan, Encoder(job.model, job.settings), inherited_keys(job)))
     for warning in run.warnings:  # the end of the run may be days away
         console.print(f"jori: warning: {warning}")
     progress = checkpoints.last_progress(job)

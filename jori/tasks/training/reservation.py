@@ -15,9 +15,12 @@ from jori.tasks.training.preparation import TrainingRun, prepare_training
 def reserved_training(source: str | None, output: str, settings: TrainSettings) -> Iterator[tuple[TrainingRun, str]]:
     """Yields the prepared run, and the file of its lease."""
     output = storage.absolute(output)
-    versions.head_to_replace(output, "train")  # before anything is written there
-    with lease(output, new_scratch(output)) as alive, leasing_inputs(source, settings), ExitStack() as stack:
+    with leasing_inputs(source, settings), ExitStack() as stack:
+        # An earlier run must be safe from gc before it is chosen. A new folder is written to only after the checks.
+        has_runs = versions.head_to_replace(output, "train") or storage.list_files(f"{output}/checkpoints", depth=2)
+        alive = stack.enter_context(lease(output, new_scratch(output))) if has_runs else None
         run = prepare_training(source, output, settings)
+        alive = alive or stack.enter_context(lease(output, new_scratch(output)))
         if not run.finished:
             try:
                 stack.enter_context(folder_lock(f"{output}/cache/locks/{run.job.version}"))

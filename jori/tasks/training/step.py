@@ -30,7 +30,6 @@ class Measured(NamedTuple):
     loss_sum: float
     weight: float
     tokens: int
-    samples_with_images: int
     unreadable: int
 
 
@@ -64,11 +63,10 @@ def unreadable_samples(mesh: Mesh, batch: Sequence[Loaded]) -> list[np.ndarray]:
     return [own.numpy() > 0 for own in unreadable.cpu().split([len(one.pack) for one in batch])]
 
 
-def tally(mesh: Mesh, samples: Sequence[Sample], unreadable: int) -> tuple[int, int, int]:
-    """The last three of Measured, from what every rank of a sequence group knows alike."""
-    own = sum(len(sample.tokens) for sample in samples), sum(bool(sample.images) for sample in samples), unreadable
-    tokens, with_images, lost = map(int, mesh.total_of_groups(*own))
-    return tokens, with_images, lost
+def tally(mesh: Mesh, samples: Sequence[Sample], unreadable: int) -> tuple[int, int]:
+    """The last two of Measured, from what every rank of a sequence group knows alike."""
+    tokens, lost = map(int, mesh.total_of_groups(sum(len(sample.tokens) for sample in samples), unreadable))
+    return tokens, lost
 
 
 def add_gradients(learner: Learner, losses: Iterable[Tensor]) -> Tensor:

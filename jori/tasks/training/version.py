@@ -16,6 +16,7 @@ from jori.tasks.training.job import Job, StepRow
 from jori.tasks.training.models import model_folder
 from jori.tasks.training.preparation import TrainingRun
 from jori.tasks.training.report import write_report
+from jori.tasks.training.reuse import JOB_FILE
 
 _STEPS = pa.schema(
     (name, pa.int64() if name in ("step", "stage", "tokens") else pa.float64()) for name in StepRow.model_fields
@@ -49,11 +50,11 @@ def _seal(run: TrainingRun) -> Manifest:
     if lost := {reason: count for reason, count in skipped.items() if reason != "not_checkable"}:
         counts = ", ".join(f"{reason} {count:,}" for reason, count in lost.items())
         run.warnings.append(
-            " ".join([f"Of {progress.samples:,} samples, some were skipped: {counts}.", *progress.causes])
+            " ".join([f"Of {progress.samples:,} rows read, some were skipped: {counts}.", *progress.causes])
         )
     if progress.shortened:
         run.warnings.append(
-            f"Of {progress.samples:,} samples, {progress.shortened:,} lost their last exchanges to max_length."
+            f"Of {progress.samples:,} rows read, {progress.shortened:,} lost their last exchanges to max_length."
         )
     manifest = Manifest(
         flow="train",
@@ -62,9 +63,7 @@ def _seal(run: TrainingRun) -> Manifest:
         source=", ".join(dict.fromkeys(one.source for one in job.plan.datasets)),
         **settings_fields(job.settings),
         stages=[
-            Stage(
-                name="read", unit="samples", entered=progress.samples, rejected=sum(skipped.values()), reasons=skipped
-            )
+            Stage(name="read", unit="rows", entered=progress.samples, rejected=sum(skipped.values()), reasons=skipped)
         ],
         tables={
             "steps": _write_table(job, "steps", _STEPS, steps),
@@ -89,6 +88,7 @@ def _seal(run: TrainingRun) -> Manifest:
             tensorboard=job.board if any(name.startswith(f"{job.board}/") for name in files) else None,
         ),
     )
+    storage.write(f"{job.output}/versions/{job.version}/{JOB_FILE}", job.model_dump_json().encode())
     write_report(job, manifest, progress.steps)
     versions.seal(job.output, manifest, Lineage(code=code_version(), inputs={}, files={}))
     return manifest

@@ -1,23 +1,34 @@
 """Whether a row is held out, or was trained on, goes by its content."""
 
+import io
 import json
+import random
 import shutil
 
 import pytest
 import torch
+from PIL import Image
 
+from jori.infra import versions
 from jori.infra.errors import UserError
+from jori.infra.runner import InProcess
 from jori.schemas.train import TrainSettings
+from jori.tasks.export.write import prepare_export, write_export
 from jori.tasks.training.data import files
 from jori.tasks.training.data.fitting import fit_to_data
+from jori.tasks.training.data.images import perceptual_hash
 from jori.tasks.training.data.lanes import held_out_packs
+from jori.tasks.training.data.order import sample_rows
 from jori.tasks.training.held_out_loss import HeldOutLoss
 from jori.tasks.training.methods import base
 from jori.tasks.training.notes import KEYS_FILE
 from jori.tasks.training.preparation import prepare_training
-from tests.gui_runs import run_gui, sample, write_samples
+from tests.gui_runs import run_gui, sample, screenshot, write_samples
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, read_table, write_jsonl
+from tests.model_server import ModelServer
 from tests.multi_image_runs import mixed_rows, run_twins, write_source
+from tests.pdf_runs import run_pdf, script, write_pdfs
+from tests.tasks.export.test_export import export
 from tests.tasks.training.data_inputs import (
     chat,
     encoder_of,
@@ -215,3 +226,164 @@ def test_a_loss_that_the_sample_missed_stops_the_run_later(tmp_path, capsys, mon
     assert train_here(source, tmp_path / "out", model_folder(MODEL), "steps=50") == 2
     torch.distributed.destroy_process_group()
     assert "its samples are too long. Raise max_length" in capsys.readouterr().err
+
+
+def trained(source, output, *assignments, model=None):
+    assert train_here(source, output, model or model_folder(MODEL), *assignments) == 0
+    return versions.current(str(output))
+
+
+def photos_with_exif(folder, numbers):
+    """All rows have the same text, so only the image tells them apart."""
+    rows = []
+    for number in numbers:
+        exif, path = Image.Exif(), folder / f"{number}.jpg"
+        exif.update({271: "Maker", 274: 6 if number % 2 else 1})  # a turned photo is encoded again by an export
+        Image.open(screenshot(path.with_suffix(".png"), (64, 48), number)).save(path, exif=exif)
+        rows.append(chat(f"r{number}", "<image>What is it?", "A screen.", images=[str(path)]))
+    return rows
+
+
+def test_rows_that_were_trained_on_in_an_export_are_not_scored_in_their_output(tmp_path):
+    rows = photos_with_exif(tmp_path, range(16))
+    export(write_output(tmp_path / "some", "multi-image", rows[:10]), "jsonl", tmp_path / "export")
+    mixture = f"mixture=[{{source: {tmp_path}/export/data, image_root: {tmp_path}/export}}]"
+    trained(tmp_path / "export/data", tmp_path / "out", "steps=6", "held_out.share=0", mixture)
+    whole = write_output(tmp_path / "whole", "multi-image", rows)
+    assert scored_ids(tmp_path / "out", whole) == {f"r{number}" for number in range(10, 16)}
+
+
+def test_nor_are_screens_that_an_export_resized_and_gave_in_pixels(tmp_path):
+    samples = [sample(f"s{number}", image=f"{number}.png") for number in range(9)]
+    for name, count in (("some", 6), ("whole", 9)):
+        screens = write_samples(tmp_path / f"{name}-in", samples[:count], size=(200, 130))
+        run_gui(screens, tmp_path / name, None, "cross_check.enabled=false")
+    write_export(InProcess(), prepare_export(f"{tmp_path}/some", "jsonl", f"{tmp_path}/export", "kept", "qwen2.5-vl"))
+    mixture = f"mixture=[{{source: {tmp_path}/export/data, image_root: {tmp_path}/export}}]"
+    trained(tmp_path / "export/data", tmp_path / "out", "steps=4", "max_length=512", "held_out.share=0", mixture)
+    assert scored_ids(tmp_path / "out", tmp_path / "whole") == {"s6", "s7", "s8"}
+
+
+def test_a_measured_row_is_not_trained_on_through_an_export_in_the_same_mixture(tmp_path, trained_on):
+    rows = [
+        row | chat(row["id"], "<image>Which?", f"The {chr(97 + n)}.", images=row["images"])
+        for n, row in enumerate(photos_with_exif(tmp_path, range(20)))
+    ]
+    export(output := write_output(tmp_path / "data", "multi-image", rows), "jsonl", tmp_path / "export")
+    mixture = [{"source": output}, {"source": f"{tmp_path}/export/data", "image_root": f"{tmp_path}/export"}]
+    trained(output, tmp_path / "out", "steps=20", "held_out.packs=99", f"mixture={json.dumps(mixture)}")
+    plan = plan_of(mixture=mixture, max_length=128, held_out={"share": 0.2, "packs": 99})
+    measured = {text_of(sample) for pack in held_out_packs(plan, 0, encoder_of()) for sample in pack}
+    assert measured and len(trained_on) == 20 - len(measured) and not measured & trained_on
+
+
+def test_pdfs_that_were_rendered_at_another_size_are_known(tmp_path):
+    with ModelServer(script()) as server:
+        run_pdf(write_pdfs(tmp_path / "in", a=1, b=2), tmp_path / "first", server)
+        second = run_pdf(write_pdfs(tmp_path / "in", c=1), tmp_path / "second", server, "render.longest_side=420")
+    trained(tmp_path / "first", tmp_path / "out", "steps=4", "max_length=1024", "held_out.share=0")
+    new = {row["id"] for row in second.kept if row["document"] == "c.pdf"}
+    assert new and scored_ids(tmp_path / "out", tmp_path / "second") == new
+
+
+@pytest.mark.parametrize("token", ["<전화번호>", "전화 생략"])
+def test_documents_that_were_masked_with_another_token_are_known(tmp_path, token):
+    rows = [document(f"d{n}", f"{article(n, 2)} 문의는 010-2345-67{n:02}로 하세요.") for n in range(8)]
+    curate(write_jsonl(tmp_path / "a.jsonl", rows[:5]), tmp_path / "first", TEXT_ONLY)
+    curate(write_jsonl(tmp_path / "b.jsonl", rows), tmp_path / "second", TEXT_ONLY, f"pii.tokens.phone={token}")
+    trained(tmp_path / "first", tmp_path / "out", "steps=3", "max_length=2048", "held_out.share=0")
+    assert scored_ids(tmp_path / "out", tmp_path / "second") == {"d5", "d6", "d7"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_perceptual_hash_survives_resizing_and_encoding_and_tells_screens_apart(tmp_path, seed):
+    image, other = (Image.open(screenshot(tmp_path / f"{n}.png", seed=n)) for n in (seed, seed + 100))
+    scale = random.Random(seed).uniform(0.5, 2)
+    image.resize((round(320 * scale), round(200 * scale))).save(file := io.BytesIO(), "JPEG", quality=70)
+    distances = [(perceptual_hash(image) ^ perceptual_hash(copy)).bit_count() for copy in (Image.open(file), other)]
+    assert distances[0] <= 6 < distances[1]
+
+
+@pytest.mark.parametrize("has_late_image", [False, True])
+def test_a_conversation_that_is_stored_once_per_turn_is_on_one_side(tmp_path, trained_on, has_late_image):
+    rows = []
+    for number in range(20):
+        images = [picture(tmp_path / f"{number}.png", 40 + number)] * has_late_image
+        turns = f"({number})?", f"It is {number}.", "<image>" * has_late_image + "And?", "No more."
+        rows += [chat("", *turns[:2]), chat("", *turns, images=images)]
+    source = write_jsonl(tmp_path / "a.jsonl", rows)
+    trained(source, tmp_path / "out", "steps=16", "held_out.packs=99")
+    plan = plan_of(source, max_length=128, held_out={"share": 0.2, "packs": 99})
+    measured = {text_of(sample) for pack in held_out_packs(plan, 0, encoder_of()) for sample in pack}
+    assert measured and trained_on and not any(row.strip() in text for row in measured for text in trained_on)
+
+
+def test_document_numbers_count_only_in_data_that_shares_rows(tmp_path):
+    def numbered(name, numbers):
+        return write_jsonl(
+            tmp_path / name, [row | {"document": n % 10 + 1} for n, row in enumerate(numbered_chats(numbers))]
+        )
+
+    trained(numbered("a.jsonl", range(20)), tmp_path / "parent", "steps=6", "held_out.share=0")
+    settings = "steps=1", "held_out.share=0.5"
+    unrelated = trained(numbered("b.jsonl", range(50, 80)), tmp_path / "b", *settings, model=tmp_path / "parent")
+    assert unrelated.training.held_out_loss and not unrelated.warnings
+    extended = trained(numbered("c.jsonl", range(40)), tmp_path / "c", *settings, model=tmp_path / "parent")
+    assert not extended.training.held_out_loss and "has already learned all rows" in extended.warnings[0]
+
+
+def test_a_run_without_held_out_rows_says_why_before_it_trains(tmp_path, capsys):
+    few = trained(conversations(tmp_path / "few", 20), tmp_path / "a", "steps=1", "held_out.share=0.001")
+    assert few.warnings == [
+        "No held-out figures are measured, since held_out.share=0.001 drew no row from so little data. Raise it."
+    ]
+    assert "No held-out figures" in capsys.readouterr().err.partition("Step 1")[0]
+    logo = picture(tmp_path / "logo.png")
+    rows = [chat("", f"<image>{number}?", "A", images=[logo]) for number in range(30)]
+    (warning,) = trained(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "b", "steps=1").warnings
+    assert "30 rows of the data form only 1 such group" in warning
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_default_length_fits_long_rows_in_one_file_of_many(tmp_path, seed):
+    for file in range(40):
+        rows = [chat("", f"{file} {number}?", "x" * (6000 if file == 7 else 5)) for number in range(20)]
+        write_jsonl(tmp_path / f"in/{file:02}.jsonl", rows)
+    assert version_of(tmp_path / "in", tmp_path, seed=seed).plan.stages[0].max_length == 7168
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_sample_weighs_every_row_alike_whatever_its_file(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(files, "CHUNK_BYTES", 2000)
+    rng = random.Random(seed)
+    sizes = {file: rng.choice([3, 40, 900]) for file in range(12)}
+    for file, size in sizes.items():
+        write_jsonl(tmp_path / f"{file}.jsonl", [chat(str(file), "Q", "x" * (1 + 20 * file))] * size)
+    taken = [int(entry.row["id"]) for entry in sample_rows(plan_of(tmp_path).datasets[0])]
+    for file, size in sizes.items():
+        assert taken.count(file) / len(taken) == pytest.approx(size / sum(sizes.values()), abs=0.02)
+
+
+@pytest.mark.parametrize("is_in_one_file", [False, True])
+def test_a_loss_under_the_limit_does_not_stop_a_run(tmp_path, is_in_one_file):
+    rows = [chat("", f"{n}?", "" if (n < 40 if is_in_one_file else n % 25 == 0) else "xyz " * 20) for n in range(1000)]
+    for file in range(25):
+        write_jsonl(tmp_path / f"in/{file:02}.jsonl", rows[40 * file : 40 * file + 40])
+    (stage,) = trained(tmp_path / "in", tmp_path / "out", "steps=4", "packs_a_step=12", "held_out.share=0").stages
+    assert 0 < stage.rejected < 0.1 * stage.entered
+
+
+def test_nor_do_a_few_missing_images_and_no_count_exceeds_the_rows_read(tmp_path):
+    image = picture(tmp_path / "a.png")
+    rows = [
+        chat("", f"<image>{n}?", "xyz " * 15, "More?", "x" * 200, images=["gone.png" if n % 140 == 0 else image])
+        for n in range(1000)
+    ]
+    manifest = trained(
+        write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", "steps=1", "packs_a_step=24", "held_out.share=0"
+    )
+    (stage,) = manifest.stages
+    assert stage.reasons["unreadable_image"] > 3
+    assert (
+        f"Of {stage.entered:,} rows read, {stage.entered - stage.rejected:,} lost their last" in manifest.warnings[-1]
+    )

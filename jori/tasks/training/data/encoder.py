@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from jori.infra.errors import UserError
 from jori.infra.models.loading import Options, cached_first
 from jori.schemas.train import TrainSettings
 from jori.tasks.data.conversations.conversation import Conversation
-from jori.tasks.training.data.images import read_image
+from jori.tasks.training.data.images import perceptual_hash, read_image
 from jori.tasks.training.data.text import Speller
 from jori.tasks.training.data.vision import QwenVision, SmolVision
 from jori.tasks.training.families import family_of
@@ -33,11 +34,13 @@ _KINDS: dict[str, tuple[type[QwenVision | SmolVision], Any, str]] = {
     "idefics3": (SmolVision, Idefics3ImageProcessorPil, "Idefics3Processor"),
     "smolvlm": (SmolVision, SmolVLMImageProcessorPil, "SmolVLMProcessor"),
 }
+_REMEMBERED_IMAGES = 1 << 17
 _VIDEO_FILE = "video_preprocessor_config.json"
 
 
 class Encoder:
     def __init__(self, model: ModelFiles, settings: TrainSettings) -> None:
+        self.perceptual_hashes = OrderedDict[str, int]()  # of the images loaded lately, by hash or path
         folder = local_folder_or_name(model, weights=False)
         cached_first(folder, model.revision, partial(self._load, settings.images.max_pixels))
 
@@ -63,7 +66,13 @@ class Encoder:
         return {"convention": self.vision.convention.name, "max_pixels": self.vision.max_pixels}
 
     def pixels(self, image: ImageUse) -> torch.Tensor:
-        return self.vision.pixels(read_image(image.path, image.hash), image)
+        rgb, name = read_image(image.path, image.hash), image.hash or image.path
+        # Taken here, since recording what a run has learned must not decode every image a second time.
+        self.perceptual_hashes[name] = perceptual_hash(rgb)
+        self.perceptual_hashes.move_to_end(name)
+        if len(self.perceptual_hashes) > _REMEMBERED_IMAGES:
+            self.perceptual_hashes.popitem(last=False)
+        return self.vision.pixels(rgb, image)
 
     def sample(self, id: str, tokens: np.ndarray, learned: np.ndarray, images: Sequence[ImageUse]) -> Sample:
         return Sample(id, tokens, learned, self.vision.positions(tokens, images), tuple(images))

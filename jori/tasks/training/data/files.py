@@ -119,6 +119,11 @@ def _chunks(file: File, numbers: Iterable[int], chunk_rows: int | None) -> Itera
     return read_chunks(_part(file), numbers, CHUNK_BYTES)
 
 
+def is_seekable(file: File) -> bool:
+    """Whether a chunk can be read without those before it."""
+    return _part(file).kind in ("jsonl", "parquet") and not compression(file.path)
+
+
 @functools.lru_cache(1 << 17)
 def count_chunks(file: File, chunk_rows: int | None = None) -> int:
     if _part(file).kind == "jsonl" and not compression(file.path):

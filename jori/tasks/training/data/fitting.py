@@ -1,28 +1,25 @@
 """Finishes a plan from a sample of its rows, before any weights load: the split, the pack length and the losses."""
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.storage import File
-from jori.schemas.train import HeldOutSettings, TrainSettings
+from jori.schemas.train import Method, TrainSettings
 from jori.tasks.data.images.find import locate_files
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.training.data.content import content_of, group_key
+from jori.tasks.training.data.content import KeySet, content_of, group_key
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.files import all_rows, files_of
+from jori.tasks.training.data.files import Dataset, all_rows, files_of
 from jori.tasks.training.data.images import look_ahead
-from jori.tasks.training.data.lanes import ADVICE, Feed
-from jori.tasks.training.data.order import Order, Place
-from jori.tasks.training.data.plan import Plan, image_references
-from jori.tasks.training.data.samples import Made
+from jori.tasks.training.data.lanes import ADVICE, Lane
+from jori.tasks.training.data.order import sample_rows
+from jori.tasks.training.data.plan import Plan, PlannedStage, image_references
+from jori.tasks.training.data.samples import Made, Maker, is_gui_sample
 from jori.tasks.training.packs import LOSSES
 
-_SAMPLED_ROWS = 256
 _MOST_LENGTH, _LENGTH_STEP = 32_768, 1024
 _FITTING_SHARE, _HEADROOM = 0.99, 1.1  # the headroom is for rows that the sample missed
 
@@ -42,7 +39,8 @@ def check_losses(plan: Plan, encoder: Encoder, settings: TrainSettings) -> None:
         for index, ingredient in enumerate(stage.ingredients):
             rows = [made for made in _sample(plan, number, index, encoder) if made.skipped != "not_checkable"]
             lost = [made for made in rows if made.skipped in LOSSES]
-            if len(lost) > settings.max_skipped * len(rows):
+            is_whole, share = len(sample_rows(ingredient.dataset)) == ingredient.dataset.rows, settings.max_skipped
+            if len(lost) > (share * len(rows) if is_whole else most_lost(share, len(rows))):
                 reason, detail = Counter((made.skipped, made.detail) for made in lost).most_common(1)[0][0]
                 raise UserError(
                     f"Of {len(rows):,} rows tried from {ingredient.dataset.name}, {len(lost):,} would be skipped: "
@@ -50,12 +48,22 @@ def check_losses(plan: Plan, encoder: Encoder, settings: TrainSettings) -> None:
                 )
 
 
-def _sample(plan: Plan, stage: int, ingredient: int, encoder: Encoder) -> Iterator[Made]:
-    undivided = plan.model_copy(update={"lanes": 1, "held_out": HeldOutSettings(share=0)})
-    feed = Feed(undivided, stage, ingredient, 0, encoder)
+def most_lost(share: float, rows: float) -> float:
+    """What a random sample of rows can lose by chance, at three standard deviations, if the data loses `share`."""
+    return share * rows + 3 * math.sqrt(share * (1 - share) * rows)
+
+
+def _sample(plan: Plan, number: int, index: int, encoder: Encoder) -> list[Made]:
+    stage = plan.stages[number]
     # A question may always fall back on its chunk, so that is all that has to fit.
-    feed.maker = feed.maker._replace(ingredient=feed.ingredient.model_copy(update={"context": "chunk"}))
-    return (made for _, made in itertools.islice(feed.epoch(most_windows=1), _SAMPLED_ROWS))
+    ingredient = stage.ingredients[index].model_copy(update={"context": "chunk"})
+    dataset, entries = ingredient.dataset, sample_rows(ingredient.dataset)
+    contents = (
+        content_of(dataset, stage.method, entry.row) for entry in entries if not is_gui_sample(dataset, entry.row)
+    )
+    look_ahead(dataset, [image for content in contents if content for image in content.images])
+    maker = Maker(encoder, ingredient, stage.max_length, plan.seed, stage.method, plan.reply_tokens)
+    return [maker.make(entry, 0) for entry in entries]
 
 
 def _length_needed(plan: Plan, number: int, encoder: Encoder) -> int:
@@ -80,13 +88,8 @@ def _always_trained(plan: Plan) -> list[int]:
     split, spared = plan.split, set[int]()
     methods = {ingredient.dataset: stage.method for stage in plan.stages for ingredient in stage.ingredients}
     for dataset, method in methods.items() if split.share else ():
-        order = Order(dataset, (split.seed,), 0, 1)
-        entries = next((order.rows(*start[:3]) for start in order.windows_from(Place())), [])[:_SAMPLED_ROWS]
-        rows = [(entry, content) for entry in entries if (content := content_of(dataset, method, entry.row))]
-        if not dataset.is_table:
-            look_ahead(dataset, [content.images[0] for _, content in rows if content.images])
-        sizes = Counter(group_key(dataset, entry, content) for entry, content in rows)
-        room = len(rows) * (1 + split.share) / 2
+        sizes = _group_sizes(dataset, method)
+        room = sizes.total() * (1 + split.share) / 2
         for group in sorted((group for group in sizes if split.draw(group) < split.share), key=split.draw):
             if sizes[group] > room:
                 spared.add(group)
@@ -95,15 +98,57 @@ def _always_trained(plan: Plan) -> list[int]:
     return sorted(spared)
 
 
-def _image_stamps(plan: Plan) -> str | None:
-    """So that other pixels make another version. Files too large to count beforehand go without."""
+def _group_sizes(dataset: Dataset, method: Method) -> Counter[int]:
+    rows = [(entry, content) for entry in sample_rows(dataset) if (content := content_of(dataset, method, entry.row))]
+    if not dataset.is_table:
+        look_ahead(dataset, [content.images[0] for _, content in rows if content.images])
+    return Counter(group_key(dataset, entry, content) for entry, content in rows)
+
+
+def held_out_warnings(plan: Plan, encoder: Encoder, trained_before: KeySet) -> list[str]:
+    """Says why, for each stage that should have held-out figures and will have none."""
+    warnings = []
+    for number, stage in enumerate(plan.stages if plan.held_out.share and plan.knows_earlier_rows else ()):
+        if Lane(plan, number, None, encoder, excluded=trained_before).next_samples(1)[0]:
+            continue
+        drawn, skipped = Lane(plan, number, None, encoder).next_samples(1)
+        if drawn:
+            cause = "the model has already learned all rows that were drawn, or others on their images or documents."
+        elif skipped:
+            cause = f"all rows that were drawn are skipped as {skipped.most_common(1)[0][0]}."
+        else:
+            cause = _why_none_is_drawn(stage, plan.held_out.share)
+        where = f" in stage {number + 1}" if len(plan.stages) > 1 else ""
+        warnings.append(f"No held-out figures are measured{where}, since {cause}")
+    return warnings
+
+
+def _why_none_is_drawn(stage: PlannedStage, share: float) -> str:
+    datasets = {ingredient.dataset for ingredient in stage.ingredients}
+    sizes = sum((_group_sizes(dataset, stage.method) for dataset in datasets), Counter[int]())
+    if len(sizes) == sizes.total():
+        return f"held_out.share={share:g} drew no row from so little data. Raise it."
+    return (
+        f"held_out.share={share:g} drew no row. Rows with the same first image, first question or `document` are held "
+        f"out together, and {sizes.total():,} rows of the data form only {len(sizes):,} such "
+        f"{'group' if len(sizes) == 1 else 'groups'}. Raise that share, or group the rows by a field `document`."
+    )
+
+
+def users_images(plan: Plan) -> list[File | str]:
+    """The image files that users' own files name, or why they are not found. Large datasets are left out."""
     methods = {ingredient.dataset: stage.method for stage in plan.stages for ingredient in stage.ingredients}
-    stamps = []
+    found: list[File | str] = []
     for dataset, method in methods.items():
         references: set[str] = set()
         for _, row in all_rows(files_of(dataset)) if not dataset.is_table and dataset.rows else ():
             with suppress(BadRow):
                 references.update(image_references(method, row))
-        files = locate_files(dataset.image_root, sorted(references))
-        stamps += [file.stamp if isinstance(file, File) else file for file in files.values()]
+        found += locate_files(dataset.image_root, sorted(references)).values()
+    return found
+
+
+def _image_stamps(plan: Plan) -> str | None:
+    """So that other pixels make another version."""
+    stamps = [file.stamp if isinstance(file, File) else file for file in users_images(plan)]
     return fingerprint(stamps) if stamps else None

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from jori.infra import storage
@@ -25,6 +26,9 @@ _HEADER_BYTES = 1 << 16
 _EMBEDDED = "data:;base64,"
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _WAITS = (1, 5, 20)  # seconds before each further try
+PERCEPTUAL_BITS = 44
+_DCT = np.cos(np.pi / 32 * np.outer(np.arange(9), np.arange(32) + 0.5))
+_LOW_FREQUENCIES = np.add.outer(range(9), range(9)).flatten().argsort(stable=True)[1 : PERCEPTUAL_BITS + 1]
 
 
 class Sized(NamedTuple):
@@ -59,6 +63,24 @@ def read_image(path: str, hash: str | None = None) -> Image.Image:
         raise
     except Exception:  # Pillow's plugins raise a dozen unrelated types on bad data.
         raise UnreadableImage(f"{path[:200]} is broken.") from None
+
+
+def perceptual_hash(image: Image.Image) -> int:
+    """pHash: which low frequencies are above their median. Resizing or re-encoding changes only a few bits."""
+    grey = np.asarray(image.resize((32, 32), Image.Resampling.BOX, reducing_gap=4), np.float64).mean(2)
+    frequencies = (_DCT @ grey @ _DCT.T).flatten()[_LOW_FREQUENCIES]
+    # The margin keeps rounding noise from deciding the bits of a flat or symmetric image.
+    margin = 16 + 0.02 * np.abs(frequencies).mean()
+    return int((frequencies > np.median(frequencies) + margin) @ (1 << np.arange(PERCEPTUAL_BITS)))
+
+
+def perceptual_hashes(paths: Iterable[str]) -> list[int]:
+    """Of those that can be read."""
+    hashes = []
+    for path in paths:
+        with suppress(UnreadableImage):
+            hashes.append(perceptual_hash(read_image(path)))
+    return hashes
 
 
 def _sized(path: str, content: bytes) -> Sized | None:

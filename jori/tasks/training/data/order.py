@@ -13,9 +13,10 @@ import numpy as np
 
 from jori.infra import storage
 from jori.infra.storage import File
-from jori.tasks.training.data.files import Dataset, Row, count_chunks, files_of, read_rows
+from jori.tasks.training.data.files import CHUNK_BYTES, Dataset, Row, count_chunks, files_of, is_seekable, read_rows
 
 _GROUP_FILES, _WINDOW_CHUNKS = 16, 16
+_SAMPLED_ROWS, _SAMPLED_CHUNKS = 512, 128
 _PLENTY = 8  # for each lane, so that their epochs are of about one length
 _Chunks = tuple[tuple[File, int], ...]
 
@@ -73,6 +74,35 @@ class Order:
         # The shares rotate, so that a lane gets rows even if there are fewer of them than lanes.
         rows = rows if alone else rows[(self.lane + epoch) % self.lanes :: self.lanes]
         return [rows[number] for number in self._shuffled(len(rows), epoch, group, window, self.lane)]
+
+
+@functools.lru_cache(16)
+def sample_rows(dataset: Dataset) -> list[Entry]:
+    """A sample from all over the dataset, in which every row is equally likely. A small dataset is taken whole."""
+    all_files = files_of(dataset)
+    files = [all_files[index] for index in _evenly_spaced(len(all_files), _SAMPLED_CHUNKS)]
+
+    def weighted_rows(file: File) -> list[tuple[Entry, float]]:
+        """Each with the number of the file's rows that it stands for."""
+        if is_seekable(file) or len(files) <= _GROUP_FILES or file.size <= _WINDOW_CHUNKS * CHUNK_BYTES:
+            count = count_chunks(file, dataset.chunk_rows)
+            numbers = _evenly_spaced(count, _SAMPLED_CHUNKS // len(files))
+        else:  # reaching its other chunks would take a scan of the whole file, and there are many such files
+            count, numbers = file.size // CHUNK_BYTES, [0]
+        rows = [Entry(file.path, name, row) for name, row in read_rows(file, numbers, dataset.chunk_rows)]
+        taken = np.random.default_rng(len(rows)).permutation(len(rows))[:_SAMPLED_ROWS].tolist()
+        return [(rows[index], count / len(numbers) * len(rows) / len(taken)) for index in taken]
+
+    weighted = list(itertools.chain(*storage.overlapped(dataset.source, weighted_rows, files)))
+    ends = np.cumsum([weight for _, weight in weighted])
+    if weighted and ends[-1] > _SAMPLED_ROWS:
+        points = (np.arange(_SAMPLED_ROWS) + 0.5) * ends[-1] / _SAMPLED_ROWS
+        weighted = [weighted[index] for index in ends.searchsorted(points)]
+    return [entry for entry, _ in weighted]
+
+
+def _evenly_spaced(count: int, most: int) -> list[int]:
+    return list(range(count)) if count <= most else [int((index + 0.5) * count / most) for index in range(most)]
 
 
 @functools.lru_cache(4)  # the lanes of a process often share a window

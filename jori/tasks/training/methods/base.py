@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane, held_out_packs
+from jori.tasks.training.data.lanes import Lane, held_out_packs, reserved_rows
 from jori.tasks.training.job import Job
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.packs import Pack
@@ -26,8 +26,7 @@ class Method(ABC):
         inherited = inherited_keys(job)
         held_out = [held_out_packs(job.plan, number, encoder, inherited) for number in range(len(job.plan.stages))]
         self.mesh, self.held_out_packs = learner.mesh, held_out[stage]
-        # A copy of a measured row may stand in another group, as under another `document`. No stage trains on it.
-        self._reserved = {sample.keys[0] for packs in held_out for pack in packs for sample in pack}
+        self._reserved = reserved_rows(job.plan, [sample for packs in held_out for pack in packs for sample in pack])
         self.lanes = range(self.mesh.data_rank, job.plan.lanes, self.mesh.data)
 
     def readers(self, states: dict[int, Any]) -> dict[int, Lane]:

@@ -58,5 +58,5 @@ def prefer(learner: Learner, batch: Sequence[Loaded], references: Sequence[np.nd
     loss = float(add_gradients(learner, losses())) / mesh.size
     all_margins = torch.cat(margins)
     loss, margin, ahead = mesh.total_of_groups(loss, float(all_margins.sum()), int((all_margins > 0).sum()))
-    counts = tally(mesh, [sample for one in batch for sample in one.pack], 2 * sum((~own).sum() for own in usable))
+    counts = tally(mesh, [sample for one in batch for sample in one.pack], sum((~own).sum() for own in usable))
     return Measured(loss * pairs, pairs, *counts), {"margin": margin / (pairs or 1), "accuracy": ahead / (pairs or 1)}
