@@ -82,7 +82,7 @@ def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
         result = rank[case, data, sequence]
         assert_same(result, expected)
         assert result["norm"] == pytest.approx(expected["norm"], rel=1e-5) and result["counts"] == expected["counts"]
-    assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 66 + 17, 4, 1))
+    assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 66 + 17, 1))
 
 
 def test_each_rank_encodes_only_the_images_that_its_slice_touches(in_processes):
