@@ -17,7 +17,7 @@ from jori.schemas.gui import GuiSettings
 from jori.schemas.interleaved import InterleavedSettings
 from jori.tasks.engine import garbage
 from jori.tasks.engine.shards import load_signals, measure_source
-from jori.tasks.recipes.gui.reading import reading_recipe
+from jori.tasks.recipes.gui.reading import sample_reader
 from tests.gui_runs import sample, write_samples
 from tests.helpers import article, column_by_file, curate, document, forecast, photo, write_jsonl
 
@@ -111,5 +111,5 @@ def test_files_that_are_parsed_together_keep_their_own_datasets(tmp_path):
         write_samples(tmp_path / "in" / dataset, [sample(f"{dataset}{number}")], f"{number}.jsonl")
     datasets = "datasets=[{name: a, files: 'a/*.jsonl'}, {name: b, files: 'b/*.jsonl'}]"
     run = prepare("gui", str(tmp_path / "in"), str(tmp_path / "out"), load_settings(GuiSettings, None, [datasets]))
-    rows = load_signals(run.output, measure_source(run, reading_recipe(run)).shards).to_pylist()
+    rows = load_signals(run.output, measure_source(run, sample_reader(run)).shards).to_pylist()
     assert len(rows) == 120 and all(row["dataset"] == row["id"][0] == row["image_root"][-1] for row in rows)

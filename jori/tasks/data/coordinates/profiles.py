@@ -26,7 +26,7 @@ _LATEX_BRACKETS = re.compile(r"\\(?:left|right|[,; ]|(?=[()\[\]]))")
 ANY_PLACE = re.compile(f"{_TAGGED}|{_IN_JSON}|{_CLICK}|{_BOX}|{_CORNERS}|{_POINT}")
 
 
-class _Habits(NamedTuple):
+class _ProfileSpec(NamedTuple):
     factor: int
     min_pixels: int
     max_pixels: int
@@ -36,45 +36,45 @@ class _Habits(NamedTuple):
     has_system: bool = False
 
 
-_HABITS: dict[Profile, _Habits] = {
+_SPECS: dict[Profile, _ProfileSpec] = {
     # A bare pair is not read: that is UI-Venus 1.5, which counts in thousandths.
-    "ui-venus": _Habits(28, 2_000_000, 4_800_000, 128, re.compile(f"{_BOX}|{_CORNERS}")),
-    "gta1": _Habits(28, 3_136, 8_847_360, 32, re.compile(f"{_BOX}|{_CORNERS}|{_POINT}|{_CLICK}"), has_system=True),
+    "ui-venus": _ProfileSpec(28, 2_000_000, 4_800_000, 128, re.compile(f"{_BOX}|{_CORNERS}")),
+    "gta1": _ProfileSpec(28, 3_136, 8_847_360, 32, re.compile(f"{_BOX}|{_CORNERS}|{_POINT}|{_CLICK}"), has_system=True),
     # It also writes prose and labels, where a pair of numbers may be anything.
-    "qwen3-vl": _Habits(32, 4_096, 16_777_216, 256, re.compile(f"{_IN_JSON}|{_ALONE}"), scale=(1000, 1000)),
+    "qwen3-vl": _ProfileSpec(32, 4_096, 16_777_216, 256, re.compile(f"{_IN_JSON}|{_ALONE}"), scale=(1000, 1000)),
 }
 
 
 def frame_size(profile: Profile, width: int, height: int) -> tuple[int, int]:
     """What the client resizes a screenshot to."""
-    habits = _HABITS[profile]
-    return smart_resize(width, height, habits.factor, habits.min_pixels, habits.max_pixels)
+    spec = _SPECS[profile]
+    return smart_resize(width, height, spec.factor, spec.min_pixels, spec.max_pixels)
 
 
 def point_request(
     profile: Profile, prompts: Prompts, picture: Picture, frame: tuple[int, int], instruction: str
 ) -> Request:
-    habits = _HABITS[profile]
+    spec = _SPECS[profile]
     size = {"width": str(frame[0]), "height": str(frame[1])}
-    system = fill(prompts, f"{profile}-system", "en", **size) if habits.has_system else None
+    system = fill(prompts, f"{profile}-system", "en", **size) if spec.has_system else None
     question = fill(prompts, profile, "en", instruction=instruction)
-    return Request("point", [picture, question], habits.max_tokens, system=system, start_will_do=True)
+    return Request("point", [picture, question], spec.max_tokens, system=system, start_will_do=True)
 
 
 def first_place(pattern: re.Pattern[str], reply: str) -> list[float] | None:
     """Outside the reply's thinking, as it is written."""
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
-    found = pattern.search(_LATEX_BRACKETS.sub("", said) if "\\" in said else said)
+    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
+    found = pattern.search(_LATEX_BRACKETS.sub("", answer) if "\\" in answer else answer)
     return [float(number) for number in found.groups() if number] if found else None
 
 
 def read_point(profile: Profile, reply: str, frame: tuple[int, int]) -> tuple[float, float] | None:
     """The reply's first place, or its centre, on axes of 0 to 1. It may lie outside the image."""
-    habits = _HABITS[profile]
-    place = first_place(habits.place, reply)
+    spec = _SPECS[profile]
+    place = first_place(spec.place, reply)
     if not place or set(place) == {-1} or place == [0, 0, 0, 0]:  # how these models say that it is not there
         return None
-    width, height = habits.scale or frame
+    width, height = spec.scale or frame
     return (place[0] + place[-2]) / 2 / width, (place[1] + place[-1]) / 2 / height
 
 

@@ -1,102 +1,127 @@
-"""Settles how each annotation file is read, and reads it into GUI_SAMPLES."""
+"""Settles how each annotation file is read, and reads its questions into the rows of GUI_SAMPLES."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+import xxhash
 
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.runner import batches
 from jori.schemas.gui import GuiSettings
+from jori.schemas.tables import LAST_IN_ANY_TIE
+from jori.tasks.data.coordinates.evidence import SCALES, STATED_SIZE
+from jori.tasks.data.fields import as_id
 from jori.tasks.data.images.find import best_root
-from jori.tasks.data.readers.records import Part, Record
+from jori.tasks.data.readers.records import BadRow, Part, Record
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured, Reader, first_records, measure_source, opening_records
-from jori.tasks.recipes.gui.layouts.domains import domain_named
-from jori.tasks.recipes.gui.layouts.image_roots import likely_roots, roots_under
-from jori.tasks.recipes.gui.layouts.known import LAYOUTS
-from jori.tasks.recipes.gui.layouts.names import stem_of
-from jori.tasks.recipes.gui.layouts.opening import check_box_form, checked_questions, layout_of
-from jori.tasks.recipes.gui.layouts.samples import Reading, sample_rows
-from jori.tasks.recipes.gui.sources import Claim, claim_of
+from jori.tasks.engine.shards import Reader, first_records, opening_records
+from jori.tasks.recipes.gui.actions import action_text, aimed_at, as_plain_text
+from jori.tasks.recipes.gui.checks import check_box_form, checked_questions, layout_of
+from jori.tasks.recipes.gui.layouts import LAYOUTS, NUMBERS, place_of, read_questions
+from jori.tasks.recipes.gui.questions import Fields, Place, Question, without_images
+from jori.tasks.recipes.gui.sources import PartSettings, likely_roots, roots_under, settings_of, stem_of
 from jori.tasks.recipes.gui.tables import GUI_SAMPLES
 
-_BATCH_ROWS = 4096
+_ROWS_PER_BATCH = 4096
 _BUNDLE_RECORDS = 4  # each has dozens of questions, and there are hundreds of bundles
 
 
-class _Opened(NamedTuple):
+class _ReadOptions(NamedTuple):
+    """How one file is read."""
+
+    dataset: str
+    layout: str
+    image_root: str
+    space: str | None  # None is the layout's own
+    box: str
+    max_pixels: int
+    domain: str | None  # from the settings
+    likely_domain: str | None  # from its name
+
+    def convert(self, place: Place, extent: Place | None) -> Place:
+        """With sorted corners, and from 0 to 1 if it is known what its numbers count to."""
+        if len(place) == 4:
+            left, top, right, bottom = place
+            if self.box == "xywh":
+                right, bottom = left + right, top + bottom
+            place = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
+        return tuple([value / extent[index % 2] for index, value in enumerate(place)]) if extent else place
+
+
+class _OpenedPart(NamedTuple):
     part: Part
-    claim: Claim
+    settings: PartSettings
     layout: str
     images: list[str]
 
     @property
-    def kin(self) -> tuple[str, str, str]:
+    def family(self) -> tuple[str, str, str]:
         """The shards of one file have the same settings, folder and stem."""
         path = self.part.files[0].path
         return (
             self.part.name,
             path.rpartition("/")[0],
-            self.claim.name if self.part.kind == "json_lists" else stem_of(path),
+            self.settings.name if self.part.kind == "json_lists" else stem_of(path),
         )
 
 
-def read_samples(run: Run[GuiSettings]) -> Measured:
-    return measure_source(run, reading_recipe(run))
-
-
-def reading_recipe(run: Run[GuiSettings]) -> Reader:
-    """Opens and checks every file, so call it once a run."""
+def sample_reader(run: Run[GuiSettings]) -> Reader:
+    """Opens and checks every file, so call it once per run."""
     opened = storage.overlapped(run.source.root, _open, run.source.parts)
     roots = _image_roots(run.source.root, opened)
-    readings = {}
+    by_file = {}
     for file in opened:
-        claim, name = file.claim, file.part.names[0]
-        likely_domain = domain_named(claim.name) or domain_named(name)
-        frame = claim.space, claim.box or LAYOUTS[file.layout].box, claim.max_pixels
-        readings[name] = Reading(claim.name, file.layout, roots[file.kin], *frame, claim.domain, likely_domain)
-    return Reader(partial(_measure, readings), partial(_check_opening, readings), readings, by_part=True)
+        settings, name = file.settings, file.part.names[0]
+        likely_domain = _domain_named(settings.name) or _domain_named(name)
+        frame = settings.space, settings.box or LAYOUTS[file.layout].box, settings.max_pixels
+        by_file[name] = _ReadOptions(
+            settings.name, file.layout, roots[file.family], *frame, settings.domain, likely_domain
+        )
+    return Reader(partial(_measure, by_file), partial(_check_opening, by_file), by_file, by_part=True)
 
 
-def _open(part: Part) -> _Opened:
-    claim = claim_of(part)
+def _open(part: Part) -> _OpenedPart:
+    settings = settings_of(part)
     if part.kind == "json_lists":
         few = Part(part.kind, part.names[:_BUNDLE_RECORDS], part.files[:_BUNDLE_RECORDS])
         records = list(opening_records(few))
         layout = "groundcua"
     else:
         records = first_records(opening_records(part))
-        layout = layout_of(records) if claim.layout == "auto" else claim.layout
-    questions = checked_questions(layout, claim.space, records)
-    if not claim.box:
+        layout = layout_of(records) if settings.layout == "auto" else settings.layout
+    questions = checked_questions(layout, settings.space, records)
+    if not settings.box:
         check_box_form(LAYOUTS[layout].box, records, layout)
-    return _Opened(part, claim, layout, list(dict.fromkeys(question.image for question in questions)))
+    return _OpenedPart(part, settings, layout, list(dict.fromkeys(question.image for question in questions)))
 
 
-def _image_roots(source_root: str, opened: Sequence[_Opened]) -> dict[tuple[str, str, str], str]:
+def _image_roots(source_root: str, opened: Sequence[_OpenedPart]) -> dict[tuple[str, str, str], str]:
     families = defaultdict(list)
     for file in opened:
-        families[file.kin].append(file)
+        families[file.family].append(file)
     roots, found = {}, set()
-    lost: dict[str, str] = {}
-    for kin, files in families.items():
-        claim, images = files[0].claim, [image for file in files for image in file.images]
-        given = storage.absolute(storage.resolve(source_root, claim.image_root)) if claim.image_root else None
-        candidates = roots_under(given, kin[2]) if given else list(likely_roots(source_root, *kin[1:]))
-        if claim.described_root:
-            folder, below = claim.described_root
+    not_found: dict[str, str] = {}
+    for family, files in families.items():
+        settings, images = files[0].settings, [image for file in files for image in file.images]
+        given = storage.absolute(storage.resolve(source_root, settings.image_root)) if settings.image_root else None
+        candidates = roots_under(given, family[2]) if given else list(likely_roots(source_root, *family[1:]))
+        if settings.meta_root:
+            folder, below = settings.meta_root
             candidates.insert(0, storage.absolute(storage.resolve(given or folder, below)))
         best = best_root(candidates or [source_root], images)
-        roots[kin] = best or given or source_root
+        roots[family] = best or given or source_root
         if best:
-            found.add(claim.name)
+            found.add(settings.name)
         elif images:
-            lost.setdefault(claim.name, f"such as {images[0]} of {files[0].part.names[0]}, is under {roots[kin]}")
-    for name, example in lost.items():
+            not_found.setdefault(
+                settings.name, f"such as {images[0]} of {files[0].part.names[0]}, is under {roots[family]}"
+            )
+    for name, example in not_found.items():
         if name not in found:
             raise UserError(
                 f"None of the first screenshots of the dataset {name}, {example} or in the usual folders there. Set "
@@ -105,25 +130,143 @@ def _image_roots(source_root: str, opened: Sequence[_Opened]) -> dict[tuple[str,
     return roots
 
 
-def _check_opening(readings: dict[str, Reading], records: Iterator[Record]) -> None:
+def _check_opening(by_file: dict[str, _ReadOptions], records: Iterator[Record]) -> None:
     if first := first_records(records):
-        reading = readings[first[0].file]
-        checked_questions(reading.layout, reading.space, first)
+        options = by_file[first[0].file]
+        checked_questions(options.layout, options.space, first)
 
 
-def _measure(readings: dict[str, Reading], records: Iterator[Record]) -> pa.Table:
+def _measure(by_file: dict[str, _ReadOptions], records: Iterator[Record]) -> pa.Table:
     def rows() -> Iterator[tuple]:
-        reading = None
+        options = None
         for record in records:
-            # A part's reading goes by the name of its first file.
-            reading = readings.get(record.file, reading) if reading else readings[record.file]
-            yield from sample_rows(reading, record)
+            # A part's options go by the name of its first file.
+            options = by_file.get(record.file, options) if options else by_file[record.file]
+            yield from _record_rows(options, record)
 
     tables = [
         pa.RecordBatch.from_arrays(
             [pa.array(column, kind) for column, kind in zip(zip(*batch, strict=True), GUI_SAMPLES.types, strict=True)],
             schema=GUI_SAMPLES,
         )
-        for batch in batches(rows(), lambda _: 1, _BATCH_ROWS)
+        for batch in batches(rows(), lambda _: 1, _ROWS_PER_BATCH)
     ]
     return pa.Table.from_batches(tables, GUI_SAMPLES).combine_chunks()
+
+
+_EXTENTS: dict[str | None, Place] = {space: (scale, scale) for space, scale in SCALES.items() if scale > 1}
+_MAY_HOLD_A_PLACE = re.compile(r",(?<=[0-9],)")
+_BETWEEN_AXES = re.compile(r"(?<=[0-9]) (?:and )?(?=y=)")
+_SPELLED_PLACE = re.compile(
+    r"(?: at)?(?: the)?(?: (?:coordinates?|position|location|point):?)? ?(?:<(?:point|box)>)?[\[({]{0,2}"
+    rf"(?<![0-9.]){NUMBERS}[\])}}]{{0,2}}(?:</(?:point|box)>)?"
+)
+
+
+def _record_rows(options: _ReadOptions, record: Record) -> Iterator[tuple[Any, ...]]:
+    """In the order of the schema."""
+    fields = record.fields if isinstance(record.fields, dict) else {}
+    # GroundCUA's id is that of the screenshot, which many rows share.
+    id = None if options.layout == "groundcua" else as_id(fields.get("id"))
+    stated = fields.get("domain") or (options.layout != "groundcua" and fields.get("platform"))
+    domain = options.domain or (_domain_named(stated) if isinstance(stated, str) else None)
+    questions = read_questions(options.layout, record.fields)
+    for number, question in enumerate(questions, 1):
+        origin = id, f"#{number}" if len(questions) > 1 else None, record.file, record.row
+        if isinstance(question, Question):
+            question = _with_clean_instruction(question)
+        yield origin + (
+            _bad_row(options, question, domain)
+            if isinstance(question, BadRow)
+            else _sample_row(options, question, domain, fields)
+        )
+
+
+def _bad_row(
+    options: _ReadOptions, bad: BadRow, domain: str | None, written: tuple[Any, ...] = ((), None, None, None)
+) -> tuple[Any, ...]:
+    described = options.dataset, options.image_root, (), None, domain or options.likely_domain
+    label = None, (), None, "0-1", options.max_pixels, None
+    return bad.reason, bad.detail, LAST_IN_ANY_TIE, *described, *label, *written
+
+
+def _stated_size(fields: Fields) -> Place | None:
+    size = fields.get("img_size") or fields.get("image_size") or [fields.get("width"), fields.get("height")]
+    is_size = isinstance(size, list) and len(size) == 2
+    return tuple(size) if is_size and all(type(side) in (int, float) and 0 < side < 1e9 for side in size) else None
+
+
+def _sample_row(options: _ReadOptions, question: Question, domain: str | None, fields: Fields) -> tuple[Any, ...]:
+    image, task, instruction, space, place, calls, unchecked, layouts_domain, resolution = question
+    space, action, why_no_aim = options.space or space, None, None
+    stated = _stated_size(fields) if space in ("pixels", STATED_SIZE) else None
+    if space == STATED_SIZE:
+        stated = resolution or stated
+    extent = stated if space == STATED_SIZE else _EXTENTS.get(space)
+    if calls:
+        action = action_text(calls, lambda place: options.convert(place, extent))
+        domain = domain or next((call.domain for call in calls if call.domain), None)
+        aim, why_no_aim = aimed_at(calls)
+        # What is checked must be what is trained on.
+        if place and why_no_aim != "several_points" and (not aim or _lies_in(aim, options.convert(place, None))):
+            why_no_aim = None
+        else:
+            place = aim
+    written = place, space, options.box, stated
+    if space != "0-1" and place and max(place) <= 1 and any(0 < value < 1 for value in place):
+        bad = BadRow("invalid_label", f"Its place runs from 0 to 1, in a file that counts in {space}.")
+        return _bad_row(options, bad, domain, written)
+    target = options.convert(place, extent)
+    content_hash = xxhash.xxh3_64_intdigest(f"{image}\0{task}\0{instruction}\0{target}\0{action}".encode())
+    described = options.dataset, options.image_root, (image,), task, domain or layouts_domain or options.likely_domain
+    frame = "0-1" if extent else "pixels" if space == STATED_SIZE else space, options.max_pixels
+    unchecked = "referring" if task == "referring" else unchecked or why_no_aim
+    return None, None, content_hash, *described, instruction, target, action, *frame, unchecked, *written
+
+
+def _lies_in(inner: Place, outer: Place) -> bool:
+    return outer[0] <= inner[0] and outer[1] <= inner[1] and inner[-2] <= outer[-2] and inner[-1] <= outer[-1]
+
+
+def _with_clean_instruction(question: Question) -> Question | BadRow:
+    text = question.instruction
+    if _MAY_HOLD_A_PLACE.search(spelled := _BETWEEN_AXES.sub(", ", text) if "y=" in text else text):
+        places = question.places
+        cleaned = _SPELLED_PLACE.sub(lambda found: "" if _is_among(place_of(found), places) else found[0], spelled)
+        text = text if cleaned == spelled else cleaned
+    text = as_plain_text(without_images(text))
+    if not text:
+        return BadRow("no_instruction", "The instruction is empty.")
+    return question if text == question.instruction else question._replace(instruction=text)
+
+
+def _is_among(spelled: Place, places: Sequence[Place]) -> bool:
+    """Allows for rounding, for a box's centre, and for thousandths in place of fractions."""
+    centres = [((place[0] + place[2]) / 2, (place[1] + place[3]) / 2) for place in places if len(place) == 4]
+    for place in (*places, *centres):
+        ways = ((1, 0.0051), (1000, 1)) if max(place) <= 1 else ((1, 1),)
+        if len(place) == len(spelled) and any(
+            all(abs(value * scale - other) <= slack for value, other in zip(place, spelled, strict=True))
+            for scale, slack in ways
+        ):
+            return True
+    return False
+
+
+_DOMAIN_WORDS = {
+    "mobile": "mobile android iphone ipad ios phone smartphone aitw aitz amex coat odyssey guiodyssey rico ricosca "
+    "ricoig ui.refexp uibert widget.captioning",
+    "desktop": "desktop windows mac macos ubuntu linux omniact groundcua agentnet",
+    "web": "web webui browser seeclick guienv miniwob mind2web fineweb guide",
+}
+_DOMAIN_PATTERNS = {
+    domain: re.compile(rf"(?<![a-z])({'|'.join(names.split())})(?![a-z])", re.IGNORECASE)
+    for domain, names in _DOMAIN_WORDS.items()
+}
+
+
+@lru_cache(1024)
+def _domain_named(name: str) -> str | None:
+    """None if it suggests several."""
+    found = [domain for domain, words in _DOMAIN_PATTERNS.items() if words.search(name)]
+    return found[0] if len(found) == 1 else None

@@ -1,6 +1,5 @@
 """All that the flow needs of a screenshot, from one decoding: how much is on it, and the verifiers' frames."""
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from jori.tasks.data.images.load import is_too_thin, load_image, resized_jpeg
 from jori.tasks.recipes.gui import png
 
 
-class Seen(NamedTuple):
+class ScreenshotStats(NamedTuple):
     hash: str | None
     width: int | None
     height: int | None
@@ -37,29 +36,25 @@ class _Unusable(Exception):
 
 
 def examine(
-    content: bytes, profiles: Sequence[Profile] = (), least: tuple[float, float] = (0, 0)
-) -> tuple[Seen, dict[tuple[int, int], bytes]]:
-    """The frames are by size. There are none if the standard deviation or the entropy is under its `least`."""
+    content: bytes, profiles: Sequence[Profile] = (), minimums: tuple[float, float] = (0, 0)
+) -> tuple[ScreenshotStats, dict[tuple[int, int], bytes]]:
+    """The frames are by size. There are none if the standard deviation or the entropy is under its minimum."""
     try:
         (size, greys, pixels), is_plain = _decode(content, keep_pixels=bool(profiles))
     except _Unusable as reason:
-        look = inspect_image(content)
-        return Seen(look.hash, look.width or None, look.height or None, None, None, look.problem or str(reason)), {}
-    std, entropy = _spread(greys)
-    seen = Seen(xxhash.xxh3_128_hexdigest(content), *size, std, entropy, None)
-    if pixels is None or std < least[0] or entropy < least[1]:
-        return seen, {}
+        info = inspect_image(content)
+        return ScreenshotStats(
+            info.hash, info.width or None, info.height or None, None, None, info.problem or str(reason)
+        ), {}
+    std, entropy = _std_and_entropy(greys)
+    stats = ScreenshotStats(xxhash.xxh3_128_hexdigest(content), *size, std, entropy, None)
+    if pixels is None or std < minimums[0] or entropy < minimums[1]:
+        return stats, {}
     frames = dict.fromkeys(frame_size(profile, *size) for profile in profiles)
-    return seen, {frame: content if is_plain and frame == size else resized_jpeg(pixels, frame) for frame in frames}
+    return stats, {frame: content if is_plain and frame == size else resized_jpeg(pixels, frame) for frame in frames}
 
 
-def warm_up() -> None:
-    file = io.BytesIO()
-    Image.new("RGBA", (1, 1)).save(file, "PNG")
-    examine(file.getvalue())
-
-
-def _spread(counts: np.ndarray) -> tuple[float, float]:
+def _std_and_entropy(counts: np.ndarray) -> tuple[float, float]:
     greys = np.flatnonzero(counts)
     shares = counts[greys] / counts.sum()
     variance = (shares * (greys - (shares * greys).sum()) ** 2).sum()
@@ -89,7 +84,7 @@ def _decode(content: bytes, keep_pixels: bool) -> tuple[_Decoded, bool]:
     is_plain = is_simple and header.mode in ("RGB", "L", "P") and (bool(packed) or header.format in ("JPEG", "WEBP"))
     if packed:
         with suppress(png.Unusual):
-            return _gathered(header.size, png.rgb_bands(content, packed), keep_pixels), is_plain
+            return _join_bands(header.size, png.rgb_bands(content, packed), keep_pixels), is_plain
     with _pillow():
         image = load_image(content)
     greys = np.array(image.convert("L").histogram())
@@ -108,7 +103,7 @@ def _is_simple(header: Image.Image) -> bool:
     )
 
 
-def _gathered(size: tuple[int, int], bands: Iterator[np.ndarray], keep_pixels: bool) -> _Decoded:
+def _join_bands(size: tuple[int, int], bands: Iterator[np.ndarray], keep_pixels: bool) -> _Decoded:
     greys, top = np.zeros(256, np.int64), 0
     pixels = Image.new("RGB", size, None) if keep_pixels else None
     for band in bands:

@@ -1,9 +1,28 @@
-"""Arrow schemas of the gui flow. A place is [x, y] or [x1, y1, x2, y2], from the top left."""
+"""The tables of the gui flow, and how a group is written. A place is [x, y] or [x1, y1, x2, y2], from the top left."""
 
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from jori.schemas.conversations import CONVERSATIONS
-from jori.schemas.tables import IMAGE, PARSED, VERDICT, extended
+from jori.infra.exchange import Inbox, gather
+from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK
+from jori.schemas.gui import GuiSettings
+from jori.schemas.manifest import TableTraits
+from jori.schemas.tables import IMAGE, PARSED, REJECTED, VERDICT, extended
+from jori.tasks.data.conversations.conversation import exchange
+from jori.tasks.data.coordinates import conventions as marks
+from jori.tasks.data.pii.record import default_excerpt
+from jori.tasks.data.prompts import fill, fill_one_of
+from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.row_groups import RowGroup, load_rows, redraw
+from jori.tasks.engine.shards import values_at, with_columns
+from jori.tasks.engine.tables import FileSlot, TableSpec, Written, write_tables
+from jori.tasks.recipes.gui.decide import VERIFIERS, extent_of, on_screen, reject_surplus
 
 PLACE = pa.list_(pa.float64())
 
@@ -65,3 +84,111 @@ GUI_SIGNALS = extended(
     second_point=PLACE,
     distance=pa.float64(),  # of the nearer point from the label; 0 inside a box
 )
+TABLES = {
+    "kept": TableSpec(GUI_KEPT, TableTraits(kind="conversations", verifiable=True)),
+    "rejected": TableSpec(REJECTED),
+    "signals": TableSpec(GUI_SIGNALS),
+}
+HANGUL = re.compile("[가-힣]")
+_DETAILS = {
+    "off_screen": "Its label lies outside the screenshot.",
+    "unverified": "A verifier gave no point, and the other is not near.",
+    "surplus": "Its domain has more samples than its weight allows.",
+}
+
+
+class WriteJob(NamedTuple):
+    group: RowGroup
+    decisions: Inbox
+    first_surplus: Mapping[str, int]
+    slot: FileSlot
+
+
+class Translated(NamedTuple):
+    instruction: str
+    korean: str | None  # None if the translation failed
+    bill: Counter[str]
+
+
+def _decided_rows(job: WriteJob) -> pa.Table:
+    rows, decided = load_rows(job.slot.output, job.group), gather(job.decisions)
+    keys, unread = rows["key"].to_numpy(), rows["problem"]
+    found = {name: values_at(keys, decided, name) for name in decided.column_names if name != "key"}
+    found.update(
+        stage=pc.if_else(unread.is_valid(), "read", found["stage"]), reason=pc.coalesce(unread, found["reason"])
+    )
+    table = reject_surplus(with_columns(rows, **found), job.first_surplus)
+    details = pa.array(list(_DETAILS.values())).take(pc.index_in(table["reason"], pa.array(list(_DETAILS))))
+    return with_columns(table, detail=pc.coalesce(table["detail"], details))
+
+
+def _is_translated(share: float, draw: int, instruction: str) -> bool:
+    return share > 0 and redraw(draw, 2) < share * 2**64 and not HANGUL.search(instruction)
+
+
+def instructions_to_translate(share: float, job: WriteJob) -> list[str]:
+    table = _decided_rows(job)
+    kept = table.select(["draw", "instruction"]).filter(table["stage"].is_null()).to_pydict().values()
+    return sorted({text for draw, text in zip(*kept, strict=True) if _is_translated(share, draw, text)})
+
+
+def write_group(recipe: Recipe[GuiSettings], job: WriteJob, translations: Sequence[Translated] = ()) -> Written:
+    korean = {translation.instruction: translation.korean for translation in translations}
+    table = _decided_rows(job).combine_chunks()
+    table = with_columns(table, images=_images(table), duplicate_of=pa.nulls(len(table), pa.string()))
+    rejected = table.filter(table["stage"].is_valid())
+    excerpts = [text and default_excerpt([text]) for text in rejected["instruction"].to_pylist()]
+    tables = {
+        "kept": _conversations(recipe, table.filter(table["stage"].is_null()), korean),
+        "rejected": with_columns(rejected, excerpt=pa.array(excerpts, pa.string())),
+        "signals": table,
+    }
+    tables = {name: tables[name].select(schema.names).cast(schema) for name, (schema, _) in TABLES.items()}
+    bill: Counter[str] = Counter()
+    for translation in translations:
+        bill.update(translation.bill)
+    return write_tables(job.slot, tables, bill)
+
+
+def _images(table: pa.Table) -> pa.Array:
+    """A list of one, or none for a row that could not be read."""
+    read = table.filter(has_image := pc.not_equal(table["stage"].fill_null(""), "read"))
+    fields = with_columns(read, reference=pc.list_flatten(read["images"])).select(IMAGE.names)
+    offsets = np.concatenate([[0], np.cumsum(has_image.to_numpy())]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, fields.to_struct_array().combine_chunks())
+
+
+def _conversations(recipe: Recipe[GuiSettings], kept: pa.Table, korean: Mapping[str, str | None]) -> pa.Table:
+    columns: dict[str, list[Any]] = {"messages": [], "instruction": [], "language": [], "writer": []}
+    share = recipe.settings.translate.share
+    names = ["draw", "task", "instruction", "target", "action", "space", "max_pixels", "width", "height"]
+    for draw, task, instruction, target, action, *space in zip(*kept.select(names).to_pydict().values(), strict=True):
+        translated = korean.get(instruction) if _is_translated(share, draw, instruction) else None
+        text = translated or instruction
+        language = "ko" if HANGUL.search(text) else "en"
+        if task == "referring":
+            values, answer = {"place": marks.mark(target)}, marks.unmarked(text)
+        else:
+            values = {"instruction": marks.unmarked(text)}
+            answer = _in_unit_space(action, extent_of(*space)) if action else marks.mark(target) if target else ""
+            task = "grounding_box" if task == "grounding" and len(target) == 4 else task
+        answer = answer or fill(recipe.prompts, "not_on_screen", language)
+        columns["messages"].append(
+            exchange([IMAGE_MARK], fill_one_of(recipe.prompts, task, language, draw, **values), answer)
+        )
+        columns["instruction"].append(text)
+        columns["language"].append(language)
+        columns["writer"].append(translated and recipe.models["writer"].name)
+
+    def verifier_names(name: str) -> pa.Array:
+        role = recipe.models.get(name) or getattr(recipe.settings.models, name)
+        model = role.name or "predictions"
+        return pc.if_else(kept[f"{name}_point"].is_valid(), model, pa.scalar(None, pa.string()))
+
+    images = pa.ListArray.from_arrays(np.arange(len(kept) + 1, dtype=np.int32), kept["location"].combine_chunks())
+    made = {name: pa.array(values, GUI_KEPT.field(name).type) for name, values in columns.items()}
+    return with_columns(kept, **made, images=images, **{name: verifier_names(name) for name in VERIFIERS})
+
+
+def _in_unit_space(action: str, extent: tuple[int, int]) -> str:
+    return marks.rewrite(action, lambda place: marks.mark(on_screen(place, extent) or place))

@@ -14,7 +14,7 @@ from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.gui import GuiSettings
-from jori.tasks.recipes.gui import pointing, screens
+from jori.tasks.recipes.gui import cross_check, screens
 from tests.gui_runs import MODELS, as_told, run_gui, said, sample, screenshot, told, verifiers, write_samples
 from tests.helpers import forecast, write_jsonl
 from tests.model_server import ModelServer, error, reply
@@ -181,7 +181,7 @@ def decoded(monkeypatch):
         return real(content, *arguments)
 
     monkeypatch.setattr(screens, "examine", examine)
-    monkeypatch.setattr(pointing, "examine", examine)
+    monkeypatch.setattr(cross_check, "examine", examine)
     return contents
 
 

@@ -14,10 +14,9 @@ from jori.schemas.gui import GuiSettings
 from jori.tasks.data.coordinates.conventions import rewrite
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.engine.shards import load_signals, measure_source, peek_at_source
-from jori.tasks.recipes.gui.layouts.actions import action_text, aimed_at
-from jori.tasks.recipes.gui.layouts.code import parse_calls
-from jori.tasks.recipes.gui.layouts.known import LAYOUTS
-from jori.tasks.recipes.gui.reading import reading_recipe
+from jori.tasks.recipes.gui.actions import action_text, aimed_at, parse_calls
+from jori.tasks.recipes.gui.layouts import LAYOUTS
+from jori.tasks.recipes.gui.reading import sample_reader
 from jori.tasks.recipes.gui.tables import GUI_SAMPLES
 
 CLICK = "pyautogui.click(x=0.25, y=0.5)"
@@ -56,7 +55,7 @@ def start(source, output, **settings):
 
 
 def samples(run):
-    recipe = reading_recipe(run)
+    recipe = sample_reader(run)
     peek_at_source(run, recipe, even_unchanged=True)
     return load_signals(run.output, measure_source(run, recipe).shards).to_pylist()
 
@@ -373,7 +372,7 @@ def test_a_new_dataset_leaves_the_others_cached(tmp_path):
     for name, fresh in (("b", {0}), ("a", {0}), ("c", {2})):
         write(tmp_path / "in", {f"{name}.jsonl": [own()], "a.png": None})
         run = start(tmp_path / "in", tmp_path / "out")
-        assert measure_source(run, reading_recipe(run)).fresh == fresh
+        assert measure_source(run, sample_reader(run)).fresh == fresh
 
 
 def test_moved_screenshots_are_found_again(read, tmp_path):
@@ -519,7 +518,7 @@ def test_any_record_gives_sound_rows(tmp_path, layout):
         {"path": "a/b.json", "elements": [{"text": "File", "bbox": [1, 2, 3, 4]}]},
     ]
     write(tmp_path / "in", {"a.jsonl": []})
-    recipe = reading_recipe(start(tmp_path / "in", tmp_path / "out", dataset={"layout": layout}))
+    recipe = sample_reader(start(tmp_path / "in", tmp_path / "out", dataset={"layout": layout}))
     rng = random.Random(layout)
     records = [{key: damaged(rng, value) for key, value in rng.choice(whole).items()} for _ in range(5000)]
     table = recipe.measure(Record("a.jsonl", row, fields) for row, fields in enumerate(records))

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from jori.tasks.engine.report.summary import Summary
-from jori.tasks.recipes.gui.report_survey import shares_by_dataset
+from jori.tasks.recipes.gui.report import shares_by_dataset
 from tests import gui_runs
 from tests.gui_runs import MODELS, as_told, run_gui, write_samples
 from tests.model_server import ModelServer

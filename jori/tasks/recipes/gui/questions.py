@@ -1,17 +1,99 @@
-"""Conversations: which screenshot, prompt and reply go together, and what a step's own instruction is."""
+"""What every layout gives, and the parts that they read alike: places, screenshots and the turns of a conversation."""
 
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations.conversation import Conversation, Message, to_json
 from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.conversations.reader import read_unplaced
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.recipes.gui.layouts.questions import Call, Fields, Place, Question, each
+
+Fields = dict[str, Any]
+Place = tuple[float, ...]
+_MAX_COORDINATE = 1e9
+
+
+class Call(NamedTuple):
+    """One action, in jori's vocabulary."""
+
+    name: str
+    places: tuple[Place, ...] = ()
+    arguments: tuple[str, ...] = ()  # as they are printed
+    domain: str | None = None  # that its spelling gave away
+
+
+class Question(NamedTuple):
+    """Its places are still as the file wrote them."""
+
+    image: str
+    task: str
+    instruction: str
+    space: str | None  # that the layout declares, if any
+    place: Place = ()
+    calls: Sequence[Call] = ()
+    unchecked: str | None = None  # where only the layout can tell
+    domain: str | None = None
+    resolution: Place | None = None  # of the screen, if the conversation tells it to the model
+
+    @property
+    def places(self) -> list[Place]:
+        return [place for call in self.calls for place in call.places] + ([self.place] if self.place else [])
+
+
+class Layout(NamedTuple):
+    recognises: Callable[[Fields], bool]
+    # Raises a BadRow for the whole record, or gives one in the place of a question.
+    questions: Callable[[Fields], Sequence[Question | BadRow]]
+    box: str = "xyxy"
+
+
+def read_place(value: Any, *lengths: int) -> Place:
+    if not isinstance(value, list | tuple) or len(value) not in lengths:
+        raise BadRow("invalid_label", f"A place is not a list of {' or '.join(map(str, lengths))} numbers.")
+    for number in value:
+        if type(number) not in (int, float) or not -_MAX_COORDINATE < number < _MAX_COORDINATE:
+            raise BadRow("invalid_label", "A coordinate is not a finite number.")
+    return tuple(value)
+
+
+def read_text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise BadRow("no_instruction" if value is None else "wrong_type", f"The {what} is absent, or is not text.")
+    return value
+
+
+def read_images(fields: Fields) -> list[str]:
+    value = fields.get("image") or fields.get("images") or fields.get("image_path")
+    if isinstance(value, str):
+        return [value]
+    images = value if isinstance(value, list) else [value]
+    paths: list[Any] = [image.get("path") if isinstance(image, dict) else image for image in images]
+    if not all(path and isinstance(path, str) for path in paths):
+        raise BadRow("no_image", "The row has no path of a screenshot in `image`.")
+    return paths
+
+
+def read_image(fields: Fields) -> str:
+    image, *others = read_images(fields)
+    if others:
+        raise BadRow("unpaired_images", "The row has one question, but several screenshots.")
+    return image
+
+
+def read_each(read: Callable[[Any], Sequence[Question]], items: Sequence[Any]) -> list[Question | BadRow]:
+    """A bad item costs only itself."""
+    questions: list[Question | BadRow] = []
+    for item in items:
+        try:
+            questions += read(item)
+        except BadRow as bad:
+            questions.append(bad.with_traceback(None))
+    return questions
+
 
 _NUMBERED_IMAGE = re.compile(r"Image-\d+: ?<image>")
 _BOILERPLATE = re.compile(r"(?:Please generate the next move[^\n]*+\s*+(?:Task:)?)?(?:Instruction:)?", re.IGNORECASE)
@@ -38,15 +120,15 @@ def _as_text(message: Message) -> str:
     return "\n".join([message.text, *(f"<tool_call>{call.as_json()}</tool_call>" for call in message.tool_calls)])
 
 
-def texts_of(fields: Fields) -> list[str]:
+def _turn_texts(fields: Fields) -> list[str]:
     """Of its turns, if it is a conversation that can be read."""
     with suppress(BadRow):
         return list(map(_as_text, read_unplaced(fields).messages))
     return []
 
 
-def says(fields: Fields, pattern: re.Pattern[str]) -> bool:
-    return any(map(pattern.search, texts_of(fields)))
+def any_turn_matches(fields: Fields, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.search, _turn_texts(fields)))
 
 
 def read_exchanges(fields: Fields) -> list[Exchange]:
@@ -105,12 +187,12 @@ def check_learned(exchange: Exchange) -> Exchange:
     return exchange
 
 
-def each_exchange(read: Callable[[Exchange], Sequence[Question]], fields: Fields) -> list[Question | BadRow]:
+def read_each_exchange(read: Callable[[Exchange], Sequence[Question]], fields: Fields) -> list[Question | BadRow]:
     def questions_of(exchange: Exchange) -> Sequence[Question]:
         questions, resolution = read(check_learned(exchange)), exchange.resolution
         return [question._replace(resolution=resolution) for question in questions] if resolution else questions
 
-    return each(questions_of, read_exchanges(fields))
+    return read_each(questions_of, read_exchanges(fields))
 
 
 def _current_images(images: list[str], prompts: list[str]) -> list[str]:
