@@ -1,5 +1,6 @@
 """The gui flow against scripted verifiers."""
 
+import asyncio
 import json
 import random
 import re
@@ -14,7 +15,8 @@ from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
 from jori.infra.settings import load_settings
 from jori.schemas.gui import GuiSettings
-from jori.tasks.recipes.gui import cross_check, screens
+from jori.tasks.engine.tune import Forecast
+from jori.tasks.recipes.gui import cross_check, recipe, screens
 from tests.gui_runs import MODELS, as_told, run_gui, said, sample, screenshot, told, verifiers, write_samples
 from tests.helpers import forecast, write_jsonl
 from tests.model_server import ModelServer, error, reply
@@ -200,6 +202,15 @@ def test_a_screenshot_is_decoded_once_whatever_shards_its_questions_are_in(tmp_p
     assert len(decoded) == 26 and second.manifest.work.measured == 12 and second.kept == first.kept
 
 
+def test_another_revision_measures_the_screenshots_again(tmp_path, decoded, monkeypatch):
+    source = write_samples(tmp_path / "in", random_samples(6))
+    run_gui(source, tmp_path / "out", None, STAGE_ONE)
+    for step, decodings in (("tables", 3), ("screenshots", 6)):
+        monkeypatch.setitem(recipe.Gui.revisions, step, recipe.Gui.revisions[step] + 1)
+        run_gui(source, tmp_path / "out", None, STAGE_ONE)
+        assert len(decoded) == decodings
+
+
 def test_a_wrong_profile_stops_the_run_after_200_samples(tmp_path, server):
     source = write_samples(tmp_path / "in", random_samples(600))
     server.script = lambda call: as_told(call) if call.model != "GTA1-7B" else "(3,3)"
@@ -303,6 +314,33 @@ def test_a_share_is_translated_after_the_check(tmp_path, server):
     assert not any("번역" in call.text for call in server.calls)
 
 
+def test_a_writer_that_cannot_translate_at_all_stops_the_run(tmp_path, server):
+    source = write_samples(tmp_path / "in", [sample(f"s{n}") for n in range(30)])
+    writer = STAGE_ONE, f"models.writer.url={server.url}", "models.writer.name=writer", "translate.share=1"
+    server.script = lambda call: "No."
+    with pytest.raises(RunError, match="writer has given no usable reply"):
+        run_gui(source, tmp_path / "out", None, *writer)
+    kept = run_gui(source, tmp_path / "out", None, *writer, "models.give_up_after=null").kept
+    assert len(kept) == 30 and {row["language"] for row in kept} == {"en"}
+
+
+@pytest.mark.parametrize("flags", [(), (STAGE_ONE, "translate.share=1")])
+def test_the_servers_are_filled_from_several_groups_at_once(tmp_path, server, monkeypatch, flags):
+    """No partition or group has 32 samples, and the server answers only once it holds as many requests."""
+
+    async def when_full(call):
+        async with asyncio.timeout(20):
+            while server.most_in_flight < 32:
+                await asyncio.sleep(0.01)
+        return as_told(call)
+
+    monkeypatch.setattr(recipe, "_ROWS_PER_GROUP", 1)
+    server.script, writer = when_full, (f"models.writer.url={server.url}", "models.writer.name=writer")
+    source = write_samples(tmp_path / "in", [sample(f"s{n}", image=f"{n}.png") for n in range(48)])
+    result = run_gui(source, tmp_path / "out", server, "models.concurrency=32", "shard_mb=0.001", *writer, *flags)
+    assert len(result.kept) == 48 and len(result.manifest.tables["kept"].files) > 2 and server.most_in_flight == 32
+
+
 def test_a_trial_estimates_the_whole(tmp_path, server):
     source = write_samples(tmp_path / "in", [sample(f"s{n}") for n in range(100)])
     trial = run_gui(source, tmp_path / "out", server, ALL, "limit=10", "shard_mb=0.002")
@@ -324,6 +362,17 @@ def test_tune_agrees_with_a_run(tmp_path, server, changes):
         foreseen.stages == run_gui(source, tmp_path / "out", server, ALL, *changes).manifest.stages != manifest.stages
     )
     assert not foreseen.unknown
+
+
+def test_tune_names_the_very_samples_that_balancing_would_reject(tmp_path, monkeypatch):
+    source = write_samples(tmp_path / "in", by_domain({"web": 60, "mobile": 20, "desktop": 30, None: 7}))
+    manifest = run_gui(source, tmp_path / "out", None, STAGE_ONE, "seed=3").manifest
+    changes, verdicts = ["balance.enabled=true", "balance.web=2", "balance.desktop=0"], []
+    monkeypatch.setattr(Forecast, "add", lambda _, table: verdicts.extend(table.to_pylist()))
+    forecast(tmp_path / "out", manifest, load_settings(GuiSettings, None, changes, manifest.settings))
+    result = run_gui(source, tmp_path / "out", None, STAGE_ONE, "seed=3", *changes)
+    assert verdicts == [{name: row[name] for name in ("id", "stage", "reason")} for row in result.signals]
+    assert len(result.rejected) == 50
 
 
 def test_tune_says_when_it_would_need_the_second_verifier(tmp_path, server):

@@ -1,15 +1,23 @@
 """The report of the gui flow, as a person sees it in Chromium."""
 
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
+from jori.flows.catalog import load
+from jori.schemas.manifest import Stage
 from jori.tasks.engine.report.summary import Summary
+from jori.tasks.engine.rules import Rule, apply_rules
 from jori.tasks.recipes.gui.report import shares_by_dataset
 from tests import gui_runs
 from tests.gui_runs import MODELS, as_told, run_gui, write_samples
+from tests.helpers import write_report_again
 from tests.model_server import ModelServer
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>{{ 7*7 }}"
@@ -25,6 +33,25 @@ def open_report(chromium, source, output, *assignments):
     page = chromium.new_page()
     page.goto((output / result.manifest.report).as_uri())
     return page
+
+
+def report_after_a_plugin(output, manifest, ids, monkeypatch):
+    """Marks the rows with these ids as rejected by a plugin's signal, and gives the HTML of the report on that."""
+    rule, recipe = Rule("signals.casino.max", "casino", "casino", 0), load(manifest.flow, "recipe")
+    for file in manifest.tables["signals"].files:
+        signals = pq.read_table(output / file)
+        values = pc.cast(pc.is_in(signals["id"], pa.array(ids)), pa.float64())
+        is_judged = pc.is_in(signals["id"], pq.read_table(output / file.replace("signals", "kept"))["id"])
+        pq.write_table(
+            apply_rules(signals.append_column("casino", pc.if_else(is_judged, values, None)), [rule]), output / file
+        )
+    last = manifest.stages[-1]
+    counts = {"entered": last.entered - last.rejected, "rejected": len(ids), "reasons": {"casino": len(ids)}}
+    manifest.stages.append(Stage(name="signals", unit=last.unit, **counts))
+    manifest.settings["signals"] = {"casino": {"max": 0}}
+    monkeypatch.setattr(recipe, "rules", lambda self, built_in=recipe.rules: [*built_in(self), rule])
+    write_report_again(output, manifest)
+    return (output / manifest.report).read_text()
 
 
 def lines(page, selector):
@@ -136,3 +163,14 @@ def test_many_datasets_leave_the_tables_short(chromium, tmp_path):
     page = open_report(chromium, tmp_path / "in", tmp_path / "out", ALL)
     for table in ("#by-dataset", "#shares"):
         assert list(lines(page, table))[-1] == "and 3 smaller ones"
+
+
+def test_a_screenshot_counts_as_kept_after_a_plugin_rejected_the_sample_that_stood_for_it(tmp_path, monkeypatch):
+    source = write_samples(tmp_path / "in", [sample(f"s{number}") for number in range(5)])
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(run_gui, source, tmp_path / "out", None, "cross_check.enabled=false").result()
+    ids = [row["id"] for row in result.signals if row["opens_image"]]
+    html = report_after_a_plugin(tmp_path / "out", result.manifest, ids, monkeypatch)
+    overall = html.partition('id="by-none"')[2].partition("</tbody>")[0]
+    assert re.findall(r'class="n">([\d.]+)', overall) == ["1", "5", "5.0", "1", "4", "4.0"]
+    assert "rejected: casino" in html

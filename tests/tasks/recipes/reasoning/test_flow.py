@@ -1,5 +1,6 @@
 """The reasoning flow against a scripted server."""
 
+import asyncio
 import re
 from collections import Counter
 
@@ -9,6 +10,7 @@ from jori.cli import exit_status
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.tasks.data.questions.choices import read_choice
+from jori.tasks.recipes.reasoning import generate
 from jori.tasks.recipes.reasoning.problems import leak_in
 from tests.helpers import photo, read_table
 from tests.model_server import ModelServer, error, reply
@@ -347,6 +349,22 @@ def test_an_outage_repeats_no_answered_call(tmp_path):
         server.script, server.calls = usual, []
         result = run_reasoning(source, tmp_path / "out", server)
     assert not result.rejected and not answered & {call.digest for call in server.calls}
+
+
+def test_the_servers_are_filled_from_several_batches_at_once(tmp_path, monkeypatch):
+    """Each batch starts with one request, and the server answers only once it holds six."""
+
+    async def when_full(call):
+        async with asyncio.timeout(20):
+            while server.most_in_flight < 6:
+                await asyncio.sleep(0.01)
+        return script()(call)
+
+    monkeypatch.setattr(generate, "_IMAGES_PER_BATCH", 1)
+    source, settings = write_photos(tmp_path / "in", 8), (*FEW, "objects.per_image=1", "models.concurrency=6")
+    with ModelServer(when_full, MODELS) as server:
+        result = run_reasoning(source, tmp_path / "out", server, *settings)
+    assert not result.rejected and len(result.manifest.tables["kept"].files) == 8 and server.most_in_flight == 6
 
 
 def test_a_trial_estimates_the_whole(tmp_path):

@@ -9,6 +9,7 @@ from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.recipes.reasoning.recipe import Reasoning
 from tests.model_server import ModelServer
 from tests.reasoning_runs import MODELS, continuation, letters, run_reasoning, script, write_photos
+from tests.tasks.recipes.gui.test_report import report_after_a_plugin
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +63,11 @@ def test_a_file_may_have_no_pairs(tables):
     remaining = {name: tables[name] for name in ("signals", "problems")}
     mended = Reasoning(ReasoningSettings()).drop_dependents(remaining, tables["kept"])
     assert len(mended["rejected"]) == len(tables["problems"]) - len(mended["problems"]) > 0
+
+
+def test_the_report_shows_the_traces_on_both_sides_of_a_plugins_bound(tmp_path, monkeypatch):
+    with ModelServer(script(), MODELS) as server:
+        result = run_reasoning(write_photos(tmp_path / "in"), tmp_path / "out", server, "rollouts.count=2")
+    html = report_after_a_plugin(tmp_path / "out", result.manifest, [result.kept[0]["id"]], monkeypatch)
+    cards = html.partition('id="signal-casino"')[2].partition("</section>")[0]
+    assert cards.count("rejected: casino") == 1 and cards.count("What about thing") == 4
