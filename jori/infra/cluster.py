@@ -193,7 +193,7 @@ class RayRunner:
                     advance()
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        with _plain_errors(function.__name__):
+        with _plain_errors(getattr(function, "func", function).__name__):
             return await self._submit(function, *arguments)
 
     def host(self, class_name: str, *arguments: Any) -> Hosted:
