@@ -1,4 +1,5 @@
 # From the checkout: jori serve --config examples/serve.yaml
+plugins: [plugins/captioning.py]
 deployments:
   blogs:
     flow: interleaved

@@ -152,7 +152,7 @@ def server(inputs, tmp_path, monkeypatch):
             flow, source, output, merged(given, undotted(load(flow, "settings"), SMALL.get(flow, {})))
         )
 
-    monkeypatch.setattr("jori.cli.launch.launch", launch)
+    monkeypatch.setattr("jori.flows.launch.launch", launch)
     monkeypatch.setattr("jori.flows.unnamed_settings.settings_for_run", small_settings)
     names = {name for page in PAGES for name in re.findall(r"name(?:=|: )([\w./-]+)", (ROOT / page).read_text())}
     with ModelServer(None, [*names, "any"]) as server:

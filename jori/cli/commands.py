@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import jori
 from jori.cli.review import review
 from jori.cli.serve import serve
 from jori.flows.catalog import FLOWS, load
-from jori.infra.errors import UserError
 
 if TYPE_CHECKING:
     from jori.schemas.manifest import Manifest
@@ -18,7 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-FlowName = Annotated[str, typer.Argument(metavar="FLOW", help=f"One of: {', '.join(FLOWS)}.", show_default=False)]
+FlowName = Annotated[
+    str, typer.Argument(metavar="FLOW", help=f"One of: {', '.join(FLOWS)}; or a plugin's recipe.", show_default=False)
+]
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OnlyManifest = Annotated[bool, typer.Option("--json", help="Print only this run's manifest.")]
@@ -40,14 +42,9 @@ def settings_from_flags(
     keep: bool,
     reset: bool,
 ) -> Any:
-    from jori.flows.unnamed_settings import settings_for_run
-    from jori.infra.settings import given_settings
+    from jori.flows.unnamed_settings import resolve_settings
 
-    if keep and reset:
-        raise UserError("Give --keep or --reset, not both.")
-    choice = {"unnamed_settings": "keep" if keep else "reset"} if keep or reset else {}
-    given = given_settings(load(flow, "settings"), config, assignments or ())
-    return settings_for_run(flow, source, output, given | choice)
+    return resolve_settings(flow, source, output, config, assignments or (), keep=keep, reset=reset)
 
 
 @app.command()
@@ -67,7 +64,7 @@ def run(
     """Run a flow. Finished work in the output folder is not done again."""
     chosen = settings_from_flags(flow, source, output, config, assignments, keep, reset)
 
-    from jori.cli.launch import launch
+    from jori.flows.launch import launch
 
     print_run(output, launch(flow, source, output, chosen), as_json)
 
@@ -100,18 +97,29 @@ def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
 @app.command()
 def settings(flow: FlowName, config: Config = None, assignments: Assignments = None) -> None:
     """Print every setting with its value and meaning, as YAML that --config accepts."""
+    from jori.flows.unnamed_settings import load_named_plugins
     from jori.infra.settings import as_yaml, load_settings
 
-    print(as_yaml(load_settings(load(flow, "settings"), config, assignments or ())))
+    load_named_plugins(config, assignments or (), {})
+    chosen = load_settings(load(flow, "settings"), config, assignments or ())
+    if getattr(chosen, "uses_plugins", False):
+        from jori.tasks.engine.plugins import with_default_bounds
+
+        chosen = with_default_bounds(chosen)
+    print(as_yaml(chosen))
 
 
 @app.command()
 def prompts(
-    flow: FlowName, folder: Annotated[Path, typer.Argument(help="A local folder.", show_default=False)]
+    flow: FlowName,
+    folder: Annotated[Path, typer.Argument(help="A local folder.", show_default=False)],
+    assignments: Assignments = None,
 ) -> None:
     """Copy a flow's prompts into a folder, to edit and then name with --set prompts=FOLDER."""
+    from jori.flows.unnamed_settings import load_named_plugins
     from jori.tasks.data.prompts import copy_prompts
 
+    load_named_plugins(None, assignments or (), {})
     print(f"Wrote {copy_prompts(load(flow, 'prompt_folder'), folder)} prompts to {folder}")
 
 
@@ -125,44 +133,35 @@ def show(
     from jori.cli.results import print_replies, print_version
     from jori.cli.terminal import print_json
 
-    output, manifest = _open(output)
+    opened = jori.open(output)
+    output, manifest = opened.path, opened.manifest
     if record is None:
         return print_json(manifest.model_dump()) if as_json else print_version(output, manifest)
     if manifest.flow == "evaluate":
         from jori.tasks.evaluation.version import find_replies
 
         return (print_json if as_json else print_replies)(find_replies(output, manifest, record))
-    _refuse_model(output, manifest, "records to show")
 
     from jori.cli.records import print_record
-    from jori.tasks.engine.lookup import find_record
 
-    signals, row = find_record(output, manifest, record)
-    rules = load(manifest.flow, "recipe")(load(manifest.flow, "settings").model_validate(manifest.settings)).rules()
-    return print_json({"signals": signals, "record": row}) if as_json else print_record(signals, row, rules)
+    found = opened.record(record)
+    return print_json(found) if as_json else print_record(found["signals"], found["record"], opened.rules)
 
 
 @app.command()
 def tune(output: Output, config: Config = None, assignments: Assignments = None, as_json: AsJson = False) -> None:
     """Print what other thresholds would keep, from stored signals. Writes nothing."""
-    from jori.cli.funnel import kept, print_forecast
+    from jori.cli.funnel import print_forecast
     from jori.cli.terminal import print_json
-    from jori.flows.unnamed_settings import command_for
     from jori.infra.escaping import printable
-    from jori.infra.settings import load_settings
-    from jori.tasks.engine.tune import tune
 
-    output, manifest = _open(output)
-    _refuse_model(output, manifest, "thresholds to tune")
-    chosen = load_settings(load(manifest.flow, "settings"), config, assignments or (), manifest.settings)
-    stages, unknown = tune(load(manifest.flow, "recipe")(chosen), output, manifest)
-    command = command_for(output, manifest, chosen)
+    tuning = jori.open(output).tune(config=config, assignments=assignments or ())
     if as_json:
-        counts = {"kept": kept(stages), "kept_now": kept(manifest.stages), "exact": not unknown, "unknown": unknown}
-        print_json(counts | {"stages": [stage.model_dump() for stage in stages], "command": command})
+        counts = {name: getattr(tuning, name) for name in ("kept", "kept_now", "exact", "unknown")}
+        print_json(counts | {"stages": [stage.model_dump() for stage in tuning.stages], "command": tuning.command})
     else:
-        print_forecast(manifest.stages, stages, unknown)
-        print(f"\nTo apply these settings:\n{printable(command)}")
+        print_forecast(tuning.stages_now, tuning.stages, tuning.unknown)
+        print(f"\nTo apply these settings:\n{printable(tuning.command)}")
 
 
 @app.command()
@@ -179,14 +178,13 @@ def export(
     ] = None,
 ) -> None:
     """Copy the current version, with its images and a dataset card, into a folder that stands alone."""
-    from jori.cli.launch import runner_for
     from jori.cli.terminal import print_warnings
+    from jori.flows import launch
     from jori.infra import storage
-    from jori.tasks.export.write import export_table
 
-    (output, manifest), to = _open(output), storage.absolute(to)
-    _refuse_model(output, manifest, "data to export")
-    exported = export_table(runner_for, output, format, to, table, coordinates, max_pixels)
+    opened, to = jori.open(output), storage.absolute(to)
+    opened.refuse_unless_curated("data to export")
+    exported = launch.export(opened.path, format, to, table=table, coordinates=coordinates, max_pixels=max_pixels)
     print_warnings(exported.warnings)
     print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
 
@@ -208,27 +206,3 @@ def gc(
 
 app.command()(review)
 app.command()(serve)
-
-
-def _open(output: str) -> tuple[str, "Manifest"]:
-    from jori.infra import storage, versions
-
-    output = storage.absolute(output)
-    return output, versions.current(output)
-
-
-def _refuse_model(output: str, manifest: "Manifest", wanted: str) -> None:
-    if manifest.flow == "evaluate":
-        raise UserError(
-            f"{output} holds an evaluation, and no {wanted}. Its tables `scores` and `replies` are Parquet files "
-            f"under {output}/versions/{manifest.version}."
-        )
-    if manifest.parts:
-        raise UserError(
-            f"{output} holds a run of {manifest.flow}, and no {wanted}. `jori show {output}` lists the outputs in it."
-        )
-    if manifest.training:
-        raise UserError(
-            f"{output} holds a trained model, and no {wanted}. The model is the folder "
-            f"{output}/{manifest.training.model}, which stands alone."
-        )

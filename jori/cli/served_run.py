@@ -3,7 +3,7 @@
 from uuid import UUID
 
 from jori.cli import main
-from jori.flows.catalog import load
+from jori.flows.catalog import load, use_plugins
 from jori.flows.serving.form import named_in_run
 from jori.flows.unnamed_settings import settings_for_run
 from jori.infra.errors import RunError, UserError, describe
@@ -13,9 +13,10 @@ from jori.infra.run_process import take_job
 def app(arguments: list[str], prog_name: str) -> None:
     job = take_job(int(arguments[0]))
 
-    from jori.cli.launch import launch
+    from jori.flows.launch import launch
 
     try:
+        use_plugins(job["settings"].get("plugins"))
         given = named_in_run(load(job["flow"], "settings"), job["settings"], job["override"])
         settings = settings_for_run(job["flow"], job["source"], job["output"], given, unattended=job["scheduled"])
         launch(job["flow"], job["source"], job["output"], settings, UUID(job["id"]))

@@ -57,11 +57,55 @@ FLOWS = {
 Part = Literal["settings", "recipe", "check", "make_version", "start", "find", "warm_up", "prompt_folder"]
 
 
+def use_plugins(plugins: Any) -> list[str]:
+    """Takes a value of the setting `plugins`. Makes its recipes known by name, and returns those names."""
+    if not plugins:
+        return []
+    from jori.infra.settings import overridden
+    from jori.schemas.recipe import RecipeSettings
+    from jori.tasks.engine.plugins import load_plugins, recipes_in
+
+    modules = load_plugins(overridden(RecipeSettings, {"plugins": plugins}, []).plugins)
+    names = [name for module in modules for name in recipes_in(module)]
+    if taken := FLOWS.keys() & names:
+        raise UserError(f"A plugin's recipe cannot take the name of the built-in flow {min(taken)}.")
+    return names
+
+
+def installed_recipes() -> dict[str, Any]:
+    from jori.tasks.engine import plugins
+
+    return {name: recipe for name, recipe in plugins.installed_recipes().items() if name not in FLOWS}
+
+
+def _plugin_recipe(flow: str) -> Any:
+    from jori.tasks.engine.plugins import recipes
+
+    if recipe := recipes.get(flow) or installed_recipes().get(flow):
+        return recipe
+    known = ", ".join({**FLOWS, **recipes, **installed_recipes()})
+    raise UserError(f"Unknown flow {flow}. The flows are: {known}. For a plugin's, add --set plugins=FILE.")
+
+
 def load(flow: str, part: Part) -> Any:
     """Imports one part of a flow. None if it has no such part."""
-    if flow not in FLOWS:
-        raise UserError(f"Unknown flow {flow}. The flows are: {', '.join(FLOWS)}.")
-    if part in ("warm_up", "prompt_folder") and (recipe := load(flow, "recipe")):
-        return getattr(recipe, part)
-    name = getattr(FLOWS[flow], part)
+    if flow in FLOWS:
+        names = FLOWS[flow]
+        recipe = names.recipe and part in ("warm_up", "prompt_folder") and resolve_name(names.recipe)
+    else:
+        names, recipe = Flow(""), _plugin_recipe(flow)
+    if recipe and part in ("settings", "recipe", "warm_up", "prompt_folder"):
+        return recipe if part == "recipe" else getattr(recipe, "Settings" if part == "settings" else part)
+    name = getattr(names, part)
     return name and resolve_name(name)
+
+
+def settings_class(flow: str, plugins: Any = None) -> Any:
+    use_plugins(plugins)
+    return load(flow, "settings")
+
+
+def declared_tables(flow: str) -> dict[str, Any]:
+    """The traits of a recipe's tables."""
+    recipe = load(flow, "recipe")
+    return {name: spec.traits for name, spec in recipe(recipe.Settings()).tables.items()}

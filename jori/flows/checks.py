@@ -3,7 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jori.flows.catalog import load
+from jori.flows.catalog import declared_tables, load, settings_class, use_plugins
 from jori.infra import storage
 from jori.infra.cluster import check_address, is_private
 from jori.infra.errors import UserError, reading_input, within
@@ -45,6 +45,7 @@ def check_aloud(flow: str, source: str | None, output: str, settings: Any) -> Ch
 def prepare(flow: str, source: str | None, output: str, settings: FlowSettings) -> "Run":
     from jori.tasks.engine.run import prepare_recipe, prepare_run
 
+    use_plugins(getattr(settings, "plugins", ()))  # of two recipes with one name, this run's
     if recipe := load(flow, "recipe"):
         return prepare_recipe(recipe, source or "", output, settings)
     return prepare_run(flow, source or "", output, settings, partial(load(flow, "find"), settings=settings))
@@ -58,6 +59,10 @@ def _prepare_with_source(flow: str, source: str | None, output: str, settings: F
 
 def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
     run = _prepare_with_source(flow, source, output, settings)
+    if run.settings.uses_plugins:
+        from jori.tasks.engine.plugin_signals import check_signals
+
+        check_signals(run)
     run.recipe.check(run)
     return Checked(run.source.given, run.output, files=len(run.source.stamps))
 
@@ -113,7 +118,7 @@ def check_pipeline(flow: str, source: str | None, output: str, settings: Pipelin
     from jori.tasks.pipeline.subflows import evaluating
 
     output = prepare(flow, None, output, settings).output
-    steps = plan_steps(source, output, settings, partial(load, part="settings"))
+    steps = plan_steps(source, output, settings, settings_class, declared_tables)
     check_mesh(settings.train)
 
     from jori.tasks.pipeline.learning import check_training_data

@@ -8,4 +8,12 @@ from jori.tasks.engine.run import Run
 @committing
 def make_version(run: Run) -> Manifest:
     run.step = step
-    return run.recipe.steps(run)
+    if not run.settings.uses_plugins:
+        return run.recipe.steps(run)
+
+    from jori.tasks.engine.plugin_signals import apply_signals, plan_signals
+    from jori.tasks.engine.plugins import load_plugins, send_to_workers
+
+    send_to_workers(run, load_plugins(run.settings.plugins))
+    signals, manifest = plan_signals(run.recipe), run.recipe.steps(run)
+    return step(apply_signals, run, signals, manifest) if signals.steps else manifest

@@ -1,8 +1,6 @@
 """Curate, train on the result and score the model, redoing only what changed."""
 
-from functools import partial
-
-from jori.flows.catalog import load
+from jori.flows.catalog import declared_tables, settings_class
 from jori.flows.skeleton import committing, step, subflow
 from jori.infra.errors import within
 from jori.schemas.manifest import Manifest
@@ -16,7 +14,7 @@ from jori.tasks.pipeline.version import seal_pipeline
 
 @committing
 def make_version(run: Run[PipelineSettings]) -> Manifest:
-    steps = plan_steps(run.source.given, run.output, run.settings, partial(load, part="settings"))
+    steps = plan_steps(run.source.given, run.output, run.settings, settings_class, declared_tables)
     curated = []
     for planned in steps:
         with within(f"the step {planned.name}", planned.prefix):

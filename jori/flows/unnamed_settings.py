@@ -7,20 +7,29 @@ settings are derived from those of the whole.
 import json
 import os
 import shlex
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from pathlib import Path as File
 from typing import Any
 
-from jori.flows.catalog import load
+from jori.flows.catalog import FLOWS, load, settings_class, use_plugins
 from jori.infra import storage, versions
 from jori.infra.errors import UserError, reading_input
 from jori.infra.overrides import Path, leaves, nested, overrides_of, recorded_overrides, value_at
 from jori.infra.progress import console
-from jori.infra.settings import as_assignments, is_section, is_setting, overridden
+from jori.infra.settings import (
+    as_assignments,
+    given_settings,
+    is_section,
+    is_setting,
+    overridden,
+    read_config,
+    undotted,
+)
 from jori.schemas.base import FlowSettings, merged
 from jori.schemas.manifest import Manifest
 from jori.schemas.models import EMBEDDED
 from jori.schemas.pipeline import PipelineSettings
+from jori.schemas.recipe import RecipeSettings
 from jori.tasks.pipeline.steps import benchmarks_no_longer_excluded, plan_steps, previous_version
 
 _DECIDING_IN_MODELS = {"name", "revision", "replies_of", "extra", "profile", "predictions", "attempts"}
@@ -28,11 +37,57 @@ _DECIDING_IN_MODELS = {"name", "revision", "replies_of", "extra", "profile", "pr
 _NEVER_DECIDING = ("limit", "shard_mb", "actors")
 # A setting goes with the one beside it: a revision with its model, and a key with its server.
 _BELONGS_TO = {"revision": ("name", "model"), "replies_of": ("name",), "api_key_env": ("url",)}
-_FILE_SETTINGS = ("exclude.benchmarks", "prompts", "images.root", "edu.labels", "edu.scorer.ko", "edu.scorer.en")
+_FILE_SETTINGS = (
+    "plugins",
+    "exclude.benchmarks",
+    "prompts",
+    "images.root",
+    "edu.labels",
+    "edu.scorer.ko",
+    "edu.scorer.en",
+)
 
 
 class SettingsDropped(UserError):
     """A run would drop settings, and `unnamed_settings` does not say what to do."""
+
+
+def load_named_plugins(config: File | None, assignments: Sequence[str], settings: Mapping[str, Any]) -> bool:
+    """A plugin's recipe brings the schema by which the other settings are read. Returns whether any are named."""
+    plugins = _peek("plugins", config, assignments, settings)
+    use_plugins(plugins)
+    return bool(plugins)
+
+
+def _peek(name: str, config: File | None, assignments: Sequence[str], settings: Mapping[str, Any]) -> Any:
+    flags = [assignment for assignment in assignments if assignment.partition("=")[0].strip() == name]
+    return {**(read_config(config) if config else {}), **given_settings(RecipeSettings, None, flags), **settings}.get(
+        name
+    )
+
+
+def resolve_settings(
+    flow: str,
+    source: str | None,
+    output: str,
+    config: File | None = None,
+    assignments: Sequence[str] = (),
+    settings: Mapping[str, Any] = {},
+    keep: bool = False,
+    reset: bool = False,
+) -> Any:
+    """The settings of a run from the file, then each value of --set, then `settings`."""
+    if keep and reset:
+        raise UserError("Give --keep or --reset, not both.")
+    settings = {**settings, "unnamed_settings": "keep" if keep else "reset"} if keep or reset else settings
+    keeps = _peek("unnamed_settings", config, assignments, settings) == "keep"
+    if not load_named_plugins(config, assignments, settings) and keeps and flow not in FLOWS:
+        with reading_input():
+            if head := versions.head_to_replace(storage.absolute(output), flow):
+                use_plugins(_from_here(head.manifest, "plugins", head.manifest.settings["plugins"]))
+    schema = load(flow, "settings")
+    given = merged(given_settings(schema, config, assignments), undotted(schema, settings))
+    return settings_for_run(flow, source, output, given)
 
 
 def settings_for_run(
@@ -67,7 +122,7 @@ def _resolve(flow: str, source: str | None, output: str, given: Mapping[str, Any
 def _resolve_steps(source: str | None, output: str, settings: PipelineSettings) -> dict[str, Any]:
     """Each step is checked against its own OUTPUT, which may have been made or rerun by hand."""
     curate = settings.model_dump(mode="json")["curate"]
-    steps = plan_steps(source, output, settings, partial(load, part="settings"))
+    steps = plan_steps(source, output, settings, settings_class)
     for step in steps:
         unnamed = _unnamed(type(step.settings), previous_version(step, output), step.given)
         unnamed.pop(("exclude", "benchmarks"), None)  # which the pipeline adds to
@@ -99,6 +154,16 @@ def _unnamed(schema: type[FlowSettings], current: Manifest | None, given: Mappin
             for owner in owners
         )
 
+    def has_lost_its_plugin(path: Path) -> bool:
+        if path[0] != "signals" or not is_named("plugins"):
+            return False
+        from jori.tasks.engine.plugins import signals_of
+
+        return path[1] not in [
+            signal.name for signal in signals_of(RecipeSettings(plugins=given["plugins"]).plugins, {})
+        ]
+
+    overrides = nested({path: value for path, value in leaves(overrides) if not has_lost_its_plugin(path)})
     return {
         path: _from_here(current, ".".join(path), value)
         for path, value in leaves(overrides)
@@ -113,6 +178,8 @@ def _from_here(manifest: Manifest, name: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_from_here(manifest, name, item) for item in value]
+    if name == "plugins" and not (value.lower().endswith(".py") or "/" in value):  # a module
+        return value
     return value and storage.absolute(value if value.startswith("~") else storage.resolve(folder, value))
 
 
@@ -164,8 +231,12 @@ def command_for(output: str, current: Manifest, settings: FlowSettings) -> str:
         path for overrides in (recorded_overrides(current), overrides_of(settings)) for path, _ in leaves(overrides)
     ]
     chosen = {path: value_at(values, path) for path in paths if is_setting(type(settings), ".".join(path))}
-    for path, value in chosen.items():
-        if value == value_at(current.settings, path):
+    for path, value in list(chosen.items()):
+        if path[0] == "signals" and value == value_at(current.settings, path) != value_at(
+            recorded_overrides(current), path
+        ):
+            del chosen[path]  # a plugin's default
+        elif value == value_at(current.settings, path):
             chosen[path] = _from_here(current, ".".join(path), value)
     if values.get("limit"):
         chosen["limit",] = values["limit"]

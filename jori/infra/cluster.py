@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import pickle
 import secrets
 import socket
 import sys
@@ -125,6 +126,7 @@ class RayRunner:
 
         ray.cloudpickle.register_pickle_by_value(node_checks)
         self._cap, self._probe_paths = workers, tuple[str, ...]()
+        self._preloads: list[bytes] = []
         self._task = ray.remote(max_retries=RETRIES)(node_checks.run_call)  # those are for a process that died
         if not is_private() and not _count_cpus():
             console.print("Waiting for the Ray cluster to get a node with CPUs")
@@ -145,7 +147,10 @@ class RayRunner:
         from ray import cloudpickle
 
         version = None if is_private() else code_version()
-        return version, self._probe_paths, cloudpickle.dumps(partial(function, *arguments))
+        return version, self._probe_paths, [*self._preloads, cloudpickle.dumps(partial(function, *arguments))]
+
+    def preload(self, function: Callable[[], object]) -> None:
+        self._preloads.append(pickle.dumps(function))
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self._task.remote(self.pack(retrying, function, *arguments))

@@ -9,8 +9,8 @@ import pickle
 import socket
 from typing import Any
 
-# The driver's code version (None is not checked), the paths that the node must see, and the pickled call.
-PackedCall = tuple[str | None, tuple[str, ...], bytes]
+# The driver's code version (None is not checked), the paths that the node must see, and the pickled calls.
+PackedCall = tuple[str | None, tuple[str, ...], list[bytes]]
 
 
 class UnusableNodeError(Exception):
@@ -32,7 +32,7 @@ def run_call(call: PackedCall) -> Any:
     from jori.infra import node_checks  # the node's copy, which remembers the paths that it has seen
 
     node_checks.check_paths(probe_paths)
-    return pickle.loads(pickled)()
+    return [pickle.loads(call)() for call in pickled][-1]  # those before the last load what it needs
 
 
 class HostActor:

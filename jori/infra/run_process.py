@@ -36,6 +36,9 @@ class RunProcess:
         assert self._process.stdin
         self._process.stdin.close()
 
+    def wait(self) -> None:
+        self._process.wait()
+
     def is_over(self) -> bool:
         return self._process.poll() is not None
 

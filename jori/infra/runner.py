@@ -33,6 +33,9 @@ class Runner(Protocol):
     def require(self, places: Iterable[str]) -> None:
         """Refuse workers, present or future, that do not see these files and folders."""
 
+    def preload(self, function: Callable[[], object]) -> None:
+        """Have a worker call this before it unpickles each later call, which may name a module that this installs."""
+
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Like the built-in map. Calls may run anywhere, at once, and more than once."""
 
@@ -75,6 +78,9 @@ class InProcess:
 
     def require(self, places: Iterable[str]) -> None:
         """This process sees what it sees."""
+
+    def preload(self, function: Callable[[], object]) -> None:
+        """This process has its modules already."""
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         return [function(*call) for call in zip(*arguments, strict=True)]

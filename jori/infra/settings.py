@@ -50,7 +50,8 @@ def as_assignments(schema: type[BaseModel], given: Mapping[str, Any]) -> list[st
 
     def assignments(section: Mapping[str, Any], prefix: str) -> Iterator[str]:
         for key, value in section.items():
-            if _section(known[prefix + key]):
+            is_bounds = isinstance(value, dict) and value and f"{prefix}{key}.".startswith("signals.")
+            if is_bounds or (prefix + key in known and _section(known[prefix + key])):
                 yield from assignments(value, f"{prefix}{key}.")
             else:
                 yield assignment(prefix + key, value)

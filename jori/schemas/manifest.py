@@ -231,6 +231,7 @@ class Manifest(BaseModel):
     stages: list[Stage]
     tables: dict[str, Table]
     rules: list[StoredRule] | None = None  # release 0.1.0 did not record them
+    plugin_key: str | None = None  # a hash of the plugins' code that the rows depend on
     work: Work
     report: str
     warnings: list[str] = []

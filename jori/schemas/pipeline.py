@@ -1,6 +1,6 @@
 """Settings of the pipeline flow."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, JsonValue
 
@@ -9,13 +9,11 @@ from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.models import Role
 from jori.schemas.train import TrainSettings
 
-Curation = Literal["interleaved", "pdf", "benchmark", "gui", "multi-image", "reasoning"]
-
 
 class Step(Settings):
     """One run of a curation flow."""
 
-    flow: Curation | None = Field(None, description="Null is the flow that the step is named after.")
+    flow: str | None = Field(None, description="A curation flow, or a plugin's recipe. Null is the step's name.")
     source: str | None = Field(None, description="Its input. A relative one lies under --source, if that is given.")
     output: str | None = Field(None, description="Null is a folder with the step's name, in the pipeline's output.")
     settings: dict[str, JsonValue] = Field({}, description="As `jori settings FLOW` lists them.")

@@ -1,8 +1,9 @@
 """The settings that every recipe has, and those of the steps that recipes share."""
 
-from typing import Any, ClassVar, Literal
+from pathlib import PurePath
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from jori.schemas.base import Settings
 from jori.schemas.models import ModelFlowSettings, Models, Role
@@ -14,12 +15,26 @@ class RecipeModels(Models):
     judge: Role = Role()
 
 
+def _as_names(plugins: Any) -> Any:
+    """One plugin needs no list around it, and a file may be a Path."""
+    listed = [plugins] if isinstance(plugins, str | PurePath) else plugins
+    return (
+        [str(name) if isinstance(name, PurePath) else name for name in listed] if isinstance(listed, list) else listed
+    )
+
+
 class RecipeSettings(ModelFlowSettings):
-    plugins: list[str] = Field([], description="Python files or modules that define further signals, or a recipe.")
+    plugins: Annotated[list[str], BeforeValidator(_as_names)] = Field(
+        [], description="Python files or modules that define further signals, or a recipe."
+    )
     signals: dict[str, dict[Literal["min", "max"], float | None]] = Field(
         {}, description="The bounds of the plugins' signals, as signals.NAME.min and signals.NAME.max."
     )
     models: RecipeModels = RecipeModels()
+
+    @property
+    def uses_plugins(self) -> bool:
+        return bool(self.plugins or self.signals)
 
 
 class ModelRecipeSettings(RecipeSettings):

@@ -21,4 +21,5 @@ class Deployment(Settings):
 
 class ServeConfig(Settings):
     runs_at_once: int = Field(4, ge=1)
+    plugins: list[str] = Field([])  # each of their recipes gets a deployment, as the built-in flows do
     deployments: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")], Deployment] = Field({})

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from jori.cli import exit_status
-from jori.flows.catalog import FLOWS, load
+from jori.flows.catalog import FLOWS, load, settings_class
 from jori.flows.serving.form import form_schema, named_in_run
 from jori.flows.unnamed_settings import settings_for_run
 from jori.infra import versions
@@ -42,7 +42,7 @@ def rerun(output, flow, given, source=None, **options):
 @pytest.fixture
 def jori(monkeypatch, tmp_path, capsys):
     """The command line, without engines."""
-    monkeypatch.setattr("jori.cli.launch.launch", lambda *arguments: run_here(monkeypatch, [], *arguments))
+    monkeypatch.setattr("jori.flows.launch.launch", lambda *arguments: run_here(monkeypatch, [], *arguments))
     monkeypatch.chdir(tmp_path)
     return lambda *words: (exit_status(list(words)), *capsys.readouterr())
 
@@ -180,7 +180,7 @@ def test_a_pipeline_never_silently_stops_excluding_a_benchmark(tmp_path):
 
     def excluded(given, **options):
         settings = rerun(output, "pipeline", given, "/in", **options)
-        planned = plan_steps("/in", str(output), settings, lambda flow: load(flow, "settings"))
+        planned = plan_steps("/in", str(output), settings, settings_class)
         return sparing_benchmarks(planned[-1], planned, str(output), settings).exclude.benchmarks
 
     assert excluded(whole) == excluded({"unnamed_settings": "keep"}) == everything

@@ -79,7 +79,7 @@ def test_a_pipeline_plans_any_flow_whose_settings_it_is_given(tmp_path):
         settings = PipelineSettings.model_validate(
             {"curate": {key: {} for key in declared}, "train": {"method": method}}
         )
-        schemas = lambda flow: FlowSettings if flow in declared else load(flow, "settings")  # noqa: E731
+        schemas = lambda flow, *_: FlowSettings if flow in declared else load(flow, "settings")  # noqa: E731
         steps = plan_steps(str(tmp_path), f"{tmp_path}/out", settings, schemas, declared.get)
         check_training_data(f"{tmp_path}/out", settings, steps)
         return [step.flow for step in steps]

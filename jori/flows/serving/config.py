@@ -5,20 +5,20 @@ import difflib
 import json
 import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from zoneinfo import available_timezones
 
 from pydantic import ValidationError
 
-from jori.flows.catalog import FLOWS, load
+from jori.flows.catalog import FLOWS, installed_recipes, load, settings_class, use_plugins
 from jori.flows.checks import check_curation
 from jori.infra import storage
 from jori.infra.errors import UserError, within
 from jori.infra.settings import overridden, read_config, undotted
 from jori.schemas.base import FlowSettings
 from jori.schemas.pipeline import PipelineSettings
+from jori.schemas.recipe import RecipeSettings
 from jori.schemas.serve import PASSWORD_IN_ADDRESS, Deployment, ServeConfig
 from jori.tasks.pipeline.steps import check_steps
 
@@ -44,34 +44,48 @@ def read_serve_config(path: Path | None) -> ServeConfig:
 
 def plan_deployments(config: ServeConfig, folder: Path) -> list[Planned]:
     """One named `default` for each flow, and the file's. Settings files lie in `folder`."""
-    planned = {}
-    for name, one in [*(("default", Deployment(flow=flow)) for flow in FLOWS), *config.deployments.items()]:
+    plugins = [_beside(folder, name) for name in config.plugins]
+    defined_in = {flow: plugin for plugin in plugins for flow in use_plugins(plugin)}
+    defaults = [Deployment(flow=flow) for flow in dict.fromkeys([*FLOWS, *installed_recipes(), *defined_in])]
+    planned: dict[tuple[str, str], Planned] = {}
+    for name, deployment in [*(("default", default) for default in defaults), *config.deployments.items()]:
         with within(f"the deployment {name}"):
-            planned[one.flow, name] = _plan(name, one, folder)
+            planned[deployment.flow, name] = _plan(name, deployment, folder, defined_in.get(deployment.flow))
     return list(planned.values())
 
 
-def _plan(name: str, one: Deployment, folder: Path) -> Planned:
-    schema = load(one.flow, "settings")
-    given = undotted(schema, read_config(folder / one.settings) if isinstance(one.settings, str) else one.settings)
+def _beside(folder: Path, plugin: str) -> str:
+    is_relative_file = plugin.endswith(".py") and "://" not in plugin and not plugin.startswith("~")
+    return storage.absolute(str(folder / plugin)) if is_relative_file else plugin
+
+
+def _plan(name: str, deployment: Deployment, folder: Path, plugin: str | None) -> Planned:
+    """`plugin` defines its recipe, if that is one of the file's `plugins`."""
+    named = read_config(folder / deployment.settings) if isinstance(deployment.settings, str) else deployment.settings
+    if plugin:
+        further = overridden(RecipeSettings, {"plugins": named.get("plugins", [])}, []).plugins
+        named = {**named, "plugins": list(dict.fromkeys([plugin, *further]))}
+    use_plugins(named.get("plugins"))
+    schema = load(deployment.flow, "settings")
+    given = undotted(schema, named)
     settings = overridden(schema, given, [])
     if isinstance(settings, PipelineSettings):
-        check_steps(settings, partial(load, part="settings"))
+        check_steps(settings, settings_class)
     given = _only(settings.model_dump(mode="json"), given)
-    if re.search(PASSWORD_IN_ADDRESS, json.dumps([one.source, one.output, given])):
+    if re.search(PASSWORD_IN_ADDRESS, json.dumps([deployment.source, deployment.output, given])):
         raise UserError("An address holds a password, which Prefect would store. Put it in the environment.")
-    for path in filter(None, (one.source, one.output)):
+    for path in filter(None, (deployment.source, deployment.output)):
         storage.absolute(path)
-    if one.timezone != "UTC" and one.timezone not in (zones := available_timezones()):
-        nearest = difflib.get_close_matches(one.timezone, [*zones, "UTC"], n=1, cutoff=0)[0]
-        raise UserError(f"Unknown time zone {one.timezone}. Did you mean {nearest}?")
-    if one.cron is not None:
-        _check_cron(one.cron)
-        if not one.output:
+    if deployment.timezone != "UTC" and deployment.timezone not in (zones := available_timezones()):
+        nearest = difflib.get_close_matches(deployment.timezone, [*zones, "UTC"], n=1, cutoff=0)[0]
+        raise UserError(f"Unknown time zone {deployment.timezone}. Did you mean {nearest}?")
+    if deployment.cron is not None:
+        _check_cron(deployment.cron)
+        if not deployment.output:
             raise UserError("A schedule needs an output.")
-        if not one.source and load(one.flow, "check") is check_curation:
-            raise UserError(f"A schedule of the {one.flow} flow needs a source.")
-    return Planned(name, one, given, settings)
+        if not deployment.source and load(deployment.flow, "check") is check_curation:
+            raise UserError(f"A schedule of the {deployment.flow} flow needs a source.")
+    return Planned(name, deployment, given, settings)
 
 
 def _only(values: Any, given: Any) -> Any:

@@ -55,6 +55,16 @@ def _new_client() -> Any:
     return client
 
 
+def arrow_filesystem() -> Any:
+    """The same store for pyarrow's datasets. Both read their keys from the AWS_* variables and ~/.aws."""
+    from pyarrow.fs import S3FileSystem
+
+    meta = _new_client().meta
+    is_amazon = meta.endpoint_url.endswith(".amazonaws.com")
+    region = "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
+    return S3FileSystem(region=region, endpoint_override=None if is_amazon else meta.endpoint_url)
+
+
 def _address(path: str) -> dict[str, str]:
     bucket, _, key = path.removeprefix("s3://").partition("/")
     return {"Bucket": bucket, "Key": key}

@@ -27,11 +27,11 @@ SPARED_SECONDS = 24 * 3600
 _FILES_AT_ONCE = 1000  # a run that starts waits for as many
 _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
-_STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies")
+_STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies", "samples")
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
 _DEEPEST_PART = 4  # folders below an ablation: runs/VARIANT/SEED/train
 _RECENTLY_USED = "was replaced, or tried, less than a day ago"
-_UNDER_WAY = "Everything stays: a run is under way, or was killed less than a day ago."
+_UNDER_WAY = "Everything stays: a run or an export is under way, or was killed less than a day ago."
 _STARTED = "Everything else stays: a run has started meanwhile."
 
 
@@ -85,6 +85,10 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
     current = versions.current(output)  # only now, since a run may have just committed
     by_version, marks = _files_by_version(output), _marks(output)
     staying = _parts_of_enclosing_output(output, cutoff) | _reasons_to_stay(output, by_version, marks, cutoff)
+    lineages = {version: lineage for version in staying if (lineage := versions.read_lineage(output, version))}
+    for version, lineage in lineages.items():
+        if lineage.base:
+            staying.setdefault(lineage.base, f"is what plugin signals filtered to make version {version}")
     staying = {version: staying[version] for version in by_version if version in staying}
     garbage, spared = [], [f"Version {version} stays: it {why}." for version, why in staying.items()]
     for version, files in by_version.items():
@@ -97,10 +101,9 @@ def _own_garbage(output: str, replies: bool) -> Sweep:
     checkpoints = _old_checkpoints(output, cutoff, marks, recently_used)
     garbage, spared = garbage + checkpoints.garbage, spared + checkpoints.spared
 
-    lineages = list(filter(None, (versions.read_lineage(output, version) for version in staying)))
-    shards = with_stored_entries(output, [shard for lineage in lineages for shard in lineage.shards])
+    shards = with_stored_entries(output, [shard for lineage in lineages.values() for shard in lineage.shards])
     used = {f"{output}/{cache.file_of(name)}" for shard in shards for name in (shard.signals, shard.looks) if name}
-    used |= {f"{output}/{name}" for lineage in lineages for name in lineage.entries}
+    used |= {f"{output}/{name}" for lineage in lineages.values() for name in lineage.entries}
     entry = f"{cache.ENTRY_NAME}|{_PARTIAL}"
     cached = [file for step in _STEPS for file in _list(f"{output}/cache/{step}", entry)]
     partial = [file for version in staying for file in by_version[version] if file.path.endswith(".partial")]

@@ -17,7 +17,7 @@ from jori.infra.runner import batches
 from jori.schemas.manifest import Manifest
 from jori.schemas.tables import VERDICT
 
-_BATCHES_A_GROUP = 16
+_BATCHES_PER_GROUP = 16
 
 
 def rows_with_ids(
@@ -44,6 +44,23 @@ def read_rows(path: str, columns: Sequence[str]) -> list[dict[str, Any]]:
     return read_columns(path, columns).to_pylist()
 
 
+def row_count(path: str) -> int:
+    with _parquet(path) as file:
+        return file.metadata.num_rows
+
+
+def read_row_range(path: str, start: int, stop: int) -> Iterator[dict[str, Any]]:
+    """Holds one row group at a time."""
+    with _parquet(path) as file:
+        end = 0
+        for group in range(file.num_row_groups):
+            first, end = end, end + file.metadata.row_group(group).num_rows
+            if first < stop and start < end:
+                yield from file.read_row_group(group, use_threads=False)[
+                    max(start - first, 0) : stop - first
+                ].to_pylist()
+
+
 @contextmanager
 def _parquet(path: str) -> Iterator[pq.ParquetFile]:
     file = storage.stat(path)
@@ -64,7 +81,7 @@ def _may_hold(group: pq.RowGroupMetaData, key: str, ids: Collection[str]) -> boo
 
 def _rows_at(file: pq.ParquetFile, group: int, places: list[int], columns: Sequence[str] | None) -> list[dict]:
     """Unpacking text is most of the cost, so this stops after the last wanted row."""
-    size = max(file.metadata.row_group(group).num_rows // _BATCHES_A_GROUP, 64)
+    size = max(file.metadata.row_group(group).num_rows // _BATCHES_PER_GROUP, 64)
     rows, start = [], 0
     for batch in file.iter_batches(size, [group], columns, use_threads=False):
         end = start + len(batch)

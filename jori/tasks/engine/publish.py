@@ -8,6 +8,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.overrides import settings_fields
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest, Stage, Table
+from jori.tasks.engine.rules import PLUGIN_STAGE
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shrinking import refuse_unexplained_loss
 
@@ -34,6 +35,15 @@ def new_manifest(run: Run, version: str, stages: list[Stage], tables: dict[str, 
     )
 
 
+def with_signal_bounds(manifest: Manifest) -> Manifest:
+    """Lists among its settings the bounds that the plugins gave as defaults."""
+    for rule in manifest.rules or ():
+        if rule.setting.startswith(f"{PLUGIN_STAGE}."):
+            _, name, bound = rule.setting.split(".")
+            manifest.settings["signals"].setdefault(name, {})[bound] = rule.threshold
+    return manifest
+
+
 def seal(run: Run, manifest: Manifest, **made_from: Any) -> Manifest:
     versions.seal(run.output, manifest, Lineage(inputs=run.source.stamps, **made_from))
     return manifest
@@ -42,6 +52,7 @@ def seal(run: Run, manifest: Manifest, **made_from: Any) -> Manifest:
 def commit(run: Run, version: Manifest) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
     manifest = version.model_copy(update={"work": run.work, "warnings": run.warnings, **settings_fields(run.settings)})
+    manifest = with_signal_bounds(manifest)
     if not run.head or run.head.manifest.version != manifest.version:
         versions.mark_used(run.output, manifest.version)  # even if it does not become current
     if run.head and not run.settings.allow_shrink:

@@ -1,19 +1,24 @@
 """What a curation flow declares. The engine shards, caches, keeps servers full, writes, seals, tunes and reports."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
+from pydantic import create_model
 
+from jori.infra.errors import UserError
+from jori.infra.hashing import fingerprint
 from jori.infra.models.roles import choose_roles, identities
 from jori.schemas.manifest import Estimate, Manifest, StoredRule
 from jori.schemas.models import Role
-from jori.schemas.recipe import RecipeSettings
+from jori.schemas.recipe import RecipeSettings, SampleSettings
 from jori.tasks.data.prompts import Prompts, load_prompts
-from jori.tasks.data.readers.sources import Source, find_source
+from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine import publish
 from jori.tasks.engine.rules import Rule, funnel
 from jori.tasks.engine.run import Run
@@ -26,34 +31,58 @@ if TYPE_CHECKING:
     from jori.tasks.engine.tune import Forecast
 
 SettingsType = TypeVar("SettingsType", bound=RecipeSettings)
+_NOT_PLUGINS = ("jori", "typing", "builtins", "abc")
 
 
 class Recipe(Generic[SettingsType]):
-    """An instance holds one run's settings, models and prompts, and travels to the workers with their tasks."""
+    """A curation flow.
+
+    Most need only a `name`, their `Settings` and `process`, and perhaps `roles`, `parse` and `rules`. One that works
+    across records, as the built-in ones do, declares its `stages` and `tables` and replaces `steps`. An instance holds
+    one run's settings, models and prompts, and travels to the workers with their tasks.
+    """
 
     name: ClassVar[str]
-    Settings: ClassVar[type[RecipeSettings]]
+    Settings: ClassVar[type[RecipeSettings]] = SampleSettings
     prompt_folder: ClassVar[Path | None] = None
-    revisions: ClassVar[Mapping[str, int]] = {}
-    """By step of the cache, and "tables" for the rest. Raise one when its results change, and it is computed again."""
+    revisions: Mapping[str, int] = {"signals": 1, "images": 1, "samples": 1, "tables": 1}
+    """By step of the cache, and "tables" for the rest. Raise one when its results change, and it is computed again.
+    A plugin's recipe is also keyed by its source."""
+    process: Callable[..., Any]
+    """Turns a `Sample` into a `Result`, or raises `Reject`. Workers call `def process(self, sample)`. A recipe with
+    roles has `async def process(self, sample, models)` instead, which runs for many samples at once."""
 
     def __init__(self, settings: SettingsType) -> None:
         self.settings = settings
+        if not self.is_built_in():
+            self.revisions = self._revisions_by_source()
+
+    def __init_subclass__(cls) -> None:
+        """Gives each role that a plugin's recipe lists its section of `models`."""
+        models = type(cls.Settings.model_fields["models"].default)
+        roles = inspect.getattr_static(cls, "roles")
+        if isinstance(roles, Sequence) and (lacking := [role for role in roles if role not in models.model_fields]):
+            models = _extended(cls, "ModelSettings", models, dict.fromkeys(lacking, (Role, Role())))
+            cls.Settings = _extended(cls, "Settings", cls.Settings, {"models": (models, models())})
 
     @property
     def stages(self) -> Mapping[str, str]:
         """The stages of the funnel in order, each with the unit that it counts."""
-        raise NotImplementedError
+        return _per_sample().stages_of(self.rules())
 
     @property
     def tables(self) -> Mapping[str, TableSpec]:
         """At least `kept`, `rejected` and `signals`."""
-        raise NotImplementedError
+        return _per_sample().tables_of(self.rules())
 
     @property
     def roles(self) -> Sequence[str]:
         """The model roles that it asks under these settings."""
         return ()
+
+    def parse(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Rewrites a record's fields into a layout that jori reads, or raises `Reject`."""
+        return fields
 
     def rules(self) -> list[Rule]:
         """Its thresholds, in the order in which they are applied."""
@@ -61,10 +90,11 @@ class Recipe(Generic[SettingsType]):
 
     def find(self, source: str, output: str) -> Source:
         """Lists the input."""
-        return find_source(source, output)
+        return _per_sample().find_samples(source, output)
 
     def check(self, run: Run[SettingsType]) -> None:
         """Refuses a wrong input or server before any engine starts."""
+        _per_sample().check_input(self, run)
 
     @staticmethod
     def warm_up() -> None:
@@ -72,7 +102,7 @@ class Recipe(Generic[SettingsType]):
 
     def steps(self, run: Run[SettingsType]) -> Manifest:
         """Makes the version, or finds it finished. Each `run.step` is a task in Prefect."""
-        raise NotImplementedError
+        return _per_sample().make_version(self, run)
 
     def report(self, run: Run[SettingsType], manifest: Manifest) -> "Report":
         """Its sections of the report, from the version's tables. It may add to `run.warnings`."""
@@ -110,6 +140,8 @@ class Recipe(Generic[SettingsType]):
 
     def rule(self, setting: str, signal: str, reason: str) -> Rule:
         """A rule whose threshold is the setting of that dotted name."""
+        if not (self.is_built_in() or setting.rpartition(".")[2].startswith(("min", "max"))):
+            raise UserError(f"The setting of a rule must start with min or max, which {setting} does not.")
         return Rule(setting, signal, reason, attrgetter(setting)(self.settings))
 
     def version_id(self, run: Run[SettingsType], *other_inputs: Any) -> str:
@@ -124,6 +156,9 @@ class Recipe(Generic[SettingsType]):
         manifest = publish.new_manifest(run, version, funnel(self.stages, written.reasons), written.tables)
         rules = [StoredRule(**rule._asdict()) for rule in self.rules()]
         manifest = manifest.model_copy(update={"rules": rules, "usage": usage(written.bill, self.models), **fields})
+        # The same version serves runs with any plugin signals.
+        manifest.settings |= {"signals": {}} | ({"plugins": []} if self.is_built_in() else {})
+        manifest.plugin_key = None if self.is_built_in() else fingerprint(self.revisions)
         if manifest.is_trial:
             manifest.estimate = self.estimate(run, manifest, measured)
         write_report(run, manifest, self.report(run, manifest))
@@ -131,3 +166,43 @@ class Recipe(Generic[SettingsType]):
         return publish.seal(
             run, manifest, revisions=dict(self.revisions), files=written.files, entries=written.entries, **source
         )
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("jori.")
+
+    @classmethod
+    def source_of(cls, *members: str) -> list[str]:
+        """The code that a plugin gave these methods, with all that they use."""
+        from jori.tasks.engine.plugin_source import source_of_members
+
+        plugin_classes = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _NOT_PLUGINS]
+        return source_of_members(plugin_classes, *members)
+
+    def _revisions_by_source(self) -> dict[str, int]:
+        members = [name for name in dir(type(self)) if not name.startswith("__") and name != "Settings"]
+        whole = self.source_of("__init__", *(name for name in members if name not in ("report", "forecast")))
+        revisions = dict(self.revisions)
+        sources = dict.fromkeys(revisions, whole)
+        if type(self).steps is Recipe.steps:
+            revisions = dict(Recipe.revisions) | revisions
+            sources["tables"] = whole
+            sources |= {"signals": self.source_of("__init__", "parse"), "images": []}
+            sources |= {"samples": self.source_of("__init__", "process")}
+        return {
+            step: int(fingerprint(revision, Recipe.revisions.get(step), sources[step])[:12], 16)
+            for step, revision in revisions.items()
+        }
+
+
+def _extended(recipe: type, attribute: str, base: Any, fields: dict[str, Any]) -> Any:
+    """A subclass with more fields. It becomes an attribute of the recipe, which is where pickle looks for it."""
+    model = create_model(attribute, __base__=base, __module__=recipe.__module__, __doc__=base.__doc__, **fields)
+    model.__qualname__ = f"{recipe.__qualname__}.{attribute}"
+    setattr(recipe, attribute, model)
+    return model
+
+
+def _per_sample() -> Any:
+    """The built-in recipes' workers need not import it."""
+    return import_module("jori.tasks.engine.per_sample")

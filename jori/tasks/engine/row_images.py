@@ -14,7 +14,6 @@ from jori.infra.exchange import Inbox, gather, stash
 from jori.schemas.lineage import Shard
 from jori.schemas.tables import IMAGE
 from jori.tasks.data.images.find import store_image
-from jori.tasks.data.images.load import thumbnail
 from jori.tasks.data.readers.records import Record
 from jori.tasks.engine.images import CheckedImages, check_images, explain, load_image_facts
 from jori.tasks.engine.row_groups import RowGroup, load_rows
@@ -97,17 +96,3 @@ def _store(output: str, sources: ImageSources, records: Iterator[Record], inbox:
             if isinstance(source, bytes) and image["location"]:
                 contents[image["location"]] = source
     storage.overlapped(output, lambda pair: store_image(output, *pair), contents.items())
-
-
-class Undecodable(Exception):
-    """The check of a file's structure does not find every flaw."""
-
-
-def read_jpeg(path: str, longest_side: int) -> bytes:
-    content = storage.read(path)
-    try:
-        return thumbnail(content, longest_side)
-    except MemoryError:
-        raise
-    except Exception:  # Pillow's plugins raise a dozen unrelated types on bad data.
-        raise Undecodable(path) from None

@@ -55,7 +55,7 @@ _GUI_LABELS = ["datasets", "dataset.layout", "dataset.space", "dataset.max_pixel
 # The settings that act at a stage of this name in any flow, besides the section that has the stage's name.
 _ACTING_AT = {
     _SOURCE: ["render.pattern", "datasets", "dataset.files", "dataset.layout"],
-    "read": ["columns", "render", *_GUI_LABELS],
+    "read": ["plugins", "columns", "render", *_GUI_LABELS],
     **dict.fromkeys(("language", "repetition", "quality", "sentences", "lines"), _TEXT_COLUMNS),
     "images": ["columns.images", "columns.texts"],
     "dedup": [*_TEXT_COLUMNS, "embedder"],
@@ -98,7 +98,7 @@ class _Threshold(NamedTuple):
 
     def alone_rejects(self, rows: pa.RecordBatch) -> np.ndarray:
         """Whether each row broke it, and would have passed the old one."""
-        stage, *names = self.setting.split(".")
+        stage, *names = (self.setting if "." in self.setting else f"rules.{self.setting}").split(".")
         broke = pc.and_(pc.equal(rows["stage"], stage), pc.equal(rows["threshold"], self.new))
         if names[-1] in ("min", "max"):  # signals.NAME.max
             broke = pc.and_(broke, pc.equal(rows["reason"], names[0]))
@@ -132,6 +132,7 @@ def refuse_unexplained_loss(output: str, current: Manifest, new: Manifest) -> No
         if now.survivors >= _MIN_SHARE * old.survivors or (now.unit == "twins" and old.survivors < _MIN_TWINS):
             continue
         thresholds, others = _changes(dotted(current.settings), dotted(new.settings))
+        others += ["plugins"] * (current.plugin_key != new.plugin_key)
         explained = _count_explained(output, new, thresholds)
         factors = _unexplained_factors(before, after, last, explained, others)
         if math.prod(factors.values()) < _MIN_SHARE:
@@ -252,7 +253,8 @@ def _is_explained(stage: str, new_rejections: Counter[str], changed: Sequence[st
         return 2 * sum(new_rejections[reason] for reason in reasons) >= new_rejections.total() > 0
 
     sections = tuple(f"{name}." for name in (stage, *_ACTING_AT.get(stage, ())))
-    reasons = [_reason_of_limit(name) for name in changed if f"{name}.".startswith(sections)]
+    acts_anywhere = stage in ("process", "rules")  # a plugin's code may read any setting
+    reasons = [_reason_of_limit(name) for name in changed if acts_anywhere or f"{name}.".startswith(sections)]
     if most_are("reviewer_rejected", *filter(None, set(reasons))):
         return True
     # A server that fails is at fault, whichever model was chosen.

@@ -1,20 +1,37 @@
 """`jori tune`: what other thresholds would keep, from stored signals alone."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import create_model
 
 from jori.infra import versions
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
+from jori.schemas.base import Settings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest, Stage
+from jori.schemas.recipe import RecipeSettings
 from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.recipe import Recipe
-from jori.tasks.engine.rules import Reasons, Rule, apply_rules, count_reasons, funnel, revoke_rules
+from jori.tasks.engine.row_groups import draws
+from jori.tasks.engine.rules import (
+    ONLY_UNIT,
+    PLUGIN_STAGE,
+    Reasons,
+    Rule,
+    apply_rules,
+    count_reasons,
+    funnel,
+    revoke_rules,
+    stored_rules,
+)
 
 _ALWAYS_TUNABLE = ("workers", "allow_shrink", "unnamed_settings", "signals")
 
@@ -22,7 +39,8 @@ _ALWAYS_TUNABLE = ("workers", "allow_shrink", "unnamed_settings", "signals")
 class Forecast:
     """Collects the verdicts that a recipe would give to the rows of a version under other settings."""
 
-    def __init__(self, recipe: Recipe, output: str, manifest: Manifest) -> None:
+    def __init__(self, recipe: Recipe, output: str, manifest: Manifest, plugins: "_PluginVerdicts | None") -> None:
+        self._plugins = plugins
         self.output, self.manifest, self._recipe = output, manifest, recipe
         self.before: Any = type(recipe.settings).model_validate(manifest.settings)
         self.reasons: dict[str, Reasons] = defaultdict(Counter)  # by unit; add here the rows that have no id yet
@@ -32,6 +50,8 @@ class Forecast:
         """Takes the columns id, stage and reason, and unit if the recipe counts several."""
         for unit, reasons in count_reasons(verdicts).items():
             self.reasons[unit].update(reasons)
+        if self._plugins:
+            self._plugins.count(verdicts["id"].filter(verdicts["stage"].is_null()))
 
     def signals(self, *columns: str) -> Iterator[pa.Table]:
         """The version's signals, file by file: id, stage, reason and these columns."""
@@ -88,5 +108,92 @@ class Tuned(NamedTuple):
 
 
 def tune(recipe: Recipe, output: str, manifest: Manifest) -> Tuned:
-    recipe.forecast(forecast := Forecast(recipe, output, manifest))
-    return Tuned(funnel(recipe.stages, forecast.reasons), forecast.unknown)
+    refuse_changes({"plugins": manifest.settings.get("plugins", [])}, {"plugins": recipe.settings.plugins})
+    rules = _with_new_bounds(manifest, recipe.settings.signals)
+    plugins = _PluginVerdicts(output, manifest, rules) if rules else None
+    recipe.forecast(forecast := Forecast(recipe, output, _base_of(output, manifest) if rules else manifest, plugins))
+    stages = funnel(recipe.stages, forecast.reasons)
+    if plugins is None:
+        return Tuned(stages, forecast.unknown)
+
+    from jori.tasks.engine.plugin_signals import plugin_stage
+
+    last_stages = {stage.unit: stage for stage in stages}
+    counted = [stages[-1]] if manifest.stages[-1].unit == stages[-1].unit else last_stages.values()
+    rows = sum(stage.entered - stage.rejected for stage in counted)
+    if (unmeasured := rows - plugins.reasons.total()) > 0:
+        forecast.unknown.append(
+            f"{unmeasured:,} rows would now reach the plugin signals, which have not been computed for them. They "
+            "are counted as passing."
+        )
+    return Tuned([*stages, plugin_stage(stages, rows, plugins.reasons)], forecast.unknown)
+
+
+def _with_new_bounds(manifest: Manifest, bounds: Mapping[str, Mapping[Any, float | None]]) -> list[Rule]:
+    rules = [rule for rule in stored_rules(manifest) if rule.stage == PLUGIN_STAGE]
+    if unknown := bounds.keys() - (known := dict.fromkeys(rule.signal for rule in rules)).keys():
+        raise UserError(f"This version has no plugin signal {min(unknown)}. It has: {', '.join(known) or 'none'}.")
+    return [
+        rule._replace(threshold=bounds.get(rule.signal, {}).get(rule.setting.rpartition(".")[2], rule.threshold))
+        for rule in rules
+    ]
+
+
+def _base_of(output: str, manifest: Manifest) -> Manifest:
+    """The version before the plugin signals, which is all that its recipe knows of."""
+    lineage = versions.read_lineage(output, manifest.version)
+    if not (base := lineage and lineage.base and versions.finished(output, lineage.base)):
+        raise UserError(f"The version that the plugins filtered has gone from {output}. Run the flow again, then tune.")
+    return base.model_copy(update={"settings": manifest.settings})
+
+
+class _PluginVerdicts:
+    """What the plugin signals would say of each row that they were computed for, by a hash of its id."""
+
+    def __init__(self, output: str, manifest: Manifest, rules: Sequence[Rule]) -> None:
+        self.reasons: Reasons = Counter()
+        columns = list(dict.fromkeys(["id", "stage", "reason", *(rule.signal for rule in rules)]))
+        kept_unit, hashes, verdicts = manifest.stages[-2].unit, [], []
+        for name in manifest.tables["signals"].files:
+            signals = read_columns(f"{output}/{name}", [*columns, "unit"])
+            reached = pc.equal(signals["stage"].fill_null(PLUGIN_STAGE), PLUGIN_STAGE)
+            if "unit" in signals.column_names:
+                reached = pc.and_(reached, pc.equal(signals["unit"], kept_unit))
+            signals = apply_rules(revoke_rules(signals.filter(reached), rules), rules)
+            hashes.append(draws(signals["id"], 0))
+            verdicts.append(signals.select(["stage", "reason"]))
+        order = np.argsort(all_hashes := np.concatenate(hashes))
+        self._hashes, self._verdicts = all_hashes[order], pa.concat_tables(verdicts).take(order).combine_chunks()
+
+    def count(self, passing_ids: pa.ChunkedArray) -> None:
+        hashes = draws(passing_ids, 0)
+        rows = np.searchsorted(self._hashes, hashes)
+        inside = rows < len(self._hashes)
+        found = rows[inside][self._hashes[rows[inside]] == hashes[inside]]
+        self.reasons.update(count_reasons(self._verdicts.take(found))[ONLY_UNIT])
+
+
+def stored_recipe(manifest: Manifest) -> type[Recipe]:
+    """Stands in for a plugin's recipe, so that opening an OUTPUT never runs code that the OUTPUT names."""
+    if "process" not in (stages := {stage.name: stage.unit for stage in manifest.stages}):
+        raise UserError(f"The recipe {manifest.flow} has steps of its own. To tune it, add --set plugins=FILE.")
+    stages.pop(PLUGIN_STAGE, None)
+    stored = [rule for rule in stored_rules(manifest) if rule.stage != PLUGIN_STAGE]
+
+    def rules(recipe: Recipe) -> list[Rule]:
+        return [recipe.rule(*rule[:3]) for rule in stored]
+
+    def fields(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for name, value in values.items():
+            if isinstance(value, dict) and value and all(re.fullmatch(r"[a-zA-Z]\w*", key) for key in value):
+                section = create_model(name, __base__=Settings, **fields(value, f"{prefix}{name}."))
+                result[name] = section, section()
+            else:
+                result[name] = int | float | None if prefix + name in {rule.setting for rule in stored} else Any, value
+        return result
+
+    own_settings = {name: value for name, value in manifest.settings.items() if name not in ("plugins", "signals")}
+    settings = create_model("Settings", __base__=RecipeSettings, **fields(own_settings, ""))
+    members = {"name": manifest.flow, "Settings": settings, "stages": stages, "rules": rules, "__module__": __name__}
+    return type("StoredRecipe", (Recipe,), members)

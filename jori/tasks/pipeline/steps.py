@@ -14,7 +14,7 @@ from jori.schemas.manifest import RELEASED_TRAITS, Manifest, TableTraits
 from jori.schemas.pipeline import PipelineSettings, Step
 from jori.schemas.train import TrainSettings
 
-Schemas = Callable[[str], Any]  # a flow's class of settings, by its name
+Schemas = Callable[..., Any]  # a flow's class of settings, by its name and the step's plugins
 Tables = Mapping[str, TableTraits]
 DeclaredTables = Callable[[str], Tables | None]  # by a flow's name; None if they are known only once it has run
 _NOT_CURATION = (TrainSettings, EvaluateSettings, AblationSettings, PipelineSettings)
@@ -77,7 +77,7 @@ def check_steps(settings: PipelineSettings, schemas: Schemas) -> None:
 
 def _flow_of(name: str, step: Step, schemas: Schemas) -> str:
     try:
-        schema = schemas(flow := step.flow or name)
+        schema = schemas(flow := step.flow or name, step.settings.get("plugins"))
     except UserError as error:
         raise UserError(f"Set its flow to one that curates data. {error}") from None
     if issubclass(schema, _NOT_CURATION):
@@ -104,7 +104,9 @@ def _plan(
         source = storage.resolve(storage.absolute(root), step.source)
     schema = schemas(flow)
     shared = settings.model_dump(include=set(FlowSettings.model_fields), exclude_defaults=True)
-    roles = settings.model_dump(include={"models": set(_roles(schema))}, exclude_unset=True).get("models")
+    # A recipe whose only role is that of plugin signals has no use for the default model.
+    wanted = set(_roles(schema)) - ({"default"} if len(_roles(schema)) == 2 else set())
+    roles = settings.model_dump(include={"models": wanted}, exclude_unset=True).get("models")
     # A step that names a model does so in full, so that one server's key never goes to another.
     own = overridden(schema, {}, [step.settings])
     lent = {role: given for role, given in (roles or {}).items() if not getattr(own.models, role).url}

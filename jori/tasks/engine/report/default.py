@@ -1,6 +1,6 @@
 """The report of a recipe that has none of its own: thresholds, duplicates, unreadable rows, images and a sample."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jori.infra.runner import Runner
@@ -9,8 +9,9 @@ from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.engine.report import images
 from jori.tasks.engine.report.fetch import duplicate_pairs, fetch_rows, shortened
 from jori.tasks.engine.report.images import make_thumbnails
-from jori.tasks.engine.report.page import TEMPLATES, Report, nearest_rows
+from jori.tasks.engine.report.page import TEMPLATES, Report, nearest_rows, signals_of
 from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, Summary, SummarySpec, summarise
+from jori.tasks.engine.rules import PLUGIN_STAGE, Rule
 from jori.tasks.engine.run import Run
 
 _EXCERPT_CHARS, _BLOCK_CHARS, _BLOCKS = 300, 400, 7
@@ -52,7 +53,7 @@ def _content(row: dict[str, Any]) -> Content:
     return Content(excerpt, blocks, len(places) - len(blocks))
 
 
-_SAMPLE = 6
+_SAMPLE, _PER_REASON = 6, 3
 
 
 class ImageProblem(NamedTuple):
@@ -69,6 +70,9 @@ def default_report(run: Run, manifest: Manifest) -> Report:
     problems, sample = _image_problems(summary), summary.shown("sample")
     pairs = duplicate_pairs(runner, output, manifest, summary)
     cards = [row for pair in pairs for row in pair] + nearest_rows(manifest, rules, summary)
+    process = next((stage.reasons for stage in manifest.stages if stage.name == "process"), {})
+    failures = {reason: summary.shown("failed", reason) for reason in process}
+    cards += [row for rows in failures.values() for row in rows]
     contents = fetch_contents(runner, output, manifest, [*sample, *cards])
     pictures = [
         *([picture] for problem in problems for picture in problem.dropped + problem.spared),
@@ -77,6 +81,7 @@ def default_report(run: Run, manifest: Manifest) -> Report:
     ]
     values = {
         "pairs": pairs,
+        "failures": failures,
         "images_seen": summary.tallies["image_problems"].total(),
         "problems": problems,
         "sample": sample,
@@ -86,11 +91,31 @@ def default_report(run: Run, manifest: Manifest) -> Report:
     return Report(TEMPLATES / "default.html.jinja", summary, values)
 
 
+def plugin_values(run: Run, manifest: Manifest, rules: Sequence[Rule]) -> dict[str, Any]:
+    """For the section on plugin signals, which any recipe's report may get."""
+    spec = SummarySpec(_collect_failures, ("images",))
+    summary = summarise(run.runner, run.output, manifest.tables["signals"], rules, spec)
+    bounded = {rule.reason for rule in rules}
+    failures = {reason: summary.shown("failed", reason) for reason in manifest.stages[-1].reasons.keys() - bounded}
+    cards = nearest_rows(manifest, rules, summary) + [row for rows in failures.values() for row in rows]
+    return {
+        "signals": signals_of(manifest, rules, summary),
+        "failures": failures,
+        "contents": fetch_contents(run.runner, run.output, manifest, cards),
+        "thumbnails": make_thumbnails(run.runner, run.output, [row.pictures for row in cards]),
+    }
+
+
+def _collect_failures(batch: SignalsBatch) -> None:
+    batch.choose_by_reason("failed", _PER_REASON, PLUGIN_STAGE)
+
+
 def _collect(batch: SignalsBatch) -> None:
     counts, shortlists = images.summarise_images(batch.table["images"].combine_chunks(), batch.places)
     batch.summary.tallies["image_problems"] = counts
     for key, candidates in shortlists.items():
         batch.summary.shortlists[key] = (images.SHOWN, candidates)
+    batch.choose_by_reason("failed", _PER_REASON, "process")
     batch.choose(("sample", ""), _SAMPLE, batch.where("stage", None), scores=batch.random_order)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from markupsafe import Markup
 
 from jori.infra import storage
 from jori.infra.dotted import dotted
@@ -17,7 +18,7 @@ from jori.tasks.data.pii.record import DEFAULT_TOKENS
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.engine.report import charts as histogram
 from jori.tasks.engine.report.summary import SIMILARITY, Row, Summary
-from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.rules import PLUGIN_STAGE, Rule, stored_rules
 from jori.tasks.engine.run import Run
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -112,18 +113,26 @@ def write_report(run: Run, manifest: Manifest, report: Report) -> None:
     if manifest.tables["kept"].traits.pii_masked:
         manifest = manifest.model_copy(update={"source": mask_reference(manifest.source, DEFAULT_TOKENS)})
     rules, summary = run.recipe.rules(), report.summary
-    settings = dotted(
-        {name: value for name, value in manifest.settings.items() if name not in FlowSettings.OPERATIONAL}
-    )
+    left_out = [*FlowSettings.OPERATIONAL, *["models"] * (not manifest.usage and "limit" not in manifest.settings)]
+    settings = dotted({name: value for name, value in manifest.settings.items() if name not in left_out})
     dedup = Rule(_DEDUP_SETTING, SIMILARITY, "duplicate", settings.get(_DEDUP_SETTING))
     reasons = {stage.name: stage.reasons for stage in manifest.stages}
-    shared = {
+    shared: dict[str, Any] = {
         "settings": settings,
         "reasons": reasons,
         "signals": signals_of(manifest, rules, summary),
-        "rule_anchors": {(rule.stage, rule.reason): f"signal-{rule.signal}" for rule in rules},
+        "rule_anchors": {
+            (rule.stage, rule.reason): f"signal-{rule.signal}" for rule in [*rules, *stored_rules(manifest)]
+        },
         "dedup": dedup,
         "similarity": histogram.chart(summary.histograms[SIMILARITY], [dedup]),
         "unread": [(reason, rows, summary.shown("unread", reason)) for reason, rows in reasons["read"].items()],
     }
+    if plugin_rules := [rule for rule in stored_rules(manifest) if rule.stage == PLUGIN_STAGE]:
+        from jori.tasks.engine.report.default import plugin_values
+
+        values = plugin_values(run, manifest, plugin_rules)
+        shared["plugin_section"] = Markup(
+            _environment(TEMPLATES).get_template("plugins.html.jinja").render(shared | values)
+        )
     write_page(run.output, manifest, report.template, **shared, **report.values)

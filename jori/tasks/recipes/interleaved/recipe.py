@@ -12,6 +12,7 @@ from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.data.pii.references import mask_reference
+from jori.tasks.data.readers.sources import Source, find_source
 from jori.tasks.engine.images import CheckedImages, check_images, explain, with_stored_entries
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.rules import Rule
@@ -41,6 +42,9 @@ class Interleaved(Recipe[InterleavedSettings]):
 
     def rules(self) -> list[Rule]:
         return all_rules(self.settings)
+
+    def find(self, source: str, output: str) -> Source:
+        return find_source(source, output)
 
     def check(self, run: Run[InterleavedSettings]) -> None:
         from jori.tasks.data.text.fasttext_file import load_model

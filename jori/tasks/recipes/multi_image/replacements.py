@@ -21,8 +21,9 @@ from jori.infra import cache, storage
 from jori.schemas.multi_image import MultiImageSettings
 from jori.schemas.tables import IMAGE
 from jori.tasks.engine.row_groups import RowGroup
-from jori.tasks.engine.row_images import Image, Undecodable, read_jpeg
+from jori.tasks.engine.row_images import Image
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.samples import Reject, read_jpeg
 from jori.tasks.recipes.multi_image.rows import Row, fractions, load_table
 
 POOL_SIZE = 50_000
@@ -88,7 +89,7 @@ class Pool(NamedTuple):
     def _thumbnail(self, image: Image) -> np.ndarray | None:
         try:
             pixels = Pillow.open(io.BytesIO(read_jpeg(storage.resolve(self.output, image["location"]), 4 * _SIDE)))
-        except Undecodable:
+        except Reject:
             return None
         return np.asarray(pixels.resize((_SIDE, _SIDE), Pillow.Resampling.BOX), np.float32)
 

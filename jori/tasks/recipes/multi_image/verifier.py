@@ -22,8 +22,9 @@ from jori.tasks.data.questions.wording import numbered_image
 from jori.tasks.engine.models import ModelStep, ask_groups
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup
-from jori.tasks.engine.row_images import Image, Undecodable, read_jpeg
+from jori.tasks.engine.row_images import Image
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.samples import Reject, read_jpeg
 from jori.tasks.engine.tables import FileSlot, Written
 from jori.tasks.recipes.multi_image.replacements import Pool
 from jori.tasks.recipes.multi_image.rows import Row, load_table, rows_of
@@ -86,10 +87,8 @@ class _Verifier(NamedTuple):
                 twin = await self.client.compute(draft_twin, self.recipe, self.pool, row, needed)
             assert twin
             return twin if twin.stage else await self.verify(twin)
-        except BadReply as bad:
+        except (BadReply, Reject) as bad:
             reason, detail = bad.reason, bad.detail
-        except Undecodable:
-            reason, detail = "broken_image", "One of its images cannot be decoded."
         return (twin or Twin())._replace(stage="verify" if twin else "twin", reason=reason, detail=detail)
 
 

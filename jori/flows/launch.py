@@ -1,16 +1,21 @@
 """Starts the engines around one run, once all that can be refused has been."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-from jori.flows.catalog import load
+from jori.flows.catalog import FLOWS, load
 from jori.flows.checks import check_aloud
+from jori.infra import storage
 from jori.infra.cluster import cluster
 from jori.infra.prefect_server import configured_prefect
 from jori.infra.runner import InProcess, Runner
 from jori.infra.signals import handling_signals, print_if_possible
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
+
+if TYPE_CHECKING:
+    from jori.tasks.export.write import Exported
 
 _WORTH_A_CLUSTER_BYTES = 4 << 20  # of Parquet; the images that it names are most of the work
 
@@ -24,7 +29,7 @@ def launch(flow: str, source: str | None, output: str, settings: FlowSettings, r
             configured_prefect(wait=run_id is not None) as prefect,
             cluster(settings.workers) if needs_ray else nullcontext() as runner,
         ):
-            if runner and (warm_up := load(flow, "warm_up")):
+            if runner and flow in FLOWS and (warm_up := load(flow, "warm_up")):
                 runner.warm_up(warm_up)  # while Prefect starts
             with prefect:
                 from jori.flows.skeleton import run_flow
@@ -36,6 +41,12 @@ def launch(flow: str, source: str | None, output: str, settings: FlowSettings, r
         raise
 
 
-def runner_for(size: int) -> AbstractContextManager[Runner]:
+def export(output: str, format: str, to: str, **options: Any) -> "Exported":
+    from jori.tasks.export.write import export_table
+
+    return export_table(_runner_for, output, format, storage.absolute(to), **options)
+
+
+def _runner_for(size: int) -> AbstractContextManager[Runner]:
     """Ray for a job of `size` bytes, unless starting it would take longer than it saves."""
     return cluster(None) if size > _WORTH_A_CLUSTER_BYTES else nullcontext(InProcess())
