@@ -15,7 +15,7 @@ import typer
 from ruamel.yaml import YAML
 
 from docs.make_settings import settings_page
-from jori.cli import commands, exit_status, torchrun
+from jori.cli import api_job, commands, exit_status, torchrun
 from jori.flows.catalog import FLOWS, load
 from jori.flows.unnamed_settings import settings_for_run
 from jori.infra import versions
@@ -141,7 +141,9 @@ def server(inputs, tmp_path, monkeypatch):
     monkeypatch.setenv("VERIFIER_KEY", "made-up")
 
     def launch(flow, source, output, settings):
-        server.script = SCRIPTS.get(flow)
+        server.script = SCRIPTS.get(flow) or (
+            lambda call: {"stars": 4} if call.schema else "A photo of a desk with a lamp."
+        )
         with monkeypatch.context() as patch:
             if flow == "reasoning":
                 patch.setattr(subflows, "InProcess", WithScriptedLocalModels)
@@ -154,12 +156,15 @@ def server(inputs, tmp_path, monkeypatch):
 
     monkeypatch.setattr("jori.flows.launch.launch", launch)
     monkeypatch.setattr("jori.flows.unnamed_settings.settings_for_run", small_settings)
+    monkeypatch.setattr("jori.api._in_own_process", lambda task, **arguments: api_job.TASKS[task](**arguments))
     names = {name for page in PAGES for name in re.findall(r"name(?:=|: )([\w./-]+)", (ROOT / page).read_text())}
     with ModelServer(None, [*names, "any"]) as server:
         yield server
 
 
-@pytest.mark.parametrize("page", dict.fromkeys(page for page, way, _ in every_command() if way == "here"))
+@pytest.mark.parametrize(
+    "page", ["docs/python.md", *dict.fromkeys(page for page, way, _ in every_command() if way == "here")]
+)
 def test_a_page_works_from_top_to_bottom(page, server, capsys):
     def local(text):
         return HOSTS.sub(server.url, text).replace("s3://bucket", "bucket")
@@ -171,9 +176,10 @@ def test_a_page_works_from_top_to_bottom(page, server, capsys):
         if file:
             Path(file).write_text(printed.out)
 
+    namespace = {}
     Path("models.yaml").write_text(local(Path("models.yaml").read_text()))
     for block in blocks_of(page):
-        if named := re.match(r"# (\S+\.yaml)\n", block.text):
+        if named := re.match(r"# (\S+\.(?:yaml|py))\n", block.text):
             Path(named[1]).write_text(local(block.text))
     for line in BEFORE.get(page, ()):
         run(shlex.split(line))
@@ -181,6 +187,8 @@ def test_a_page_works_from_top_to_bottom(page, server, capsys):
         for words in block.commands:
             if way_of(block, words) == "here":
                 run(words)
+        if block.language == "python" and not block.text.startswith("# "):
+            exec(block.text, namespace)
         if block.language == "sql":
             assert duckdb.sql(
                 block.text.replace("VERSION", versions.current(str(Path("out").resolve())).version)

@@ -25,13 +25,15 @@ def _export(**arguments: Any) -> Any:
     return export(**arguments)
 
 
+TASKS: dict[str, Any] = {"run": _run, "export": _export}
+
+
 def app(arguments: list[str], prog_name: str) -> None:
     """Its last line is the result, or the error to raise."""
     job = take_job(int(arguments[0]))
     sys.path += [folder or str(Path.cwd()) for folder in job["path"] if folder not in sys.path]  # for plugins
-    task: Any = _run if job["task"] == "run" else _export
     try:
-        outcome = {"result": task(**job["arguments"])}
+        outcome = {"result": TASKS[job["task"]](**job["arguments"])}
     except (UserError, RunError, OSError) as error:
         kind = next(kind for kind in (UserError, RunError, OSError) if isinstance(error, kind))
         outcome = {"error": kind.__name__, "message": describe(error)}

@@ -71,7 +71,8 @@ except KeyboardInterrupt:
 
 def test_an_interrupted_script_goes_on_with_its_own_engines_and_leaves_nothing_running(tmp_path):
     write_jsonl(tmp_path / "in.jsonl", [document(n, article(n)) for n in range(5)])
-    slow = f"import time\n@jori.signal\ndef slow(sample):\n    open({str(tmp_path / 'started')!r}, 'w')\n    time.sleep(300)"
+    started = f"open({str(tmp_path / 'started')!r}, 'w')"
+    slow = f"import time\n@jori.signal\ndef slow(sample):\n    {started}\n    time.sleep(300)"
     write_plugin(tmp_path / "slow.py", slow)
     process, family = spawn([sys.executable, "-c", SCRIPT], cwd=tmp_path)
     wait_until((tmp_path / "started").exists)
