@@ -47,6 +47,7 @@ def _digest(folder, tables):
     for table in tables:
         for row in table.to_pylist():
             row.pop("bucket", None)  # a hash of a screenshot's path
+            row = json.dumps(json.loads(row["json"]), sort_keys=True) if "json" in row else row
             text = repr(row).replace(str(folder), "").replace(str(EXAMPLE), "")
             text = re.sub(r"\d{19}", lambda number: "" if int(number[0]) in stamps else number[0], text)
             texts.append(re.sub(r"\d+\.\d{6,}", lambda number: f"{float(number[0]):.4g}", text))

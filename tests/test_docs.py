@@ -35,7 +35,7 @@ _BY_PARAM = "cli/test_serve.py::test_param_sets_a_value_back_to_its_default_and_
 ELSEWHERE = {
     "pip install .": "cli/test_run.py::test_installed_elsewhere_it_runs_from_a_folder_with_modules_of_its_own",
     "jori serve ": "cli/test_serve.py::test_a_schedule_redoes_only_what_is_new",
-    "jori review ": "tasks/test_reviews.py::test_a_review_from_start_to_ctrl_c",
+    "jori review ": "tasks/recipes/benchmark/test_reviews.py::test_a_review_from_start_to_ctrl_c",
     "prefect deployment run ": _BY_PARAM,
     "torchrun ": "cli/test_train.py::test_killed_twice_on_ray_it_gives_the_losses_of_an_unbroken_run",
     "make docker/.env": "test_docker.py::test_every_secret_is_required_and_made_at_random_once",

@@ -82,7 +82,7 @@ def test_settings_come_from_a_file_beside_the_config(tmp_path):
 
 def test_every_flow_has_a_form_that_changes_nothing_if_left_alone():
     planned = plan(Path(__file__).parents[2] / "examples/serve.yaml")
-    assert [one.deployment.flow for one in planned if one.name == "default"] == list(FLOWS)
+    assert [one.deployment.flow for one in planned if one.name == "default"] == [*FLOWS, "captioning"]
     for one in planned:
         is_valid_schema(schema := form_schema(one.settings))
         sent = untouched(schema["properties"]["settings"])

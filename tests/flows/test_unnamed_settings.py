@@ -14,7 +14,7 @@ from jori.infra import versions
 from jori.infra.errors import UserError
 from jori.infra.overrides import recorded_overrides, settings_fields
 from jori.infra.settings import as_assignments, given_settings, overridden, undotted
-from jori.schemas.manifest import Manifest, Part, Work
+from jori.schemas.manifest import Manifest, Part, Table, Work
 from jori.tasks.pipeline.steps import plan_steps, sparing_benchmarks
 from tests.flows.test_serve_config import untouched
 from tests.helpers import read_result
@@ -30,7 +30,13 @@ def made_with(output, flow, given, parts=(), **fields):
     """Leaves the manifest of a run with these settings, and nothing else."""
     settings = overridden(load(flow, "settings"), {}, [given])
     about = {"flow": flow, "version": "0" * 16, "created": "", "source": "/in", "report": "", "work": Work()}
-    manifest = Manifest(**about, stages=[], tables={}, parts=list(parts), **settings_fields(settings) | fields)
+    manifest = Manifest(
+        **about,
+        stages=[],
+        tables={"kept": Table(rows=0, files=[])},
+        parts=list(parts),
+        **settings_fields(settings) | fields,
+    )
     versions.commit(str(output), manifest, versions.read_head(str(output)))
     return settings
 

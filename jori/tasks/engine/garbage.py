@@ -31,7 +31,7 @@ _STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies", "
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
 _DEEPEST_PART = 4  # folders below an ablation: runs/VARIANT/SEED/train
 _RECENTLY_USED = "was replaced, or tried, less than a day ago"
-_UNDER_WAY = "Everything stays: a run or an export is under way, or was killed less than a day ago."
+_UNDER_WAY = "Everything stays: a run is under way (or an export), or was killed less than a day ago."
 _STARTED = "Everything else stays: a run has started meanwhile."
 
 

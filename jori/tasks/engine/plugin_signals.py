@@ -188,6 +188,8 @@ def _write_files(
         tables |= {"kept": kept.filter(pc.invert(is_rejected)), "rejected": _rejected(read("rejected"), signals, gone)}
         if type(recipe).drop_dependents is not Recipe.drop_dependents:
             tables = recipe.drop_dependents({name: read(name) for name in files.keys() - tables.keys()} | tables, gone)
+        order = pc.sort_indices(pc.index_in(tables["rejected"]["id"], signals["id"].combine_chunks()))
+        tables["rejected"] = tables["rejected"].take(order)
 
     written = write_tables(slot, tables, bill, computed.entries)
     written.reasons = count_reasons(signals.select(["stage", "reason"]))
@@ -218,11 +220,10 @@ def _with_outcomes(signals: pa.Table, rules: Sequence[Rule], computed: Computed)
 
 
 def _rejected(earlier: pa.Table, signals: pa.Table, gone: pa.Table) -> pa.Table:
-    """The earlier rejected rows and those that have just left `kept`, in the order of the signals table."""
+    """The earlier rejected rows and those that have just left `kept`."""
     all_ids = signals["id"].combine_chunks()
     rows = itertools.chain.from_iterable(batch.to_pylist() for batch in gone.to_batches(1024))
     excerpts = pa.array([default_excerpt([_text_of(row)]) for row in rows], pa.string())
     new = with_columns(signals.take(pc.index_in(gone["id"], all_ids)), excerpt=excerpts)
     new = new.select([name for name in earlier.column_names if name in new.column_names])
-    joined = pa.concat_tables([earlier, new], promote_options="default")
-    return joined.take(pc.sort_indices(pc.index_in(joined["id"], all_ids)))
+    return pa.concat_tables([earlier, new], promote_options="default")
