@@ -64,6 +64,7 @@ def check_curation(flow: str, source: str | None, output: str, settings: FlowSet
 
         check_signals(run)
     run.recipe.check(run)
+    _ = run.recipe.model_key  # refuses wrong prompts
     return Checked(run.source.given, run.output, files=len(run.source.stamps))
 
 

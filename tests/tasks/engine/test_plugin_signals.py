@@ -374,7 +374,7 @@ def test_every_flow_takes_signals(tmp_path, flow):
         arguments = flow, source, tmp_path / "out", *settings(server)
         runner = reasoning_runs.WithScriptedLocalModels()
         plain, out = run_here(*arguments, runner=runner), run_here(*arguments, f"plugins={plugin}", runner=runner)
-    gone = {id for id, (stage, _) in verdicts(out).items() if stage == "signals"}
+    gone = {id for id, (stage, _) in verdicts(out).items() if stage == "signals"} & set(plain.table()["id"].to_pylist())
     kept = [row["id"] for row in rows(out)]
     assert gone and kept and kept == [row["id"] for row in rows(plain) if row["id"] not in gone]
     assert (out.manifest.work.measured, out.manifest.work.model_calls) == (
