@@ -1,12 +1,18 @@
+"""The commands. Each imports what it needs when it runs, so that help and mistakes are answered at once."""
+
+import os
+import shlex
+import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import jori
-from jori.cli.review import review
-from jori.cli.serve import serve
 from jori.flows.catalog import FLOWS, load
+from jori.infra.errors import UserError
 
 if TYPE_CHECKING:
     from jori.schemas.manifest import Manifest
@@ -151,7 +157,7 @@ def show(
 @app.command()
 def tune(output: Output, config: Config = None, assignments: Assignments = None, as_json: AsJson = False) -> None:
     """Print what other thresholds would keep, from stored signals. Writes nothing."""
-    from jori.cli.funnel import print_forecast
+    from jori.cli.results import print_forecast
     from jori.cli.terminal import print_json
     from jori.infra.escaping import printable
 
@@ -196,7 +202,7 @@ def gc(
     replies: Annotated[bool, typer.Option("--replies", help="Also the model replies, which were paid for.")] = False,
 ) -> None:
     """List, or remove, old versions and unused cache."""
-    from jori.cli.sweep import print_sweep
+    from jori.cli.results import print_sweep
     from jori.infra import storage
     from jori.tasks.engine.garbage import find_garbage
 
@@ -204,5 +210,58 @@ def gc(
     print_sweep(sweep, delete)
 
 
-app.command()(review)
-app.command()(serve)
+@app.command()
+def review(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A benchmark's output folder.", show_default=False)],
+    reviewer: Annotated[str | None, typer.Option(metavar="NAME", help="Who reviews; otherwise the page asks.")] = None,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 takes a free one.")] = 8765,
+) -> None:
+    """Serve a local page on which people accept or reject a benchmark's items."""
+    from jori.infra import storage
+    from jori.tasks.recipes.benchmark.review_server import serve_reviews
+
+    serve_reviews(storage.absolute(output), port, reviewer)
+
+
+_PORT = partial(typer.Option, metavar="N", min=0, max=65_535)
+
+
+@app.command()
+def serve(
+    config: Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Named deployments and schedules.")] = None,
+    port: Annotated[int, _PORT(help="Of the UI, unless PREFECT_API_URL is set; 0 takes a free one.")] = 4200,
+    report_port: Annotated[int, _PORT(help="Of the reports; 0 takes a free one.")] = 4201,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where both listen.")] = "127.0.0.1",
+    report_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The address by which browsers reach the reports' port.")
+    ] = None,
+) -> None:
+    """Serve the Prefect UI with every flow deployed, and run the file's schedules."""
+    from jori.flows.serving.config import plan_deployments, read_serve_config
+    from jori.infra.prefect_server import served_prefect
+    from jori.infra.run_process import RunProcess
+    from jori.infra.web_server import listen, serving_reports, url_of
+
+    if report_url and (not report_url.startswith(("http://", "https://")) or set(report_url) & set("@?# ()")):
+        raise UserError("--report-url must look like http://host:4201, with no password or query.")
+    chosen = read_serve_config(config)
+    with served_prefect(host, port) as (prefect, login), listen(host, report_port, "--report-port") as listener:
+        plan = plan_deployments(chosen, config.parent if config else Path())  # loads Prefect, so not earlier
+        with prefect, suppress(KeyboardInterrupt):
+            from jori.flows.serving.deployments import connected, deploy, output_of
+            from jori.flows.serving.dispatcher import Dispatcher
+
+            password = os.environ.get("PREFECT_API_AUTH_STRING")
+            with connected() as client, serving_reports(listener, output_of, password):
+                deployed = deploy(client, plan, report_url or url_of(listener))
+                _greet(len(deployed), login)
+                Dispatcher(client, deployed, chosen.runs_at_once, partial(RunProcess, "jori.cli.served_run")).serve()
+
+
+def _greet(deployments: int, login: Path | None) -> None:
+    api = os.environ["PREFECT_API_URL"]
+    print(f"Serving {deployments} deployments at {api.rstrip('/').removesuffix('/api')} (Ctrl-C stops)")
+    if login:
+        print(f"Log in with the line in {login}. For `prefect` and `jori run`:")
+        print(f'  export PREFECT_API_URL={api} PREFECT_API_AUTH_STRING="$(cat {shlex.quote(str(login))})"')
+    sys.stdout.flush()

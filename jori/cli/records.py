@@ -58,14 +58,18 @@ def _print_rules(signals: dict[str, Any], rules: Sequence[Rule]) -> None:
 
 def _fields(columns: Mapping[str, Any]) -> Iterator[str]:
     """A list of structs, such as `attempts`, gives a paragraph each. Columns that only repeat one are left out."""
-    lists = {name: own for name, own in columns.items() if isinstance(own, list) and own and isinstance(own[0], dict)}
+    lists = {
+        name: structs
+        for name, structs in columns.items()
+        if isinstance(structs, list) and structs and isinstance(structs[0], dict)
+    }
     for name, value in columns.items():
-        repeated = any((name, value) in own[-1].items() for own in lists.values())
+        repeated = any((name, value) in structs[-1].items() for structs in lists.values())
         if value not in (None, []) and name not in lists and not repeated:
             yield f"{name}: {_shown(value)}"
-    for name, own in lists.items():
-        for number, struct in enumerate(own, 1):
-            yield f"\n{name}, {number} of {len(own)}"
+    for name, structs in lists.items():
+        for number, struct in enumerate(structs, 1):
+            yield f"\n{name}, {number} of {len(structs)}"
             yield from (f"  {field}: {_shown(value)}" for field, value in struct.items() if value is not None)
 
 

@@ -1,12 +1,97 @@
-"""A version, by what it holds: data, a model, scores, or other runs."""
+"""Prints a version by what it holds (data, a model, scores or other runs), a forecast, and what gc found."""
 
+import shlex
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from jori.cli.funnel import kept, print_funnel, total
+from rich.filesize import decimal
+
 from jori.cli.terminal import print_table, table
 from jori.infra.escaping import printable
-from jori.schemas.manifest import Ablation, Comparison, Evaluation, Manifest, Training
+from jori.schemas.manifest import Ablation, Comparison, Evaluation, Manifest, Stage, Training, Usage
+from jori.tasks.engine.garbage import Sweep
+
+_REASONS_SHOWN = 2
+
+
+def kept(stages: Sequence[Stage]) -> int:
+    return stages[-1].entered - stages[-1].rejected
+
+
+def total(stages: Sequence[Stage]) -> str:
+    """Of what the last stage counts."""
+    first = next(stage for stage in stages if stage.unit == stages[-1].unit)
+    return f"{first.entered:,} {first.unit}"
+
+
+def print_funnel(output: str, manifest: Manifest) -> None:
+    funnel = table("stage", " in", " rejected", "mostly for")
+    for stage in manifest.stages:
+        reasons = ", ".join(f"{reason} {count:,}" for reason, count in list(stage.reasons.items())[:_REASONS_SHOWN])
+        funnel.add_row(_stage_name(stage, manifest.stages), f"{stage.entered:,}", f"{stage.rejected:,}", reasons)
+    print_table(funnel)
+    rows = manifest.tables["kept"].rows  # more than the last stage keeps, where twins join their originals
+    in_all = f" ({rows:,} rows in all)" * (rows != kept(manifest.stages))
+    print(
+        f"\nKept {kept(manifest.stages):,} of {total(manifest.stages)}{in_all} in version {manifest.version}; "
+        f"measured {manifest.work.measured:,}"
+        + f"; made {manifest.work.model_calls:,} model calls" * bool(manifest.usage or manifest.work.model_calls)
+        + "."
+    )
+    for gate in manifest.gates:
+        print(gate.sentence)
+    if manifest.usage:
+        _print_usage("The replies behind this version:", manifest.usage)
+    if manifest.estimate:
+        whole = f"{manifest.estimate.records:,} {manifest.stages[0].unit}"
+        _print_usage(f"The whole source, {whole}, would take about:", manifest.estimate.usage)
+    if waiting := manifest.stages[-1].reasons.get("awaiting_review"):
+        print(f"{waiting:,} items await two reviewers: jori review {shlex.quote(output)}")
+    print(f"Report: {output}/{manifest.report}")
+
+
+def print_forecast(now: Sequence[Stage], then: Sequence[Stage], unknown: Sequence[str]) -> None:
+    funnel = table("stage", " in", " rejected", " now", "changes")
+    for before, after in zip(now, then, strict=True):
+        changes = Counter(after.reasons)
+        changes.subtract(before.reasons)
+        changed = ", ".join(f"{reason} {change:+,}" for reason, change in changes.items() if change)
+        funnel.add_row(
+            _stage_name(after, then), f"{after.entered:,}", f"{after.rejected:,}", f"{before.rejected:,}", changed
+        )
+    print_table(funnel)
+    about = "up to about " if unknown else ""
+    whole = total(then)
+    print(f"\nWould keep {about}{kept(then):,} of {whole} ({kept(then) - kept(now):+,} on the current {kept(now):,}).")
+    for sentence in unknown:
+        print(sentence)
+
+
+def _stage_name(stage: Stage, stages: Sequence[Stage]) -> str:
+    return stage.name if len({other.unit for other in stages}) == 1 else f"{stage.name} ({stage.unit})"
+
+
+def _print_usage(heading: str, usage: Sequence[Usage]) -> None:
+    counts = table("role", "for", " calls", " input tokens", " output tokens")
+    rows = [(line.calls, line.input_tokens, line.output_tokens) for line in usage]
+    for line, numbers in zip(usage, rows, strict=True):
+        counts.add_row(line.role, line.purpose, *(f"{number:,}" for number in numbers))
+    counts.add_row("all", "", *(f"{sum(column):,}" for column in zip(*rows, strict=True)))
+    print(f"\n{heading}")
+    print_table(counts)
+
+
+def print_sweep(sweep: Sweep, deleted: bool) -> None:
+    for item in sweep.garbage:
+        size = decimal(sum(file.size for file in item.files))
+        print(f"{'Removed' if deleted else 'Can remove'} {item.what}: {len(item.files):,} files, {size}")
+    for sentence in sweep.spared:
+        print(sentence)
+    if not sweep.garbage:
+        print("Nothing to remove.")
+    elif not deleted:
+        print("Nothing was removed; add --delete to do so.")
 
 
 def print_version(output: str, manifest: Manifest) -> None:
@@ -21,8 +106,10 @@ def print_version(output: str, manifest: Manifest) -> None:
 
 def _print_training(output: str, manifest: Manifest, training: Training) -> None:
     data = table("data", "table", "version", " rows")
-    for one in training.datasets:
-        data.add_row(one.source, one.table, one.version, "" if one.rows is None else f"{one.rows:,}")
+    for dataset in training.datasets:
+        data.add_row(
+            dataset.source, dataset.table, dataset.version, "" if dataset.rows is None else f"{dataset.rows:,}"
+        )
     print_table(data)
     print(
         f"\nTrained {training.base_model} into version {manifest.version}: {manifest.tables['steps'].rows:,} steps, "
@@ -39,10 +126,10 @@ def _print_training(output: str, manifest: Manifest, training: Training) -> None
 
 def _print_scores(evaluation: Evaluation) -> None:
     scores = table("benchmark", "group", "metric", " value", " 95% interval", " items")
-    for one in evaluation.scores:
-        if one.group == "all" or one.metric != "unparsed":
-            names = map(printable, (one.benchmark, one.group, one.metric))
-            scores.add_row(*names, f"{one.value:.3f}", one.interval, f"{one.items:,}")
+    for score in evaluation.scores:
+        if score.group == "all" or score.metric != "unparsed":
+            names = map(printable, (score.benchmark, score.group, score.metric))
+            scores.add_row(*names, f"{score.value:.3f}", score.interval, f"{score.items:,}")
     print_table(scores)
     print()
 
@@ -62,20 +149,24 @@ def _print_ablation(ablation: Ablation) -> None:
     scores = table(
         "benchmark", "metric", "variant", " value", f" against {printable(ablation.baseline)}", " 95% interval"
     )
-    for (benchmark, metric), own in _grouped(ablation.scores).items():
-        for place, one in enumerate(own):
-            names = map(printable, (benchmark * (not place), metric * (not place), one.variant))
-            difference = "" if one.difference is None else f"{one.difference:+.3f}"
-            interval = "" if one.difference_low is None else f"{one.difference_low:+.3f} to {one.difference_high:+.3f}"
-            scores.add_row(*names, f"{one.value:.3f}", difference, interval)
+    for (benchmark, metric), comparisons in _grouped(ablation.scores).items():
+        for place, comparison in enumerate(comparisons):
+            names = map(printable, (benchmark * (not place), metric * (not place), comparison.variant))
+            difference = "" if comparison.difference is None else f"{comparison.difference:+.3f}"
+            interval = (
+                ""
+                if comparison.difference_low is None
+                else f"{comparison.difference_low:+.3f} to {comparison.difference_high:+.3f}"
+            )
+            scores.add_row(*names, f"{comparison.value:.3f}", difference, interval)
     print_table(scores)
     print()
 
 
 def _grouped(scores: Sequence[Comparison]) -> dict[tuple[str, str], list[Comparison]]:
     groups: dict[tuple[str, str], list[Comparison]] = {}
-    for one in scores:
-        groups.setdefault((one.benchmark, one.metric), []).append(one)
+    for comparison in scores:
+        groups.setdefault((comparison.benchmark, comparison.metric), []).append(comparison)
     return groups
 
 
@@ -84,10 +175,14 @@ def _print_parts(output: str, manifest: Manifest) -> None:
         _print_ablation(manifest.ablation)
     if manifest.evaluation:
         _print_scores(manifest.evaluation)
-    totals = {one.name: f"{kept([one]):,} of {total([one])}" for one in manifest.stages if not manifest.ablation}
+    totals = {
+        stage.name: f"{kept([stage]):,} of {total([stage])}" for stage in manifest.stages if not manifest.ablation
+    }
     parts = table("run", "flow", "output", "version", *[" kept"] * bool(totals))
-    for one in manifest.parts:
-        parts.add_row(printable(one.name), one.flow, one.output, one.version, *filter(None, [totals.get(one.name)]))
+    for part in manifest.parts:
+        parts.add_row(
+            printable(part.name), part.flow, part.output, part.version, *filter(None, [totals.get(part.name)])
+        )
     print_table(parts)
     print(
         f"\nVersion {manifest.version}; measured {manifest.work.measured:,}; "
@@ -98,7 +193,7 @@ def _print_parts(output: str, manifest: Manifest) -> None:
 
 def print_replies(rows: Sequence[dict[str, Any]]) -> None:
     for row in rows:
-        scores = ", ".join(f"{one['metric']} {one['sum']:g}/{one['weight']:g}" for one in row["scores"])
+        scores = ", ".join(f"{score['metric']} {score['sum']:g}/{score['weight']:g}" for score in row["scores"])
         for name, value in (row | {"scores": scores, "groups": ", ".join(row["groups"])}).items():
             if value not in (None, ""):
                 print(f"{name}: {printable(value)}")

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from jori.infra.escaping import printable, printable_json
 
-_COLUMNS_OF_A_PIPE = 10_000  # whoever reads it wants paths and ids whole
+_COLUMNS_WHEN_PIPED = 10_000  # whoever reads it wants paths and ids whole
 
 
 class _PrintableTable(Table):
@@ -29,7 +29,7 @@ def table(*headings: str) -> Table:
 
 
 def print_table(rows: Table) -> None:
-    width = None if sys.stdout.isatty() else _COLUMNS_OF_A_PIPE
+    width = None if sys.stdout.isatty() else _COLUMNS_WHEN_PIPED
     Console(markup=False, highlight=False, emoji=False, width=width).print(rows)  # users' text is never markup
 
 

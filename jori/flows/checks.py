@@ -128,7 +128,7 @@ def check_pipeline(flow: str, source: str | None, output: str, settings: Pipelin
     with within("the training", "train."):
         model = resolve_model(settings.train)
     check_training_data(output, settings, steps)
-    given = [one for one in settings.evaluate.benchmarks if one.source not in settings.curate]
+    given = [benchmark for benchmark in settings.evaluate.benchmarks if benchmark.source not in settings.curate]
     scoring = settings.evaluate.model_copy(update={"benchmarks": given, "allow_shrink": True})
     scoring = evaluating(scoring, model.name, revision=model.revision)
     if given:

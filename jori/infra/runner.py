@@ -109,12 +109,12 @@ def batches(items: Iterable[Item], weight: Callable[[Item], float], limit: float
     batch: list[Item] = []
     total = 0.0
     for item in items:
-        own = weight(item)
-        if batch and total + own > limit:
+        item_weight = weight(item)
+        if batch and total + item_weight > limit:
             yield batch
             batch, total = [], 0.0
         batch.append(item)
-        total += own
+        total += item_weight
     if batch:
         yield batch
 

@@ -170,8 +170,8 @@ def _parse_assignment(assignment: str, known: Mapping[str, FieldInfo]) -> dict[s
     if not text.strip():
         raise UserError(f"--set {name}= needs a value; null turns a rule off.")
     kinds = {
-        get_origin(one) or one
-        for one in (annotation, *(get_args(annotation) if get_origin(annotation) is not list else ()))
+        get_origin(member) or member
+        for member in (annotation, *(get_args(annotation) if get_origin(annotation) is not list else ()))
     }
     if list in kinds and str not in kinds and text != "null" and not text.lstrip().startswith("["):
         text = f"[{text}]"

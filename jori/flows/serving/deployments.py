@@ -37,11 +37,11 @@ def deploy(client: SyncPrefectClient, plan: Sequence[Planned], report_url: str) 
 
 
 def _create(client: SyncPrefectClient, planned: Planned) -> UUID:
-    one = planned.deployment
-    schedules = [CronSchedule(cron=one.cron, timezone=one.timezone)] if one.cron else []
-    parameters = {"source": one.source, "output": one.output, "settings": planned.given}
+    deployment = planned.deployment
+    schedules = [CronSchedule(cron=deployment.cron, timezone=deployment.timezone)] if deployment.cron else []
+    parameters = {"source": deployment.source, "output": deployment.output, "settings": planned.given}
     return client.create_deployment(
-        client.create_flow_from_name(one.flow),
+        client.create_flow_from_name(deployment.flow),
         planned.name,
         version=version("jori"),
         description=planned.settings.__doc__,

@@ -27,7 +27,7 @@ from jori.infra.prefect_server import without_retries
 from jori.infra.progress import console
 from jori.infra.run_process import RunProcess
 
-_SECONDS_A_ROUND = 1
+_POLL_SECONDS = 1
 _UNDER_WAY = {"type": {"any_": [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]}}
 _STOPPED = "`jori serve` was stopped. The next run goes on from the finished work."
 
@@ -63,13 +63,13 @@ class Dispatcher:
                         if answering:
                             console.print(f"Waiting for the Prefect server: {error}")
                         answering = False
-                    time.sleep(_SECONDS_A_ROUND)
+                    time.sleep(_POLL_SECONDS)
             finally:
                 self._stop_all()
 
     def _stop_all(self) -> None:
-        for one in self.started.values():
-            one.process.stop()
+        for started in self.started.values():
+            started.process.stop()
         while self.started:
             self.started.popitem()[1].process.finish()
         with suppress(httpx.HTTPError, ObjectNotFound):  # the next start does it
@@ -77,7 +77,7 @@ class Dispatcher:
 
     def _close_ended(self) -> None:
         # Processes first: a run that is still under way after its process ended will stay so.
-        for run_id in [run_id for run_id, one in self.started.items() if one.process.is_over()]:
+        for run_id in [run_id for run_id, started in self.started.items() if started.process.is_over()]:
             status, message = self.started.pop(run_id).process.finish()
             refused = message and status in (1, 2)
             crash = f"Its process ended with status {status}. The next run goes on from the finished work."
@@ -128,7 +128,7 @@ class Dispatcher:
         if not (isinstance(source, str | None) and isinstance(output, str) and isinstance(override, dict | None)):
             raise UserError("A run needs an output. That and the source are text, and the settings a mapping.")
         output = storage.absolute(output)
-        if any(one.output == output for one in self.started.values()):
+        if any(started.output == output for started in self.started.values()):
             return
         if self.client.set_flow_run_state(run.id, Pending()).status == SetStateStatus.ACCEPT:
             flow = planned.deployment.flow

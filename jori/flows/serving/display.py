@@ -18,7 +18,7 @@ from jori.infra.web_server import report_link
 from jori.schemas.manifest import Manifest
 
 REPORT_URL = "jori_report_url"  # a Prefect variable, which `jori serve` sets
-_SECONDS_AN_UPDATE = 2
+_UPDATE_SECONDS = 2
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def showing_work() -> Iterator[None]:
             yield
     finally:
         over.set()
-        sender.join(_SECONDS_AN_UPDATE)
+        sender.join(_UPDATE_SECONDS)
 
 
 def _send_progress(run_id: UUID, bars: dict[str, Task], over: threading.Event) -> None:
@@ -42,7 +42,7 @@ def _send_progress(run_id: UUID, bars: dict[str, Task], over: threading.Event) -
     with without_retries(), get_client(sync_client=True) as client:
         last = False
         while not last:
-            last = over.wait(_SECONDS_AN_UPDATE)
+            last = over.wait(_UPDATE_SECONDS)
             with suppress(httpx.HTTPError):
                 for label, bar in bars.copy().items():
                     text, share = status(bar), round(bar.percentage, 1)

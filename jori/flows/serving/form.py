@@ -67,10 +67,10 @@ def _for_form(schema: Schema, definitions: Mapping[str, Schema]) -> Schema:
     if "items" in result:
         result["items"] = _for_form(result["items"], definitions)
     for key in {"anyOf", "prefixItems"} & result.keys():
-        result[key] = [_for_form(one, definitions) for one in result[key]]
+        result[key] = [_for_form(inner, definitions) for inner in result[key]]
     if "properties" in result:
         result["properties"] = _labelled(
-            {name: _for_form(one, definitions) for name, one in result["properties"].items()}
+            {name: _for_form(inner, definitions) for name, inner in result["properties"].items()}
         )
     return result
 

@@ -153,7 +153,7 @@ def _url(rest: dict[str, Any], *names: str) -> str | None:
 def read_picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
     """An image is a reference, a data URI, the file's bytes, or an object that holds one of those."""
     url = None
-    own = metadata if isinstance(metadata, dict) and metadata.keys() == _OWN_IMAGE_INFO else None
+    stored_info = metadata if isinstance(metadata, dict) and metadata.keys() == _OWN_IMAGE_INFO else None
     if isinstance(image, dict):
         content, url = image.get("bytes"), image.get("url")
         metadata = {name: value for name, value in image.items() if name != "bytes"} | (
@@ -164,8 +164,8 @@ def read_picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
         else:
             image = next((image[name] for name in ("path", "url", "src") if image.get(name)), "")
         metadata = {name: value for name, value in metadata.items() if value is not image}
-    if own:  # jori wrote this: the size is measured again, and a path within an export says nothing
-        alt, metadata = alt or own["alt"], parsed(own["metadata"])
+    if stored_info:  # jori wrote this: the size is measured again, and a path within an export says nothing
+        alt, metadata = alt or stored_info["alt"], parsed(stored_info["metadata"])
     elif isinstance(metadata, dict):
         metadata = {name: value for name, value in metadata.items() if value is not None}
         alt = alt or metadata.pop("alt_text", None) or metadata.pop("alt", None)

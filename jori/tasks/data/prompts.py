@@ -15,22 +15,22 @@ _ESSENTIAL = {"question", "answer", "text", "wanted", "instruction", "place", "p
 _MOST_BYTES = 1 << 20
 
 
-def own_prompts(folder: Path) -> Prompts:
+def default_prompts(folder: Path) -> Prompts:
     return {path.name: path.read_text("utf-8").strip() for path in sorted(folder.glob("*.txt"))}
 
 
-def copy_prompts(own: Path | None, folder: Path) -> int:
+def copy_prompts(folder_of_defaults: Path | None, folder: Path) -> int:
     """Leaves the files that are there already, and returns how many it wrote."""
-    if own is None:
+    if folder_of_defaults is None:
         raise UserError("That flow asks no model, so it has no prompts.")
-    missing = {name: text for name, text in own_prompts(own).items() if not (folder / name).exists()}
+    missing = {name: text for name, text in default_prompts(folder_of_defaults).items() if not (folder / name).exists()}
     for name, text in missing.items():
         storage.write(str(folder.absolute() / name), f"{text}\n".encode())
     return len(missing)
 
 
-def load_prompts(own: Path, overrides: str | None) -> Prompts:
-    prompts = own_prompts(own)
+def load_prompts(folder_of_defaults: Path, overrides: str | None) -> Prompts:
+    prompts = default_prompts(folder_of_defaults)
     if overrides is None:
         return prompts
     files = storage.list_files(storage.absolute(overrides), lambda name: name.lower().endswith(".txt"), 1)

@@ -22,7 +22,7 @@ from jori.tasks.engine.shards import group_of
 _BANDS_THAT_FIT = 20
 
 
-class Entrants(NamedTuple):
+class DedupInput(NamedTuple):
     rows: Outbox
     signatures: Outbox
 
@@ -34,27 +34,27 @@ class _Partition(NamedTuple):
 
 
 def partitions_factor(threshold: float) -> int:
-    """A lower threshold means more bands a row, and so fewer rows a partition."""
+    """A lower threshold means more bands per row, and so fewer rows per partition."""
     return -(-(PERMUTATIONS // lsh.band_width(threshold)) // _BANDS_THAT_FIT)
 
 
-def enter(scratch: str, rows: pa.Table, partitions: int) -> Entrants:
+def send_to_partitions(scratch: str, rows: pa.Table, partitions: int) -> DedupInput:
     """Send rows (key, id, content_hash, signature_hash, signature) to their partitions."""
     rows = rows.sort_by("signature_hash")
     hashes = _fixed_width(rows["signature_hash"], ">u4", 4)
     receivers = hashes[:, 0].astype(np.uint64) * np.uint64(partitions) >> lsh.HALF
     first = _set_starts(rows)  # a million copies send one signature
-    return Entrants(
+    return DedupInput(
         scatter(scratch, rows.select(["key", "id", "content_hash", "signature_hash"]), receivers, partitions),
         scatter(scratch, rows.select(["signature_hash", "signature"]).filter(first), receivers[first], partitions),
     )
 
 
 def find_duplicates(
-    runner: Runner, scratch: str, entrants: Sequence[Entrants], threshold: float, first_keys: np.ndarray
+    runner: Runner, scratch: str, dedup_input: Sequence[DedupInput], threshold: float, first_keys: np.ndarray
 ) -> list[Inbox]:
     """For each group of shards, the `key`, `duplicate_of` and `similarity` of its rows that go."""
-    rows, signatures = (route(sent) for sent in zip(*entrants, strict=True))
+    rows, signatures = (route(sent) for sent in zip(*dedup_input, strict=True))
     numbers = range(len(rows))
     collapse = partial(_collapse, scratch, len(rows), lsh.band_width(threshold))
     sets, members, counts, bands = zip(*runner.map("dedup: collapse", collapse, numbers, rows, signatures), strict=True)
@@ -136,7 +136,7 @@ def _verify(scratch: str, threshold: float, part: _Partition, sent_pairs: Inbox,
 
 
 def _choose(scratch: str, ranks: int, partitions: Sequence[Inbox]) -> list[Inbox]:
-    """The one step in sequence. It holds a byte a row, and one partition's edges at a time."""
+    """The one step in sequence. It holds one byte per row, and one partition's edges at a time."""
     gone = bytearray(ranks)
     chosen = []
     for edges in map(gather, partitions):

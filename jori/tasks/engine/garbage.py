@@ -56,9 +56,9 @@ def find_garbage(output: str, replies: bool = False, delete: bool = False) -> Sw
     if sweep.spared in ([_UNDER_WAY], [_STARTED]):  # that run is also at work on the outputs inside
         return sweep
     for part in (part for part in manifest.parts if part.is_inside and versions.read_head(f"{output}/{part.output}")):
-        own = find_garbage(f"{output}/{part.output}", replies, delete)
-        sweep.garbage.extend(Garbage(f"{item.what} in {part.output}", item.files) for item in own.garbage)
-        sweep.spared.extend(f"In {part.output}: {sentence}" for sentence in own.spared)
+        inner = find_garbage(f"{output}/{part.output}", replies, delete)
+        sweep.garbage.extend(Garbage(f"{item.what} in {part.output}", item.files) for item in inner.garbage)
+        sweep.spared.extend(f"In {part.output}: {sentence}" for sentence in inner.spared)
     return sweep
 
 

@@ -7,7 +7,7 @@ from jori.infra.errors import UserError
 from jori.infra.runner import Runner
 from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.data.coordinates.profiles import GUI_PROMPTS
-from jori.tasks.data.prompts import Prompts, load_prompts, own_prompts
+from jori.tasks.data.prompts import Prompts, default_prompts, load_prompts
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.model import Model, find_model
 from jori.tasks.evaluation.overlap import training_data
@@ -50,7 +50,7 @@ class Setup(NamedTuple):
 def set_up(run: Run[EvaluateSettings], runner: Runner, store: str | None) -> Setup:
     settings = run.settings
     suite = read_suite(runner, list_inputs(run.source.given, run.output, settings), settings, store)
-    prompts = own_prompts(GUI_PROMPTS) | load_prompts(PROMPTS, settings.prompts)
+    prompts = default_prompts(GUI_PROMPTS) | load_prompts(PROMPTS, settings.prompts)
     model = find_model(settings)
     if suite.losses and model.is_server:
         source = next(iter(suite.losses.values())).given.source

@@ -7,7 +7,7 @@ from jori.infra.exchange import gather
 from jori.infra.runner import InProcess
 from jori.schemas.tables import PERMUTATIONS, SIGNATURE
 from jori.tasks.data.dedup import lsh
-from jori.tasks.engine.dedup import enter, find_duplicates
+from jori.tasks.engine.dedup import find_duplicates, send_to_partitions
 
 
 def fresh(rng):
@@ -34,7 +34,7 @@ def dedup(scratch, signatures, groups=1, partitions=1, threshold=0.8):
     )
     size = -(-len(raw) // groups)
     starts = np.arange(0, len(raw), size, dtype=np.uint64)
-    entrants = [enter(str(scratch), rows.slice(start, size), partitions) for start in starts.tolist()]
+    entrants = [send_to_partitions(str(scratch), rows.slice(start, size), partitions) for start in starts.tolist()]
     found = pa.concat_tables(map(gather, find_duplicates(InProcess(), str(scratch), entrants, threshold, starts)))
     return {row["key"]: (int(row["duplicate_of"]), row["similarity"]) for row in found.to_pylist()}
 

@@ -10,7 +10,7 @@ from jori.infra.storage import File
 from jori.schemas.train import Rewards
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.coordinates.profiles import GUI_PROMPTS
-from jori.tasks.data.prompts import own_prompts
+from jori.tasks.data.prompts import default_prompts
 from jori.tasks.data.questions.question import Choices
 from jori.tasks.data.questions.wording import _REFUSALS
 from jori.tasks.evaluation import answers, places
@@ -216,7 +216,7 @@ def test_a_rectangle_scores_alike_as_a_box_and_as_a_polygon():
     ],
 )
 def test_places_are_read_in_the_models_frame(pointer, reply, place):
-    assert read_reply(pointer, own_prompts(GUI_PROMPTS), SCREEN, reply, "point") == place
+    assert read_reply(pointer, default_prompts(GUI_PROMPTS), SCREEN, reply, "point") == place
 
 
 def test_any_reply_gives_scores_from_0_to_1():

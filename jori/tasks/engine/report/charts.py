@@ -45,8 +45,8 @@ class Chart(NamedTuple):
 
 def count(values: np.ndarray, breaking: np.ndarray) -> Counts:
     counts: Counts = Counter()
-    for breaks, own in ((False, values[~breaking & ~np.isnan(values)]), (True, values[breaking])):
-        sizes = np.diff(np.searchsorted(np.sort(own), _GRID[1:]), prepend=0, append=len(own))
+    for breaks, chosen in ((False, values[~breaking & ~np.isnan(values)]), (True, values[breaking])):
+        sizes = np.diff(np.searchsorted(np.sort(chosen), _GRID[1:]), prepend=0, append=len(chosen))
         counts.update({(_GRID[index], breaks): int(sizes[index]) for index in np.flatnonzero(sizes)})
     return counts
 
@@ -103,7 +103,7 @@ _MOST_POINTS = 400
 
 
 class Curve(NamedTuple):
-    lines: list[list[tuple[float, float]]]  # one a stage, since each has its own data
+    lines: list[list[tuple[float, float]]]  # one per stage, since each has its own data
     low: float
     high: float
     averaged: int  # values in a point
@@ -115,9 +115,9 @@ def curve(values: Sequence[tuple[int, int, float]], steps: int) -> Curve | None:
         return None
     size, lines = math.ceil(len(values) / _MOST_POINTS), []
     for _, group in itertools.groupby(values, lambda value: value[0]):
-        own = list(group)
-        runs = [own[first : first + size] for first in range(0, len(own), size)]
-        lines.append([(fmean(one[1] for one in run), fmean(one[2] for one in run)) for run in runs])
+        points = list(group)
+        runs = [points[first : first + size] for first in range(0, len(points), size)]
+        lines.append([(fmean(point[1] for point in run), fmean(point[2] for point in run)) for run in runs])
     low, high = (extreme(y for line in lines for _, y in line) for extreme in (min, max))
 
     def place(step: float, value: float) -> tuple[float, float]:

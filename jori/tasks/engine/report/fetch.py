@@ -11,7 +11,7 @@ from jori.schemas.manifest import Manifest, Table
 from jori.tasks.engine.lookup import rows_with_ids
 from jori.tasks.engine.report.summary import Row, Summary, file_groups
 
-_FILES_A_TASK = 16
+_FILES_PER_TASK = 16
 
 
 def duplicate_pairs(runner: Runner, output: str, manifest: Manifest, summary: Summary) -> list[tuple[Row, Row]]:
@@ -42,12 +42,14 @@ def fetch_rows(
     digest: Callable[[dict[str, Any]], Any] = dict,
 ) -> dict[str, Any]:
     """By id, for each table, `Row.file` and id that is there. `digest` cuts a row down before it travels."""
-    names = {(table, name.rpartition("/")[2]): name for table, own in manifest.tables.items() for name in own.files}
+    names = {
+        (table, name.rpartition("/")[2]): name for table, listed in manifest.tables.items() for name in listed.files
+    }
     ids = defaultdict(set)
     for table, file, id in wanted:
         if (table, file) in names:
             ids[f"{output}/{names[table, file]}"].add(id)
-    tasks = list(batches(sorted(ids.items()), lambda _: 1, _FILES_A_TASK))
+    tasks = list(batches(sorted(ids.items()), lambda _: 1, _FILES_PER_TASK))
     parts = runner.map("report texts", partial(_fetch, columns, digest), tasks)
     return {id: row for part in parts for id, row in part.items()}
 

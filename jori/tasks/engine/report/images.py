@@ -68,7 +68,7 @@ class Size(NamedTuple):
     format: str
     showings: int  # the page holds a picture's bytes each time that it shows it
     pixels: int  # to decode
-    pictures_a_task: int
+    pictures_per_task: int
 
 
 def _readable(data: bytes) -> bytes:
@@ -89,7 +89,7 @@ def make_thumbnails(
     runner: Runner, output: str, groups: Iterable[Sequence[Picture]], size: Size = SMALL
 ) -> dict[str, str | None]:
     """By location. None for an image that has gone or cannot be decoded; nothing for one beyond the budget."""
-    tasks = list(batches(_affordable(groups, size), lambda _: 1, size.pictures_a_task))
+    tasks = list(batches(_affordable(groups, size), lambda _: 1, size.pictures_per_task))
     parts = runner.map("report pictures", partial(_data_uris, output, size), tasks)
     return {location: uri for part in parts for location, uri in part.items()}
 

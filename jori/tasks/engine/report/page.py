@@ -86,15 +86,24 @@ def signals_of(manifest: Manifest, rules: Sequence[Rule], summary: Summary) -> l
         sides = [summary.shown(side, rule.setting)[: None if rejected else 1] for side in ("breaks", "passes")]
         thresholds[rule.signal].append(Threshold(rule, *counts, *sides))
     return [
-        Signal(name, own[0].rule.stage, histogram.chart(summary.histograms[name], [one.rule for one in own]), own)
-        for name, own in thresholds.items()
+        Signal(
+            name,
+            bounds[0].rule.stage,
+            histogram.chart(summary.histograms[name], [bound.rule for bound in bounds]),
+            bounds,
+        )
+        for name, bounds in thresholds.items()
     ]
 
 
 def nearest_rows(manifest: Manifest, rules: Sequence[Rule], summary: Summary) -> list[Row]:
     """The pictures may not stretch to all, so those of the rules that rejected most come first."""
-    thresholds = [one for signal in signals_of(manifest, rules, summary) for one in signal.thresholds]
-    return [row for one in sorted(thresholds, key=lambda one: -one.rejected) for row in one.breaks + one.passes]
+    thresholds = [threshold for signal in signals_of(manifest, rules, summary) for threshold in signal.thresholds]
+    return [
+        row
+        for threshold in sorted(thresholds, key=lambda threshold: -threshold.rejected)
+        for row in threshold.breaks + threshold.passes
+    ]
 
 
 _DEDUP_SETTING = "dedup.threshold"

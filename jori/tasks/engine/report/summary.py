@@ -29,8 +29,8 @@ def lowest(scores: np.ndarray, among: np.ndarray, size: int) -> list[int]:
     """The indices of the lowest scores where `among` is true. Of equal ones, the earliest."""
     indices = np.flatnonzero(among)
     if len(indices) > size:
-        own = scores[indices]
-        indices = indices[own <= np.partition(own, size - 1)[size - 1]]
+        chosen_scores = scores[indices]
+        indices = indices[chosen_scores <= np.partition(chosen_scores, size - 1)[size - 1]]
     return indices[np.argsort(scores[indices], kind="stable")[:size]].tolist()
 
 
@@ -61,9 +61,9 @@ def best(candidates: Iterable[Candidate], size: int) -> list[Candidate]:
 
 SIMILARITY = "similarity of duplicates"  # which no rule judges, so no column may have this name
 _NEAREST, _DUPLICATES, _UNREAD = 3, 5, 10
-_PICTURES_A_ROW = 3
+_PICTURES_PER_ROW = 3
 _ROWS_AT_ONCE = 100_000
-_ROWS_AS_DEAR_AS_A_FILE = 500
+_FILE_COST_IN_ROWS = 500
 _MOST_TASKS = 256  # the driver holds a summary from each
 
 
@@ -96,10 +96,10 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, path: str, row: dict[str, Any], value: float | None = None) -> "Row":
-        own = [image for image in row.get("images") or () if row["stage"] or not image["problem"]]
-        pictures = tuple(map(Picture.of, own[:_PICTURES_A_ROW]))
+        shown = [image for image in row.get("images") or () if row["stage"] or not image["problem"]]
+        pictures = tuple(map(Picture.of, shown[:_PICTURES_PER_ROW]))
         verdict = {name: row[name] for name in _VERDICT}
-        return cls(file=path.rpartition("/")[2], **verdict, value=value, pictures=pictures, images=len(own))
+        return cls(file=path.rpartition("/")[2], **verdict, value=value, pictures=pictures, images=len(shown))
 
 
 _VERDICT = ("id", "source_file", "source_row", "stage", "reason", "duplicate_of", "detail")
@@ -148,8 +148,8 @@ class SignalsBatch:
             self._groups = self.table[spread_over].combine_chunks().dictionary_encode().indices.to_numpy()
 
     def where(self, column: str, value: str | None) -> np.ndarray:
-        own = self.table[column]
-        return (own.is_null() if value is None else pc.equal(own, value).fill_null(False)).to_numpy()
+        cells = self.table[column]
+        return (cells.is_null() if value is None else pc.equal(cells, value).fill_null(False)).to_numpy()
 
     def choose(
         self,
@@ -187,7 +187,7 @@ def file_groups(output: str, table: Table) -> list[list[tuple[int, str]]]:
 
 
 def _files_at_once(table: Table) -> int:
-    return math.ceil(_ROWS_AT_ONCE / (table.rows / max(len(table.files), 1) + _ROWS_AS_DEAR_AS_A_FILE))
+    return math.ceil(_ROWS_AT_ONCE / (table.rows / max(len(table.files), 1) + _FILE_COST_IN_ROWS))
 
 
 def summarise(runner: Runner, output: str, signals: Table, rules: Sequence[Rule], spec: SummarySpec) -> Summary:

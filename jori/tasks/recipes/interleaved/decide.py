@@ -13,7 +13,7 @@ from jori.infra.runner import Runner
 from jori.schemas.interleaved import InterleavedImageSettings, InterleavedSettings
 from jori.schemas.lineage import Shard
 from jori.schemas.tables import IMAGE
-from jori.tasks.engine.dedup import Entrants, enter, find_duplicates, partitions_factor
+from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
 from jori.tasks.engine.images import find_repeated, load_image_facts
 from jori.tasks.engine.row_groups import make_ids_unique
 from jori.tasks.engine.rules import Rule, apply_rules, passing
@@ -112,9 +112,9 @@ def decide(
     if settings.images.max_repeats:
         repeated = find_repeated(runner, output, scratch, groups, text_rules(settings), settings.images.max_repeats)
     apply = partial(_apply_rules, output, scratch, settings, repeated, partitions)
-    tables, entrants = zip(*runner.map("filters", apply, groups, renamed), strict=True)
+    tables, dedup_input = zip(*runner.map("filters", apply, groups, renamed), strict=True)
 
-    duplicates = find_duplicates(runner, scratch, entrants, threshold or 1, first_keys(groups))
+    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys(groups))
     return [Decided(*fields, threshold) for fields in zip(groups, tables, duplicates, strict=True)]
 
 
@@ -126,7 +126,7 @@ def _apply_rules(
     partitions: int,
     shards: list[Shard],
     renamed: Inbox,
-) -> tuple[Inbox, Entrants]:
+) -> tuple[Inbox, DedupInput]:
     table = load_signals(output, shards)
     table = with_columns(table, id=pc.coalesce(values_at(table["key"].to_numpy(), gather(renamed), "id"), table["id"]))
     needed = passing(table, text_rules(settings))
@@ -141,6 +141,6 @@ def _apply_rules(
     compared = table["stage"].is_null().to_numpy() & (table["words"].to_numpy() > 0)
     compared &= np.bool_(settings.dedup.threshold is not None)
     hashes = ["content_hash", "signature_hash", "signature"]
-    entrants = enter(scratch, table.select(["key", "id", *hashes]).filter(compared), partitions)
+    dedup_input = send_to_partitions(scratch, table.select(["key", "id", *hashes]).filter(compared), partitions)
     table = with_masked_references(table.drop_columns([*hashes, "problem"]), settings.pii.tokens.model_dump())
-    return stash(scratch, table), entrants
+    return stash(scratch, table), dedup_input

@@ -134,7 +134,10 @@ def without_right_option(
 def without_needed_image(question: Question, method: str, image: int, shuffle: bool, rng: Random) -> Exchange:
     """A replaced image keeps its place in `images`, for the caller to fill."""
     turn, menu, language, count = question.turn, question.menu, question.language, question.images
-    written = next((turn.stem[one.start : one.end] for one in question.references if one.image == image), None)
+    written = next(
+        (turn.stem[reference.start : reference.end] for reference in question.references if reference.image == image),
+        None,
+    )
     images = list(range(count)) if menu is None else _outside(menu, range(count))
     if method == REMOVE_IMAGE:
         is_named = written or naming.names_every_image(turn.stem, count)
@@ -173,13 +176,17 @@ def _lacking(question: Question, image: int) -> Turn:
 
     pieces = turn.stem.split(IMAGE_MARK)
     before, after = IMAGE_MARK.join(pieces[: image + 1]), IMAGE_MARK.join(pieces[image + 1 :])
-    labels = [one for one in naming.find_references(turn.stem, count) if one.is_label and one.image == image]
+    labels = [
+        reference
+        for reference in naming.find_references(turn.stem, count)
+        if reference.is_label and reference.image == image
+    ]
     if labels:
         before = re.sub(r"(?i)(?:\bthe )?\Z", "", before[: labels[0].phrase[0]], count=1)
         if before[-1:] + after[:1] in ("()", "[]"):
             before, after = before[:-1], after[1:]
         after = after.lstrip(",;.")
-    if not labels and any(one.start == len(before) for one in question.references):
+    if not labels and any(reference.start == len(before) for reference in question.references):
         stem = before + naming.followed_by(numbered_image(image + 1, question.language), after)
     else:
         stem = before + (after.lstrip() if not before or before[-1].isspace() else after)

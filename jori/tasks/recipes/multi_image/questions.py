@@ -131,8 +131,8 @@ def read_question(
 ) -> Question:
     """`needed` is the verifier's word. With `verifying`, a twin need not be certain, since it will be checked."""
     turn, before = sample.turns[number], sum(turn.image_count for turn in sample.turns[:number])
-    own = turn.image_count
-    count = before + own
+    images_in_turn = turn.image_count
+    count = before + images_in_turn
     turn = turn._replace(stem=_opening(sample, before) + turn.stem)
     text, in_stem = turn.question, turn.stem.count(IMAGE_MARK)
     language = language_of_question(turn.stem)
@@ -141,14 +141,14 @@ def read_question(
     question = Question(number, turn, count, language, menu, [], {}, False)
 
     # With images of its own, a later turn may count from those or from the first of all.
-    stands_alone = not number or not ((before and own) or _LOOKS_BACK.search(sample.turns[number].stem))
+    stands_alone = not number or not ((before and images_in_turn) or _LOOKS_BACK.search(sample.turns[number].stem))
     if turn.unclear or not count or not stands_alone or language not in NONE_PHRASES or (menu and not _is_firm(menu)):
         return question
     methods = _option_methods(turn, menu, hashes) if menu else {}
     if not naming.are_reliable(text, found, count) or (menu and not menu.can_offer_none):
         return question._replace(methods=methods)
 
-    references = [one for one in found if one.end <= len(turn.stem) and _asks_about(text, one)]
+    references = [reference for reference in found if reference.end <= len(turn.stem) and _asks_about(text, reference)]
     question = question._replace(references=references + _inline_marks(turn.stem))
     phrases = [] if count > 1 and _ANY_OF_THEM.search(turn.stem) else _needing_phrases(question, sample.numbered)
     in_options = {image for option in menu.options for image in option.images} if menu else set()
@@ -167,8 +167,8 @@ def read_question(
 
 def _opening(sample: Sample, marks: int) -> str:
     """Spaced as the source has them, or the spacing alone would tell a twin."""
-    own = _OPENING_MARKS.match(sample.turns[0].stem)
-    return own[0] if own and own[0].count(IMAGE_MARK) == marks else f"{IMAGE_MARK}\n" * marks
+    opening = _OPENING_MARKS.match(sample.turns[0].stem)
+    return opening[0] if opening and opening[0].count(IMAGE_MARK) == marks else f"{IMAGE_MARK}\n" * marks
 
 
 def _asks_about(text: str, reference: Reference) -> bool:
@@ -192,7 +192,7 @@ def _is_firm(menu: Menu) -> bool:
 
 def _is_relative(stem: str) -> bool:
     """Without its right option, "which of these is the largest" is answered by the next."""
-    ranks = (_AMONG.search(one) and _SUPERLATIVE.search(one) for one in _SENTENCE_END.split(stem))
+    ranks = (_AMONG.search(sentence) and _SUPERLATIVE.search(sentence) for sentence in _SENTENCE_END.split(stem))
     return bool(_ROUGH.search(stem) or any(ranks))
 
 
@@ -235,7 +235,7 @@ def _inline_marks(stem: str) -> list[Reference]:
 def _needing_phrases(question: Question, numbered: bool) -> list[tuple[int, tuple[int, int]]]:
     """Each image that the stem asks about, and where."""
     stem = question.turn.stem
-    phrases = [(one.image, one.phrase) for one in question.references]
+    phrases = [(reference.image, reference.phrase) for reference in question.references]
     if every := naming.names_every_image(stem, question.images):
         phrases += [(image, every) for image in range(question.images)]
     if question.images == 1 == stem.count(IMAGE_MARK):

@@ -18,7 +18,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
 from jori.schemas.pdf import DocumentSettings, ExcludeSettings
 from jori.schemas.tables import PERMUTATIONS, SIGNATURE
-from jori.tasks.engine.dedup import Entrants, enter, find_duplicates, partitions_factor
+from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.shards import ROWS_PER_TASK
 from jori.tasks.recipes.pdf.records import Document
@@ -137,9 +137,9 @@ def filter_documents(
     names = [[entries[id].name for id in bundle] for bundle in bundles]
     partitions = -(-len(entries) // ROWS_PER_TASK) * partitions_factor(threshold or 1)
     apply = partial(_apply_rules, output, scratch, settings, excluded, partitions)
-    verdicts, entrants = zip(*runner.map("filters", apply, range(len(names)), names), strict=True)
+    verdicts, dedup_input = zip(*runner.map("filters", apply, range(len(names)), names), strict=True)
     first_keys = np.arange(len(names), dtype=np.uint64) << np.uint64(32)
-    duplicates = find_duplicates(runner, scratch, entrants, threshold or 1, first_keys)
+    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys)
     return [
         Group(its_names, verdict, duplicate, threshold, fingerprint(bundle[0]))
         for bundle, its_names, verdict, duplicate in zip(bundles, names, verdicts, duplicates, strict=True)
@@ -173,8 +173,8 @@ def _apply_rules(
     partitions: int,
     number: int,
     entries: list[str],
-) -> tuple[Inbox, Entrants]:
-    verdicts, entrants = [], []
+) -> tuple[Inbox, DedupInput]:
+    verdicts, dedup_input = [], []
     for index, document in enumerate(_load(output, entries)):
         verdict = document.verdict or _illegible(document, settings.markdown.max_unread_share)
         verdict = verdict or _overlap(excluded, settings.exclude.threshold, document)
@@ -182,9 +182,9 @@ def _apply_rules(
         if not verdict and document.signature and settings.dedup.threshold:
             signature = bytes.fromhex(document.signature)
             hashes = xxhash.xxh3_64_intdigest(document.text.encode()), xxhash.xxh3_128_digest(signature), signature
-            entrants.append(dict(zip(_ENTRANTS.names, (number << 32 | index, document.id, *hashes), strict=True)))
+            dedup_input.append(dict(zip(_ENTRANTS.names, (number << 32 | index, document.id, *hashes), strict=True)))
     table = pa.table({"verdict": pa.array(verdicts, pa.string())})
-    return stash(scratch, table), enter(scratch, pa.Table.from_pylist(entrants, _ENTRANTS), partitions)
+    return stash(scratch, table), send_to_partitions(scratch, pa.Table.from_pylist(dedup_input, _ENTRANTS), partitions)
 
 
 def _illegible(document: Document, max_share: float | None) -> Verdict | None:

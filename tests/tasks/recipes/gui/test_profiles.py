@@ -11,7 +11,7 @@ from jori.infra.models.requests import Picture
 from jori.tasks.data.coordinates import profiles
 from jori.tasks.data.coordinates.profiles import frame_size, point_request, read_point
 from jori.tasks.data.images.load import smart_resize
-from jori.tasks.data.prompts import own_prompts
+from jori.tasks.data.prompts import default_prompts
 
 PROFILES = ("ui-venus", "gta1", "qwen3-vl")
 FRAME = (2000, 500)
@@ -56,7 +56,7 @@ def test_a_resize_keeps_the_shape_within_the_limits():
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_a_request_is_the_picture_and_then_the_instruction(profile):
-    picture, prompts = Picture("hash", None), own_prompts(Path(profiles.__file__).parent / "prompts")
+    picture, prompts = Picture("hash", None), default_prompts(Path(profiles.__file__).parent / "prompts")
     request = point_request(profile, prompts, picture, (1932, 1092), "Open {{ width }} 설정")
     assert (request.purpose, request.temperature, request.parts[0]) == ("point", 0, picture)
     if profile == "gta1":

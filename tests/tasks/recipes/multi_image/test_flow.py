@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jori.cli import exit_status
-from jori.cli.funnel import print_funnel
+from jori.cli.results import print_funnel
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.infra.runner import InProcess
