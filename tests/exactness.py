@@ -14,7 +14,7 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.methods.dpo import prefer
-from jori.tasks.training.methods.policy import Rollout, reinforce
+from jori.tasks.training.methods.grpo import Rollout, reinforce
 from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
 from jori.tasks.training.step import Measured, clip_gradients, load, measure
 

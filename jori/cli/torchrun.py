@@ -31,7 +31,7 @@ def train(
     as_json: OnlyManifest = False,
 ) -> None:
     """Train on the processes that torchrun starts, as `jori run train` does on Ray."""
-    from jori.tasks.training.installed import check_installed
+    from jori.infra.errors import check_installed
 
     settings = settings_from_flags("train", source, output, config, assignments, keep, reset)
     check_installed(settings)
@@ -39,10 +39,9 @@ def train(
     import torch.distributed as dist
 
     from jori.infra.signals import LocalStopRequests, print_if_possible
+    from jori.tasks.training.loop import print_step, run_rank
     from jori.tasks.training.mesh import join_mesh
-    from jori.tasks.training.preparation import begin
-    from jori.tasks.training.rank import print_step, run_rank
-    from jori.tasks.training.reservation import reserved_training
+    from jori.tasks.training.preparation import begin, reserved_training
     from jori.tasks.training.version import commit_training
 
     # One rank prepares, so that all train on the same versions. If it fails, torchrun stops the others.

@@ -3,11 +3,10 @@
 from jori.flows.skeleton import committing, step, subflow
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Manifest
-from jori.tasks.ablation.plan import START, Variant, evaluation, list_variants, start_evaluation
-from jori.tasks.ablation.tokens import comparable_variants
+from jori.tasks.ablation.plan import START, Variant, comparable_variants, evaluation, list_variants, start_evaluation
 from jori.tasks.ablation.version import Trial, seal_ablation
 from jori.tasks.engine.run import Run
-from jori.tasks.evaluation.unanswered import settings_under
+from jori.tasks.evaluation.asking import settings_under
 
 
 @committing

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jori.flows.catalog import declared_tables, load, settings_class, use_plugins
 from jori.infra import storage
 from jori.infra.cluster import check_address, is_private
-from jori.infra.errors import UserError, reading_input, within
+from jori.infra.errors import UserError, check_installed, reading_input, within
 from jori.infra.progress import console
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import TrainSettings
-from jori.tasks.training.installed import check_installed
 
 if TYPE_CHECKING:
     from jori.tasks.engine.run import Run

@@ -6,7 +6,7 @@ from jori.infra.errors import within
 from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import PipelineSettings
 from jori.tasks.engine.run import Run
-from jori.tasks.evaluation.unanswered import settings_under
+from jori.tasks.evaluation.asking import settings_under
 from jori.tasks.pipeline.learning import evaluation, training
 from jori.tasks.pipeline.steps import plan_steps, sparing_benchmarks
 from jori.tasks.pipeline.version import seal_pipeline

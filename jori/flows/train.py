@@ -7,10 +7,9 @@ from jori.infra.cluster import cluster
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.job import Job
+from jori.tasks.training.loop import print_step, run_rank
 from jori.tasks.training.mesh import count_ranks
-from jori.tasks.training.preparation import begin
-from jori.tasks.training.rank import print_step, run_rank
-from jori.tasks.training.reservation import reserved_training
+from jori.tasks.training.preparation import begin, reserved_training
 from jori.tasks.training.version import commit_training
 
 

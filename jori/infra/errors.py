@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from jori.infra.escaping import printable
+from jori.schemas.train import TrainSettings
 
 
 class UserError(Exception):
@@ -53,3 +54,7 @@ def check_torch(needing: str, *others: str) -> None:
             f"{needing} needs jori's extra `all` (missing: {', '.join(missing)}). "
             "In the environment that has jori, run: pip install 'jori[all]'"
         )
+
+
+def check_installed(settings: TrainSettings, *others: str) -> None:
+    check_torch("Training", *others, *(["peft"] if settings.lora.rank else []))

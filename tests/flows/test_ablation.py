@@ -10,8 +10,7 @@ from jori.infra.errors import UserError
 from jori.infra.settings import load_settings, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.interleaved import InterleavedSettings
-from jori.tasks.ablation.plan import list_variants
-from jori.tasks.ablation.tokens import with_equal_length
+from jori.tasks.ablation.plan import list_variants, with_equal_length
 from jori.tasks.engine.garbage import find_garbage
 from jori.tasks.recipes.interleaved.decide import all_rules
 from tests.helpers import read_table, write_jsonl

@@ -13,7 +13,7 @@ from jori.infra.errors import UserError
 from jori.tasks.data.conversations.conversation import Message
 from jori.tasks.data.conversations.reader import read_conversation
 from jori.tasks.export.trainers import whole_turns
-from jori.tasks.training.data.files import all_rows, list_users_files
+from jori.tasks.training.data.datasets import all_rows, list_users_files
 from tests.conversation_layouts import WRITERS, random_conversation
 from tests.gui_runs import run_gui, screenshot
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl

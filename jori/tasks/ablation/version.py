@@ -11,8 +11,7 @@ from jori.infra import versions
 from jori.infra.dotted import dotted
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Ablation, Comparison, Manifest, Stage
-from jori.tasks.ablation.plan import START
-from jori.tasks.ablation.tokens import TOKEN_TOLERANCE
+from jori.tasks.ablation.plan import START, TOKEN_TOLERANCE
 from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.engine.run import Run

@@ -1,13 +1,18 @@
-"""Puts every item to the model, once and greedily."""
+"""Puts every item to the model, once and greedily. There is no score while a server leaves any item unanswered."""
 
 import dataclasses
 import itertools
+import json
+import shlex
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from jori.infra.concurrency import Limiter
+from jori.infra.errors import RunError
 from jori.infra.escaping import as_text
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill, Client
@@ -25,10 +30,43 @@ from jori.tasks.evaluation.items import Item, Shown
 from jori.tasks.evaluation.model import loadable_roles
 from jori.tasks.evaluation.pictures import prepared
 from jori.tasks.evaluation.pointing import place_request
+from jori.tasks.evaluation.reading import Suite, full_id
 from jori.tasks.evaluation.scoring import Answered
 from jori.tasks.evaluation.setup import Setup
-from jori.tasks.evaluation.unanswered import unanswered
 from jori.tasks.training.rewards import outside_thinking
+
+_SETTING = "leave_out"
+_CAUSES_SHOWN = 3
+
+
+class Unanswered(RunError):
+    """Its message ends in the setting that leaves the items out."""
+
+
+def unanswered(suite: Suite, left_out: Sequence[str], refusals: Sequence[tuple[Item, str]]) -> RunError:
+    """`refusals` has each item with what the server said."""
+    causes = Counter(cause for _, cause in refusals).most_common()
+    told = "; ".join(f"{count:,} × {cause.rstrip('.')}" for cause, count in causes[:_CAUSES_SHOWN])
+    message = (
+        f"There is no score yet, because {len(refusals):,} of the {len(suite.items):,} items got no answer "
+        f"({told}{'; and others' * (len(causes) > _CAUSES_SHOWN)}). Raise the server's limits, or lower max_pixels or "
+        "pages.longest_side, and run the same command: the replies so far are kept."
+    )
+    if len(refusals) == len(suite.items):
+        return RunError(message)
+    ids = [full_id(item) if item.id in suite.shared_ids else item.id for item, _ in refusals]
+    value = shlex.quote(json.dumps([*left_out, *ids], ensure_ascii=False))
+    return Unanswered(f"{message} Or score the other items alone, with:\n--set {_SETTING}={value}")
+
+
+@contextmanager
+def settings_under(section: str) -> Iterator[None]:
+    """For a flow that has evaluate's settings as one of its sections."""
+    try:
+        yield
+    except Unanswered as error:
+        raise RunError(str(error).replace(f"\n--set {_SETTING}=", f"\n--set {section}.{_SETTING}=")) from None
+
 
 _MAX_TOKENS, _EXTRACTED_TOKENS = 1024, 1024
 _TOO_MUCH = (400, 413, 422, 500)  # what a server answers to a request beyond its limits or its memory

@@ -9,7 +9,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.models.roles import choose_roles, identities, is_named
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.models import EMBEDDED, VLLM, Role
-from jori.tasks.training.notes import read_notes, read_object
+from jori.tasks.training.history import read_notes, read_object
 
 
 class Model(NamedTuple):

@@ -20,9 +20,9 @@ from jori.tasks.evaluation.answers import words
 from jori.tasks.evaluation.items import Item, as_list
 from jori.tasks.evaluation.model import Model
 from jori.tasks.training.data.content import image_key
-from jori.tasks.training.data.files import Dataset, all_rows, files_of
+from jori.tasks.training.data.datasets import Dataset, all_rows, files_of
 from jori.tasks.training.data.plan import plan_data
-from jori.tasks.training.notes import all_datasets, carried_keys
+from jori.tasks.training.history import all_datasets, carried_keys
 
 _BYTES_A_TASK, _ROWS_AT_ONCE = 256 << 20, 256
 

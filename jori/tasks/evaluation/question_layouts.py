@@ -11,9 +11,8 @@ from jori.tasks.data.questions.question import Choices, Sample, Turn
 from jori.tasks.data.questions.reader import place_images, read_sample
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation import choice_rows
-from jori.tasks.evaluation.answers import read_option
+from jori.tasks.evaluation.answers import NOT_ANSWERABLE, read_option
 from jori.tasks.evaluation.items import Fields, Item, as_list, groups_of, text_field
-from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE
 
 _FORMATS = ("Int", "Float", "Str", "List", "None")
 _NO_LABEL = "?" * 100  # an answer that is too long to be looked for among the options in a question

@@ -24,8 +24,8 @@ from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.evaluation.choice_rows import refuse_unasked
 from jori.tasks.evaluation.items import Fields, Item
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
+from jori.tasks.evaluation.screen_layouts import Size, with_settled_targets
 from jori.tasks.evaluation.sources import Input
-from jori.tasks.evaluation.targets import Size, with_settled_targets
 
 _CHUNK_BYTES = 32 << 20
 _IMAGE_FOLDERS = ("", "/images", "/documents", "/screenspotv2_image", "/offline_images")

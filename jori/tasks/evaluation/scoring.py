@@ -1,14 +1,50 @@
-"""From an item and its reply to a row of `replies`."""
+"""Scores an item's reply, as a row of the table `replies`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from jori.tasks.data.prompts import Prompts
 from jori.tasks.data.questions.choices import comparable
-from jori.tasks.evaluation import answers, places
-from jori.tasks.evaluation.items import Item
-from jori.tasks.evaluation.long_documents import NOT_ANSWERABLE, document_score
+from jori.tasks.evaluation import answers
+from jori.tasks.evaluation.answers import NOT_ANSWERABLE, document_score
+from jori.tasks.evaluation.items import Item, Target
 from jori.tasks.evaluation.pointing import Pointer, read_reply
+
+_COORDINATE_DIGITS = 9  # a point on an edge must survive the way to fractions and back
+
+
+def in_space(place: Sequence[float], size: Sequence[float]) -> list[float]:
+    return [round(value * size[index % 2], _COORDINATE_DIGITS) for index, value in enumerate(place)]
+
+
+def hits(place: Sequence[float], target: Target) -> bool:
+    """A box counts by its centre."""
+    x, y = (place[0] + place[-2]) / 2, (place[1] + place[-1]) / 2
+    if target.shape == "refusal":
+        return x < 0 and y < 0
+    if target.shape == "box":
+        left, top, right, bottom = target.numbers
+        return left <= x <= right and top <= y <= bottom
+    corners = list(zip(target.numbers[::2], target.numbers[1::2], strict=True))
+    crossings = sum(
+        (y1 > y) != (y2 > y) and x < x1 + (x2 - x1) * (y - y1) / (y2 - y1)
+        for (x1, y1), (x2, y2) in zip(corners, corners[1:] + corners[:1], strict=True)
+    )
+    return crossings % 2 == 1
+
+
+def _area(box: Sequence[float]) -> float:
+    return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
+
+
+def box_scores(box: Sequence[float], true: Sequence[float]) -> dict[str, float]:
+    """UI-Vision's scorer divides precision by the true area and recall by the predicted one, and so does this."""
+    shared = _area([*map(max, box[:2], true[:2]), *map(min, box[2:], true[2:])])
+    wholes = {"iou": _area(box) + _area(true) - shared, "precision": _area(true), "recall": _area(box)}
+    return {metric: shared / whole if shared else 0.0 for metric, whole in wholes.items()}
+
 
 Terms = dict[str, tuple[float, float]]  # by metric, the sum and the weight
 Read = tuple[str | None, Terms]  # None if nothing could be read
@@ -68,12 +104,12 @@ def _expected(item: Item) -> str:
 
 def _place(item: Item, place: list[float] | None) -> Read:
     assert item.target
-    place = place and places.in_space(place, item.target.size or (item.shown[0].width, item.shown[0].height))
+    place = place and in_space(place, item.target.size or (item.shown[0].width, item.shown[0].height))
     if item.kind == "box":
         place = place if place and len(place) == 4 else None
-        scores = places.box_scores(place or [0] * 4, item.target.numbers)
+        scores = box_scores(place or [0] * 4, item.target.numbers)
     else:
-        scores = {"accuracy": bool(place and places.hits(place, item.target))}
+        scores = {"accuracy": bool(place and hits(place, item.target))}
     return " ".join(f"{number:g}" for number in place) if place else None, _means(scores)
 
 
@@ -116,3 +152,38 @@ def _words(item: Item, said: str) -> Read:
     if item.kind == "slides":
         return said or None, _means(answers.slide_scores(said, reference, item.question) | {"anls": anls})
     return said or None, _means({"anls": anls, "exact_match": answers.exact_match(said, references)})
+
+
+SCORES = pa.schema(
+    {
+        "benchmark": pa.string(),
+        "group": pa.string(),
+        "metric": pa.string(),
+        "value": pa.float64(),
+        "low": pa.float64(),
+        "high": pa.float64(),
+        "items": pa.int64(),
+    }
+)
+# A metric is the total of its items' sums over the total of their weights.
+TERM = pa.struct({"metric": pa.string(), "sum": pa.float64(), "weight": pa.float64()})
+REPLIES = pa.schema(
+    {
+        "benchmark": pa.string(),
+        "id": pa.string(),
+        "subject": pa.string(),  # twins, and the questions on one document or screenshot, share one
+        "groups": pa.list_(pa.string()),
+        "question": pa.string(),
+        "expected": pa.string(),
+        "reply": pa.string(),
+        "read": pa.string(),
+        "parsed": pa.bool_(),
+        "problem": pa.string(),
+        "score": pa.float64(),  # by the benchmark's first metric
+        "scores": pa.list_(TERM),
+        "overlap": pa.string(),  # question, image or null
+        "source_file": pa.string(),
+        "source_row": pa.int64(),
+    }
+)
+TABLES = {"scores": SCORES, "replies": REPLIES}

@@ -14,7 +14,7 @@ from jori.tasks.evaluation.overlap import training_data
 from jori.tasks.evaluation.pointing import Pointer, choose_pointer
 from jori.tasks.evaluation.reading import Suite, read_suite
 from jori.tasks.evaluation.sources import list_inputs
-from jori.tasks.training.data.files import Dataset
+from jori.tasks.training.data.datasets import Dataset
 
 PROMPTS = Path(__file__).with_name("prompts")
 

@@ -1,13 +1,17 @@
-"""The steps of an evaluation, from the check of its input to its sealed version."""
+"""The steps of an evaluation, from the check of its input to its report and sealed version."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
+from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill
 from jori.infra.models.roles import identities
 from jori.infra.runner import InProcess, shares
@@ -17,6 +21,9 @@ from jori.tasks.data.prompts import Prompts
 from jori.tasks.engine.lookup import rows_with_ids
 from jori.tasks.engine.models import check_servers, check_servers_for_new_input
 from jori.tasks.engine.publish import new_manifest, seal, version_id
+from jori.tasks.engine.report.images import make_thumbnails
+from jori.tasks.engine.report.page import write_page
+from jori.tasks.engine.report.summary import Picture
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.tables import file_slots, write_tables
 from jori.tasks.engine.usage import usage
@@ -25,10 +32,40 @@ from jori.tasks.evaluation.items import Item
 from jori.tasks.evaluation.overlap import find_overlap
 from jori.tasks.evaluation.pictures import look_at_pictures
 from jori.tasks.evaluation.pointing import Pointer
-from jori.tasks.evaluation.report import write_report
-from jori.tasks.evaluation.scoring import Answered, reply_row
+from jori.tasks.evaluation.scoring import REPLIES, SCORES, Answered, reply_row
 from jori.tasks.evaluation.setup import Setup, set_up
-from jori.tasks.evaluation.tables import REPLIES, SCORES
+from jori.tasks.training.data.datasets import Dataset
+
+_EXAMPLES, _PICTURES = 4, 3
+
+
+def write_report(
+    run: Run[EvaluateSettings],
+    manifest: Manifest,
+    items: Sequence[Item],
+    rows: Sequence[dict[str, Any]],
+    trained_on: Sequence[Dataset],
+) -> None:
+    examples: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"Right": [], "Not right": [], "Unparsed": []})
+    pictures = []
+    for item, row in sorted(zip(items, rows, strict=False), key=lambda pair: fingerprint(pair[0].id)):
+        outcome = "Unparsed" if not row["parsed"] else "Right" if row["score"] == 1 else "Not right"
+        if len(chosen := examples[item.benchmark][outcome]) < _EXAMPLES:
+            shown = [one for one in item.shown[:_PICTURES] if not one.page]
+            pictures.append([Picture(None, one.file.path, one.width, one.height, None) for one in shown])
+            chosen.append(row | {"pictures": [one.file.path for one in shown]})
+    write_page(
+        run.output,
+        manifest,
+        Path(__file__).with_name("report.html.jinja"),
+        settings=dotted(run.settings.model_dump(mode="json", exclude=run.settings.OPERATIONAL)),
+        examples=dict(examples),
+        thumbnails=make_thumbnails(run.runner, run.output, pictures),
+        overlap=Counter((row["benchmark"], row.get("overlap")) for row in rows),
+        trained_on=trained_on,
+        rule_anchors={},
+    )
+
 
 _ITEMS_A_TASK = 5000
 Row = dict[str, Any]

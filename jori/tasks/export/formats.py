@@ -1,20 +1,93 @@
-"""What each format makes of a table: its rows, their container, and how to load them."""
+"""The export formats: which tables each takes, in which coordinates, and how it encodes and loads their rows."""
 
+import base64
+import io
+import tarfile
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import orjson
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from jori.infra.errors import UserError
-from jori.tasks.data.coordinates.conventions import Convention
+from jori.schemas.conversations import GUI_COLUMNS
+from jori.tasks.data.coordinates.conventions import CHOICES, Convention, choose_convention, in_convention
+from jori.tasks.data.images.load import is_too_thin
 from jori.tasks.export import trainers
-from jori.tasks.export.containers import JSONL, PARQUET, PARQUET_WITH_IMAGES, TAR, Container
-from jori.tasks.export.folder import DATA, INDEX
+from jori.tasks.export.folder import DATA, INDEX, image_name
 from jori.tasks.export.reward import reward_file
+from jori.tasks.export.samples import Sample, with_images
 from jori.tasks.export.table import Row, Table
-from jori.tasks.export.trl import trl_rows, trl_schema, trl_usage
-from jori.tasks.export.verl import VERL_SCHEMAS, VERL_USAGES, verl_rows
+from jori.tasks.export.trainers import VERL_SCHEMAS, VERL_USAGES, Unfit, trl_rows, trl_schema, trl_usage, verl_rows
+
+_EMBEDDED_IMAGES = pa.field("images", pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})))
+# Sequence is the name that `datasets` reads both before and since version 4. It infers the other columns.
+_IMAGE_FEATURE = {"info": {"features": {"images": {"_type": "Sequence", "feature": {"_type": "Image"}}}}}
+_ROW_GROUP_BYTES = 16 << 20  # a streaming reader holds a whole row group
+
+
+class Container(NamedTuple):
+    extension: str
+    # Takes the samples, the schema of their rows, and a label that no other shard has.
+    encode: Callable[[list[Sample], pa.Schema, str], bytes | memoryview]
+    images_beside: bool = False  # as files of their own, which the rows name
+
+
+def _json(row: Row) -> bytes:
+    return orjson.dumps(row, default=_as_text)
+
+
+def _as_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _naming_files(sample: Sample) -> Row:
+    return with_images(sample, (image_name(*image) for image in sample.images))
+
+
+def _jsonl(samples: list[Sample], schema: pa.Schema, label: str) -> bytes:
+    return b"".join(_json(_naming_files(sample)) + b"\n" for sample in samples)
+
+
+def _tar(samples: list[Sample], schema: pa.Schema, label: str) -> memoryview:
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode="w") as tar:
+        for number, sample in enumerate(samples):
+            images = {f"{index}.{image.extension}": image.content for index, image in enumerate(sample.images)}
+            for field, content in {"json": _json(with_images(sample, images)), **images}.items():
+                # An id may hold dots or slashes, which would cut the key short.
+                member = tarfile.TarInfo(f"{label}-{number:06}.{field}")
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+    return sink.getbuffer()
+
+
+def _parquet(samples: list[Sample], rows: list[Row], schema: pa.Schema) -> memoryview:
+    group_rows = max(1, int(len(samples) * _ROW_GROUP_BYTES / max(sum(sample.weight for sample in samples), 1)))
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
+        for start in range(0, len(rows), group_rows):
+            writer.write_table(pa.Table.from_pylist(rows[start : start + group_rows], schema))
+    return memoryview(sink.getvalue())
+
+
+def _parquet_naming_files(samples: list[Sample], schema: pa.Schema, label: str) -> memoryview:
+    return _parquet(samples, [_naming_files(sample) for sample in samples], schema)
+
+
+def _parquet_embedding_images(samples: list[Sample], schema: pa.Schema, label: str) -> memoryview:
+    rows = [with_images(sample, ({"bytes": image.content} for image in sample.images)) for sample in samples]
+    schema = schema.set(schema.get_field_index("images"), _EMBEDDED_IMAGES)
+    return _parquet(samples, rows, schema.with_metadata({"huggingface": orjson.dumps(_IMAGE_FEATURE)}))
+
+
+JSONL = Container("jsonl", _jsonl, images_beside=True)
+TAR = Container("tar", _tar)
+PARQUET = Container("parquet", _parquet_naming_files, images_beside=True)
+PARQUET_WITH_IMAGES = Container("parquet", _parquet_embedding_images)
+
 
 FORMATS = ("jsonl", "webdataset", "huggingface", "llama-factory", "ms-swift")
 _FOR_ANY_TABLE = ("jsonl", "huggingface")
@@ -109,3 +182,29 @@ def choose_layout(format: str, table: Table, rows_with_images: int, convention: 
     usage = _TRAIN_LLAMA_FACTORY.format(method) + (f" --image_max_pixels {max_pixels}" if max_pixels else "")
     reshape, index = partial(trainers.llama_factory_rows, kind, method), trainers.llama_factory_index(DATA, table)
     return Layout(container, trainers.llama_factory_schema(table), usage, reshape, {INDEX: index})
+
+
+def convention_for(table: Table, format: str, coordinates: str | None, max_pixels: int | None) -> Convention | None:
+    if table.kind != "conversations" or not set(table.schema.names) >= GUI_COLUMNS:
+        if coordinates is not None or max_pixels is not None:
+            raise UserError(
+                f"--coordinates and --max-pixels are for conversations with places, which the table {table.name} of "
+                f"the flow {table.manifest.flow} does not hold."
+            )
+        return None
+    if coordinates is None and format in TRAINERS:
+        raise UserError(f"{format} needs --coordinates, for the model that you train. Choose one of: {CHOICES}.")
+    return choose_convention("0-1" if coordinates is None else coordinates, max_pixels)
+
+
+def placed(row: Row, convention: Convention | None) -> tuple[Row, tuple[int, int] | None]:
+    """The row, and the size that its image must be given, if any."""
+    if convention is None:
+        return row, None
+    row = in_convention(row, convention)
+    if not convention.counts_pixels:
+        return row, None
+    size = row["width"], row["height"]
+    if is_too_thin(*size) or convention.frame(*size) != size:
+        raise Unfit("whose image the trainer would resize again, or refuse")
+    return row, size

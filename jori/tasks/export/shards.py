@@ -1,24 +1,75 @@
-"""Writes one planned shard, under a name that no loader looks for yet."""
+"""Divides a table into shards of about equal size, images included, and writes each under a staging name."""
 
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import xxhash
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.infra.runner import batches
+from jori.infra.runner import Runner, batches, shares
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.image_hashes import changed_message, content_hash, recorded_hash
-from jori.tasks.export.folder import Staging, image_name
-from jori.tasks.export.formats import Layout
-from jori.tasks.export.places import placed
-from jori.tasks.export.plan import Piece
-from jori.tasks.export.samples import Sample, clean, image_paths, make_sample, read_images
-from jori.tasks.export.table import Kind, Row, read_rows
+from jori.tasks.export.folder import Staging, image_name, is_within
+from jori.tasks.export.formats import Layout, placed
+from jori.tasks.export.samples import Sample, clean, image_gone, image_paths, make_sample, read_images
+from jori.tasks.export.table import Kind, Row, Table, read_rows
 from jori.tasks.export.trainers import Unfit
+
+_PIECES_A_SHARD = 8
+_REMEMBERED_SIZES = 1 << 16
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of one file, few enough to hold in memory with their images."""
+
+    file: storage.File
+    start: int
+    end: int
+    weight: float
+    rows_with_images: int
+
+
+def plan_shards(runner: Runner, output: str, table: Table, to: str, shard_bytes: int) -> list[list[Piece]]:
+    """Also finds any image that has gone, while the previous export is still untouched."""
+    weigh = functools.partial(_weigh_files, output, table.kind, to, shard_bytes / _PIECES_A_SHARD)
+    tasks = shares(table.files, lambda file: file.size, shard_bytes / _PIECES_A_SHARD, runner.workers)
+    pieces = (piece for found in runner.map("weigh", weigh, tasks) for piece in found)
+    return list(batches(pieces, lambda piece: piece.weight, shard_bytes))
+
+
+def _weigh_files(output: str, kind: Kind, to: str, piece_bytes: float, files: list[storage.File]) -> list[Piece]:
+    pieces = []
+    for file in files:
+        start = 0
+        for rows in batches(_weigh_rows(output, kind, to, file), lambda row: row[0], piece_bytes):
+            weights, has_images = zip(*rows, strict=True)
+            pieces.append(Piece(file, start, start + len(rows), sum(weights), sum(has_images)))
+            start += len(rows)
+    return pieces
+
+
+def _weigh_rows(output: str, kind: Kind, to: str, file: storage.File) -> Iterator[tuple[float, bool]]:
+    would_be_replaced = functools.cache(lambda folder: is_within(folder, to))
+
+    @functools.lru_cache(_REMEMBERED_SIZES)
+    def image_size(path: str) -> int:
+        if would_be_replaced(path.rpartition("/")[0]):
+            raise UserError(f"The table reads its image {path} from {to}. Export to another folder.")
+        if image := storage.stat(path):
+            return image.size
+        raise image_gone(path)
+
+    for rows in read_rows(file):
+        paths = [image_paths(output, kind, row) for row, _ in rows]
+        unique = sorted({path for own in paths for path in own})
+        sizes = dict(zip(unique, storage.overlapped(max(unique, default=""), image_size, unique), strict=True))
+        for (_, size), own in zip(rows, paths, strict=True):
+            yield size + sum(sizes[path] for path in own), bool(own)
+
 
 # Cleaning can make an image many times larger than planned. Past this factor, a shard goes on in another file.
 _OVERRUN = 1.25

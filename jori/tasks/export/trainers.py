@@ -1,4 +1,4 @@
-"""What any trainer needs of a conversation, and the rows that LLaMA-Factory and ms-swift train on."""
+"""Converts conversations to the rows that LLaMA-Factory, ms-swift, TRL and verl train on."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +9,13 @@ import orjson
 import pyarrow as pa
 
 from jori.infra.escaping import escaped_for_trainer
-from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE
+from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK, MESSAGE, TOOL_CALL
 from jori.tasks.data.conversations.conversation import Conversation, Message, count_images, to_json
 from jori.tasks.data.conversations.reader import place_images, read_unplaced
 from jori.tasks.data.conversations.rewriting import separator_before_calls
 from jori.tasks.data.documents import joined
 from jori.tasks.data.readers.records import BadRow
+from jori.tasks.export.folder import DATA, REWARD_MODULE
 from jori.tasks.export.table import Kind, Method, Row, Table
 
 LLAMA_FACTORY_DATASET = "jori"
@@ -207,3 +208,108 @@ def llama_factory_index(data_folder: str, table: Table) -> bytes:
         | ({"function_tag": "function_call", "observation_tag": "observation"} if table.has_full_messages else {}),
     }
     return orjson.dumps({LLAMA_FACTORY_DATASET: entry}, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+_TRL_ESCAPE = partial(escaped_for_trainer, marks=(IMAGE_MARK,))  # the image token of SmolVLM's and LLaVA's processors
+_TRL_PART = pa.struct({"type": pa.string(), "text": pa.string()})
+_TRL_MESSAGE = pa.struct({"role": pa.string(), "content": pa.list_(_TRL_PART)})
+_TRL_MESSAGE_WITH_CALLS = pa.struct([*_TRL_MESSAGE, ("tool_calls", pa.list_(TOOL_CALL))])
+_TRL_REPLIES = {"sft": ("completion",), "dpo": ("chosen", "rejected"), "grpo": ()}
+_TRL_TRAIN = """import os
+
+from datasets import load_dataset
+from trl import {name}Config, {name}Trainer
+{imports}
+rows = load_dataset(os.getcwd(), split="train")
+settings = {name}Config("../trained", {length})
+{name}Trainer("MODEL", {rewards}args=settings, train_dataset=rows).train()"""
+
+
+def trl_schema(table: Table) -> pa.Schema:
+    written = ("prompt", *_TRL_REPLIES[table.method])
+    others = [field for field in table.schema if field.name not in ("messages", "objects", *written)]
+    messages = pa.list_(_TRL_MESSAGE_WITH_CALLS if table.has_full_messages else _TRL_MESSAGE)
+    return pa.schema([*others, *(pa.field(name, messages) for name in written)])
+
+
+def trl_usage(method: Method) -> str:
+    if method == "grpo":
+        imports, length = f"\nfrom {REWARD_MODULE} import accuracy\n", "max_completion_length=4096"
+        return _TRL_TRAIN.format(name="GRPO", imports=imports, length=length, rewards="reward_funcs=accuracy, ")
+    # A limit could cut into an image's tokens.
+    return _TRL_TRAIN.format(name=method.upper(), imports="", length="max_length=None", rewards="")
+
+
+def trl_rows(method: Method, row: Row) -> Iterator[Row]:
+    """TRL learns only the completion, so a conversation gives a row for each reply that is to be learned."""
+    row, conversation = checked(method, row, _TRL_ESCAPE)
+    refuse_fields(conversation, "objects")
+    messages = whole_turns(conversation.messages)
+    if any(None in message.parts for message in messages if message.role != "user"):
+        raise Unfit("with an image outside the user's turns")
+    if any(message.weight not in (0, 1) for message in messages):
+        raise Unfit("with a `weight` other than 0 and 1, which only ms-swift has")
+    row = {name: value for name, value in row.items() if name not in ("messages", "objects")}
+    if conversation.tools:
+        row["tools"] = to_json(conversation.tools)
+    if method != "sft":
+        replies = {name: _in_parts([Message("assistant", [row[name][0]["content"]])]) for name in _TRL_REPLIES[method]}
+        yield row | {"prompt": _in_parts(messages)} | replies
+        return
+    for index, message in enumerate(messages):
+        if message.role == "assistant" and message.weight:
+            turns = {"prompt": _in_parts(messages[:index]), "completion": _in_parts([message])}
+            yield row | turns | {"images": row["images"][: count_images(messages[:index])]}
+
+
+def _in_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    written = []
+    for message in messages:
+        parts = message.parts or ([] if message.tool_calls else [""])
+        content = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+        calls = {"tool_calls": [call.stored() for call in message.tool_calls]} if message.tool_calls else {}
+        written.append({"role": message.role, "content": content} | calls)
+    return written
+
+
+_VERL_ESCAPE = partial(escaped_for_trainer, marks=(IMAGE_MARK, "<video>", "<audio>"))
+_VERL_PROMPTS = pa.schema(
+    {
+        "data_source": pa.string(),
+        "prompt": pa.list_(MESSAGE),
+        "images": pa.list_(pa.string()),
+        "ability": pa.string(),
+        "reward_model": pa.struct({"style": pa.string(), "ground_truth": pa.string()}),
+        "extra_info": pa.struct({"split": pa.string(), "index": pa.string(), "options": pa.list_(pa.string())}),
+    }
+)
+VERL_SCHEMAS = {"sft": CONVERSATIONS, "grpo": _VERL_PROMPTS}
+
+# It takes a list of files, and no pattern.
+_VERL_FILES = f'FILES="[$(ls {DATA}/*.parquet | paste -sd, -)]"\n'
+VERL_USAGES = {
+    "sft": _VERL_FILES + "torchrun --standalone --nproc_per_node gpu -m verl.trainer.sft_trainer \\\n"
+    '    data.train_files="$FILES" data.max_length=8192 model.path=MODEL trainer.default_local_dir=../trained',
+    "grpo": _VERL_FILES + "python -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \\\n"
+    '    data.train_files="$FILES" data.val_files="$FILES" trainer.val_before_train=False \\\n'
+    "    data.max_prompt_length=4096 data.max_response_length=4096 \\\n"
+    f'    custom_reward_function.path="$PWD/{REWARD_MODULE}.py" trainer.default_local_dir=../trained \\\n'
+    "    actor_rollout_ref.model.path=MODEL actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=8",
+}
+
+
+def verl_rows(method: Method, row: Row) -> Iterator[Row]:
+    row, conversation = checked(method, row, _VERL_ESCAPE)
+    refuse_fields(conversation, "tools", "tool_calls", "objects", "weight")
+    row["messages"] = plain_messages(whole_turns(conversation.messages))
+    if method == "sft":
+        yield {name: row[name] for name in CONVERSATIONS.names}
+        return
+    yield {
+        "data_source": "jori",
+        "prompt": row["messages"],
+        "images": row["images"],
+        "ability": "visual reasoning",
+        "reward_model": {"style": "rule", "ground_truth": row["answer"]},
+        "extra_info": {"split": "train", "index": row["id"], "options": row["options"]},
+    }

@@ -13,11 +13,9 @@ from jori.infra.runner import Runner
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.export.card import dataset_card, trial_notice
 from jori.tasks.export.folder import CARD, DATA, check_folder, commit_export, is_within, staging_in
-from jori.tasks.export.formats import check_format, choose_layout
-from jori.tasks.export.places import convention_for
-from jori.tasks.export.plan import plan_shards
+from jori.tasks.export.formats import check_format, choose_layout, convention_for
 from jori.tasks.export.privacy import row_scrubber
-from jori.tasks.export.shards import write_shard
+from jori.tasks.export.shards import plan_shards, write_shard
 from jori.tasks.export.table import Table, find_table
 
 SHARD_BYTES = 128 << 20

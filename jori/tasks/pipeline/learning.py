@@ -14,8 +14,8 @@ from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.lanes import held_out_packs
 from jori.tasks.training.data.plan import plan_data, trainable_tables
+from jori.tasks.training.history import carried_keys, read_notes
 from jori.tasks.training.models import resolve_model
-from jori.tasks.training.notes import carried_keys, read_notes
 
 
 def _located(listed: Sequence[Ingredient], outputs: Mapping[str, str]) -> list[Ingredient]:

@@ -16,10 +16,7 @@ from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.lanes import Lane
 from jori.tasks.training.data.plan import Plan, plan_data
 from jori.tasks.training.data.split import Split
-from jori.tasks.training.learner import Learner
-from jori.tasks.training.mesh import join_mesh
-from jori.tasks.training.models import load_weights, notes_folder, resolve_model
-from jori.tasks.training.notes import (
+from jori.tasks.training.history import (
     UnknownTraining,
     all_datasets,
     carried_keys,
@@ -28,6 +25,9 @@ from jori.tasks.training.notes import (
     read_notes,
     trained_keys,
 )
+from jori.tasks.training.learner import Learner
+from jori.tasks.training.mesh import join_mesh
+from jori.tasks.training.models import load_weights, notes_folder, resolve_model
 from jori.tasks.training.step import IMAGE_THREADS, load, sample_log_probs
 
 _MAX_LENGTH = 32_768

@@ -5,7 +5,7 @@ from collections import Counter
 from pydantic import BaseModel
 
 from jori.schemas.train import TrainSettings
-from jori.tasks.training.data.files import Dataset
+from jori.tasks.training.data.datasets import Dataset
 from jori.tasks.training.data.plan import Plan
 
 

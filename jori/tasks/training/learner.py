@@ -15,8 +15,7 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.training import cpu, layers, memory
 from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, log_probs, logits_at_once, loss_and_gradient
-from jori.tasks.training.mesh import Mesh
-from jori.tasks.training.slices import Slice
+from jori.tasks.training.mesh import Mesh, Slice
 
 _MOST_BFLOAT16_PACKS = 64
 

@@ -8,29 +8,31 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from jori.infra.errors import RunError, UserError
-from jori.infra.signals import StopRequests
+from jori.infra.signals import StopRequests, print_if_possible
 from jori.tasks.training import checkpoints
+from jori.tasks.training.checkpoints import last_progress
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import most_lost
 from jori.tasks.training.data.lanes import ADVICE, Lane, first_causes
+from jori.tasks.training.history import keys_in, store_keys
 from jori.tasks.training.job import Job, Progress, StepRow
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
-from jori.tasks.training.methods.base import Method
+from jori.tasks.training.methods.base import Method, Sft
 from jori.tasks.training.methods.dpo import Dpo
 from jori.tasks.training.methods.grpo import Grpo
-from jori.tasks.training.methods.sft import Sft
 from jori.tasks.training.models import load_weights, save_model
 from jori.tasks.training.optimiser import learning_rate, make_optimiser
 from jori.tasks.training.packs import LOSSES, SHORTENED, SKIPS, Pack
 from jori.tasks.training.step import IMAGE_THREADS, Measured, clip_gradients, load, update
-from jori.tasks.training.trained_rows import keys_in, store_keys
 
 _MOST_UNREADABLE, _MIN_ROWS_TO_JUDGE = 0.01, 300
 _GROSS_FACTOR = 5
@@ -186,3 +188,43 @@ def _has_lost_too_many(job: Job, progress: Progress, lost: int, rows: int, share
     expected = rows * max(min(whole_run, epoch) / max(progress.samples, 1), 1)
     gross_limit = most_lost(min(_GROSS_FACTOR * share, 1), max(rows, _MIN_ROWS_TO_JUDGE))
     return lost > min(most_lost(share, max(expected, _MIN_ROWS_TO_JUDGE)), gross_limit)
+
+
+def run_rank(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> None:
+    """The launcher has made the process group."""
+    try:
+        if dist.get_rank() == 0 and find_spec("tensorboard"):
+            _train_with_board(job, report, stop)
+        else:
+            train(job, report, stop)
+    except torch.OutOfMemoryError:
+        raise RunError(
+            "A GPU ran out of memory. Raise parallel.sequence, lower max_length or images.max_pixels, or set "
+            "recompute=full, precision=bfloat16 or lora.rank."
+        ) from None
+
+
+def _train_with_board(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> None:
+    from jori.tasks.training.board import Board
+
+    progress = last_progress(job)
+    with closing(Board(f"{job.output}/{job.board}", progress.steps if progress else [])) as board:
+
+        def note(row: StepRow) -> None:
+            board.add(row)
+            report(row)
+
+        train(job, note, stop)
+
+
+def print_step(job: Job, row: StepRow) -> None:
+    parts = []
+    if row.tokens is not None and row.seconds:
+        parts = [f"loss {row.loss:.4f}", f"gradient norm {row.grad_norm:.3g}", f"rate {row.learning_rate:.2e}"]
+        parts += [f"{name} {value:.4f}" for name in ("margin", "reward") if (value := getattr(row, name)) is not None]
+        parts.append(f"{row.tokens / row.seconds:,.0f} tokens/s")
+    elif len(job.plan.stages) > 1:
+        parts = [f"stage {row.stage + 1} begins"]
+    parts += [f"{name.replace('held_out_', 'held-out ')} {value:.4f}" for name, value in row.held_out.items()]
+    if parts:
+        print_if_possible(f"Step {row.step:,} of {job.steps:,}: {', '.join(parts)}")

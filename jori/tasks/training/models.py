@@ -21,9 +21,8 @@ from jori.infra.models.loading import Options, cached_first, local_copy
 from jori.infra.runner import batches
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.families import family_of
+from jori.tasks.training.history import KEYS_FILE, NOTES_FILE, all_keys
 from jori.tasks.training.job import Job, ModelFiles
-from jori.tasks.training.notes import KEYS_FILE, NOTES_FILE
-from jori.tasks.training.trained_rows import all_keys
 
 if TYPE_CHECKING:
     from jori.tasks.training.data.encoder import Encoder

@@ -1,23 +1,33 @@
-"""From a command to a job: what it trains, on what, and whether that is finished or half done."""
+"""From a command to a job that is ready to start: planned, checked, and safe from `jori gc` and from a second run."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError, reading_input
+from jori.infra.locks import folder_lock, lease, new_scratch
 from jori.infra.progress import console
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
+from jori.tasks.engine.run import leasing_inputs
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import check_losses, fit_to_data, held_out_warnings
 from jori.tasks.training.data.plan import plan_data
+from jori.tasks.training.history import (
+    UnknownTraining,
+    all_datasets,
+    check_training_is_known,
+    inherit_keys,
+    inherited_keys,
+    read_notes,
+)
 from jori.tasks.training.job import Job
-from jori.tasks.training.methods.servers import check_servers
+from jori.tasks.training.methods.sampling import check_servers
 from jori.tasks.training.models import notes_folder, resolve_model, trained_version
-from jori.tasks.training.notes import UnknownTraining, all_datasets, check_training_is_known, read_notes
 from jori.tasks.training.reuse import JOB_FILE, REVISION, finished_job, remember_reuse, resumed_job, training_id
-from jori.tasks.training.trained_rows import inherit_keys, inherited_keys
 
 
 class TrainingRun(NamedTuple):
@@ -97,3 +107,24 @@ def begin(run: TrainingRun) -> None:
     progress = checkpoints.last_progress(job)
     since = f", from the checkpoint of step {progress.step:,}" if progress else ""
     console.print(f"Training {job.model.name} for {job.steps:,} steps{since}")
+
+
+@contextmanager
+def reserved_training(source: str | None, output: str, settings: TrainSettings) -> Iterator[tuple[TrainingRun, str]]:
+    """Yields the prepared run, and the file of its lease."""
+    output = storage.absolute(output)
+    with leasing_inputs(source, settings), ExitStack() as stack:
+        # An earlier run must be safe from gc before it is chosen. A new folder is written to only after the checks.
+        has_runs = versions.head_to_replace(output, "train") or storage.list_files(f"{output}/checkpoints", depth=2)
+        alive = stack.enter_context(lease(output, new_scratch(output))) if has_runs else None
+        run = prepare_training(source, output, settings)
+        alive = alive or stack.enter_context(lease(output, new_scratch(output)))
+        if not run.finished:
+            try:
+                stack.enter_context(folder_lock(f"{output}/cache/locks/{run.job.version}"))
+            except UserError:
+                raise UserError(
+                    f"Another run is training version {run.job.version} into {output}, and the two would overwrite "
+                    "each other's checkpoints. Wait for it, or stop it."
+                ) from None
+        yield run, alive

@@ -20,12 +20,12 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.data.image_hashes import recorded_hash
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.content import document_pages
-from jori.tasks.training.data.files import Dataset, all_rows, column_names, files_of, table_files
+from jori.tasks.training.data.datasets import Dataset, all_rows, column_names, files_of, table_files
 from jori.tasks.training.data.fitting import users_images
 from jori.tasks.training.data.plan import USUAL_LENGTH, Plan
+from jori.tasks.training.history import read_notes
 from jori.tasks.training.job import Job, ModelFiles
 from jori.tasks.training.models import folder_stamp, model_folder
-from jori.tasks.training.notes import read_notes
 
 # Raise this only if the weights of earlier trainings should no longer be used: every OUTPUT then trains again.
 REVISION = 1

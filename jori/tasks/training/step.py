@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from jori.tasks.training.learner import Learner, local
-from jori.tasks.training.mesh import Mesh
+from jori.tasks.training.mesh import Mesh, Slice, cut
 from jori.tasks.training.packs import ImageUse, Pack, Sample, UnreadableImage
-from jori.tasks.training.slices import Slice, cut
 
 IMAGE_THREADS = 8
 

@@ -18,13 +18,12 @@ from jori.tasks.data.conversations.conversation import ToolCall, check_turns, st
 from jori.tasks.data.conversations.reader import read_conversation, read_pair
 from jori.tasks.data.questions.reader import read_sample
 from jori.tasks.data.readers.records import BadRow
+from jori.tasks.training.data.datasets import Dataset, Entry
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.files import Dataset
-from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.plan import PlannedIngredient
 from jori.tasks.training.data.samples import Maker
 from jori.tasks.training.job import ModelFiles
-from jori.tasks.training.slices import cut
+from jori.tasks.training.mesh import cut
 from tests.conversation_layouts import WRITERS, qwen_parts, random_conversation
 from tests.tasks.training.data_inputs import encoder_of, model_folder, picture
 

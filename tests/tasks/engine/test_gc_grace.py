@@ -14,7 +14,7 @@ from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Part
 from jori.schemas.train import TrainSettings
 from jori.tasks.engine.garbage import find_garbage
-from jori.tasks.training.reservation import reserved_training
+from jori.tasks.training.preparation import reserved_training
 from tests.helpers import article, curate, document, photo, write_jsonl
 from tests.model_server import ModelServer
 from tests.pdf_runs import run_flow, run_pdf, script, servers, write_pdfs

@@ -13,13 +13,13 @@ from jori.tasks.data.coordinates.profiles import GUI_PROMPTS
 from jori.tasks.data.prompts import default_prompts
 from jori.tasks.data.questions.question import Choices
 from jori.tasks.data.questions.wording import _REFUSALS
-from jori.tasks.evaluation import answers, places
+from jori.tasks.evaluation import answers
+from jori.tasks.evaluation import scoring as places
+from jori.tasks.evaluation.answers import document_score
 from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item, Shown, Target
-from jori.tasks.evaluation.long_documents import document_score
 from jori.tasks.evaluation.pointing import Pointer, read_reply
-from jori.tasks.evaluation.scoring import Answered, listed, reply_row
-from jori.tasks.evaluation.tables import REPLIES
+from jori.tasks.evaluation.scoring import REPLIES, Answered, listed, reply_row
 from jori.tasks.training.rewards import Problem, judge
 
 SCREEN = Shown(File("s.png", 1, "", 0), "hash", 1920, 1080)

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from jori.infra.errors import RunError, UserError
-from jori.tasks.evaluation.unanswered import settings_under
+from jori.tasks.evaluation.asking import settings_under
 from tests.helpers import read_table
 from tests.model_server import ModelServer, error, reply
 from tests.multi_image_runs import mixed_rows, quiz, run_twins, write_source

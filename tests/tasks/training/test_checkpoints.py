@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from jori.cli import exit_status
 from jori.infra import storage, versions
 from jori.infra.storage import s3
-from jori.tasks.training import loop, models, tensor_store
+from jori.tasks.training import checkpoints as tensor_store
+from jori.tasks.training import loop, models
 from tests.helpers import TEXT_ONLY, article, curate, document, read_table, write_jsonl
 from tests.tiny_models import tiny_model
 from tests.train_runs import conversations, losses, tied_model, train_here

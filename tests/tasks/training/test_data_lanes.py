@@ -7,9 +7,10 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
-from jori.tasks.training.data import files, order
+from jori.tasks.training.data import datasets as files
+from jori.tasks.training.data import datasets as order
+from jori.tasks.training.data.datasets import Order, Place
 from jori.tasks.training.data.lanes import Lane, held_out_packs
-from jori.tasks.training.data.order import Order, Place
 from jori.tasks.training.data.plan import Plan
 from tests.tasks.training.data_inputs import chat, document, encoder_of, packs_of, picture, plan_of, write_output
 

@@ -6,7 +6,7 @@ import pytest
 
 from jori.infra.errors import UserError
 from jori.schemas.train import TrainSettings
-from jori.tasks.training.data.files import files_of
+from jori.tasks.training.data.datasets import files_of
 from jori.tasks.training.data.plan import plan_data
 from tests.helpers import write_jsonl
 from tests.tasks.training.data_inputs import chat, document, plan_of, write_output

@@ -9,9 +9,9 @@ from PIL import Image
 
 from jori.infra import storage
 from jori.tasks.data.coordinates import conventions as marks
+from jori.tasks.training.data.datasets import Entry
 from jori.tasks.training.data.images import measure
 from jori.tasks.training.data.lanes import Lane
-from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.samples import Maker
 from tests.tasks.training.data_inputs import (
     chat,

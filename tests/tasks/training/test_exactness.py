@@ -13,9 +13,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from jori.schemas.train import OptimiserSettings
 from jori.tasks.training import layers, learner, loss, memory
+from jori.tasks.training.mesh import cut
 from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
 from jori.tasks.training.packs import ImageUse, Sample
-from jori.tasks.training.slices import cut
 from tests.exactness import CASES, HEADS, IMAGE, METHOD_CASES, inputs_of, learn, make_packs, ten_images, tiny
 from tests.seaweed import free_ports
 

@@ -14,14 +14,14 @@ from jori.infra.errors import UserError
 from jori.infra.runner import InProcess
 from jori.schemas.train import TrainSettings
 from jori.tasks.export.write import prepare_export, write_export
-from jori.tasks.training.data import files
+from jori.tasks.training.data import datasets as files
+from jori.tasks.training.data.datasets import sample_rows
 from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.images import perceptual_hash
 from jori.tasks.training.data.lanes import held_out_packs
-from jori.tasks.training.data.order import sample_rows
 from jori.tasks.training.held_out_loss import HeldOutLoss
+from jori.tasks.training.history import KEYS_FILE
 from jori.tasks.training.methods import base
-from jori.tasks.training.notes import KEYS_FILE
 from jori.tasks.training.preparation import prepare_training
 from tests.gui_runs import run_gui, sample, screenshot, write_samples
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, read_table, write_jsonl

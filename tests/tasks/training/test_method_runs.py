@@ -9,7 +9,7 @@ import torch
 
 from jori.tasks.training import loop
 from jori.tasks.training.held_out_loss import HeldOutLoss
-from jori.tasks.training.methods import reference
+from jori.tasks.training.methods import dpo as reference
 from tests.helpers import read_table, write_jsonl
 from tests.sampling_server import sampling_server
 from tests.tasks.training.data_inputs import chat, model_folder, picture, write_output

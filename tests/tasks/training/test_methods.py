@@ -14,7 +14,7 @@ from jori.tasks.training.job import Job, ModelFiles
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.methods.dpo import prefer
-from jori.tasks.training.methods.policy import Rollout, advantages, reinforce
+from jori.tasks.training.methods.grpo import Rollout, advantages, reinforce
 from jori.tasks.training.methods.sampling import Asked, LocalSampler
 from jori.tasks.training.models import load_weights
 from jori.tasks.training.step import load, sample_log_probs

@@ -11,7 +11,7 @@ from jori.tasks.data.conversations.reader import read_pair
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.lanes import Lane
-from jori.tasks.training.data.problems import users_problem
+from jori.tasks.training.data.samples import users_problem
 from jori.tasks.training.rewards import Problem, judge
 from tests.helpers import write_jsonl
 from tests.tasks.training.data_inputs import chat, encoder_of, packs_of, picture, plan_of, text_of, write_output

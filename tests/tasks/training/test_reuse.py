@@ -14,7 +14,7 @@ from jori.infra import versions
 from jori.infra.settings import load_settings, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.train import TrainSettings
-from jori.tasks.ablation import tokens
+from jori.tasks.ablation import plan as tokens
 from jori.tasks.training import preparation, reuse
 from jori.tasks.training.preparation import prepare_training
 from tests.helpers import photo

@@ -17,9 +17,8 @@ from jori.tasks.data.conversations.reader import read_conversation, read_pair, r
 from jori.tasks.data.image_hashes import file_beside
 from jori.tasks.data.readers.parquet import open_parquet
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.training.data.files import Dataset, Row, column_names, table_files
+from jori.tasks.training.data.datasets import Dataset, Entry, Row, column_names, table_files
 from jori.tasks.training.data.images import PERCEPTUAL_BITS, image_hash, perceptual_hashes
-from jori.tasks.training.data.order import Entry
 from jori.tasks.training.packs import RowKeys, Sample
 
 # From this length, equal text means the same row even with other image bytes, as after re-encoding.

@@ -1,6 +1,10 @@
-"""A model's tokenizer, chat template and image rules. Qwen's own processor classes would need torchvision."""
+"""A model's processor: its tokenizer and chat template, and how it turns an image into tokens, positions and pixels.
+
+The results are those of transformers' Pillow processors. Qwen's own processor classes would need torchvision.
+"""
 
 import json
+import math
 import shutil
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,8 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 from transformers.utils import cached_file
 
@@ -20,13 +28,116 @@ from jori.infra.errors import UserError
 from jori.infra.models.loading import Options, cached_first
 from jori.schemas.train import TrainSettings
 from jori.tasks.data.conversations.conversation import Conversation
-from jori.tasks.training.data.images import perceptual_hash, read_image
+from jori.tasks.data.coordinates.conventions import Convention
+from jori.tasks.data.images.load import is_too_thin
+from jori.tasks.training.data.images import Sized, perceptual_hash, read_image
 from jori.tasks.training.data.text import Speller
-from jori.tasks.training.data.vision import QwenVision, SmolVision
 from jori.tasks.training.families import family_of
 from jori.tasks.training.job import ModelFiles
 from jori.tasks.training.models import local_folder_or_name
-from jori.tasks.training.packs import ImageUse, Sample
+from jori.tasks.training.packs import ImageUse, Sample, Unfit
+
+
+def _normalised(processor: Any, pixels: torch.Tensor) -> torch.Tensor:
+    """From bytes whose third axis from the end is the channel."""
+    values = pixels.to(torch.float32, memory_format=torch.contiguous_format)
+    if processor.do_rescale:
+        values *= processor.rescale_factor
+    if processor.do_normalize:
+        values -= torch.tensor(processor.image_mean).view(-1, 1, 1)
+        values /= torch.tensor(processor.image_std).view(-1, 1, 1)
+    return values
+
+
+class QwenVision:
+    mark = "<|vision_start|><|image_pad|><|vision_end|>"
+
+    def __init__(self, processor: Any, config: Any, max_pixels: int | None) -> None:
+        self.processor, self.image_token = processor, config.image_token_id
+        self.patch, self.merge = processor.patch_size, processor.merge_size
+        self.max_pixels = max_pixels or processor.size["longest_edge"]
+        self.min_pixels = min(processor.size["shortest_edge"], self.max_pixels)
+        self.limits = {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}
+        self.convention = Convention("qwen3-vl" if config.model_type == "qwen3_vl" else "qwen2.5-vl", self.max_pixels)
+
+    def frame(self, width: int, height: int) -> tuple[int, int]:
+        if is_too_thin(width, height):
+            raise Unfit(f"An image of {width}×{height} pixels is too thin for Qwen.")
+        return smart_resize(height, width, self.patch * self.merge, self.min_pixels, self.max_pixels)[::-1]
+
+    def use(self, image: Sized) -> ImageUse:
+        columns, rows = (side // self.patch for side in self.frame(image.width, image.height))
+        return ImageUse(image.path, rows * columns // self.merge**2, (rows, columns), image.hash)
+
+    def spelled(self, image: ImageUse) -> str:
+        return self.mark.replace("<|image_pad|>", "<|image_pad|>" * image.tokens)
+
+    def positions(self, tokens: np.ndarray, images: Sequence[ImageUse]) -> np.ndarray:
+        """An image's tokens count rows and columns from where it starts, and it takes up its longer side."""
+        positions = np.tile(np.arange(len(tokens)), (3, 1))
+        slots, seen = np.flatnonzero(tokens == self.image_token), 0
+        for image in images:
+            start, rows, columns = slots[seen], image.grid[0] // self.merge, image.grid[1] // self.merge
+            end, seen = start + image.tokens, seen + image.tokens
+            positions[:, start:end] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
+            positions[:, end:] -= image.tokens - max(rows, columns)
+        return positions
+
+    def pixels(self, rgb: Image.Image, image: ImageUse) -> torch.Tensor:
+        (rows, columns), patch, merge = image.grid, self.patch, self.merge
+        resized = torch.from_numpy(np.array(rgb.resize((columns * patch, rows * patch), self.processor.resample)))
+        blocks = resized.view(rows // merge, merge, patch, columns // merge, merge, patch, 3)
+        patches = _normalised(self.processor, blocks.permute(0, 3, 1, 4, 6, 2, 5)).view(rows * columns, 3, 1, -1)
+        return patches.expand(-1, -1, self.processor.temporal_patch_size, -1).reshape(rows * columns, -1)
+
+
+class SmolVision:
+    mark = "<image>"
+    convention = Convention("0-1")
+
+    def __init__(self, processor: Any, config: Any, max_pixels: int | None) -> None:
+        self.processor, self.tile = processor, processor.max_image_size["longest_edge"]
+        self.tile_tokens = (self.tile // config.vision_config.patch_size // config.scale_factor) ** 2
+        self.longest = processor.size["longest_edge"]
+        if max_pixels:  # it can only limit the longer side, and in whole tiles
+            self.longest = min(self.longest, max(math.isqrt(max_pixels) // self.tile, 1) * self.tile)
+        self.max_pixels, self.limits = self.longest**2, {"size": {"longest_edge": self.longest}}
+
+    def frame(self, width: int, height: int) -> tuple[int, int]:
+        if not self.processor.do_resize:
+            return width, height
+        return get_resize_output_image_size(np.empty((0, height, width)), self.longest)[::-1]
+
+    def use(self, image: Sized) -> ImageUse:
+        width, height = self.frame(image.width, image.height)
+        along = math.ceil(max(width, height) / self.tile)
+        if along == 1 or not self.processor.do_image_splitting:
+            return ImageUse(image.path, self.tile_tokens, (0, 0), image.hash)
+        side, aspect = along * self.tile, width / height
+        across = max(math.ceil(int(side / aspect if width >= height else side * aspect) / self.tile), 1)
+        grid = (across, along) if width >= height else (along, across)
+        return ImageUse(image.path, (along * across + 1) * self.tile_tokens, grid, image.hash)
+
+    def spelled(self, image: ImageUse) -> str:
+        (rows, columns), around, slots = image.grid, "<fake_token_around_image>", self.mark * self.tile_tokens
+        lines = [
+            "".join(f"{around}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        return "".join(lines) + "\n" * bool(rows) + f"{around}<global-img>{slots}{around}"
+
+    def positions(self, tokens: np.ndarray, images: Sequence[ImageUse]) -> np.ndarray:
+        return np.arange(len(tokens))[None]
+
+    def pixels(self, rgb: Image.Image, image: ImageUse) -> torch.Tensor:
+        (rows, columns), tile, resample = image.grid, self.tile, self.processor.resample
+        rgb, tiles = rgb.resize(self.frame(*rgb.size), resample), []
+        if rows:
+            rgb = rgb.resize((columns * tile, rows * tile), resample)
+            tiles = list(np.asarray(rgb).reshape(rows, tile, columns, tile, 3).swapaxes(1, 2))
+        whole = np.asarray(rgb.resize((tile, tile), resample))[None]
+        return _normalised(self.processor, torch.from_numpy(np.concatenate([*tiles, whole])).permute(0, 3, 1, 2))
+
 
 _KINDS: dict[str, tuple[type[QwenVision | SmolVision], Any, str]] = {
     "qwen3_vl": (QwenVision, Qwen2VLImageProcessorPil, "Qwen3VLProcessor"),

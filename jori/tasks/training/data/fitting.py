@@ -11,11 +11,10 @@ from jori.schemas.train import Method, TrainSettings
 from jori.tasks.data.images.find import locate_files
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import KeySet, content_of, group_key
+from jori.tasks.training.data.datasets import Dataset, all_rows, files_of, sample_rows
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.files import Dataset, all_rows, files_of
 from jori.tasks.training.data.images import look_ahead
 from jori.tasks.training.data.lanes import ADVICE, Lane
-from jori.tasks.training.data.order import sample_rows
 from jori.tasks.training.data.plan import Plan, PlannedStage, image_references
 from jori.tasks.training.data.samples import Made, Maker, is_gui_sample
 from jori.tasks.training.packs import LOSSES

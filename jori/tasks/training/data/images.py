@@ -19,7 +19,7 @@ from jori.tasks.data.images.check import check_image
 from jori.tasks.data.images.find import locate_files
 from jori.tasks.data.images.formats import SIDEWAYS, image_orientation, open_image, sniff_format
 from jori.tasks.data.images.load import load_image
-from jori.tasks.training.data.files import Dataset
+from jori.tasks.training.data.datasets import Dataset
 from jori.tasks.training.packs import UnreadableImage
 
 _HEADER_BYTES = 1 << 16

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
 from jori.tasks.training.data.content import KeySet, content_of, keys_of_copies, row_keys
+from jori.tasks.training.data.datasets import Entry, Order, Place, sample_rows
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import look_ahead, perceptual_hashes
-from jori.tasks.training.data.order import Entry, Order, Place, sample_rows
 from jori.tasks.training.data.plan import Plan
 from jori.tasks.training.data.samples import Made, Maker, is_gui_sample
 from jori.tasks.training.data.split import is_in_fraction

@@ -13,9 +13,9 @@ from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.train import HeldOutSettings, Ingredient, Method, TrainingStage, TrainSettings
 from jori.tasks.data.images.find import best_root
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.training.data import files
+from jori.tasks.training.data import datasets as files
 from jori.tasks.training.data.content import conversations_of
-from jori.tasks.training.data.files import Dataset, Row
+from jori.tasks.training.data.datasets import Dataset, Row
 from jori.tasks.training.data.images import forget_images
 from jori.tasks.training.data.split import Split
 

@@ -9,8 +9,7 @@ from jori.tasks.data.conversations.reader import read_conversation, read_prompt
 from jori.tasks.data.fields import first_of
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import Content, group_key
-from jori.tasks.training.data.files import Dataset
-from jori.tasks.training.data.order import Entry
+from jori.tasks.training.data.datasets import Dataset, Entry
 
 
 class Split(NamedTuple):

@@ -1,17 +1,19 @@
-"""What the training loop asks of SFT, DPO and GRPO. Every rank makes the same calls."""
+"""What the training loop asks of a method, and supervised fine-tuning. Every rank makes the same calls."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.lanes import Lane, held_out_packs, reserved_rows
+from jori.tasks.training.history import inherited_keys
 from jori.tasks.training.job import Job
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.packs import Pack
-from jori.tasks.training.step import Loaded, Measured
-from jori.tasks.training.trained_rows import inherited_keys
+from jori.tasks.training.step import Loaded, Measured, measure
 
 Figures = dict[str, Any]  # by the fields of StepRow
 
@@ -55,3 +57,14 @@ class Method(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Gives back what the stage held."""
+
+
+class Sft(Method):
+    def learn(self, prepared: list[Loaded], step: int) -> tuple[Measured, Figures]:
+        return measure(self.learner, prepared), {}
+
+    @torch.no_grad()
+    def held_out(self) -> Figures:
+        measured = [measure(self.learner, [self.load(pack)], [counts]) for pack, counts in self.held_out_turns()]
+        weight = sum(one.weight for one in measured)
+        return {"held_out_loss": sum(one.loss_sum for one in measured) / weight} if weight else {}

@@ -1,25 +1,26 @@
-"""What a checkpoint says of its training: jori.json, and the content keys of every row that it has learned.
+"""What a checkpoint has been trained on: its jori.json, and the content keys of every row that it has learned.
 
 Both cover the checkpoints that it came from, so it can be moved and they can be deleted. This needs no torch.
 """
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import orjson
 
 from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError, describe
 from jori.tasks.training.data.content import KeySet, content_of, image_key, keys_to_store, row_keys
-from jori.tasks.training.data.files import Dataset, all_rows, files_of
+from jori.tasks.training.data.datasets import Dataset, Entry, all_rows, files_of
 from jori.tasks.training.data.images import image_hash, measure, perceptual_hashes
-from jori.tasks.training.data.order import Entry
 from jori.tasks.training.data.split import Split
-from jori.tasks.training.packs import UnreadableImage
+from jori.tasks.training.job import Job
+from jori.tasks.training.packs import Pack, UnreadableImage
 
 NOTES_FILE, KEYS_FILE = "jori.json", "jori-trained-rows.npy"
 Notes = dict[str, Any]
@@ -131,3 +132,42 @@ def _keys_by_any_method(dataset: Dataset, entry: Entry) -> list[int]:
                 paths.append(measure(dataset, entry.file, image).path)
         keys += keys_to_store(row_keys(dataset, entry, content), perceptual_hashes(paths))
     return keys
+
+
+def _file(job: Job, step: int) -> str:
+    """Holds the keys since the checkpoint before. That of step 0 has those of the model that the run began with."""
+    return f"{job.checkpoint_folder}/trained-{step:09}.npy"
+
+
+def keys_in(packs: Iterable[Pack], perceptual_hashes: Mapping[str, int]) -> np.ndarray:
+    """`perceptual_hashes` has the images that this rank loaded. The other ranks add theirs."""
+    keys: list[int] = []
+    for sample in (sample for pack in packs for sample in pack):
+        loaded = (perceptual_hashes.get(image.hash or image.path) for image in sample.images)
+        keys += keys_to_store(sample.keys, (hash for hash in loaded if hash is not None)) if sample.keys else ()
+        keys += [image_key(image.hash) for image in sample.images if image.hash]
+    return np.array(keys, np.uint64)
+
+
+def inherit_keys(job: Job, model_folder: str | None) -> None:
+    if model_folder and not storage.stat(_file(job, 0)):
+        with suppress(UnknownTraining):  # the plan says so
+            check_training_is_known(model_folder)
+            trained_keys(model_folder).write(_file(job, 0))
+
+
+def inherited_keys(job: Job) -> KeySet:
+    return KeySet.read(_file(job, 0))
+
+
+def store_keys(job: Job, step: int, keys: Iterable[np.ndarray]) -> None:
+    """A run that was killed before its checkpoint was whole repeats the same rows, so what it left stays true."""
+    earlier = KeySet.read(path := _file(job, step))
+    KeySet(earlier.sorted, *keys).write(path)
+
+
+def all_keys(job: Job) -> KeySet:
+    files = storage.list_files(
+        job.checkpoint_folder, lambda name: name.startswith("trained-") and name.endswith(".npy"), 1
+    )
+    return KeySet.read(*(file.path for file in files))
