@@ -20,7 +20,7 @@ from jori.infra.signals import LocalStopRequests
 from jori.schemas.models import EMBEDDED_MODEL
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.lanes import Packer
 from jori.tasks.training.job import Job
 from jori.tasks.training.loop import train
 from jori.tasks.training.packs import Sample
@@ -60,7 +60,7 @@ def make_job(steps: int) -> Job:
 
 
 def samples_of(job: Job, encoder: Encoder) -> list[Sample]:
-    lanes = [Lane(job.plan, 0, number, encoder, None) for number in range(job.settings.packs_a_step)]
+    lanes = [Packer(job.plan, 0, number, encoder, None) for number in range(job.settings.packs_a_step)]
     return [sample for lane in lanes for _ in range(job.settings.steps) for sample in lane.next_pack()[0]]
 
 

@@ -18,7 +18,7 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.optimiser import make_optimiser
-from jori.tasks.training.packs import ImageUse, Sample
+from jori.tasks.training.packs import Sample, SampleImage
 from jori.tasks.training.step import clip_gradients, load, measure, update
 
 TINY = "--tiny" in sys.argv
@@ -46,7 +46,7 @@ def sample(image_token: int, length: int, images: int) -> Sample:
     tokens, each = np.random.default_rng(0).integers(0, 150_000, length), SIDE * SIDE // 4
     for start in range(1, images * (each + 2), each + 2):
         tokens[start : start + each] = image_token
-    uses = (ImageUse("", each, (SIDE, SIDE)),) * images
+    uses = (SampleImage("", each, (SIDE, SIDE)),) * images
     return Sample("", tokens, tokens != image_token, np.tile(np.arange(length), (3, 1)), uses)
 
 

@@ -15,8 +15,8 @@ from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.methods.dpo import prefer
 from jori.tasks.training.methods.grpo import Rollout, reinforce
-from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
-from jori.tasks.training.step import Measured, clip_gradients, load, measure
+from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
+from jori.tasks.training.step import StepTotals, clip_gradients, load, measure
 
 IMAGE, START, END = 90, 91, 92
 # Query and key-value heads: some that four ranks divide, fewer shared ones than ranks, and counts that nothing divides.
@@ -87,7 +87,7 @@ def make_sample(model, name, *parts):
     tokens, learned, images = [], [], []
     for part in parts:
         if isinstance(part, tuple):
-            images.append(ImageUse(f"{name} {len(images)}", part[0] * part[1] // 4, part))
+            images.append(SampleImage(f"{name} {len(images)}", part[0] * part[1] // 4, part))
             own = [START, *[IMAGE] * images[-1].tokens, END]
         else:
             own = rng.integers(3, IMAGE, abs(part)).tolist()
@@ -150,7 +150,7 @@ def _gradients(learner, family, load_pack, packs):
         for one in (sample._replace(learned=np.append(False, sample.learned[1:])) for sample in pack)
     ]
     loss, _, tokens = reinforce(learner, reference, load_pack, rollouts, 60)
-    return Measured(loss, 1, tokens, 0)
+    return StepTotals(loss, 1, tokens, 0)
 
 
 def learn(case, data=1, sequence=1, packs=make_packs, **changes):

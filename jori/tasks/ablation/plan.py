@@ -20,15 +20,15 @@ from jori.tasks.evaluation.sources import output_layouts
 from jori.tasks.pipeline.subflows import evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
-from jori.tasks.training.data.lanes import Lane
-from jori.tasks.training.data.plan import USUAL_LENGTH, Plan, plan_data
+from jori.tasks.training.data.lanes import Packer
+from jori.tasks.training.data.plan import DEFAULT_LENGTH, Plan, plan_data
 from jori.tasks.training.job import Job
 from jori.tasks.training.models import resolve_model
 from jori.tasks.training.preparation import plan_job
 from jori.tasks.training.reuse import finished_job
 
 START, _BASE = "start", "base"
-_MOST_VARIANTS = 256
+_MAX_VARIANTS = 256
 _Named = tuple[str, dict[str, Any]]
 
 
@@ -47,7 +47,7 @@ class Variant(NamedTuple):
 
 
 def list_variants(source: str | None, settings: AblationSettings) -> list[Variant]:
-    """The first is what the others are compared with."""
+    """The first variant is the baseline."""
     base = settings.train.model_dump(mode="json")
     base["workers"] = settings.train.workers or settings.workers
     if source and settings.train.mixture:
@@ -59,28 +59,28 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
         raise UserError(f"`{START}` names the model before training. Give that variant another name.")
 
     axes = list(_axes(settings.grid))
-    if math.prod(map(len, axes)) * max(len(settings.variants), 1) > _MOST_VARIANTS:
-        raise UserError(f"An ablation may have {_MOST_VARIANTS} variants. Make the grid smaller.")
+    if math.prod(map(len, axes)) * max(len(settings.variants), 1) > _MAX_VARIANTS:
+        raise UserError(f"An ablation may have {_MAX_VARIANTS} variants. Make the grid smaller.")
     variants = []
     for parts in itertools.product(*[list(settings.variants.items())] * bool(settings.variants), *axes):
         name = ", ".join(name for name, _ in parts)
         with within(f"the variant {name}"):
             variants.append(Variant(name, overridden(TrainSettings, base, [layer for _, layer in parts])))
     whole = TrainSettings.model_validate(base)
-    spelled_out = whole.model_copy(update={"max_length": whole.max_length or USUAL_LENGTH})
-    same = next((one for one in variants if one.settings in (whole, spelled_out) and one.name), None)
+    spelled_out = whole.model_copy(update={"max_length": whole.max_length or DEFAULT_LENGTH})
+    same = next((variant for variant in variants if variant.settings in (whole, spelled_out) and variant.name), None)
     has_data = whole.mixture or (whole.stages and all(stage.mixture for stage in whole.stages))
     first = [same or Variant(_BASE, whole)] if has_data else []
-    variants = [*first, *(one for one in variants if one is not same and one.name)]
+    variants = [*first, *(variant for variant in variants if variant is not same and variant.name)]
     if len(variants) < 2:
         raise UserError("An ablation needs two runs to compare. Set `variants` or `grid`, and the base run's data.")
-    if len({one.name for one in variants}) < len(variants):
+    if len({variant.name for variant in variants}) < len(variants):
         raise UserError(f"Two variants have one name. The base run's is `{_BASE}`.")
-    if len(settings.all_seeds) > 1 and any(one.settings.seed != whole.seed for one in variants):
+    if len(settings.all_seeds) > 1 and any(variant.settings.seed != whole.seed for variant in variants):
         raise UserError("A variant sets `seed`, which `seeds` would replace.")
     held_out = whole.held_out.share, whole.held_out.seed
-    for name, own, _ in variants:
-        if (own.held_out.share, own.held_out.seed) != held_out:
+    for name, train, _ in variants:
+        if (train.held_out.share, train.held_out.seed) != held_out:
             raise UserError(
                 f"The variant {name} changes held_out.share or held_out.seed. All must hold out the same rows."
             )
@@ -122,12 +122,12 @@ def _held_out_seed(settings: AblationSettings) -> int:
 
 
 def evaluation(settings: AblationSettings, model: str, **fields: Any) -> EvaluateSettings:
-    own = settings.evaluate
-    if not own.benchmarks:
+    scoring = settings.evaluate
+    if not scoring.benchmarks:
         raise UserError("An ablation needs something to score. List it in evaluate.benchmarks.")
     split = {"share": settings.train.held_out.share or 1, "seed": _held_out_seed(settings)}
-    held_out = own.held_out.model_copy(update=split | own.held_out.model_dump(exclude_none=True))
-    alike = own.model_copy(update={"held_out": held_out, "workers": own.workers or settings.workers})
+    held_out = scoring.held_out.model_copy(update=split | scoring.held_out.model_dump(exclude_none=True))
+    alike = scoring.model_copy(update={"held_out": held_out, "workers": scoring.workers or settings.workers})
     return evaluating(alike, model, **fields)
 
 
@@ -145,7 +145,7 @@ def start_evaluation(
     return f"{output}/runs/{START}", evaluation(settings, model.name, revision=model.revision, **fields)
 
 
-_PACKS_TO_TELL = 64
+_SAMPLED_PACKS = 64
 TOKEN_TOLERANCE = 0.05
 
 
@@ -191,7 +191,7 @@ def comparable_variants(
 
     # The first release fitted no length, and held out other rows. Its trainings compare only with each other.
     if is_split_by_path(variants[0]):
-        released = equalised(USUAL_LENGTH)
+        released = equalised(DEFAULT_LENGTH)
         if all(is_split_by_path(variant, seed) for variant in released for seed in settings.all_seeds):
             by_path = [{"evaluate.held_out.by": "path"}]
             return overridden(AblationSettings, settings.model_dump(exclude_unset=True), by_path), released
@@ -223,8 +223,8 @@ def with_equal_tokens(output: str, variants: Sequence[Variant]) -> list[Variant]
     (first, *others) = [_stages(output, variant.settings) for variant in variants]
     budgets, equal = [steps * tokens for steps, tokens in first], list(variants[:1])
     for variant, stages in zip(variants[1:], others, strict=True):
-        own = [steps * tokens for steps, tokens in stages]
-        wanted = budgets if len(own) == len(budgets) else [one * sum(budgets) / sum(own) for one in own]
+        totals = [steps * tokens for steps, tokens in stages]
+        wanted = budgets if len(totals) == len(budgets) else [total * sum(budgets) / sum(totals) for total in totals]
         given = [*variant.settings.stages, *[TrainingStage()] * len(stages)]
         scaled = [
             stage.model_copy(update={"steps": max(round(budget / tokens), 1)})
@@ -237,12 +237,14 @@ def with_equal_tokens(output: str, variants: Sequence[Variant]) -> list[Variant]
 def _stages(output: str, settings: TrainSettings) -> list[tuple[int, float]]:
     """Each one's steps, and its tokens a step. Packs are never quite full, so the first few are really made."""
     plan, encoder = _fitted(output, settings)
-    return [(stage.steps, _tokens_a_step(plan, number, encoder, settings)) for number, stage in enumerate(plan.stages)]
+    return [
+        (stage.steps, _tokens_per_step(plan, number, encoder, settings)) for number, stage in enumerate(plan.stages)
+    ]
 
 
-def _tokens_a_step(plan: Plan, stage: int, encoder: Encoder, settings: TrainSettings) -> float:
-    lane = Lane(plan, stage, 0, encoder)
+def _tokens_per_step(plan: Plan, stage: int, encoder: Encoder, settings: TrainSettings) -> float:
+    lane = Packer(plan, stage, 0, encoder)
     if plan.stages[stage].method == "grpo":  # how long the replies will be cannot be known
-        prompts, grpo = lane.next_samples(_PACKS_TO_TELL)[0], settings.grpo
+        prompts, grpo = lane.next_samples(_SAMPLED_PACKS)[0], settings.grpo
         return grpo.problems * grpo.samples * fmean(len(prompt.tokens) for prompt in prompts)
-    return plan.lanes * fmean(sum(len(one.tokens) for one in lane.next_pack()[0]) for _ in range(_PACKS_TO_TELL))
+    return plan.lanes * fmean(sum(len(sample.tokens) for sample in lane.next_pack()[0]) for _ in range(_SAMPLED_PACKS))

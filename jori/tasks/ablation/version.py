@@ -33,8 +33,8 @@ class Trial(NamedTuple):
 
 def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Trial]) -> Manifest:
     parts = take_over(run, [start, *(done for trial in trials for done in trial[1:])])
-    by_variant = {name: [one for one in trials if one.variant == name] for name, *_ in trials}
-    tokens = {name: round(fmean(_tokens(one.trained[2]) for one in own)) for name, own in by_variant.items()}
+    by_variant = {name: [trial for trial in trials if trial.variant == name] for name, *_ in trials}
+    tokens = {name: round(fmean(_tokens(trial.trained[2]) for trial in group)) for name, group in by_variant.items()}
     first = trials[0].variant
     if run.settings.equal_tokens:
         run.warnings += [
@@ -45,7 +45,7 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
     if manifest := versions.finished(run.output, version := version_id(run, parts)):
         return manifest
 
-    scored = {START: [start[1]]} | {name: [one.scored[1] for one in own] for name, own in by_variant.items()}
+    scored = {START: [start[1]]} | {name: [trial.scored[1] for trial in group] for name, group in by_variant.items()}
     rows = []
     for name, outputs in scored.items():
         against_first = compare(outputs, [] if name in (START, first) else scored[first])
@@ -60,7 +60,7 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
     )
     manifest.parts, manifest.ablation = (
         parts,
-        Ablation(baseline=first, scores=[one for one in rows if one.group == "all"]),
+        Ablation(baseline=first, scores=[row for row in rows if row.group == "all"]),
     )
     settings = dotted(run.settings.model_dump(mode="json"))
     write_page(

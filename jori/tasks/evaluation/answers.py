@@ -66,7 +66,7 @@ def read_options(reply: str, choices: Choices) -> frozenset[int]:
 
 
 def is_refusal(answer: str) -> bool:
-    """One that goes on to guess is an answer."""
+    """A refusal that goes on to guess counts as an answer."""
     return bool(_REFUSAL.search(answer)) and not _GUESS.search(answer)
 
 
@@ -89,8 +89,8 @@ def words(text: str) -> str:
     return " ".join(["", *re.findall(r"[^\W_]+", nfc(text).casefold()), ""])
 
 
-def edit_distance(one: str, other: str) -> int:
-    shorter, longer = sorted((one, other), key=len)
+def edit_distance(first: str, other: str) -> int:
+    shorter, longer = sorted((first, other), key=len)
     letters, steps = np.fromiter(map(ord, longer), np.int64, len(longer)), np.arange(len(longer) + 1)
     row = steps
     for letter in shorter:
@@ -99,18 +99,18 @@ def edit_distance(one: str, other: str) -> int:
     return int(row[-1])
 
 
-def similarity(one: str, other: str) -> float:
-    return 1 - edit_distance(one, other) / max(len(one), len(other), 1)
+def similarity(first: str, other: str) -> float:
+    return 1 - edit_distance(first, other) / max(len(first), len(other), 1)
 
 
 def anls(answer: str, references: Sequence[str]) -> float:
     said, *wanted = (" ".join(nfc(text).lower().split()) for text in (answer, *references))
-    best = max(similarity(said, one) for one in wanted)
+    best = max(similarity(said, reference) for reference in wanted)
     return best if best >= 0.5 else 0.0
 
 
 def exact_match(answer: str, references: Sequence[str]) -> float:
-    return float(nfc(answer).lower().strip() in [nfc(one).lower().strip() for one in references])
+    return float(nfc(answer).lower().strip() in [nfc(reference).lower().strip() for reference in references])
 
 
 def _slide_tokens(text: str, question: str) -> list[str]:
@@ -176,9 +176,11 @@ def document_score(answer: str, reference: str, format: str) -> float:
         said, wanted = _number(_cleaned(answer)), _number(_cleaned(reference))
         if said is None or wanted is None:
             return 0.0
-        return float(any(_is_near(said, one) for one in (wanted / 100, wanted, wanted * 100)))
+        return float(any(_is_near(said, scaled) for scaled in (wanted / 100, wanted, wanted * 100)))
     if format == "List":
-        return _list_score(*(sorted(_cleaned(str(one)) for one in as_list(text)) for text in (answer, reference)))
+        return _list_score(
+            *(sorted(_cleaned(str(element)) for element in as_list(text)) for text in (answer, reference))
+        )
     answer, reference = _cleaned(answer), _cleaned(reference)
     return float(answer == reference) if _EXACT.fullmatch(reference) else _above_half(answer, reference)
 
@@ -209,5 +211,5 @@ def _number(text: str) -> float | None:
 
 def _is_near(said: float, wanted: float) -> bool:
     """Within 1%, or equal to the decimals of the coarser one, and at least two."""
-    decimals = max(min(len(str(one).partition(".")[2]) or 3 for one in (said, wanted)), 2)
+    decimals = max(min(len(str(number).partition(".")[2]) or 3 for number in (said, wanted)), 2)
     return math.isclose(said, wanted, rel_tol=0.01) or round(said, decimals) == round(wanted, decimals)

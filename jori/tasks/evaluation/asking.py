@@ -78,17 +78,19 @@ class Refused(NamedTuple):
     cause: str
 
 
-def ask_all(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting: str) -> tuple[list[Answered], Bill]:
+def ask_all(
+    run: Run[EvaluateSettings], setup: Setup, items: list[Item], reply_scope: str
+) -> tuple[list[Answered], Bill]:
     if not items:
         return [], Counter()
     # Bad replies are what is being measured, so no number of them stops the run.
     models = run.settings.models.model_copy(update={"give_up_after": None})
     patient = dataclasses.replace(run, settings=run.settings.model_copy(update={"models": models}))
     # Questions on the same images go together, for the prefix cache and so that each image is prepared once.
-    order = sorted(range(len(items)), key=lambda place: [one.hash for one in items[place].shown[:2]])
+    order = sorted(range(len(items)), key=lambda place: [image.hash for image in items[place].shown[:2]])
 
     async def work(client: Client) -> tuple[list[Answered], Bill]:
-        asker = _Asker(client, setup, run.settings, sitting)
+        asker = _Asker(client, setup, run.settings, reply_scope)
         with progress("ask", len(items), "items") as advance:
 
             async def ask(place: int) -> Answered | Refused:
@@ -112,10 +114,10 @@ def _extracted(reply: str) -> str:
 
 
 class _Asker:
-    def __init__(self, client: Client, setup: Setup, settings: EvaluateSettings, sitting: str) -> None:
+    def __init__(self, client: Client, setup: Setup, settings: EvaluateSettings, reply_scope: str) -> None:
         self.client, self.setup, self.settings, self.bill = client, setup, settings, Counter[str]()
         # A stored reply that is longer than max_tokens would not have been cut off, so the cap is part of its key.
-        self._sample = int(fingerprint(sitting, settings.max_tokens)[:15], 16)
+        self._sample = int(fingerprint(reply_scope, settings.max_tokens)[:15], 16)
         self._pictures = WeakValueDictionary[str, Picture]()  # each lasts while an item that shows it is under way
 
     async def ask(self, item: Item) -> Answered | Refused:

@@ -62,11 +62,11 @@ def _on_common_rows(tables: list[pa.Table]) -> list[pa.Table]:
 def _terms(tables: Sequence[pa.Table]) -> tuple[list[str], np.ndarray]:
     """Items × runs × metrics × (sum, weight)."""
     lists = [table["scores"].combine_chunks() for table in tables]
-    named = dict.fromkeys(name for own in lists for name in pc.unique(own.flatten().field("metric")).to_pylist())
+    named = dict.fromkeys(name for scores in lists for name in pc.unique(scores.flatten().field("metric")).to_pylist())
     metrics = sorted(named, key=lambda name: (name == "unparsed", name == "unanswerable"))
     terms = np.zeros((len(tables[0]), len(tables), len(metrics), 2))
-    for run, own in enumerate(lists):
-        flat, items = own.flatten(), pc.list_parent_indices(own).to_numpy()
+    for run, scores in enumerate(lists):
+        flat, items = scores.flatten(), pc.list_parent_indices(scores).to_numpy()
         columns = pc.index_in(flat.field("metric"), pa.array(metrics)).to_numpy()
         terms[items, run, columns] = np.stack([flat.field(name).to_numpy() for name in ("sum", "weight")], 1)
     return metrics, terms
@@ -103,22 +103,22 @@ def _estimate_group(
     sums = np.concatenate([totals.sum(0)[None], _resampled(totals, rng)])  # the first is the data itself
     with np.errstate(invalid="ignore"):  # a sample may lack every item of a metric
         ratios = dict(zip(metrics, np.moveaxis(sums[..., 0] / sums[..., 1], 2, 0), strict=True))
-    items, counts = (dict(zip(metrics, own[..., 1].any(1).sum(0).tolist(), strict=True)) for own in (terms, totals))
+    items, counts = (dict(zip(metrics, array[..., 1].any(1).sum(0).tolist(), strict=True)) for array in (terms, totals))
     if {"answerable", "unanswerable"} <= ratios.keys():
         ratios["gap"] = ratios["answerable"] - ratios["unanswerable"]
         items["gap"] = items["answerable"] + items["unanswerable"]
         counts["gap"] = min(counts["answerable"], counts["unanswerable"])
     for metric in sorted(ratios, key=lambda name: name == "unparsed"):
         values, (least, most) = ratios[metric], _RANGES.get(metric, (0.0, 1.0))
-        own, other = values[:, :runs], values[:, runs:]
+        ours, other = values[:, :runs], values[:, runs:]
         if metric == "f1" and np.isnan(values[0]).any():  # nothing to find and nothing claimed, as in its scorer
-            own, other = np.nan_to_num(own), np.nan_to_num(other)
-        if np.isnan(own[0]).any():  # the group has no item of this metric
+            ours, other = np.nan_to_num(ours), np.nan_to_num(other)
+        if np.isnan(ours[0]).any():  # the group has no item of this metric
             continue
-        value, drawn = float(own[0].mean()), _over_seeds(own[1:], rng)
+        value, drawn = float(ours[0].mean()), _over_seeds(ours[1:], rng)
         low, high = _interval(metric, value, drawn, counts[metric], least, most)
         row = {"metric": metric, "value": value, "low": low, "high": high, "items": items[metric]}
-        row["spread"] = float(own[0].std(ddof=1)) if runs > 1 else None
+        row["spread"] = float(ours[0].std(ddof=1)) if runs > 1 else None
         paired: tuple[float | None, ...] = None, None, None
         if other.size and not np.isnan(other[0]).any():
             difference, drawn = value - float(other[0].mean()), drawn - _over_seeds(other[1:], rng)

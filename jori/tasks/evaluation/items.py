@@ -68,7 +68,11 @@ def text_field(fields: Fields, name: str) -> str:
 def groups_of(**values: Any) -> list[str]:
     """A value may be a list, or missing."""
     listed = {name: value if isinstance(value, list) else [value] for name, value in values.items()}
-    return list(dict.fromkeys(f"{name}={one}" for name, own in listed.items() for one in own if one not in (None, "")))
+    return list(
+        dict.fromkeys(
+            f"{name}={value}" for name, values in listed.items() for value in values if value not in (None, "")
+        )
+    )
 
 
 def as_list(value: Any) -> list[Any]:

@@ -18,7 +18,7 @@ _MEASURER = "jori.tasks.training.held_out_loss:HeldOutLoss"
 
 
 def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, Any]]:
-    """Rows of `replies`."""
+    """Measures each OUTPUT's held-out loss, as rows of the table `replies`."""
     if not setup.suite.losses:
         return []
     model, split, rows = setup.model, run.settings.held_out, []
@@ -28,17 +28,17 @@ def measure_losses(run: Run[EvaluateSettings], setup: Setup) -> list[dict[str, A
         list(map(storage.absolute, run.settings.trained_on)),
     )
     with closing(run.runner.host(_MEASURER, model.name, revision, trained_on)) as host:
-        for name, one in setup.suite.losses.items():
-            measured = run_loop(host.call("measure", one.given.source, split.share, split.seed, most, split.by))
+        for name, benchmark in setup.suite.losses.items():
+            measured = run_loop(host.call("measure", benchmark.given.source, split.share, split.seed, most, split.by))
             if not any(row["tokens"] for row in measured):
                 raise UserError(
-                    f"No row of {one.given.source} is held out. Raise held_out.share; 1 takes all rows that the "
+                    f"No row of {benchmark.given.source} is held out. Raise held_out.share; 1 takes all rows that the "
                     "model was not trained on."
                 )
             if not all(math.isfinite(row["loss"]) for row in measured):
                 from jori.infra.models.loading import not_finite
 
-                raise not_finite(model.name, f"its loss on {one.given.source} is")
+                raise not_finite(model.name, f"its loss on {benchmark.given.source} is")
             taken = Counter[str]()
             rows += [
                 {

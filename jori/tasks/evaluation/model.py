@@ -69,19 +69,19 @@ def check_checkpoint(model: Model) -> None:
         check_weights(model.name, stored_tensors(folder))
 
 
-def _sitting_file(output: str, model: Model, limit: int | None) -> str:
+def _reply_scope_file(output: str, model: Model, limit: int | None) -> str:
     return f"{output}/cache/unfinished/{fingerprint(identities(model.roles), limit)}"
 
 
-def begin_sitting(output: str, model: Model, limit: int | None) -> str:
+def begin_reply_scope(output: str, model: Model, limit: int | None) -> str:
     """A server's weights can change under one name. Its replies go by a token that lasts until a run finishes."""
     if model.role.revision:
         return ""
-    path = _sitting_file(output, model, limit)
+    path = _reply_scope_file(output, model, limit)
     storage.swap(path, uuid.uuid4().hex.encode(), None)
     return storage.read(path).decode()
 
 
-def end_sitting(output: str, model: Model, limit: int | None) -> None:
-    if storage.stat(path := _sitting_file(output, model, limit)):
+def end_reply_scope(output: str, model: Model, limit: int | None) -> None:
+    if storage.stat(path := _reply_scope_file(output, model, limit)):
         storage.delete([path])

@@ -24,7 +24,7 @@ from jori.tasks.training.data.datasets import Dataset, all_rows, files_of
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.history import all_datasets, carried_keys
 
-_BYTES_A_TASK, _ROWS_AT_ONCE = 256 << 20, 256
+_BYTES_PER_TASK, _ROWS_AT_ONCE = 256 << 20, 256
 
 
 class _Wanted(NamedTuple):
@@ -35,7 +35,7 @@ class _Wanted(NamedTuple):
 
 def training_data(model: Model, trained_on: Sequence[str], output: str) -> list[Dataset]:
     """Also that of the checkpoints that this one was trained from."""
-    datasets = [one for source in trained_on for one in plan_data(source, output, TrainSettings()).datasets]
+    datasets = [dataset for source in trained_on for dataset in plan_data(source, output, TrainSettings()).datasets]
     return list(dict.fromkeys([*datasets, *all_datasets(model.notes)]))
 
 
@@ -48,17 +48,17 @@ def find_overlap(
         return found, []
     places = defaultdict(list)
     for place, item in enumerate(items):
-        keys = [one.hash for one in item.shown if not one.page] + [_document_key(item.document or "")] * bool(
+        keys = [image.hash for image in item.shown if not image.page] + [_document_key(item.document or "")] * bool(
             item.document
         )
         for key in keys or [_line_key(item.question)]:
             places[key].append(place)
     questions = [_plain(item.question) for item in items]
-    wanted = _Wanted(dict(places), questions, {one.file.size for item in items for one in item.shown})
+    wanted = _Wanted(dict(places), questions, {image.file.size for item in items for image in item.shown})
     warnings = []
     for dataset in datasets:
         try:
-            tasks = shares(files_of(dataset), lambda file: file.size, _BYTES_A_TASK, runner.workers)
+            tasks = shares(files_of(dataset), lambda file: file.size, _BYTES_PER_TASK, runner.workers)
         except (RunError, UserError, OSError) as error:
             warnings.append(f"Overlap with {dataset.name} is unknown: {describe(error)}")
             continue
@@ -108,9 +108,9 @@ def _matches(wanted: _Wanted, hash_of: Callable[[str], str | None], row: dict[st
         images = [picture.source for picture in conversation.images]
         asked = [" ".join(filter(None, turn.parts)) for turn in conversation.messages if turn.role == "user"]
     except BadRow:  # an interleaved document, or a pair that holds its prompt twice
-        images = [one for one in as_list(row.get("images") or row.get("image")) if isinstance(one, str)]
+        images = [image for image in as_list(row.get("images") or row.get("image")) if isinstance(image, str)]
         asked = list(_texts(row))
-    keys = [content_hash(one) if isinstance(one, bytes) else hash_of(one) for one in images]
+    keys = [content_hash(image) if isinstance(image, bytes) else hash_of(image) for image in images]
     keys += [_document_key(str(row["document"]))] if row.get("document") else []
     sharing = {place for key in keys for place in wanted.places.get(key or "", ())}
     alike = {place for text in asked if not images for place in wanted.places.get(_line_key(text), ())}

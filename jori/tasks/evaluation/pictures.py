@@ -19,13 +19,13 @@ from jori.tasks.data.pdf.render import Rendered, render_pages
 from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.evaluation.items import Item, Shown
 
-_BYTES_A_TASK = 256 << 20
+_BYTES_PER_TASK = 256 << 20
 
 
-def look_at_pictures(runner: Runner, items: list[Item], pages: PageSettings) -> list[Item]:
+def inspect_images(runner: Runner, items: list[Item], pages: PageSettings) -> list[Item]:
     files = list(dict.fromkeys((file, item.kind == "document") for item in items for file in item.files))
-    tasks = shares(files, lambda one: one[0].size, _BYTES_A_TASK, runner.workers)
-    looks = itertools.chain(*runner.map("images", partial(_look_at_all, pages), tasks))
+    tasks = shares(files, lambda job: job[0].size, _BYTES_PER_TASK, runner.workers)
+    looks = itertools.chain(*runner.map("images", partial(_inspect_files, pages), tasks))
     seen = {file: look for (file, _), look in zip(files, looks, strict=True)}
     if bad := [file for file, look in seen.items() if isinstance(look, str)]:
         user = next(item for item in items if bad[0] in item.files)
@@ -34,10 +34,10 @@ def look_at_pictures(runner: Runner, items: list[Item], pages: PageSettings) -> 
             f"{user.source_file}: {seen[bad[0]]}"
         )
     shown = {file: look for file, look in seen.items() if isinstance(look, list)}
-    return [item._replace(shown=[one for file in item.files for one in shown[file]]) for item in items]
+    return [item._replace(shown=[image for file in item.files for image in shown[file]]) for item in items]
 
 
-def _look_at_all(pages: PageSettings, files: list[tuple[File, bool]]) -> list[list[Shown] | str]:
+def _inspect_files(pages: PageSettings, files: list[tuple[File, bool]]) -> list[list[Shown] | str]:
     def look(pair: tuple[File, bool]) -> list[Shown] | str:
         file, is_pdf = pair
         try:

@@ -52,7 +52,9 @@ def choose_pointer(model: Model, settings: EvaluateSettings) -> Pointer:
     if profile and name:
         raise UserError("gui.profile and gui.coordinates both say how the model points. Set one of them.")
     if not (profile or name):
-        profile = next((one for one, pattern in PROFILES_BY_NAME.items() if re.search(pattern, model.name, re.I)), None)
+        profile = next(
+            (name for name, pattern in PROFILES_BY_NAME.items() if re.search(pattern, model.name, re.I)), None
+        )
         name = _BY_FAMILY.get(model.family or "") or "qwen2.5-vl" * ("qwen2.5-vl" in model.name.lower())
     if profile:
         return Pointer(Convention("qwen3-vl" if profile == "qwen3-vl" else "qwen2.5-vl"), profile)

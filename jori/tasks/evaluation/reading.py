@@ -52,28 +52,30 @@ def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettin
     """Images that the rows hold are written under `store`. Without one they are only checked."""
     suite, taken = Suite([], {}, [], [], {}, set()), Counter[str]()
     benchmarks: list[list[Item]] = []
-    for one in inputs:
-        if one.given.layout == "loss":
-            suite.losses[unique(one.given.name or "loss", taken)] = one
+    for benchmark in inputs:
+        if benchmark.given.layout == "loss":
+            suite.losses[unique(benchmark.given.name or "loss", taken)] = benchmark
             continue
-        parts, bare = one.found.parts, one._replace(found=one.found._replace(parts=[]))
+        parts, bare = benchmark.found.parts, benchmark._replace(found=benchmark.found._replace(parts=[]))
         files = runner.map("read", partial(_read_file, bare, store), parts)
         read = [file.items for file in files]
         suite.notes.extend(note for file in files for note in file.notes)
         if not any(read):
             raise UserError(
-                f"{one.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
+                f"{benchmark.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
                 "or the OUTPUT of a flow."
             )
-        if unknown := [part.names[0] for part, items in zip(parts, read, strict=True) if not items and not one.version]:
+        if unknown := [
+            part.names[0] for part, items in zip(parts, read, strict=True) if not items and not benchmark.version
+        ]:
             suite.warnings.append(f"Left out {len(unknown):,} file(s) that hold no benchmark, such as {unknown[0]}.")
         by_name = defaultdict(list)
         for item in itertools.chain(*read):
             by_name[_name(item)].append(item)
         for name, items in by_name.items():
-            if one.given.name:
-                name = one.given.name if len(by_name) == 1 else f"{one.given.name}/{name}"
-            benchmarks.append(_with_one_kind_of_key(_identified(items, unique(name, taken), not one.version)))
+            if benchmark.given.name:
+                name = benchmark.given.name if len(by_name) == 1 else f"{benchmark.given.name}/{name}"
+            benchmarks.append(_with_one_kind_of_key(_identified(items, unique(name, taken), not benchmark.version)))
     _choose_items(suite, benchmarks, settings)
     return suite
 
@@ -164,14 +166,16 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
             if item.kind in ("choice", "open"):
                 refuse_unasked(fields, item)
             ids = (as_id(fields.get(field)) for field in ("id", "idx", "qa_id", "index") if field in fields)
-            files = [_held(one, store, held, sizes) for one in item.references if isinstance(one, bytes)]
+            files = [
+                _held(reference, store, held, sizes) for reference in item.references if isinstance(reference, bytes)
+            ]
             items.append(
                 item._replace(
                     id=next(filter(None, ids), f"{name}#{row}"),
                     layout=layout,
                     source_file=name,
                     source_row=row,
-                    references=[one if isinstance(one, str) else b"" for one in item.references],
+                    references=[reference if isinstance(reference, str) else b"" for reference in item.references],
                     files=files,
                 )
             )
@@ -202,26 +206,30 @@ def _held(content: bytes, store: str | None, known: dict[bytes, File], sizes: di
 
 
 def _located(source: Input, path: str, items: list[Item]) -> list[Item]:
-    references = list(dict.fromkeys(one for item in items for one in item.references if isinstance(one, str)))
+    references = list(
+        dict.fromkeys(reference for item in items for reference in item.references if isinstance(reference, str))
+    )
     root, given = source.found.root, source.given.image_root
     if source.version:  # jori wrote these locations itself
-        stats = storage.overlapped(root, lambda one: storage.stat(storage.resolve(root, one)), references)
-        found = {one: file or "missing" for one, file in zip(references, stats, strict=True)}
+        stats = storage.overlapped(root, lambda reference: storage.stat(storage.resolve(root, reference)), references)
+        found = {reference: file or "missing" for reference, file in zip(references, stats, strict=True)}
     else:
         folders = [given] if given else [path.rpartition("/")[0], root]
-        root = best_root([one + below for one in folders for below in _IMAGE_FOLDERS], references) or folders[0]
+        root = best_root([folder + below for folder in folders for below in _IMAGE_FOLDERS], references) or folders[0]
         found = locate_files(root, references)
-    if lacking := [one for one, file in found.items() if isinstance(file, str)]:
+    if lacking := [reference for reference, file in found.items() if isinstance(file, str)]:
         how = "lies outside" if found[lacking[0]] == "outside_root" else "is not under"
         raise UserError(
             f"{len(lacking):,} of the {len(references):,} images or PDFs of {path} are missing: "
             f"{lacking[0][:200]!r} {how} {root}.{'' if source.version else ' Set image_root to their folder.'}"
         )
-    files = {one: file for one, file in found.items() if isinstance(file, File)}
+    files = {reference: file for reference, file in found.items() if isinstance(file, File)}
 
     def with_files(item: Item) -> Item:
         held = iter(item.files)
-        return item._replace(files=[files[one] if isinstance(one, str) else next(held) for one in item.references])
+        return item._replace(
+            files=[files[reference] if isinstance(reference, str) else next(held) for reference in item.references]
+        )
 
     return list(map(with_files, items))
 

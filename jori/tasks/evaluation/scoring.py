@@ -128,7 +128,7 @@ def _pick(item: Item, reply: str) -> Read:
 
 
 def _pick_several(item: Item, reply: str) -> Read:
-    """Right is every right option and no other."""
+    """A reply is correct if it picks every right option and no other."""
     assert item.choices
     picked = answers.read_options(reply, item.choices)
     read = "".join(item.choices.alphabet[index] for index in sorted(picked))

@@ -21,20 +21,20 @@ class Input(NamedTuple):
 def list_inputs(source: str, output: str, settings: EvaluateSettings) -> list[Input]:
     """--source counts once, even if `benchmarks` has it too."""
     listed = list(settings.benchmarks)
-    if storage.absolute(source) not in [storage.absolute(one.source) for one in listed]:
+    if storage.absolute(source) not in [storage.absolute(benchmark.source) for benchmark in listed]:
         reading = settings.model_dump(include={"layout", "image_root", "space", "box"})
         listed.insert(0, Benchmark(source=source, **reading))
-    return [_input(one, output, settings) for one in listed]
+    return [_input(benchmark, output, settings) for benchmark in listed]
 
 
 def find_benchmarks(source: str, output: str, settings: EvaluateSettings) -> Source:
     inputs = list_inputs(source, output, settings)
     parts = [
-        part._replace(names=(f"{one.found.root}/{part.names[0]}",)) if place else part
-        for place, one in enumerate(inputs)
-        for part in one.found.parts
+        part._replace(names=(f"{benchmark.found.root}/{part.names[0]}",)) if place else part
+        for place, benchmark in enumerate(inputs)
+        for part in benchmark.found.parts
     ]
-    warnings = tuple(warning for one in inputs for warning in one.found.warnings)
+    warnings = tuple(warning for benchmark in inputs for warning in benchmark.found.warnings)
     return Source(storage.absolute(source), inputs[0].found.root, parts, warnings)
 
 

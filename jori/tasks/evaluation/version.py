@@ -30,7 +30,7 @@ from jori.tasks.engine.usage import usage
 from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item
 from jori.tasks.evaluation.overlap import find_overlap
-from jori.tasks.evaluation.pictures import look_at_pictures
+from jori.tasks.evaluation.pictures import inspect_images
 from jori.tasks.evaluation.pointing import Pointer
 from jori.tasks.evaluation.scoring import REPLIES, SCORES, Answered, reply_row
 from jori.tasks.evaluation.setup import Setup, set_up
@@ -51,9 +51,9 @@ def write_report(
     for item, row in sorted(zip(items, rows, strict=False), key=lambda pair: fingerprint(pair[0].id)):
         outcome = "Unparsed" if not row["parsed"] else "Right" if row["score"] == 1 else "Not right"
         if len(chosen := examples[item.benchmark][outcome]) < _EXAMPLES:
-            shown = [one for one in item.shown[:_PICTURES] if not one.page]
-            pictures.append([Picture(None, one.file.path, one.width, one.height, None) for one in shown])
-            chosen.append(row | {"pictures": [one.file.path for one in shown]})
+            shown = [image for image in item.shown[:_PICTURES] if not image.page]
+            pictures.append([Picture(None, image.file.path, image.width, image.height, None) for image in shown])
+            chosen.append(row | {"pictures": [image.file.path for image in shown]})
     write_page(
         run.output,
         manifest,
@@ -67,7 +67,7 @@ def write_report(
     )
 
 
-_ITEMS_A_TASK = 5000
+_ITEMS_PER_TASK = 5000
 Row = dict[str, Any]
 
 REVISION = 1  # raise it when the same model and benchmarks give other requests or scores
@@ -85,18 +85,18 @@ def warm_up() -> None:
 def read_benchmarks(run: Run[EvaluateSettings]) -> tuple[Setup, list[Item]]:
     setup = set_up(run, run.runner, run.scratch)
     run.warnings += setup.suite.warnings
-    return setup, look_at_pictures(run.runner, setup.suite.items, run.settings.pages)
+    return setup, inspect_images(run.runner, setup.suite.items, run.settings.pages)
 
 
-def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Item], sitting: str) -> str:
-    images = [[one.hash for one in item.shown] for item in items]
-    losses = {name: one.version for name, one in setup.suite.losses.items()}
-    model = identities(setup.model.roles), setup.model.notes, sitting
+def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Item], reply_scope: str) -> str:
+    images = [[image.hash for image in item.shown] for item in items]
+    losses = {name: benchmark.version for name, benchmark in setup.suite.losses.items()}
+    model = identities(setup.model.roles), setup.model.notes, reply_scope
     return version_id(run, REVISION, model, setup.prompts, images, losses, setup.trained_on)
 
 
 def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], answers: list[Answered]) -> list[Row]:
-    tasks = shares(list(zip(items, answers, strict=True)), lambda _: 1, _ITEMS_A_TASK, run.runner.workers)
+    tasks = shares(list(zip(items, answers, strict=True)), lambda _: 1, _ITEMS_PER_TASK, run.runner.workers)
     rows = itertools.chain(*run.runner.map("score", partial(_score, setup.pointer, setup.prompts), tasks))
     overlap, warnings = find_overlap(run.runner, items, setup.trained_on, setup.model)
     run.warnings += warnings

@@ -77,8 +77,8 @@ def _without_images(document: Row, lost: list[bool]) -> Row:
     left = [place for place in places if not (place[1] and next(is_lost))]
     merged: list[tuple[object, ...]] = []
     for is_text, run in itertools.groupby(left, key=lambda place: not place[1]):
-        own = list(run)
-        merged += [(joined(place[0] or "" for place in own), None, None)] if is_text else own
+        run_places = list(run)
+        merged += [(joined(place[0] or "" for place in run_places), None, None)] if is_text else run_places
     return document | {name: [place[index] for place in merged] for index, name in enumerate(columns)}
 
 

@@ -19,11 +19,11 @@ from jori.tasks.export.samples import Sample, clean, image_gone, image_paths, ma
 from jori.tasks.export.table import Kind, Row, Table, read_rows
 from jori.tasks.export.trainers import Unfit
 
-_PIECES_A_SHARD = 8
+_RANGES_PER_SHARD = 8
 _REMEMBERED_SIZES = 1 << 16
 
 
-class Piece(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of one file, few enough to hold in memory with their images."""
 
     file: storage.File
@@ -33,21 +33,21 @@ class Piece(NamedTuple):
     rows_with_images: int
 
 
-def plan_shards(runner: Runner, output: str, table: Table, to: str, shard_bytes: int) -> list[list[Piece]]:
+def plan_shards(runner: Runner, output: str, table: Table, to: str, shard_bytes: int) -> list[list[RowRange]]:
     """Also finds any image that has gone, while the previous export is still untouched."""
-    weigh = functools.partial(_weigh_files, output, table.kind, to, shard_bytes / _PIECES_A_SHARD)
-    tasks = shares(table.files, lambda file: file.size, shard_bytes / _PIECES_A_SHARD, runner.workers)
+    weigh = functools.partial(_weigh_files, output, table.kind, to, shard_bytes / _RANGES_PER_SHARD)
+    tasks = shares(table.files, lambda file: file.size, shard_bytes / _RANGES_PER_SHARD, runner.workers)
     pieces = (piece for found in runner.map("weigh", weigh, tasks) for piece in found)
     return list(batches(pieces, lambda piece: piece.weight, shard_bytes))
 
 
-def _weigh_files(output: str, kind: Kind, to: str, piece_bytes: float, files: list[storage.File]) -> list[Piece]:
+def _weigh_files(output: str, kind: Kind, to: str, piece_bytes: float, files: list[storage.File]) -> list[RowRange]:
     pieces = []
     for file in files:
         start = 0
         for rows in batches(_weigh_rows(output, kind, to, file), lambda row: row[0], piece_bytes):
             weights, has_images = zip(*rows, strict=True)
-            pieces.append(Piece(file, start, start + len(rows), sum(weights), sum(has_images)))
+            pieces.append(RowRange(file, start, start + len(rows), sum(weights), sum(has_images)))
             start += len(rows)
     return pieces
 
@@ -65,10 +65,10 @@ def _weigh_rows(output: str, kind: Kind, to: str, file: storage.File) -> Iterato
 
     for rows in read_rows(file):
         paths = [image_paths(output, kind, row) for row, _ in rows]
-        unique = sorted({path for own in paths for path in own})
+        unique = sorted({path for row_paths in paths for path in row_paths})
         sizes = dict(zip(unique, storage.overlapped(max(unique, default=""), image_size, unique), strict=True))
-        for (_, size), own in zip(rows, paths, strict=True):
-            yield size + sum(sizes[path] for path in own), bool(own)
+        for (_, size), row_paths in zip(rows, paths, strict=True):
+            yield size + sum(sizes[path] for path in row_paths), bool(row_paths)
 
 
 # Cleaning can make an image many times larger than planned. Past this factor, a shard goes on in another file.
@@ -97,7 +97,7 @@ def write_shard(
     staging: Staging,
     shard_bytes: int,
     number: int,
-    pieces: list[Piece],
+    pieces: list[RowRange],
 ) -> Written:
     written = Written()
     samples = (
@@ -124,20 +124,20 @@ def _samples(
     scrub: Callable[[Row], Row],
     layout: Layout,
     convention: Convention | None,
-    piece: Piece,
+    piece: RowRange,
     written: Written,
 ) -> Iterator[Sample]:
     piece_rows = list(read_rows(piece.file, piece.start, piece.end))
     piece_paths = [[image_paths(output, kind, row) for row, _ in rows] for rows in piece_rows]
-    contents = read_images(path for paths in piece_paths for own in paths for path in own)
+    contents = read_images(path for paths in piece_paths for row_paths in paths for path in row_paths)
     _check_unchanged(output, piece, contents)
     for rows, paths in zip(piece_rows, piece_paths, strict=True):
         clean_once = functools.cache(clean)  # neighbouring rows often ask about one image
-        for (row, size), own in zip(rows, paths, strict=True):
+        for (row, size), row_paths in zip(rows, paths, strict=True):
             try:
                 row, frame = placed(scrub(row), convention)
-                cleaned = [clean_once(contents[path], frame) for path in own]
-                sample, undecodable = make_sample(kind, row, size, own, cleaned)
+                cleaned = [clean_once(contents[path], frame) for path in row_paths]
+                sample, undecodable = make_sample(kind, row, size, row_paths, cleaned)
                 for path in undecodable:
                     written.leave_out("images that cannot be decoded", path)
                 if sample is None:
@@ -151,7 +151,7 @@ def _samples(
                 written.leave_out(f"rows {reason}", f"id {row['id']!r}")
 
 
-def _check_unchanged(output: str, piece: Piece, contents: dict[str, bytes]) -> None:
+def _check_unchanged(output: str, piece: RowRange, contents: dict[str, bytes]) -> None:
     """Other pixels must not go out under this version's name."""
     for path, content in contents.items():
         recorded = recorded_hash(piece.file.path, path) or recorded_hash(

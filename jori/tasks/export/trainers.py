@@ -72,13 +72,13 @@ def _escaped(message: Message, escape: Escape) -> Message:
 
 
 def refuse_fields(conversation: Conversation, *fields: str) -> None:
-    """Those that the format has no way to express."""
+    """Leaves out a row with any of these fields, which the format cannot express."""
     if field := next((field for field in conversation.special_fields if field in fields), None):
         raise Unfit(f"with `{field}`, which only " + ("ms-swift has" if field == "objects" else "other formats have"))
 
 
 def whole_turns(messages: Sequence[Message]) -> list[Message]:
-    """For a format with one message per turn."""
+    """Joins adjacent assistant messages, for a format with one message per turn."""
     turns: list[Message] = []
     for message in messages:
         if not turns or not turns[-1].role == message.role == "assistant":

@@ -19,7 +19,7 @@ from jori.tasks.training.models import resolve_model
 
 
 def _located(listed: Sequence[Ingredient], outputs: Mapping[str, str]) -> list[Ingredient]:
-    return [one.model_copy(update={"source": outputs.get(one.source, one.source)}) for one in listed]
+    return [entry.model_copy(update={"source": outputs.get(entry.source, entry.source)}) for entry in listed]
 
 
 def check_training_data(output: str, settings: PipelineSettings, steps: Sequence[Planned]) -> None:
@@ -27,10 +27,10 @@ def check_training_data(output: str, settings: PipelineSettings, steps: Sequence
     for stage in given.stages or [TrainingStage()]:
         method, mixture = stage.method or given.method, stage.mixture or given.mixture
         suiting = [name for name, tables in declared.items() if tables is None or trainable_tables(method, tables)]
-        named = [one.source for one in mixture if one.source in declared]
+        named = [entry.source for entry in mixture if entry.source in declared]
         if (unsuited := [name for name in named if name not in suiting]) or not (mixture or suiting):
             raise UserError(f"{f'The step {unsuited[0]} makes no' if unsuited else 'No step makes'} data for {method}.")
-        if others := [one for one in mixture if one.source not in declared]:
+        if others := [entry for entry in mixture if entry.source not in declared]:
             alone = stage.model_copy(update={"mixture": others})
             plan_data(None, f"{output}/train", given.model_copy(update={"stages": [alone], "preset": None}))
 
@@ -74,24 +74,28 @@ def evaluation(run: Run[PipelineSettings], curated: Sequence[Done], trained: Don
         if (manifest.is_benchmark and output_layouts(manifest)) or _has_held_out_rows(output, trained)
     ]
     benchmarks = []
-    for one in listed:
-        if not (made := manifests.get(one.source)):
-            benchmarks.append(one)
+    for benchmark in listed:
+        if not (made := manifests.get(benchmark.source)):
+            benchmarks.append(benchmark)
         elif made.is_benchmark and not made.tables[scored_table(made, "pdf", given.pages.unreviewed)].rows:
-            run.warnings.append(f"{one.source} has no reviewed item, so the model is not scored on it.")
+            run.warnings.append(f"{benchmark.source} has no reviewed item, so the model is not scored on it.")
         else:
-            benchmarks.append(one.model_copy(update={"name": one.name or one.source, "source": outputs[one.source]}))
+            benchmarks.append(
+                benchmark.model_copy(
+                    update={"name": benchmark.name or benchmark.source, "source": outputs[benchmark.source]}
+                )
+            )
     if not benchmarks:
         run.warnings.append("The model was not scored. List evaluate.benchmarks, or raise train.held_out.share.")
         return None
-    own = {"benchmarks": benchmarks, "workers": given.workers or run.settings.workers}
+    changes = {"benchmarks": benchmarks, "workers": given.workers or run.settings.workers}
     # Its files are those of the steps' versions, whose own runs guard against a source that has shrunk.
-    return evaluating(given.model_copy(update=own | {"allow_shrink": True}), trained[1])
+    return evaluating(given.model_copy(update=changes | {"allow_shrink": True}), trained[1])
 
 
 def _has_held_out_rows(output: str, trained: Done) -> bool:
     training = trained[2].training
-    if not training or not any(one.source == output and one.table == "kept" for one in training.datasets):
+    if not training or not any(dataset.source == output and dataset.table == "kept" for dataset in training.datasets):
         return False
     alone = {"mixture": [{"source": output}], "stages": [], "preset": None, "method": "sft"}
     settings = TrainSettings.model_validate(trained[2].settings | alone)

@@ -40,7 +40,7 @@ class Planned(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        """Of its settings' names in the pipeline."""
+        """The prefix of its settings' names in the pipeline."""
         return f"curate.{self.name}.settings."
 
 
@@ -108,8 +108,8 @@ def _plan(
     wanted = set(_roles(schema)) - ({"default"} if len(_roles(schema)) == 2 else set())
     roles = settings.model_dump(include={"models": wanted}, exclude_unset=True).get("models")
     # A step that names a model does so in full, so that one server's key never goes to another.
-    own = overridden(schema, {}, [step.settings])
-    lent = {role: given for role, given in (roles or {}).items() if not getattr(own.models, role).url}
+    given_alone = overridden(schema, {}, [step.settings])
+    lent = {role: given for role, given in (roles or {}).items() if not getattr(given_alone.models, role).url}
     given = merged(shared | ({"models": lent} if lent else {}), undotted(schema, step.settings))
     step_output = storage.absolute(step.output or f"{output}/{name}")
     return Planned(name, flow, storage.absolute(source), step_output, overridden(schema, given, []), given)
@@ -145,7 +145,11 @@ def _benchmarks_to_exclude(step: Planned, steps: Sequence[Planned], settings: Pi
     if step.is_benchmark:
         return list(step.settings.exclude.benchmarks)
     made = [other.output for other in steps if other.is_benchmark]
-    scored = [storage.absolute(one.source) for one in settings.evaluate.benchmarks if one.source not in settings.curate]
+    scored = [
+        storage.absolute(benchmark.source)
+        for benchmark in settings.evaluate.benchmarks
+        if benchmark.source not in settings.curate
+    ]
     return list(dict.fromkeys([*step.settings.exclude.benchmarks, *made, *filter(_is_a_benchmark, scored)]))
 
 

@@ -19,7 +19,7 @@ def no_files(source: str, output: str, settings: Any) -> Source:
 
 
 def evaluating(settings: EvaluateSettings, model: str, **fields: Any) -> EvaluateSettings:
-    """The same, for this model."""
+    """The evaluation settings, pointed at this model."""
     role = settings.models.default
     if role.name or role.url not in (None, EMBEDDED, VLLM):
         raise UserError(
@@ -30,7 +30,7 @@ def evaluating(settings: EvaluateSettings, model: str, **fields: Any) -> Evaluat
 
 
 def take_over(run: Run, done: Sequence[Done]) -> list[Part]:
-    """Their work and warnings become the run's own."""
+    """Adds the subflows' work and warnings to the run's, and lists them as its parts."""
     run.work = Work(
         measured=sum(manifest.work.measured for *_, manifest in done),
         model_calls=sum(manifest.work.model_calls for *_, manifest in done),
@@ -39,6 +39,6 @@ def take_over(run: Run, done: Sequence[Done]) -> list[Part]:
         prefix = f"{manifest.flow}." if manifest.flow in ("train", "evaluate") else f"curate.{name}.settings."
         run.warnings += [f"{name}: {advising_below(prefix, warning)}" for warning in manifest.warnings]
     return [
-        Part(name=name, flow=one.flow, output=output.removeprefix(f"{run.output}/"), version=one.version)
-        for name, output, one in done
+        Part(name=name, flow=result.flow, output=output.removeprefix(f"{run.output}/"), version=result.version)
+        for name, output, result in done
     ]

@@ -17,7 +17,7 @@ def seal_pipeline(run: Run[PipelineSettings], done: Sequence[Done]) -> Manifest:
     parts = take_over(run, done)
     if manifest := versions.finished(run.output, version := version_id(run, parts)):
         return manifest
-    manifest = new_manifest(run, version, [_summary(name, own) for name, _, own in done], {})
+    manifest = new_manifest(run, version, [_summary(name, result) for name, _, result in done], {})
     manifest.parts, manifest.evaluation = parts, done[-1][2].evaluation
     settings = dotted(run.settings.model_dump(mode="json", exclude_defaults=True))
     write_page(run.output, manifest, Path(__file__).with_name("report.html.jinja"), settings=settings, rule_anchors={})
@@ -25,8 +25,11 @@ def seal_pipeline(run: Run[PipelineSettings], done: Sequence[Done]) -> Manifest:
 
 
 def _summary(name: str, manifest: Manifest) -> Stage:
-    """Of what its last stage counts."""
+    """A step's funnel as one stage, in the unit of its last stage."""
     stages = [stage for stage in manifest.stages if stage.unit == manifest.stages[-1].unit]
-    kept, reasons = stages[-1].entered - stages[-1].rejected, {one.name: one.rejected for one in stages if one.rejected}
+    kept, reasons = (
+        stages[-1].entered - stages[-1].rejected,
+        {stage.name: stage.rejected for stage in stages if stage.rejected},
+    )
     rejected = sum(reasons.values())
     return Stage(name=name, unit=stages[-1].unit, entered=kept + rejected, rejected=rejected, reasons=reasons)

@@ -32,13 +32,13 @@ def attend(
         return varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, enable_gqa=True)  # type: ignore[return-value]
 
     if query.is_cuda and not fused:  # the one float32 kernel that never holds all scores shares no heads
-        key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
     # Samples of one length, such as an image's tiles, go as a batch.
     runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
-    pieces = [one.split([length * count for length, count in runs]) for one in (query, key, value)]
+    pieces = [tensor.split([length * count for length, count in runs]) for tensor in (query, key, value)]
     outputs = []
-    for (length, count), *own in zip(runs, *pieces, strict=True):
-        queries, keys, values = [one.unflatten(0, (count, length)).transpose(1, 2) for one in own]
+    for (length, count), *tensors in zip(runs, *pieces, strict=True):
+        queries, keys, values = [tensor.unflatten(0, (count, length)).transpose(1, 2) for tensor in tensors]
         with sdpa_kernel(_CUDNN_FIRST if length * count >= _WORTH_A_PLAN else _CUDNN_FIRST[1:], set_priority=True):
             output = functional.scaled_dot_product_attention(queries, keys, values, is_causal=causal, enable_gqa=True)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
@@ -67,15 +67,15 @@ def whole_sequence(group: Any, query: torch.Tensor, key: torch.Tensor, value: to
             # Each rank needs the keys of its own queries. Where that does not come out even, each query gets a copy.
             copies = ranks // shared if ranks % shared == 0 and heads % ranks == 0 else heads // shared
             key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-            query, key, value = (functional.pad(one, (0, 0, 0, -heads % ranks)) for one in (query, key, value))
-        shares = [one.unflatten(1, (ranks, -1)).transpose(0, 1) for one in (query, key, value)]
+            query, key, value = (functional.pad(tensor, (0, 0, 0, -heads % ranks)) for tensor in (query, key, value))
+        shares = [tensor.unflatten(1, (ranks, -1)).transpose(0, 1) for tensor in (query, key, value)]
         received = _AllToAll.apply(torch.cat(shares, 2), group).flatten(0, 1)
-        query, key, value = received.split([one.shape[2] for one in shares], 1)
+        query, key, value = received.split([share.shape[2] for share in shares], 1)
     return query.contiguous(), key.contiguous(), value.contiguous()
 
 
 def own_slice(group: Any, heads: int, output: torch.Tensor) -> torch.Tensor:
-    """The way back, without the heads that were only padding."""
+    """The inverse of `whole_sequence`, without the heads that were only padding."""
     if group is None:
         return output
     return _AllToAll.apply(output.unflatten(0, (group.size(), -1)), group).transpose(0, 1).flatten(1, 2)[:, :heads]

@@ -12,7 +12,7 @@ from jori.infra import storage
 from jori.infra.storage.local import append
 from jori.tasks.training.job import StepRow
 
-_SECONDS_AN_UPLOAD = 30
+_SECONDS_PER_UPLOAD = 30
 
 
 class Board:
@@ -30,7 +30,7 @@ class Board:
 
     def add(self, row: StepRow) -> None:
         self._write(_event(row))
-        if not storage.is_remote(self._path) or time.time() - self._stored_at > _SECONDS_AN_UPLOAD:
+        if not storage.is_remote(self._path) or time.time() - self._stored_at > _SECONDS_PER_UPLOAD:
             self._store()
 
     def close(self) -> None:

@@ -42,7 +42,7 @@ def _done(result: Any) -> Future:
 
 
 class _InFolder:
-    """The hooks that need do nothing."""
+    """The storage hooks of torch.distributed.checkpoint that have nothing to do."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -85,7 +85,9 @@ class TensorWriter(_InFolder, StorageWriter):
         return _done(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        metadata.storage_data = {result.index: result.storage_data for own in results for result in own}
+        metadata.storage_data = {
+            result.index: result.storage_data for rank_results in results for result in rank_results
+        }
         storage.write(f"{self.folder}/{_INDEX}", pickle.dumps(metadata))
         self.commit()
 
@@ -134,7 +136,7 @@ def save(
     folder, gathered = _step_folder(job, progress), learner.mesh.gathered(lanes)
 
     def commit() -> None:
-        all_lanes = {lane: state for own in gathered for lane, state in own.items()}
+        all_lanes = {lane: state for rank_lanes in gathered for lane, state in rank_lanes.items()}
         storage.write(f"{folder}/{_LANES}", pickle.dumps(all_lanes))
         storage.write(f"{folder}/{_PROGRESS}", progress.model_dump_json().encode())
         staying = _holding(job, _PROGRESS)[-job.settings.checkpoints.keep :]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from jori.infra.errors import UserError
 from jori.tasks.training import layers
 from jori.tasks.training.layers import Halves, Rotation, run_layer
-from jori.tasks.training.packs import ImageUse
+from jori.tasks.training.packs import SampleImage
 
-Shown = Sequence[tuple[ImageUse, Tensor]]
+Shown = Sequence[tuple[SampleImage, Tensor]]
 
 
 class Qwen:
@@ -23,18 +23,18 @@ class Qwen:
         self.blocks: nn.ModuleList = self.tower.blocks
         self.projectors = [self.tower.merger, *getattr(self.tower, "deepstack_merger_list", ())]
         side = self.config.spatial_merge_size
-        self.patches_a_token, self.smallest = side**2, ImageUse("", 1, (side, side))
+        self.patches_a_token, self.smallest = side**2, SampleImage("", 1, (side, side))
 
     def rotation(self, hidden: Tensor, positions: Tensor) -> Rotation:
         return self.text.rotary_emb(hidden, positions[:, None])
 
-    def blank(self, image: ImageUse) -> Tensor:
+    def blank(self, image: SampleImage) -> Tensor:
         width = self.config.in_channels * self.config.temporal_patch_size * self.config.patch_size**2
         return torch.zeros(image.grid[0] * image.grid[1], width)
 
     def features(self, shown: Shown) -> list[Tensor]:
         """For the input, and then for each of the first layers that deepstack adds to."""
-        pixels = torch.cat([own for _, own in shown])
+        pixels = torch.cat([tensor for _, tensor in shown])
         grids = torch.tensor([(1, *image.grid) for image, _ in shown], device=pixels.device)
         seen = self.tower(pixels, grid_thw=grids)
         return [seen.pooler_output, *(getattr(seen, "deepstack_features", None) or ())]
@@ -58,18 +58,18 @@ class SmolVlm:
         )
         self.blocks: nn.ModuleList = self.tower.encoder.layers
         self.projectors = [model.model.connector]
-        self.patches_a_token, self.smallest = model.config.scale_factor**2, ImageUse("", 1, (0, 0))
+        self.patches_a_token, self.smallest = model.config.scale_factor**2, SampleImage("", 1, (0, 0))
         self._token_side = self.config.patch_size * model.config.scale_factor
 
     def rotation(self, hidden: Tensor, positions: Tensor) -> Rotation:
         return self.text.rotary_emb(hidden, positions)
 
-    def blank(self, image: ImageUse) -> Tensor:
+    def blank(self, image: SampleImage) -> Tensor:
         side = self._token_side if image is self.smallest else self.config.image_size
         return torch.zeros(image.tokens // (side // self._token_side) ** 2, 3, side, side)
 
     def features(self, shown: Shown) -> list[Tensor]:
-        tiles = torch.cat([own for _, own in shown])
+        tiles = torch.cat([tensor for _, tensor in shown])
         return [self.projectors[0](self.tower(pixel_values=tiles).last_hidden_state).flatten(0, 1)]
 
     def take_over(self, halves: Halves) -> None:

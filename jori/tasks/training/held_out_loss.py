@@ -13,7 +13,7 @@ from jori.infra.runner import batches
 from jori.schemas.train import HeldOutSettings, TrainSettings
 from jori.tasks.training.data.content import KeySet
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.lanes import Packer
 from jori.tasks.training.data.plan import Plan, plan_data
 from jori.tasks.training.data.split import Split
 from jori.tasks.training.history import (
@@ -71,7 +71,7 @@ class HeldOutLoss:
 
         split = self._notes["held_out"] if "all_rows_known" in self._notes else {"share": 0, "seed": 0}
         if share is None:
-            sample = Lane(holding_out(1, 0), 0, None, self._encoder).next_samples(_ROWS_TO_RECOGNISE)[0]
+            sample = Packer(holding_out(1, 0), 0, None, self._encoder).next_samples(_ROWS_TO_RECOGNISE)[0]
             is_named = any(dataset.source == storage.absolute(source) for dataset in all_datasets(self._notes))
             is_familiar = is_named or any(row.keys and row.keys.row in self._trained for row in sample)
             share = split["share"] if is_familiar else 1
@@ -82,7 +82,7 @@ class HeldOutLoss:
         self, source: str, share: float | None, seed: int | None, rows: int, by: str = "content"
     ) -> list[dict[str, Any]]:
         plan = self._plan(source, share, seed).model_copy(update={"split_by": by})
-        lane = Lane(plan, 0, None, self._encoder, excluded=self._trained)
+        lane = Packer(plan, 0, None, self._encoder, excluded=self._trained)
         found: dict[str, dict[str, Any]] = {}
         with ThreadPoolExecutor(IMAGE_THREADS) as threads:
             # In the order of the rows, since packing by length would choose other rows for another tokenizer.

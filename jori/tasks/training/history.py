@@ -17,14 +17,14 @@ from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError, describe
 from jori.tasks.training.data.content import KeySet, content_of, image_key, keys_to_store, row_keys
 from jori.tasks.training.data.datasets import Dataset, Entry, all_rows, files_of
-from jori.tasks.training.data.images import image_hash, measure, perceptual_hashes
+from jori.tasks.training.data.images import image_hash, image_info, perceptual_hashes
 from jori.tasks.training.data.split import Split
 from jori.tasks.training.job import Job
 from jori.tasks.training.packs import Pack, UnreadableImage
 
 NOTES_FILE, KEYS_FILE = "jori.json", "jori-trained-rows.npy"
 Notes = dict[str, Any]
-_MOST_ANCESTORS = 32
+_MAX_ANCESTORS = 32
 _ROWS_PER_BATCH = 256
 _CHECKPOINT = re.compile(r"/versions/[0-9a-f]{16}/model$")
 
@@ -52,7 +52,7 @@ def read_notes(folder: str) -> Notes:
 
 def _with_ancestors(folder: str, notes: Notes) -> Iterator[tuple[str, Notes]]:
     """Up to the first that speaks for its own ancestors, as every checkpoint with keys does."""
-    for _ in range(_MOST_ANCESTORS):
+    for _ in range(_MAX_ANCESTORS):
         if notes:
             yield folder, notes
         folder = notes.get("base_model") or ""
@@ -109,7 +109,7 @@ def carried_keys(folder: str) -> KeySet:
 
 
 def keys_of_datasets(datasets: Iterable[Dataset], split: Split) -> KeySet:
-    """Of all rows that the split does not hold out."""
+    """The keys of all rows that the split does not hold out."""
     return KeySet(key for dataset in datasets for key in _keys_of_dataset(dataset, split))
 
 
@@ -129,7 +129,7 @@ def _keys_by_any_method(dataset: Dataset, entry: Entry) -> list[int]:
         for image in content.images:
             keys.append(image_key(image_hash(dataset, entry.file, image)))
             with suppress(UnreadableImage):
-                paths.append(measure(dataset, entry.file, image).path)
+                paths.append(image_info(dataset, entry.file, image).path)
         keys += keys_to_store(row_keys(dataset, entry, content), perceptual_hashes(paths))
     return keys
 

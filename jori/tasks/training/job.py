@@ -38,7 +38,7 @@ class Job(BaseModel):
     @property
     def places(self) -> list[str]:
         """What every rank reads."""
-        data = [place for one in self.plan.datasets for place in (one.source, one.image_root)]
+        data = [place for dataset in self.plan.datasets for place in (dataset.source, dataset.image_root)]
         return data + [self.model.name] * bool(self.model.stamp)
 
     @property

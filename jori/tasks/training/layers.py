@@ -26,16 +26,19 @@ class Halves(NamedTuple):
 
 
 def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = (one.reshape(len(heads), 1, -1) for one in rotation)
+    cos, sin = (table.reshape(len(heads), 1, -1) for table in rotation)
     first, second = heads.chunk(2, -1)
     return (heads * cos + torch.cat((-second, first), -1) * sin).to(heads.dtype)
 
 
 def _text_before(layer: Any, hidden: Tensor, rotation: Rotation) -> Heads:
-    own, normed = layer.self_attn, layer.input_layernorm(hidden)
-    query, key, value = (one(normed).unflatten(-1, (-1, own.head_dim)) for one in (own.q_proj, own.k_proj, own.v_proj))
-    if hasattr(own, "q_norm"):
-        query, key = own.q_norm(query), own.k_norm(key)
+    attention, normed = layer.self_attn, layer.input_layernorm(hidden)
+    query, key, value = (
+        projection(normed).unflatten(-1, (-1, attention.head_dim))
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    if hasattr(attention, "q_norm"):
+        query, key = attention.q_norm(query), attention.k_norm(key)
     return _rotated(query, rotation), _rotated(key, rotation), value
 
 
@@ -55,8 +58,11 @@ def _qwen_vision_after(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
 
 
 def _siglip_before(layer: Any, hidden: Tensor, _: None) -> Heads:
-    own, normed = layer.self_attn, layer.layer_norm1(hidden)
-    query, key, value = (one(normed).unflatten(-1, (-1, own.head_dim)) for one in (own.q_proj, own.k_proj, own.v_proj))
+    attention, normed = layer.self_attn, layer.layer_norm1(hidden)
+    query, key, value = (
+        projection(normed).unflatten(-1, (-1, attention.head_dim))
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
     return query, key, value
 
 
@@ -103,7 +109,7 @@ class _Remade(torch.autograd.graph.saved_tensors_hooks):
     """Within it, autograd keeps no view of these contiguous tensors, but has them made again when it needs one."""
 
     def __init__(self, tensors: Heads, make: Callable[[], Heads]) -> None:
-        spans = [range(one.data_ptr(), one.data_ptr() + one.nbytes) for one in tensors]
+        spans = [range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
         made: list[Tensor] = []
         waiting = 0
 

@@ -17,7 +17,7 @@ from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, log_probs, logits_at_once, loss_and_gradient
 from jori.tasks.training.mesh import Mesh, Slice
 
-_MOST_BFLOAT16_PACKS = 64
+_MAX_BFLOAT16_PACKS = 64
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -38,14 +38,14 @@ class Learner(nn.Module):
             self._choose_trained()
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.precision = memory.choose_precision(settings, mesh, trained)
-        if self.precision == "bfloat16" and settings.packs_a_step > _MOST_BFLOAT16_PACKS * mesh.data:
+        if self.precision == "bfloat16" and settings.packs_a_step > _MAX_BFLOAT16_PACKS * mesh.data:
             raise UserError(
-                f"Gradients in bfloat16 cannot add up over more than {_MOST_BFLOAT16_PACKS} packs a data group. "
+                f"Gradients in bfloat16 cannot add up over more than {_MAX_BFLOAT16_PACKS} packs a data group. "
                 "Lower packs_a_step, use more GPUs, or set precision=mixed."
             )
         self.dtype = torch.float32 if self.precision == "float32" else torch.bfloat16
         self._trains_images = any(
-            one.requires_grad for part in (family.tower, *family.projectors) for one in part.parameters()
+            weight.requires_grad for part in (family.tower, *family.projectors) for weight in part.parameters()
         )
 
         self.compiling = compiling = mesh.device.type == "cuda" if settings.compile is None else settings.compile
@@ -64,10 +64,10 @@ class Learner(nn.Module):
 
     def held_bytes(self) -> int:
         """A trained weight comes with its gradient and two moments; a sharded one is now and then gathered."""
-        own = sum(local(one).nbytes * (4 if one.requires_grad else 1) for one in self.parameters())
+        weight_bytes = sum(local(weight).nbytes * (4 if weight.requires_grad else 1) for weight in self.parameters())
         outermost = {self.model.lm_head.weight, self.family.text.embed_tokens.weight}
         gathered = [*outermost, *self.family.text.layers[:2].parameters()]
-        return own + sum(8 * one.numel() for one in gathered if isinstance(one, DTensor))
+        return weight_bytes + sum(8 * weight.numel() for weight in gathered if isinstance(weight, DTensor))
 
     def _choose_trained(self) -> None:
         settings, family = self.settings, self.family
@@ -98,7 +98,9 @@ class Learner(nn.Module):
         }
         # Every rank holds a frozen tower whole, so one without images need not call it.
         frozen = (
-            set() if self._trains_tower else {one for one in self.family.tower.parameters() if not one.requires_grad}
+            set()
+            if self._trains_tower
+            else {weight for weight in self.family.tower.parameters() if not weight.requires_grad}
         )
         placed: set[int] = set()
         for unit in [*(self.family.blocks if self._trains_tower else ()), *self.family.text.layers, self]:
@@ -126,7 +128,9 @@ class Learner(nn.Module):
             return torch.from_numpy(np.ascontiguousarray(values)).to(self.mesh.device, non_blocking=True)
 
         hidden, slots = text.embed_tokens(here(part.tokens)), here(part.slots)
-        features = [one[part.first_feature : part.first_feature + len(slots)] for one in self._features(part, pixels)]
+        features = [
+            feature[part.first_feature : part.first_feature + len(slots)] for feature in self._features(part, pixels)
+        ]
         if features:
             hidden = hidden.index_copy(0, slots, features.pop(0))
         rotation = self.family.rotation(hidden, here(part.positions))
@@ -147,7 +151,7 @@ class Learner(nn.Module):
                 module.reshard()
 
     def _features(self, part: Slice, pixels: list[Tensor]) -> list[Tensor]:
-        shown = [(image, own) for (_, image), own in zip(part.images, pixels, strict=True)]
+        shown = [(image, tensor) for (_, image), tensor in zip(part.images, pixels, strict=True)]
         if not shown and self._trains_images and self.mesh.size > 1:
             # The others would wait for ever for this rank's part in gathering the tower's weights and gradients.
             shown = [(self.family.smallest, self.family.blank(self.family.smallest))]
@@ -155,13 +159,16 @@ class Learner(nn.Module):
             return []
         # The replies to one prompt share its images.
         distinct = {
-            image: own.to(self.mesh.device, self.dtype, non_blocking=True) for image, own in dict(shown).items()
+            image: tensor.to(self.mesh.device, self.dtype, non_blocking=True) for image, tensor in dict(shown).items()
         }
         features = self.family.features(list(distinct.items()))
         if len(distinct) == len(shown):
             return features
-        apart = [dict(zip(distinct, one.split([image.tokens for image in distinct]), strict=True)) for one in features]
-        return [torch.cat([one[image] for image, _ in shown]) for one in apart]
+        apart = [
+            dict(zip(distinct, feature.split([image.tokens for image in distinct]), strict=True))
+            for feature in features
+        ]
+        return [torch.cat([by_image[image] for image, _ in shown]) for by_image in apart]
 
     def _plan(self, part: Slice) -> None:
         text, vision, size = self.family.text.config, self.family.config, self.dtype.itemsize

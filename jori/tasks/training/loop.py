@@ -20,8 +20,8 @@ from jori.infra.signals import StopRequests, print_if_possible
 from jori.tasks.training import checkpoints
 from jori.tasks.training.checkpoints import last_progress
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.fitting import most_lost
-from jori.tasks.training.data.lanes import ADVICE, Lane, first_causes
+from jori.tasks.training.data.fitting import chance_limit
+from jori.tasks.training.data.lanes import ADVICE, Packer, first_causes
 from jori.tasks.training.history import keys_in, store_keys
 from jori.tasks.training.job import Job, Progress, StepRow
 from jori.tasks.training.learner import Learner
@@ -31,10 +31,10 @@ from jori.tasks.training.methods.dpo import Dpo
 from jori.tasks.training.methods.grpo import Grpo
 from jori.tasks.training.models import load_weights, save_model
 from jori.tasks.training.optimiser import learning_rate, make_optimiser
-from jori.tasks.training.packs import LOSSES, SHORTENED, SKIPS, Pack
-from jori.tasks.training.step import IMAGE_THREADS, Measured, clip_gradients, load, update
+from jori.tasks.training.packs import COUNTED_SKIPS, SHORTENED, SKIPS, Pack
+from jori.tasks.training.step import IMAGE_THREADS, StepTotals, clip_gradients, load, update
 
-_MOST_UNREADABLE, _MIN_ROWS_TO_JUDGE = 0.01, 300
+_MAX_UNREADABLE, _MIN_ROWS_TO_JUDGE = 0.01, 300
 _GROSS_FACTOR = 5
 _METHODS: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
 
@@ -113,7 +113,7 @@ def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Pr
     return progress
 
 
-def _next_batch(method: Method, readers: dict[int, Lane]) -> _Batch:
+def _next_batch(method: Method, readers: dict[int, Packer]) -> _Batch:
     packs, skipped = zip(*(method.draw(lane, reader) for lane, reader in readers.items()), strict=True)
     states = {lane: reader.state() for lane, reader in readers.items()}
     causes = first_causes([cause for reader in readers.values() for cause in reader.causes])
@@ -152,7 +152,7 @@ def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate:
     )
 
 
-def _count_rows(method: Method, batch: _Batch, measured: Measured, progress: Progress) -> None:
+def _count_rows(method: Method, batch: _Batch, measured: StepTotals, progress: Progress) -> None:
     """Stops the run once it has lost too many."""
     counted = (batch.skipped[name] for name in (SHORTENED, *SKIPS))
     totals = method.mesh.total_of_groups(batch.rows_read, batch.rows_with_images, *counted)
@@ -165,14 +165,14 @@ def _count_rows(method: Method, batch: _Batch, measured: Measured, progress: Pro
     if skipped["unfit"]:
         progress.causes = first_causes([*progress.causes, *itertools.chain(*method.mesh.gathered(batch.causes))])
     lost = progress.skipped["unreadable_image"]
-    if _has_lost_too_many(method.job, progress, lost, progress.samples_with_images, _MOST_UNREADABLE):
+    if _has_lost_too_many(method.job, progress, lost, progress.samples_with_images, _MAX_UNREADABLE):
         raise RunError(
             f"{lost:,} of the {progress.samples_with_images:,} rows with images so far have one that is missing or "
-            f"cannot be read, which is over {_MOST_UNREADABLE:.0%}. Restore the images, or curate the data again."
+            f"cannot be read, which is over {_MAX_UNREADABLE:.0%}. Restore the images, or curate the data again."
         )
-    lost = sum(progress.skipped[reason] for reason in LOSSES)
+    lost = sum(progress.skipped[reason] for reason in COUNTED_SKIPS)
     if _has_lost_too_many(method.job, progress, lost, progress.samples, method.job.settings.max_skipped):
-        reason = max(LOSSES, key=progress.skipped.__getitem__)
+        reason = max(COUNTED_SKIPS, key=progress.skipped.__getitem__)
         advice = ADVICE[reason].format(" ".join(progress.causes) if reason == "unfit" else "")
         raise UserError(
             f"The data lost {lost:,} of its first {progress.samples:,} rows: {' '.join(advice.split())} "
@@ -186,8 +186,8 @@ def _has_lost_too_many(job: Job, progress: Progress, lost: int, rows: int, share
     whole_run = progress.samples * job.steps / (progress.step + 1)
     epoch = sum(dataset.rows or math.inf for dataset in job.plan.datasets)
     expected = rows * max(min(whole_run, epoch) / max(progress.samples, 1), 1)
-    gross_limit = most_lost(min(_GROSS_FACTOR * share, 1), max(rows, _MIN_ROWS_TO_JUDGE))
-    return lost > min(most_lost(share, max(expected, _MIN_ROWS_TO_JUDGE)), gross_limit)
+    gross_limit = chance_limit(min(_GROSS_FACTOR * share, 1), max(rows, _MIN_ROWS_TO_JUDGE))
+    return lost > min(chance_limit(share, max(expected, _MIN_ROWS_TO_JUDGE)), gross_limit)
 
 
 def run_rank(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> None:

@@ -56,14 +56,14 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return *(None if one is None else one.mul_(outer) for one in gradients), None, None, None, None
+        return *(None if gradient is None else gradient.mul_(outer) for gradient in gradients), None, None, None, None
 
 
 def head_loss(
     hidden: Tensor, head: Tensor, labels: Tensor, weights: Tensor, score: Callable = loss_and_gradient
 ) -> Tensor:
     """A sum, never a mean, so that a slice without a learned token gives 0 and still has a backward pass."""
-    wanted = tuple(torch.is_grad_enabled() and one.requires_grad for one in (hidden, head))
+    wanted = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, head))
     return _HeadLoss.apply(hidden, head, labels, weights, score, wanted)
 
 

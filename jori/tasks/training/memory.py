@@ -39,10 +39,10 @@ def stack(layers: Iterable[nn.Module], token_bytes: int, width: int, attention: 
 def room(mesh: Mesh) -> int:
     """Bytes that a rank may use. The least of all ranks', since those of a group must recompute alike."""
     if mesh.device.type == "cuda":
-        own = torch.cuda.mem_get_info(mesh.device)[0] + torch.cuda.memory_reserved(mesh.device)
+        available = torch.cuda.mem_get_info(mesh.device)[0] + torch.cuda.memory_reserved(mesh.device)
     else:
-        own = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    least = torch.tensor(int(own * _USABLE[mesh.device.type]), device=mesh.device)
+        available = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    least = torch.tensor(int(available * _USABLE[mesh.device.type]), device=mesh.device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
     return int(least)
 
@@ -59,14 +59,16 @@ def choose_precision(settings: TrainSettings, mesh: Mesh, trained: int) -> str:
 
 def plan_recomputing(stacks: Sequence[Stack], budget: int, head_bytes: int, setting: str) -> None:
     """Keeping the attention's output saves the most time a byte, so every layer gets that before any keeps all."""
-    for one in stacks:
-        for layer in one.layers:
+    for tower in stacks:
+        for layer in tower.layers:
             layer.recompute = "full" if setting == "auto" else setting  # type: ignore[assignment]
     # One layer at a time is worked out again, with its gradients.
-    budget -= max(head_bytes, *(2 * one.none for one in stacks)) + sum(one.full * len(one.layers) for one in stacks)
+    budget -= max(head_bytes, *(2 * tower.none for tower in stacks)) + sum(
+        tower.full * len(tower.layers) for tower in stacks
+    )
     for way, lesser in (("lean", "full"), ("none", "lean")) if setting == "auto" else ():
-        for one in stacks:
-            more = getattr(one, way) - getattr(one, lesser)
-            for layer in reversed(one.layers):
+        for tower in stacks:
+            more = getattr(tower, way) - getattr(tower, lesser)
+            for layer in reversed(tower.layers):
                 if layer.recompute == lesser and more <= budget:
                     layer.recompute, budget = way, budget - more  # type: ignore[assignment]

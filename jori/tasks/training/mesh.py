@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from jori.infra.errors import UserError
 from jori.schemas.train import ParallelSettings, TrainSettings
-from jori.tasks.training.packs import ImageUse, Pack
+from jori.tasks.training.packs import Pack, SampleImage
 
 Value = TypeVar("Value")
 
@@ -109,7 +109,7 @@ class Slice(NamedTuple):
     learned: np.ndarray  # the places whose labels are learned
     first_learned: int  # how many of the pack's learned tokens lie before them
     lengths: list[int]  # of the whole pack's samples, and of its padding
-    images: list[tuple[int, ImageUse]]  # those that it touches, each with its sample
+    images: list[tuple[int, SampleImage]]  # those that it touches, each with its sample
     slots: np.ndarray  # its image tokens
     first_feature: int  # of those images' features, the one for its first slot
     most_image_tokens: int  # that any rank may have to encode for this pack

@@ -48,7 +48,7 @@ def trained_version(model: ModelFiles) -> list[tuple[str, str]]:
 
 
 def resolve_model(settings: TrainSettings) -> ModelFiles:
-    """One that can be trained. Reads no weights."""
+    """Finds the model and checks that it can be trained. Reads no weights."""
     if not settings.model:
         raise UserError(_CHOICES)
     model, config_file = locate_model(settings.model, settings.revision)
@@ -141,7 +141,7 @@ def save_model(job: Job, learner: "Learner", encoder: "Encoder") -> None:
     torch.distributed.barrier()
 
 
-def own_weights(learner: "Learner") -> list[tuple[str, Tensor]]:
+def base_weights(learner: "Learner") -> list[tuple[str, Tensor]]:
     """A tied weight is listed once, under the name that transformers ties the other to."""
     return [(name, weight) for name, weight in learner.model.named_parameters() if ".lora_" not in name]
 
@@ -149,8 +149,8 @@ def own_weights(learner: "Learner") -> list[tuple[str, Tensor]]:
 @torch.no_grad()
 def save_weights(learner: "Learner", folder: str) -> None:
     """Every rank calls it. Rank 0 holds and writes one file's weights at a time."""
-    model, own = learner.model, own_weights(learner)
-    groups = list(batches(own, lambda named: named[1].numel() * learner.dtype.itemsize, _FILE_BYTES))
+    model, named_weights = learner.model, base_weights(learner)
+    groups = list(batches(named_weights, lambda named: named[1].numel() * learner.dtype.itemsize, _FILE_BYTES))
     places, size = dict[str, str](), 0
     for number, group in enumerate(groups, 1):
         weights = {name: whole.cpu() for name, whole in merged_weights(learner, group) if learner.mesh.rank == 0}

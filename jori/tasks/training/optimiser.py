@@ -44,17 +44,26 @@ class RoundingAdamW(torch.optim.Optimizer):
                     )
                 step = float(state["step"].add_(1))
                 if factors is None:
-                    own = 1 - rate * group["weight_decay"], rate / (1 - beta1**step), math.sqrt(1 - beta2**step)
-                    factors = torch.tensor([beta1, beta2, *own, group["eps"]], device=weight.device)
+                    step_factors = (
+                        1 - rate * group["weight_decay"],
+                        rate / (1 - beta1**step),
+                        math.sqrt(1 - beta2**step),
+                    )
+                    factors = torch.tensor([beta1, beta2, *step_factors, group["eps"]], device=weight.device)
                 self._update(
-                    *(local(one).view(-1) for one in (weight.data, weight.grad, state["exp_avg"], state["exp_avg_sq"])),
+                    *(
+                        local(tensor).view(-1)
+                        for tensor in (weight.data, weight.grad, state["exp_avg"], state["exp_avg_sq"])
+                    ),
                     factors,
                 )
 
 
 def make_optimiser(learner: Learner) -> torch.optim.Optimizer:
     settings, family = learner.settings.optimiser, learner.family
-    tower = set(family.tower.parameters()) - {weight for one in family.projectors for weight in one.parameters()}
+    tower = set(family.tower.parameters()) - {
+        weight for projector in family.projectors for weight in projector.parameters()
+    }
     kinds: dict[tuple[bool, bool], list[Tensor]] = {}
     for weight in learner.parameters():
         if weight.requires_grad:

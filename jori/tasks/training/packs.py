@@ -8,12 +8,12 @@ from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.rewards import Problem
 
 # Why a row gave no sample. A table for SFT also has rows that GRPO cannot check, and those are no loss.
-LOSSES = ("too_long", "unfit")
-SKIPS = (*LOSSES, "unreadable_image", "not_checkable")
+COUNTED_SKIPS = ("too_long", "unfit")
+SKIPS = (*COUNTED_SKIPS, "unreadable_image", "not_checkable")
 SHORTENED = "shortened"  # it gave a sample without its last exchanges
 
 
-class ImageUse(NamedTuple):
+class SampleImage(NamedTuple):
     """An image whose pixels have not been loaded yet."""
 
     path: str
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     tokens: np.ndarray
     learned: np.ndarray  # whether each token is to be predicted from those before it
     positions: np.ndarray  # from 0; one row, or three for M-RoPE
-    images: tuple[ImageUse, ...]  # in the order of their tokens
+    images: tuple[SampleImage, ...]  # in the order of their tokens
     problem: Problem | None = None  # for a prompt that is to be answered
     weights: np.ndarray | None = None  # per token, if the row gives its replies other weights than 0 and 1
     keys: RowKeys | None = None
@@ -51,7 +51,7 @@ Pack = list[Sample]  # in DPO, each chosen reply is followed by its rejected one
 
 
 class UnreadableImage(Exception):
-    """Costs only its sample."""
+    """Its sample is skipped, and the run goes on."""
 
 
 class Unfit(BadRow):

@@ -14,7 +14,7 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.engine.run import leasing_inputs
 from jori.tasks.training import checkpoints
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.fitting import check_losses, fit_to_data, held_out_warnings
+from jori.tasks.training.data.fitting import check_skipped_rows, fit_to_data, held_out_warnings
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.history import (
     UnknownTraining,
@@ -64,7 +64,7 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
             finished, notes = versions.finished(output, job.version), list[str]()
         else:
             finished, (job, notes) = None, resumed_job(_with_history(fresh, notes_folder(fresh.model)))
-            check_losses(job.plan, encoder, settings)
+            check_skipped_rows(job.plan, encoder, settings)
     if not finished and settings.grpo.url and any(stage.method == "grpo" for stage in job.plan.stages):
         check_servers(job)
     if not find_spec("tensorboard"):
@@ -88,7 +88,9 @@ def _with_history(job: Job, earlier: str | None) -> Job:
 def begin(run: TrainingRun) -> None:
     """Pins what the run reads, and notes what it is for a later command to resume."""
     job = run.job
-    read = [(one.source, one.version) for one in job.plan.datasets if one.version] + trained_version(job.model)
+    read = [(dataset.source, dataset.version) for dataset in job.plan.datasets if dataset.version] + trained_version(
+        job.model
+    )
     for output, version in dict.fromkeys(read):
         try:
             versions.pin(output, version, f"{job.output} was trained from it.")

@@ -22,7 +22,7 @@ from jori.tasks.training import checkpoints
 from jori.tasks.training.data.content import document_pages
 from jori.tasks.training.data.datasets import Dataset, all_rows, column_names, files_of, table_files
 from jori.tasks.training.data.fitting import users_images
-from jori.tasks.training.data.plan import USUAL_LENGTH, Plan
+from jori.tasks.training.data.plan import DEFAULT_LENGTH, Plan
 from jori.tasks.training.history import read_notes
 from jori.tasks.training.job import Job, ModelFiles
 from jori.tasks.training.models import folder_stamp, model_folder
@@ -96,7 +96,7 @@ def _recovered_job(manifest: Manifest, fresh: Job) -> Job | None:
         for ingredient, original in zip(stage["ingredients"], planned.ingredients, strict=True):
             ingredient["dataset"] = notes["datasets"][fresh.plan.datasets.index(original.dataset)]
         if is_released and stage.pop("may_grow"):
-            stage["max_length"] = USUAL_LENGTH
+            stage["max_length"] = DEFAULT_LENGTH
     plan = {name: plan[name] for name in _RELEASED_PLAN_FIELDS} if is_released else plan
     settings, recorded = TrainSettings.model_validate(manifest.settings), dotted(manifest.settings)
     deciding = {name: value for name, value in _deciding(settings).items() if name in recorded}
@@ -111,7 +111,7 @@ def _recovered_job(manifest: Manifest, fresh: Job) -> Job | None:
 def _is_same_job(earlier: Job, fresh: Job, finished_at: str | None = None) -> bool:
     before, now = _deciding(earlier.settings), _deciding(fresh.settings)
     is_released = earlier.plan.split_by == "path"
-    if is_released and (before["max_length"], now["max_length"]) == (USUAL_LENGTH, None):  # both are the default
+    if is_released and (before["max_length"], now["max_length"]) == (DEFAULT_LENGTH, None):  # both are the default
         before["max_length"] = None
     if (earlier.revision, earlier.model, before) != (fresh.revision, fresh.model, now):
         return False
@@ -144,7 +144,7 @@ def _has_same_rows(old: Dataset, new: Dataset) -> bool:
 
 
 def _file_stamps(dataset: Dataset) -> list[str]:
-    """Of its table, and of those that give its images."""
+    """The stamps of its table's files, and of the tables that describe its images."""
     if not (manifest := versions.finished(dataset.source, dataset.version or "")):
         return [dataset.version or ""]
     names = manifest.tables.keys() & {dataset.table, "signals", dataset.traits.documents_table}

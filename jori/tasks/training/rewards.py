@@ -27,7 +27,7 @@ _WRAPPER = re.compile(
     r"|<(?:b|i|em|strong|code)>([^<]++)</[a-z]+>)\.?",
     re.DOTALL,
 )
-_MOST_WRAPPERS = 8
+_MAX_WRAPPERS = 8
 
 
 class Problem(NamedTuple):
@@ -74,7 +74,7 @@ def _boxed(text: str) -> list[str]:
 
 def _unwrapped(answer: str) -> str:
     answer = answer.strip()
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         last_line = answer.rpartition("\n")[2]
         if found := _WRAPPER.fullmatch(answer):
             answer = found[found.lastindex or 0].strip()

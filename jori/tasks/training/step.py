@@ -11,20 +11,20 @@ from torch import Tensor
 
 from jori.tasks.training.learner import Learner, local
 from jori.tasks.training.mesh import Mesh, Slice, cut
-from jori.tasks.training.packs import ImageUse, Pack, Sample, UnreadableImage
+from jori.tasks.training.packs import Pack, Sample, SampleImage, UnreadableImage
 
 IMAGE_THREADS = 8
 
 
-class Loaded(NamedTuple):
+class LoadedPack(NamedTuple):
     pack: Pack
     part: Slice
     pixels: list[Tensor]
     unreadable: np.ndarray  # for each sample, as far as this rank has seen
 
 
-class Measured(NamedTuple):
-    """Over all ranks."""
+class StepTotals(NamedTuple):
+    """A step's sums over all ranks."""
 
     loss_sum: float
     weight: float
@@ -32,13 +32,13 @@ class Measured(NamedTuple):
     unreadable: int
 
 
-def load(learner: Learner, pixels_of: Callable[[ImageUse], Tensor], threads: Executor, pack: Pack) -> Loaded:
+def load(learner: Learner, pixels_of: Callable[[SampleImage], Tensor], threads: Executor, pack: Pack) -> LoadedPack:
     """Only the images that this rank's slice touches."""
     mesh = learner.mesh
     part = cut(pack, mesh.sequence_rank, mesh.sequence, learner.model.config.image_token_id, learner.settings.average)
     broken = set()
 
-    def one(image: ImageUse) -> Tensor:
+    def load_image(image: SampleImage) -> Tensor:
         try:
             pixels = pixels_of(image)
         except UnreadableImage:
@@ -48,18 +48,18 @@ def load(learner: Learner, pixels_of: Callable[[ImageUse], Tensor], threads: Exe
         return pixels.pin_memory() if mesh.device.type == "cuda" else pixels
 
     distinct = list(dict.fromkeys(image for _, image in part.images))
-    pixels = dict(zip(distinct, threads.map(one, distinct), strict=True))
+    pixels = dict(zip(distinct, threads.map(load_image, distinct), strict=True))
     unreadable = np.zeros(len(pack), np.int32)
     unreadable[[sample for sample, image in part.images if image in broken]] = 1
-    return Loaded(pack, part, [pixels[image] for _, image in part.images], unreadable)
+    return LoadedPack(pack, part, [pixels[image] for _, image in part.images], unreadable)
 
 
-def unreadable_samples(mesh: Mesh, batch: Sequence[Loaded]) -> list[np.ndarray]:
-    """Of each pack. An image may have failed on another rank."""
-    unreadable = torch.from_numpy(np.concatenate([one.unreadable for one in batch]))
+def unreadable_samples(mesh: Mesh, batch: Sequence[LoadedPack]) -> list[np.ndarray]:
+    """Per pack, which samples have an image that failed to load on any rank."""
+    unreadable = torch.from_numpy(np.concatenate([loaded.unreadable for loaded in batch]))
     if mesh.sequence_group is not None:
         dist.all_reduce(unreadable := unreadable.to(mesh.device), dist.ReduceOp.MAX, mesh.sequence_group)
-    return [own.numpy() > 0 for own in unreadable.cpu().split([len(one.pack) for one in batch])]
+    return [mask.numpy() > 0 for mask in unreadable.cpu().split([len(loaded.pack) for loaded in batch])]
 
 
 def tally(mesh: Mesh, samples: Sequence[Sample], unreadable: int) -> tuple[int, int]:
@@ -79,27 +79,30 @@ def add_gradients(learner: Learner, losses: Iterable[Tensor]) -> Tensor:
     return total
 
 
-def measure(learner: Learner, batch: Sequence[Loaded], counted: Sequence[bool] = ()) -> Measured:
+def measure(learner: Learner, batch: Sequence[LoadedPack], counted: Sequence[bool] = ()) -> StepTotals:
     """Leaves the mean loss's gradients, if enabled. A pack that is not `counted` only keeps the ranks in step."""
     mesh = learner.mesh
     skipped = unreadable_samples(mesh, batch)
     weights = [
-        one.part.weights * ~own[one.part.samples] * counts
-        for one, own, counts in zip(batch, skipped, counted or [True] * len(batch), strict=True)
+        loaded.part.weights * ~mask[loaded.part.samples] * counts
+        for loaded, mask, counts in zip(batch, skipped, counted or [True] * len(batch), strict=True)
     ]
-    (weight,) = mesh.total(sum(own.sum() for own in weights))
+    (weight,) = mesh.total(sum(token_weights.sum() for token_weights in weights))
     scale = mesh.size / (weight or 1)
-    losses = (learner(one.part, one.pixels, own * scale) for one, own in zip(batch, weights, strict=True))
+    losses = (
+        learner(loaded.part, loaded.pixels, token_weights * scale)
+        for loaded, token_weights in zip(batch, weights, strict=True)
+    )
     (total,) = mesh.total(add_gradients(learner, losses))
-    counts = tally(mesh, [sample for one in batch for sample in one.pack], sum(own.sum() for own in skipped))
-    return Measured(total / scale, weight, *counts)
+    counts = tally(mesh, [sample for loaded in batch for sample in loaded.pack], sum(mask.sum() for mask in skipped))
+    return StepTotals(total / scale, weight, *counts)
 
 
-def sample_log_probs(learner: Learner, one: Loaded) -> Tensor:
+def sample_log_probs(learner: Learner, loaded: LoadedPack) -> Tensor:
     """Of each sample's learned tokens, over all slices. Gradients flow into this rank's alone."""
-    mesh, own = learner.mesh, learner(one.part, one.pixels).double()
-    owners = torch.from_numpy(one.part.samples[one.part.learned]).to(mesh.device)
-    sums = own.new_zeros(len(one.pack)).index_add(0, owners, own)
+    mesh, token_log_probs = learner.mesh, learner(loaded.part, loaded.pixels).double()
+    owners = torch.from_numpy(loaded.part.samples[loaded.part.learned]).to(mesh.device)
+    sums = token_log_probs.new_zeros(len(loaded.pack)).index_add(0, owners, token_log_probs)
     if mesh.sequence_group is None:
         return sums
     dist.all_reduce(whole := sums.detach().clone(), group=mesh.sequence_group)
@@ -107,7 +110,7 @@ def sample_log_probs(learner: Learner, one: Loaded) -> Tensor:
 
 
 def clip_gradients(learner: Learner) -> float:
-    """Returns their norm as it was."""
+    """Returns the gradient norm before clipping."""
     weights = [weight for weight in learner.parameters() if weight.requires_grad]
     for weight in weights:
         if weight.grad is None:  # as for the tower in a step without images; several ranks would have zeros

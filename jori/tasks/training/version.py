@@ -46,7 +46,9 @@ def write_report(job: Job, manifest: Manifest, rows: Sequence[StepRow]) -> None:
         dict(row) | {"speed": row.tokens and row.seconds and row.tokens / row.seconds} for row in rows
     ]
     curves = {
-        title: curve([(one["stage"], one["step"], one[name]) for one in values if one[name] is not None], job.steps)
+        title: curve(
+            [(value["stage"], value["step"], value[name]) for value in values if value[name] is not None], job.steps
+        )
         for name, title in _CURVES.items()
     }
     write_page(
@@ -70,8 +72,8 @@ _HELD_OUT = pa.schema(_STEPS.field(name) for name in _STEPS.names if name.starts
 
 def commit_training(run: TrainingRun) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
-    own = {"work": Work(), "warnings": run.warnings, **settings_fields(run.job.settings)}
-    manifest = run.finished.model_copy(update=own) if run.finished else _seal(run)
+    this_run = {"work": Work(), "warnings": run.warnings, **settings_fields(run.job.settings)}
+    manifest = run.finished.model_copy(update=this_run) if run.finished else _seal(run)
     versions.commit(run.job.output, manifest, run.head)
     return manifest
 
@@ -104,7 +106,7 @@ def _seal(run: TrainingRun) -> Manifest:
         flow="train",
         version=job.version,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        source=", ".join(dict.fromkeys(one.source for one in job.plan.datasets)),
+        source=", ".join(dict.fromkeys(dataset.source for dataset in job.plan.datasets)),
         **settings_fields(job.settings),
         stages=[
             Stage(name="read", unit="rows", entered=progress.samples, rejected=sum(skipped.values()), reasons=skipped)
@@ -123,7 +125,7 @@ def _seal(run: TrainingRun) -> Manifest:
             ),
             base_model=job.model.name,
             base_revision=job.model.revision,
-            datasets=[TrainedOn.model_validate(one, from_attributes=True) for one in job.plan.datasets],
+            datasets=[TrainedOn.model_validate(dataset, from_attributes=True) for dataset in job.plan.datasets],
             tokens=sum(row.tokens or 0 for row in steps),
             loss=steps[-1].loss,
             held_out_loss=changes.get("held_out_loss"),

@@ -20,8 +20,8 @@ from jori.tasks.data.questions.reader import read_sample
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.datasets import Dataset, Entry
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.plan import PlannedIngredient
-from jori.tasks.training.data.samples import Maker
+from jori.tasks.training.data.plan import MixtureEntry
+from jori.tasks.training.data.samples import RowEncoder
 from jori.tasks.training.job import ModelFiles
 from jori.tasks.training.mesh import cut
 from tests.conversation_layouts import WRITERS, qwen_parts, random_conversation
@@ -51,8 +51,8 @@ def qwen(tmp_path_factory):
 
 def made(encoder, folder, row, method="sft"):
     dataset = Dataset(source="", rows=1, files=1, image_root=str(folder))
-    ingredient = PlannedIngredient(dataset=dataset, share=1, context="chunk", fraction=1)
-    return Maker(encoder, ingredient, 100_000, 0, method).make(Entry("", "", row), 0)
+    ingredient = MixtureEntry(dataset=dataset, share=1, context="chunk", fraction=1)
+    return RowEncoder(encoder, ingredient, 100_000, 0, method).make(Entry("", "", row), 0)
 
 
 def learned(encoder, folder, row):

@@ -13,8 +13,7 @@ from jori.tasks.data.coordinates.profiles import GUI_PROMPTS
 from jori.tasks.data.prompts import default_prompts
 from jori.tasks.data.questions.question import Choices
 from jori.tasks.data.questions.wording import _REFUSALS
-from jori.tasks.evaluation import answers
-from jori.tasks.evaluation import scoring as places
+from jori.tasks.evaluation import answers, scoring
 from jori.tasks.evaluation.answers import document_score
 from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item, Shown, Target
@@ -198,9 +197,9 @@ def test_a_rectangle_scores_alike_as_a_box_and_as_a_polygon():
         (left, right), (top, bottom) = (sorted(rng.random() for _ in range(2)) for _ in range(2))
         point, outline = [rng.random(), rng.random()], [left, top, right, top, right, bottom, left, bottom]
         box = Target("box", [left, top, right, bottom], None)
-        assert places.hits(point, box) == places.hits(point, Target("polygon", outline, None))
+        assert scoring.hits(point, box) == scoring.hits(point, Target("polygon", outline, None))
     notched = Target("polygon", [0, 0, 10, 0, 10, 10, 5, 2, 0, 10], None)
-    assert [places.hits(point, notched) for point in ([5, 1], [5, 5], [9, 5])] == [True, False, True]
+    assert [scoring.hits(point, notched) for point in ([5, 1], [5, 5], [9, 5])] == [True, False, True]
 
 
 @pytest.mark.parametrize(

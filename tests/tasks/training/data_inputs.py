@@ -13,7 +13,7 @@ from jori.infra import storage
 from jori.schemas.manifest import Manifest, Table, Work
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.lanes import Packer
 from jori.tasks.training.data.plan import plan_data
 from jori.tasks.training.job import ModelFiles
 from tests.tiny_models import tiny_model
@@ -79,7 +79,7 @@ def plan_of(source=None, **settings):
 
 
 def packs_of(plan, count, lane=0, stage=0, family="idefics3"):
-    reader = Lane(plan, stage, lane, encoder_of(family), None)
+    reader = Packer(plan, stage, lane, encoder_of(family), None)
     return [reader.next_pack()[0] for _ in range(count)]
 
 

@@ -15,9 +15,9 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.data.conversations.conversation import Conversation, Message
 from jori.tasks.training.data import images
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.images import Sized
+from jori.tasks.training.data.images import ImageInfo
 from jori.tasks.training.job import ModelFiles
-from jori.tasks.training.packs import ImageUse, UnreadableImage
+from jori.tasks.training.packs import SampleImage, UnreadableImage
 from tests.tasks.training.data_inputs import encoder_of, model_folder, picture, text_of
 from tests.tiny_models import FAMILIES
 
@@ -47,7 +47,7 @@ def stock_processor(name, monkeypatch):
 
 def compare(encoder, processor, folder, sizes):
     paths = [picture(folder / f"{width}x{height}.png", width, height) for width, height in sizes]
-    uses = [encoder.vision.use(Sized(path, *size)) for path, size in zip(paths, sizes, strict=True)]
+    uses = [encoder.vision.use(ImageInfo(path, *size)) for path, size in zip(paths, sizes, strict=True)]
     sample = encoder.conversation("a", Conversation(TURNS, []), uses)
     text = processor.apply_chat_template(MESSAGES, tokenize=False)
     stock = processor(text=[text], images=[[Image.open(path).convert("RGB") for path in paths]], return_tensors="pt")
@@ -84,7 +84,7 @@ def test_a_saved_processor_resizes_as_training_did(family, tmp_path, monkeypatch
     encoder.save(str(tmp_path))
     transformers.AutoConfig.from_pretrained(name).save_pretrained(tmp_path)
     sample, _ = compare(encoder, stock_processor(tmp_path, monkeypatch), tmp_path, [(200, 200), (90, 40), (9, 9)])
-    assert sample.images[0].tokens < encoder_of(family).vision.use(Sized("", 200, 200)).tokens
+    assert sample.images[0].tokens < encoder_of(family).vision.use(ImageInfo("", 200, 200)).tokens
 
 
 def test_limits_under_older_names_or_in_the_processors_file_are_replaced(tmp_path, monkeypatch):
@@ -105,7 +105,7 @@ def test_the_type_smolvlm_is_encoded_like_idefics3(tmp_path, monkeypatch):
 
 
 def test_answers_are_learned_with_their_end_and_without_their_header():
-    sample = encoder_of("qwen2_5_vl").conversation("a", Conversation(TURNS, []), [ImageUse("", 1, (2, 2))] * 3)
+    sample = encoder_of("qwen2_5_vl").conversation("a", Conversation(TURNS, []), [SampleImage("", 1, (2, 2))] * 3)
     assert text_of(sample, "qwen2_5_vl", True) == "<think>\nHm.\n</think>\nIt is red.<|im_end|>A square<|im_end|>"
 
 
@@ -125,8 +125,8 @@ def test_a_thinking_template_neither_drops_nor_doubles_a_thought():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_text_that_spells_a_special_token_stays_text(family):
     encoder = encoder_of(family)
-    special = list(encoder.speller.special.values())
-    text = " ".join(encoder.speller.special)
+    special = list(encoder.chat_tokenizer.special.values())
+    text = " ".join(encoder.chat_tokenizer.special)
     exchanges = [Conversation([Message("user", [said]), Message("assistant", [said])], []) for said in ("a", text)]
     plain, spelling = (encoder.conversation("a", exchange, []) for exchange in exchanges)
     assert np.isin(spelling.tokens, special).sum() == np.isin(plain.tokens, special).sum()
@@ -134,7 +134,7 @@ def test_text_that_spells_a_special_token_stays_text(family):
 
 
 def test_a_bad_image_is_unreadable_but_an_outage_fails_the_run(tmp_path, monkeypatch):
-    use = encoder_of().vision.use(Sized(picture(tmp_path / "a.png"), 40, 30))
+    use = encoder_of().vision.use(ImageInfo(picture(tmp_path / "a.png"), 40, 30))
     (tmp_path / "cut.png").write_bytes((content := storage.read(use.path))[:200])
     for name in ("cut.png", "missing.png"):
         with pytest.raises(UnreadableImage):

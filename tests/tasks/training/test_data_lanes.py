@@ -7,19 +7,18 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
-from jori.tasks.training.data import datasets as files
-from jori.tasks.training.data import datasets as order
-from jori.tasks.training.data.datasets import Order, Place
-from jori.tasks.training.data.lanes import Lane, held_out_packs
+from jori.tasks.training.data import datasets
+from jori.tasks.training.data.datasets import Cursor, ShuffledRows
+from jori.tasks.training.data.lanes import Packer, held_out_packs
 from jori.tasks.training.data.plan import Plan
 from tests.tasks.training.data_inputs import chat, document, encoder_of, packs_of, picture, plan_of, write_output
 
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 1500)
-    monkeypatch.setattr(order, "_WINDOW_CHUNKS", 3)
-    monkeypatch.setattr(order, "_GROUP_FILES", 3)
+    monkeypatch.setattr(datasets, "CHUNK_BYTES", 1500)
+    monkeypatch.setattr(datasets, "_WINDOW_CHUNKS", 3)
+    monkeypatch.setattr(datasets, "_GROUP_FILES", 3)
 
 
 def chats(name, count, longest=60):
@@ -32,8 +31,8 @@ def plain(packs):
 
 
 def epoch_of(plan, lane, epoch):
-    own = Order(plan.datasets[0], (plan.seed,), lane, plan.lanes)
-    return [entry.row["id"] for place in own.windows_from(Place(epoch)) for entry in own.rows(*place[:3])]
+    own = ShuffledRows(plan.datasets[0], (plan.seed,), lane, plan.lanes)
+    return [entry.row["id"] for place in own.windows_from(Cursor(epoch)) for entry in own.rows(*place[:3])]
 
 
 @pytest.mark.parametrize(("rows", "count", "lanes"), [(3, 1, 8), (50, 2, 3), (600, 1, 2), (600, 7, 3), (200, 40, 4)])
@@ -63,12 +62,12 @@ def test_a_lane_resumes_exactly_at_any_pack(folder, seed):
     sources = [write_output(f"{folder}/d", "interleaved", long, 2), f"{folder}/*.json*"]
     plan = plan_of(mixture=[{"source": source} for source in sources], seed=seed, packs_a_step=2)
     plan = Plan.model_validate_json(plan.model_dump_json())
-    lane, states, packs = Lane(plan, 0, 1, encoder_of(), None), [], []
+    lane, states, packs = Packer(plan, 0, 1, encoder_of(), None), [], []
     for _ in range(14):
         states.append(lane.state())
         packs.append(lane.next_pack()[0])
     for number in range(0, 12, 5 if storage.is_remote(folder) else 1):
-        resumed = Lane(plan, 0, 1, encoder_of(), json.loads(json.dumps(states[number])))
+        resumed = Packer(plan, 0, 1, encoder_of(), json.loads(json.dumps(states[number])))
         assert plain(resumed.next_pack()[0] for _ in range(2)) == plain(packs[number : number + 2])
         assert resumed.state() == states[number + 2]
 
@@ -146,7 +145,7 @@ def test_one_usable_row_among_bad_ones_feeds_every_lane(tmp_path):
     rows = [chat("good", "Q", "A"), *(chat(f"{number}", "Q", "x" * 300) for number in range(4))]
     plan = plan_of(write_output(tmp_path, "multi-image", rows), packs_a_step=6, max_length=32)
     for lane in range(6):
-        pack, skipped = Lane(plan, 0, lane, encoder_of(), None).next_pack()
+        pack, skipped = Packer(plan, 0, lane, encoder_of(), None).next_pack()
         assert {sample.id for sample in pack} == {"good"}
         assert set(skipped) == {"too_long"}
 

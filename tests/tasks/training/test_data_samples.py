@@ -10,9 +10,9 @@ from PIL import Image
 from jori.infra import storage
 from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.training.data.datasets import Entry
-from jori.tasks.training.data.images import measure
-from jori.tasks.training.data.lanes import Lane
-from jori.tasks.training.data.samples import Maker
+from jori.tasks.training.data.images import image_info
+from jori.tasks.training.data.lanes import Packer
+from jori.tasks.training.data.samples import RowEncoder
 from tests.tasks.training.data_inputs import (
     chat,
     document,
@@ -29,7 +29,7 @@ QWEN = "qwen3_vl"
 
 def made(folder, flow, row, max_length=256, family=QWEN):
     ingredient = plan_of(write_output(folder, flow, [row])).stages[0].ingredients[0]
-    return Maker(encoder_of(family), ingredient, max_length, 0).make(Entry("", "", row), 0)
+    return RowEncoder(encoder_of(family), ingredient, max_length, 0).make(Entry("", "", row), 0)
 
 
 @pytest.mark.parametrize("family", [QWEN, "idefics3"])
@@ -44,7 +44,7 @@ def test_documents_split_between_blocks_and_learn_all_their_text(tmp_path, famil
     assert all(
         sum(text.count(block) for text in texts) == blocks.count(block) for block in blocks[1::2] if len(block) < 64
     )
-    slot = encoder_of(family).speller.special["<|image_pad|>" if family == QWEN else "<image>"]
+    slot = encoder_of(family).chat_tokenizer.special["<|image_pad|>" if family == QWEN else "<image>"]
     for sample in samples:
         assert len(sample.tokens) <= 64
         assert (sample.tokens == slot).sum() == sum(image.tokens for image in sample.images)
@@ -123,7 +123,7 @@ def test_users_layouts_give_the_same_sample_and_bad_rows_are_unfit(tmp_path, row
     picture(tmp_path / "images/a.png", 64, 64)
     bad = [{"messages": 3}, chat("b", "Q"), chat("b", "Q", " "), parts({"type": "video"}), chat("b", "Q", "<image>")]
     (tmp_path / "a.jsonl").write_text("\n".join([*map(json.dumps, [row, *bad]), "{cut"]))
-    pack, skipped = Lane(plan_of(tmp_path), 0, 0, encoder_of(QWEN), None).next_pack()
+    pack, skipped = Packer(plan_of(tmp_path), 0, 0, encoder_of(QWEN), None).next_pack()
     image = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
     expected = f"<|im_start|>user\n{image}Q<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n"
     assert ({text_of(sample, QWEN) for sample in pack}, set(skipped)) == ({expected}, {"unfit"})
@@ -143,5 +143,5 @@ def test_a_large_images_upright_size_comes_from_its_header(folder, name, monkeyp
     path = picture(f"{folder}/{name}", 600, 400, exif=exif)
     dataset, read, sizes = plan_of(write_output(folder, "pdf", [chat("a", "Q", "A")])).datasets[0], storage.read, []
     monkeypatch.setattr(storage, "read", lambda *where: sizes.append(len(content := read(*where))) or content)
-    assert measure(dataset, "", name)[:3] == (path, 400, 600)
+    assert image_info(dataset, "", name)[:3] == (path, 400, 600)
     assert sum(sizes) < storage.stat(path).size

@@ -15,7 +15,7 @@ from jori.schemas.train import OptimiserSettings
 from jori.tasks.training import layers, learner, loss, memory
 from jori.tasks.training.mesh import cut
 from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
-from jori.tasks.training.packs import ImageUse, Sample
+from jori.tasks.training.packs import Sample, SampleImage
 from tests.exactness import CASES, HEADS, IMAGE, METHOD_CASES, inputs_of, learn, make_packs, ten_images, tiny
 from tests.seaweed import free_ports
 
@@ -120,7 +120,7 @@ def test_slices_put_together_are_the_pack():
         for number in range(rng.randint(1, 5)):
             sizes = [rng.randint(1, 9) for _ in range(rng.randint(0, 3))]
             tokens = np.array([5, *(token for size in sizes for token in [*[IMAGE] * size, rng.randint(1, 80)]), 7])
-            images = tuple(ImageUse(f"{number} {place}", size, (1, size)) for place, size in enumerate(sizes))
+            images = tuple(SampleImage(f"{number} {place}", size, (1, size)) for place, size in enumerate(sizes))
             pack.append(Sample(str(number), tokens, tokens != IMAGE, np.arange(len(tokens))[None], images))
         ranks = rng.randint(1, 8)
         parts = [cut(pack, rank, ranks, IMAGE, "sample") for rank in range(ranks)]

@@ -14,7 +14,7 @@ from jori.infra.errors import UserError
 from jori.infra.runner import InProcess
 from jori.schemas.train import TrainSettings
 from jori.tasks.export.write import prepare_export, write_export
-from jori.tasks.training.data import datasets as files
+from jori.tasks.training.data import datasets
 from jori.tasks.training.data.datasets import sample_rows
 from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.images import perceptual_hash
@@ -71,7 +71,7 @@ def numbered_chats(numbers, prefix="r"):
 
 
 def test_the_same_data_in_another_folder_gives_the_same_split_and_losses(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 1500)
+    monkeypatch.setattr(datasets, "CHUNK_BYTES", 1500)
     results = []
     for folder in (tmp_path / "a", tmp_path / ("a much longer name" * 8)):
         screens = write_samples(
@@ -221,7 +221,7 @@ def test_losing_rows_stops_a_run_or_is_in_its_warnings(tmp_path, capsys):
 
 
 def test_a_loss_that_the_sample_missed_stops_the_run_later(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("jori.tasks.training.preparation.check_losses", lambda *_: None)
+    monkeypatch.setattr("jori.tasks.training.preparation.check_skipped_rows", lambda *_: None)
     source = write_jsonl(tmp_path / "a.jsonl", numbered_chats(range(20)) + [chat("long", "Q", "x" * 200)] * 10)
     assert train_here(source, tmp_path / "out", model_folder(MODEL), "steps=50") == 2
     torch.distributed.destroy_process_group()
@@ -354,7 +354,7 @@ def test_the_default_length_fits_long_rows_in_one_file_of_many(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_sample_weighs_every_row_alike_whatever_its_file(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(datasets, "CHUNK_BYTES", 2000)
     rng = random.Random(seed)
     sizes = {file: rng.choice([3, 40, 900]) for file in range(12)}
     for file, size in sizes.items():

@@ -9,7 +9,7 @@ import torch
 
 from jori.tasks.training import loop
 from jori.tasks.training.held_out_loss import HeldOutLoss
-from jori.tasks.training.methods import dpo as reference
+from jori.tasks.training.methods import dpo
 from tests.helpers import read_table, write_jsonl
 from tests.sampling_server import sampling_server
 from tests.tasks.training.data_inputs import chat, model_folder, picture, write_output
@@ -47,7 +47,7 @@ def test_dpo_after_sft_has_its_reference_once_and_resumes_exactly(tmp_path, sour
     own = ["stages=[{method: sft, steps: 2}, {method: dpo, steps: 8}]", "checkpoints.every=2", "max_length=512"]
     own.append("optimiser.learning_rate=0.002")
     seen, real = [], reference.sample_log_probs
-    monkeypatch.setattr(reference, "sample_log_probs", lambda learner, one: seen.extend(one.pack) or real(learner, one))
+    monkeypatch.setattr(dpo, "sample_log_probs", lambda learner, one: seen.extend(one.pack) or real(learner, one))
     assert train_here(source, tmp_path / "whole", model_folder(MODEL), *own) == 0
     assert len(seen) <= 2 * 20 + 8 and sum(row["tokens"] for row in read_table(tmp_path / "whole", "steps")[2:]) > 4000
     first, last = [row for row in read_table(tmp_path / "whole", "held_out") if row["stage"] == 1]

@@ -9,13 +9,13 @@ from PIL import Image
 
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.lanes import Packer
 from jori.tasks.training.job import Job, ModelFiles
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.methods.dpo import prefer
 from jori.tasks.training.methods.grpo import Rollout, advantages, reinforce
-from jori.tasks.training.methods.sampling import Asked, LocalSampler
+from jori.tasks.training.methods.sampling import LocalSampler, Request
 from jori.tasks.training.models import load_weights
 from jori.tasks.training.step import load, sample_log_probs
 from tests.helpers import write_jsonl
@@ -63,7 +63,7 @@ def rows_and_samples(folder, method, columns, family="idefics3", **settings):
         for number, question in enumerate(QUESTIONS)
     ]
     plan = plan_of(write_jsonl(folder / "rows.jsonl", rows), method=method, max_length=2048, **settings)
-    samples = Lane(plan, 0, 0, encoder_of(family)).next_samples(len(rows) * (1 + (method == "dpo")))[0]
+    samples = Packer(plan, 0, 0, encoder_of(family)).next_samples(len(rows) * (1 + (method == "dpo")))[0]
     rows = [row | {"images": [Image.open(row["images"][0])]} for row in rows]
     return rows, sorted(samples, key=lambda sample: sample.id), plan
 
@@ -111,7 +111,9 @@ def test_dpo_has_the_loss_and_gradients_of_trl(tmp_path, sft_weight):
 def test_grpo_has_the_loss_and_gradients_of_trl(tmp_path, monkeypatch, average, loss_type, beta):
     rows, prompts, _ = rows_and_samples(tmp_path, "grpo", lambda number: {"answer": "red"})
     encoder, rewards = encoder_of(), [1.1, 0.1, 0, 1.1] + [0.1] * 4 + [0, 0, 1, 0]
-    said = [[*range(40 + number, 42 + number + number % 5), encoder.speller.end_of_answer] for number in range(12)]
+    said = [
+        [*range(40 + number, 42 + number + number % 5), encoder.chat_tokenizer.end_of_answer] for number in range(12)
+    ]
     config = {"num_generations": 4, "per_device_train_batch_size": 12, "loss_type": loss_type, "beta": beta}
     trainer = trl_trainer("GRPO", tmp_path, rows, config | {"temperature": 0.7}, reward_funcs=lambda **_: rewards)
     monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (said, None, None))
@@ -142,7 +144,7 @@ def sampler_of(folder, family, **grpo):
     job = Job(output="", version="", settings=learner.settings, model=model, plan=plan)
     sampler = LocalSampler(job, learner, Encoder(model, learner.settings))
     sampler.update()
-    return sampler, learner, [Asked(prompt, (number,)) for number, prompt in enumerate(prompts)]
+    return sampler, learner, [Request(prompt, (number,)) for number, prompt in enumerate(prompts)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

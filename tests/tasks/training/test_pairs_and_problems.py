@@ -10,7 +10,7 @@ from jori.tasks.data.conversations.conversation import Message
 from jori.tasks.data.conversations.reader import read_pair
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.training.data.lanes import Lane
+from jori.tasks.training.data.lanes import Packer
 from jori.tasks.training.data.samples import users_problem
 from jori.tasks.training.rewards import Problem, judge
 from tests.helpers import write_jsonl
@@ -148,7 +148,7 @@ def test_a_pair_shares_a_pack_and_only_its_last_replies_are_learned(tmp_path):
         ] * (len(pack) // 2)
         assert [one.id for one in pack[::2]] == [one.id for one in pack[1::2]]
         assert sum(len(one.tokens) for one in pack) <= 256
-    assert Lane(plan, 0, 0, encoder_of()).next_pack()[1]["too_long"]
+    assert Packer(plan, 0, 0, encoder_of()).next_pack()[1]["too_long"]
 
 
 def test_each_method_takes_its_own_table_of_an_output(tmp_path):

@@ -93,7 +93,7 @@ def test_an_ablation_keeps_its_steps_when_the_estimate_of_tokens_moves_a_little(
     )
     for estimate in (100, 104):
         monkeypatch.setattr(
-            tokens, "_tokens_a_step", lambda *given, n=estimate: n if given[-1].average == "token" else 100
+            tokens, "_tokens_per_step", lambda *given, n=estimate: n if given[-1].average == "token" else 100
         )
         run_here(monkeypatch, trained, "ablation", data, tmp_path / "out", settings)
     torch.distributed.destroy_process_group()

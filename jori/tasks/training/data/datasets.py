@@ -65,7 +65,9 @@ class Dataset(BaseModel):
 
 def list_users_files(source: str, output: str) -> Listing:
     listing = list_tables(source, output)
-    return listing._replace(files=[one for one in listing.files if one.path == source or not is_housekeeping(one.path)])
+    return listing._replace(
+        files=[file for file in listing.files if file.path == source or not is_housekeeping(file.path)]
+    )
 
 
 def stamps_of(listing: Listing) -> str:
@@ -149,11 +151,11 @@ def all_rows(files: Sequence[File]) -> Iterator[tuple[str, Row]]:
 
 _GROUP_FILES, _WINDOW_CHUNKS = 16, 16
 _SAMPLED_ROWS, _SAMPLED_CHUNKS = 512, 128
-_PLENTY = 8  # for each lane, so that their epochs are of about one length
+_MIN_PER_LANE = 8  # for each lane, so that their epochs are of about one length
 _Chunks = tuple[tuple[File, int], ...]
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     epoch: int = 0
     group: int = 0  # of files
     window: int = 0  # of that group's chunks
@@ -166,36 +168,36 @@ class Entry(NamedTuple):
     row: Row
 
 
-class Order:
+class ShuffledRows:
     def __init__(self, dataset: Dataset, seed: tuple[int, ...], lane: int, lanes: int) -> None:
         self.files, self.seed, self.lane, self.lanes = files_of(dataset), seed, lane, lanes
         self.chunk_rows = dataset.chunk_rows
-        self.deals_files = len(self.files) >= _PLENTY * lanes
+        self.deals_files = len(self.files) >= _MIN_PER_LANE * lanes
         self.groups, self.windows = functools.lru_cache(1)(self._groups), functools.lru_cache(1)(self._windows)
         self.rows = functools.lru_cache(1)(self._rows)
 
-    def windows_from(self, start: Place) -> Iterator[Place]:
-        """The first place in each, to the end of the epoch."""
+    def windows_from(self, start: Cursor) -> Iterator[Cursor]:
+        """The first cursor of each window, to the end of the epoch."""
         for group in range(start.group, len(self.groups(start.epoch))):
             first = start.window if group == start.group else 0
             for window in range(first, len(self.windows(start.epoch, group)[0])):
-                yield start if (group, window) == start[1:3] else Place(start.epoch, group, window)
+                yield start if (group, window) == start[1:3] else Cursor(start.epoch, group, window)
 
     def _shuffled(self, count: int, *purpose: int) -> list[int]:
         return np.random.default_rng([len(purpose), *self.seed, *purpose]).permutation(count).tolist()
 
     def _groups(self, epoch: int) -> list[list[int]]:
-        own = self._shuffled(len(self.files), epoch)
-        own = own[self.lane :: self.lanes] if self.deals_files else own
-        return [own[first : first + _GROUP_FILES] for first in range(0, len(own), _GROUP_FILES)]
+        numbers = self._shuffled(len(self.files), epoch)
+        numbers = numbers[self.lane :: self.lanes] if self.deals_files else numbers
+        return [numbers[first : first + _GROUP_FILES] for first in range(0, len(numbers), _GROUP_FILES)]
 
     def _windows(self, epoch: int, group: int) -> tuple[list[_Chunks], bool]:
-        """And whether they are this lane's alone."""
+        """The windows of a group of files, and whether no other lane reads them."""
         files = [self.files[number] for number in self.groups(epoch)[group]]
         counts = storage.overlapped(files[0].path, lambda file: count_chunks(file, self.chunk_rows), files)
         chunks = [(file, number) for file, count in zip(files, counts, strict=True) for number in range(count)]
         chunks = [chunks[number] for number in self._shuffled(len(chunks), epoch, group)]
-        if deals_chunks := not self.deals_files and len(chunks) >= _PLENTY * self.lanes:
+        if deals_chunks := not self.deals_files and len(chunks) >= _MIN_PER_LANE * self.lanes:
             chunks = chunks[(self.lane + epoch + group) % self.lanes :: self.lanes]
         count = -(-len(chunks) // _WINDOW_CHUNKS)
         return [tuple(sorted(chunks[first::count])) for first in range(count)], self.deals_files or deals_chunks
@@ -239,7 +241,10 @@ def _evenly_spaced(count: int, most: int) -> list[int]:
 
 @functools.lru_cache(4)  # the lanes of a process often share a window
 def _read_window(chunks: _Chunks, chunk_rows: int | None) -> list[Entry]:
-    by_file = {file: [number for _, number in own] for file, own in itertools.groupby(chunks, lambda chunk: chunk[0])}
+    by_file = {
+        file: [number for _, number in file_chunks]
+        for file, file_chunks in itertools.groupby(chunks, lambda chunk: chunk[0])
+    }
 
     def entries(file: File) -> list[Entry]:
         return [Entry(file.path, name, row) for name, row in read_rows(file, by_file[file], chunk_rows)]

@@ -30,12 +30,12 @@ from jori.schemas.train import TrainSettings
 from jori.tasks.data.conversations.conversation import Conversation
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.images.load import is_too_thin
-from jori.tasks.training.data.images import Sized, perceptual_hash, read_image
-from jori.tasks.training.data.text import Speller
+from jori.tasks.training.data.images import ImageInfo, perceptual_hash, read_image
+from jori.tasks.training.data.text import ChatTokenizer
 from jori.tasks.training.families import family_of
 from jori.tasks.training.job import ModelFiles
 from jori.tasks.training.models import local_folder_or_name
-from jori.tasks.training.packs import ImageUse, Sample, Unfit
+from jori.tasks.training.packs import Sample, SampleImage, Unfit
 
 
 def _normalised(processor: Any, pixels: torch.Tensor) -> torch.Tensor:
@@ -65,14 +65,14 @@ class QwenVision:
             raise Unfit(f"An image of {width}×{height} pixels is too thin for Qwen.")
         return smart_resize(height, width, self.patch * self.merge, self.min_pixels, self.max_pixels)[::-1]
 
-    def use(self, image: Sized) -> ImageUse:
+    def use(self, image: ImageInfo) -> SampleImage:
         columns, rows = (side // self.patch for side in self.frame(image.width, image.height))
-        return ImageUse(image.path, rows * columns // self.merge**2, (rows, columns), image.hash)
+        return SampleImage(image.path, rows * columns // self.merge**2, (rows, columns), image.hash)
 
-    def spelled(self, image: ImageUse) -> str:
+    def placeholder(self, image: SampleImage) -> str:
         return self.mark.replace("<|image_pad|>", "<|image_pad|>" * image.tokens)
 
-    def positions(self, tokens: np.ndarray, images: Sequence[ImageUse]) -> np.ndarray:
+    def positions(self, tokens: np.ndarray, images: Sequence[SampleImage]) -> np.ndarray:
         """An image's tokens count rows and columns from where it starts, and it takes up its longer side."""
         positions = np.tile(np.arange(len(tokens)), (3, 1))
         slots, seen = np.flatnonzero(tokens == self.image_token), 0
@@ -83,7 +83,7 @@ class QwenVision:
             positions[:, end:] -= image.tokens - max(rows, columns)
         return positions
 
-    def pixels(self, rgb: Image.Image, image: ImageUse) -> torch.Tensor:
+    def pixels(self, rgb: Image.Image, image: SampleImage) -> torch.Tensor:
         (rows, columns), patch, merge = image.grid, self.patch, self.merge
         resized = torch.from_numpy(np.array(rgb.resize((columns * patch, rows * patch), self.processor.resample)))
         blocks = resized.view(rows // merge, merge, patch, columns // merge, merge, patch, 3)
@@ -108,17 +108,17 @@ class SmolVision:
             return width, height
         return get_resize_output_image_size(np.empty((0, height, width)), self.longest)[::-1]
 
-    def use(self, image: Sized) -> ImageUse:
+    def use(self, image: ImageInfo) -> SampleImage:
         width, height = self.frame(image.width, image.height)
         along = math.ceil(max(width, height) / self.tile)
         if along == 1 or not self.processor.do_image_splitting:
-            return ImageUse(image.path, self.tile_tokens, (0, 0), image.hash)
+            return SampleImage(image.path, self.tile_tokens, (0, 0), image.hash)
         side, aspect = along * self.tile, width / height
         across = max(math.ceil(int(side / aspect if width >= height else side * aspect) / self.tile), 1)
         grid = (across, along) if width >= height else (along, across)
-        return ImageUse(image.path, (along * across + 1) * self.tile_tokens, grid, image.hash)
+        return SampleImage(image.path, (along * across + 1) * self.tile_tokens, grid, image.hash)
 
-    def spelled(self, image: ImageUse) -> str:
+    def placeholder(self, image: SampleImage) -> str:
         (rows, columns), around, slots = image.grid, "<fake_token_around_image>", self.mark * self.tile_tokens
         lines = [
             "".join(f"{around}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns)) + "\n"
@@ -126,10 +126,10 @@ class SmolVision:
         ]
         return "".join(lines) + "\n" * bool(rows) + f"{around}<global-img>{slots}{around}"
 
-    def positions(self, tokens: np.ndarray, images: Sequence[ImageUse]) -> np.ndarray:
+    def positions(self, tokens: np.ndarray, images: Sequence[SampleImage]) -> np.ndarray:
         return np.arange(len(tokens))[None]
 
-    def pixels(self, rgb: Image.Image, image: ImageUse) -> torch.Tensor:
+    def pixels(self, rgb: Image.Image, image: SampleImage) -> torch.Tensor:
         (rows, columns), tile, resample = image.grid, self.tile, self.processor.resample
         rgb, tiles = rgb.resize(self.frame(*rgb.size), resample), []
         if rows:
@@ -168,7 +168,7 @@ class Encoder:
         if not (template := template.get("default") if isinstance(template, dict) else template):
             raise UserError(f"{name} has no chat template. Train an instruct model, or add chat_template.jinja.")
         self.tokenizer.chat_template = template
-        self.speller = Speller(self.tokenizer, self.vision.mark)
+        self.chat_tokenizer = ChatTokenizer(self.tokenizer, self.vision.mark)
         self._described = described | {"processor_class": processor_class}
         self._video_file = cached_file(name, _VIDEO_FILE, _raise_exceptions_for_missing_entries=False, **at)
 
@@ -176,7 +176,7 @@ class Encoder:
     def coordinates(self) -> dict[str, Any]:
         return {"convention": self.vision.convention.name, "max_pixels": self.vision.max_pixels}
 
-    def pixels(self, image: ImageUse) -> torch.Tensor:
+    def pixels(self, image: SampleImage) -> torch.Tensor:
         rgb, name = read_image(image.path, image.hash), image.hash or image.path
         # Taken here, since recording what a run has learned must not decode every image a second time.
         self.perceptual_hashes[name] = perceptual_hash(rgb)
@@ -185,11 +185,13 @@ class Encoder:
             self.perceptual_hashes.popitem(last=False)
         return self.vision.pixels(rgb, image)
 
-    def sample(self, id: str, tokens: np.ndarray, learned: np.ndarray, images: Sequence[ImageUse]) -> Sample:
+    def sample(self, id: str, tokens: np.ndarray, learned: np.ndarray, images: Sequence[SampleImage]) -> Sample:
         return Sample(id, tokens, learned, self.vision.positions(tokens, images), tuple(images))
 
-    def conversation(self, id: str, conversation: Conversation, images: Sequence[ImageUse]) -> Sample:
-        tokens, labels = self.speller.spell(self.speller.conversation(conversation, map(self.vision.spelled, images)))
+    def conversation(self, id: str, conversation: Conversation, images: Sequence[SampleImage]) -> Sample:
+        tokens, labels = self.chat_tokenizer.tokenize(
+            self.chat_tokenizer.conversation(conversation, map(self.vision.placeholder, images))
+        )
         by_label = [0.0, *(message.weight for message in conversation.messages)]
         weights = np.array(by_label)[labels]
         sample = self.sample(id, tokens, weights > 0, images)

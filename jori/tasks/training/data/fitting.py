@@ -13,13 +13,13 @@ from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import KeySet, content_of, group_key
 from jori.tasks.training.data.datasets import Dataset, all_rows, files_of, sample_rows
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.images import look_ahead
-from jori.tasks.training.data.lanes import ADVICE, Lane
+from jori.tasks.training.data.images import prefetch_images
+from jori.tasks.training.data.lanes import ADVICE, Packer
 from jori.tasks.training.data.plan import Plan, PlannedStage, image_references
-from jori.tasks.training.data.samples import Made, Maker, is_gui_sample
-from jori.tasks.training.packs import LOSSES
+from jori.tasks.training.data.samples import EncodedRow, RowEncoder, is_gui_sample
+from jori.tasks.training.packs import COUNTED_SKIPS
 
-_MOST_LENGTH, _LENGTH_STEP = 32_768, 1024
+_MAX_LENGTH, _LENGTH_STEP = 32_768, 1024
 _FITTING_SHARE, _HEADROOM = 0.99, 1.1  # the headroom is for rows that the sample missed
 
 
@@ -32,27 +32,27 @@ def fit_to_data(plan: Plan, encoder: Encoder) -> Plan:
     return plan
 
 
-def check_losses(plan: Plan, encoder: Encoder, settings: TrainSettings) -> None:
+def check_skipped_rows(plan: Plan, encoder: Encoder, settings: TrainSettings) -> None:
     """Per ingredient, since the loss of a small one would hardly show in the whole run's count."""
     for number, stage in enumerate(plan.stages):
         for index, ingredient in enumerate(stage.ingredients):
-            rows = [made for made in _sample(plan, number, index, encoder) if made.skipped != "not_checkable"]
-            lost = [made for made in rows if made.skipped in LOSSES]
+            rows = [encoded for encoded in _sample(plan, number, index, encoder) if encoded.skipped != "not_checkable"]
+            lost = [encoded for encoded in rows if encoded.skipped in COUNTED_SKIPS]
             is_whole, share = len(sample_rows(ingredient.dataset)) == ingredient.dataset.rows, settings.max_skipped
-            if len(lost) > (share * len(rows) if is_whole else most_lost(share, len(rows))):
-                reason, detail = Counter((made.skipped, made.detail) for made in lost).most_common(1)[0][0]
+            if len(lost) > (share * len(rows) if is_whole else chance_limit(share, len(rows))):
+                reason, detail = Counter((encoded.skipped, encoded.detail) for encoded in lost).most_common(1)[0][0]
                 raise UserError(
                     f"Of {len(rows):,} rows tried from {ingredient.dataset.name}, {len(lost):,} would be skipped: "
                     f"{ADVICE[reason].format(detail)} To train without such rows, raise max_skipped."
                 )
 
 
-def most_lost(share: float, rows: float) -> float:
+def chance_limit(share: float, rows: float) -> float:
     """What a random sample of rows can lose by chance, at three standard deviations, if the data loses `share`."""
     return share * rows + 3 * math.sqrt(share * (1 - share) * rows)
 
 
-def _sample(plan: Plan, number: int, index: int, encoder: Encoder) -> list[Made]:
+def _sample(plan: Plan, number: int, index: int, encoder: Encoder) -> list[EncodedRow]:
     stage = plan.stages[number]
     # A question may always fall back on its chunk, so that is all that has to fit.
     ingredient = stage.ingredients[index].model_copy(update={"context": "chunk"})
@@ -60,18 +60,18 @@ def _sample(plan: Plan, number: int, index: int, encoder: Encoder) -> list[Made]
     contents = (
         content_of(dataset, stage.method, entry.row) for entry in entries if not is_gui_sample(dataset, entry.row)
     )
-    look_ahead(dataset, [image for content in contents if content for image in content.images])
-    maker = Maker(encoder, ingredient, stage.max_length, plan.seed, stage.method, plan.reply_tokens)
-    return [maker.make(entry, 0) for entry in entries]
+    prefetch_images(dataset, [image for content in contents if content for image in content.images])
+    row_encoder = RowEncoder(encoder, ingredient, stage.max_length, plan.seed, stage.method, plan.reply_tokens)
+    return [row_encoder.encode(entry, 0) for entry in entries]
 
 
 def _length_needed(plan: Plan, number: int, encoder: Encoder) -> int:
     roomy = plan.model_copy(deep=True)
     stage, usual = roomy.stages[number], plan.stages[number].max_length
-    stage.max_length = most = max(min(_MOST_LENGTH, encoder.context_length), usual)
+    stage.max_length = most = max(min(_MAX_LENGTH, encoder.context_length), usual)
     needed = 0
     for index, ingredient in enumerate(stage.ingredients):
-        rows = [made.samples for made in _sample(roomy, number, index, encoder) if made.samples]
+        rows = [encoded.samples for encoded in _sample(roomy, number, index, encoder) if encoded.samples]
         if ingredient.dataset.traits.kind == "documents":  # a document is split, but not within an image
             lengths = [image.tokens for samples in rows for sample in samples for image in sample.images]
         else:
@@ -100,7 +100,7 @@ def _always_trained(plan: Plan) -> list[int]:
 def _group_sizes(dataset: Dataset, method: Method) -> Counter[int]:
     rows = [(entry, content) for entry in sample_rows(dataset) if (content := content_of(dataset, method, entry.row))]
     if not dataset.is_table:
-        look_ahead(dataset, [content.images[0] for _, content in rows if content.images])
+        prefetch_images(dataset, [content.images[0] for _, content in rows if content.images])
     return Counter(group_key(dataset, entry, content) for entry, content in rows)
 
 
@@ -108,9 +108,9 @@ def held_out_warnings(plan: Plan, encoder: Encoder, trained_before: KeySet) -> l
     """Says why, for each stage that should have held-out figures and will have none."""
     warnings = []
     for number, stage in enumerate(plan.stages if plan.held_out.share and plan.knows_earlier_rows else ()):
-        if Lane(plan, number, None, encoder, excluded=trained_before).next_samples(1)[0]:
+        if Packer(plan, number, None, encoder, excluded=trained_before).next_samples(1)[0]:
             continue
-        drawn, skipped = Lane(plan, number, None, encoder).next_samples(1)
+        drawn, skipped = Packer(plan, number, None, encoder).next_samples(1)
         if drawn:
             cause = "the model has already learned all rows that were drawn, or others on their images or documents."
         elif skipped:
@@ -148,6 +148,6 @@ def users_images(plan: Plan) -> list[File | str]:
 
 
 def _image_stamps(plan: Plan) -> str | None:
-    """So that other pixels make another version."""
+    """A hash of the stamps of users' images, so that an overwritten image makes another version."""
     stamps = [file.stamp if isinstance(file, File) else file for file in users_images(plan)]
     return fingerprint(stamps) if stamps else None

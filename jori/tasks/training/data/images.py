@@ -31,7 +31,7 @@ _DCT = np.cos(np.pi / 32 * np.outer(np.arange(9), np.arange(32) + 0.5))
 _LOW_FREQUENCIES = np.add.outer(range(9), range(9)).flatten().argsort(stable=True)[1 : PERCEPTUAL_BITS + 1]
 
 
-class Sized(NamedTuple):
+class ImageInfo(NamedTuple):
     path: str
     width: int
     height: int
@@ -75,7 +75,7 @@ def perceptual_hash(image: Image.Image) -> int:
 
 
 def perceptual_hashes(paths: Iterable[str]) -> list[int]:
-    """Of those that can be read."""
+    """The hashes of the images that can be read."""
     hashes = []
     for path in paths:
         with suppress(UnreadableImage):
@@ -83,13 +83,13 @@ def perceptual_hashes(paths: Iterable[str]) -> list[int]:
     return hashes
 
 
-def _sized(path: str, content: bytes) -> Sized | None:
+def _sized(path: str, content: bytes) -> ImageInfo | None:
     facts = check_image(content)
-    return None if facts.problem else Sized(path, facts.width, facts.height, content_hash(content))
+    return None if facts.problem else ImageInfo(path, facts.width, facts.height, content_hash(content))
 
 
 @functools.lru_cache(1 << 16)
-def _look_at_whole(root: str, reference: str, is_users: bool) -> Sized | None:
+def _inspect_file(root: str, reference: str, is_users: bool) -> ImageInfo | None:
     file = locate_files(root, [reference])[reference] if is_users else None
     if isinstance(file, str):
         return None
@@ -100,7 +100,7 @@ def _look_at_whole(root: str, reference: str, is_users: bool) -> Sized | None:
 
 
 @functools.lru_cache(1 << 16)
-def _look_at_header(path: str) -> Sized | None:
+def _inspect_header(path: str) -> ImageInfo | None:
     # Whatever goes wrong with the header, reading the whole file tells what it was.
     with suppress(Exception):
         if len(header := storage.read(path, 0, _HEADER_BYTES)) < _HEADER_BYTES:
@@ -108,27 +108,27 @@ def _look_at_header(path: str) -> Sized | None:
         if (kind := sniff_format(header)) in ("jpg", "png"):
             image = open_image(header)
             turned = (kind == "jpg" or "exif" in image.info) and image_orientation(image) in SIDEWAYS
-            return Sized(path, *(image.size[::-1] if turned else image.size))
+            return ImageInfo(path, *(image.size[::-1] if turned else image.size))
     with suppress(UnreadableImage):
         return _sized(path, _read(path))
     return None
 
 
-def _look(dataset: Dataset, reference: str) -> Sized | None:
+def _inspect(dataset: Dataset, reference: str) -> ImageInfo | None:
     """A user's image is read whole, since its hash decides whether its row is held out. A version has the hashes."""
     if not dataset.is_table:
-        return _look_at_whole(dataset.image_root, reference, True)
-    return _look_at_header(storage.resolve(dataset.image_root, reference))
+        return _inspect_file(dataset.image_root, reference, True)
+    return _inspect_header(storage.resolve(dataset.image_root, reference))
 
 
-def measure(dataset: Dataset, table_file: str, image: str | bytes, size: dict[str, Any] | None = None) -> Sized:
+def image_info(dataset: Dataset, table_file: str, image: str | bytes, size: dict[str, Any] | None = None) -> ImageInfo:
     """`size` is what the table says of it, if anything."""
     if isinstance(image, bytes):
         found = _sized(_EMBEDDED + base64.b64encode(image).decode(), image)
     elif size and size["width"] and size["height"]:
-        found = Sized(storage.resolve(dataset.image_root, image), size["width"], size["height"])
+        found = ImageInfo(storage.resolve(dataset.image_root, image), size["width"], size["height"])
     else:
-        found = _look(dataset, image)
+        found = _inspect(dataset, image)
     if found is None:
         name = image[:200] if isinstance(image, str) else "An embedded image"
         raise UnreadableImage(f"{name} is missing or broken.")
@@ -143,18 +143,18 @@ def image_hash(dataset: Dataset, table_file: str, image: str | bytes) -> str:
         return content_hash(image)
     if dataset.is_table and (recorded := recorded_hash(table_file, image)):
         return recorded
-    found = _look_at_whole(dataset.image_root, image, not dataset.is_table)
+    found = _inspect_file(dataset.image_root, image, not dataset.is_table)
     return found.hash or image if found else image
 
 
-def look_ahead(dataset: Dataset, images: Iterable[str | bytes]) -> None:
+def prefetch_images(dataset: Dataset, images: Iterable[str | bytes]) -> None:
     """Fetches from a remote store all at once, so that `measure` and `image_hash` do not wait for each in turn."""
     references = dict.fromkeys(image for image in images if isinstance(image, str))
     if remote := [name for name in references if storage.is_remote(storage.resolve(dataset.image_root, name))]:
-        storage.overlapped("s3://", functools.partial(_look, dataset), remote)
+        storage.overlapped("s3://", functools.partial(_inspect, dataset), remote)
 
 
-def forget_images() -> None:
+def clear_image_cache() -> None:
     """A process that plans another run must see the files as they are now."""
-    _look_at_whole.cache_clear()
-    _look_at_header.cache_clear()
+    _inspect_file.cache_clear()
+    _inspect_header.cache_clear()

@@ -1,4 +1,7 @@
-"""Packs from a stage's ingredients. A lane gives one pack of each step, whichever process reads it."""
+"""Packs sequences from the dataset mixture.
+
+The data is divided into `packs_a_step` lanes. Each gives one pack per step, whichever process reads it.
+"""
 
 import functools
 import itertools
@@ -9,19 +12,19 @@ from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
 from jori.tasks.training.data.content import KeySet, content_of, keys_of_copies, row_keys
-from jori.tasks.training.data.datasets import Entry, Order, Place, sample_rows
+from jori.tasks.training.data.datasets import Cursor, Entry, ShuffledRows, sample_rows
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.images import look_ahead, perceptual_hashes
+from jori.tasks.training.data.images import perceptual_hashes, prefetch_images
 from jori.tasks.training.data.plan import Plan
-from jori.tasks.training.data.samples import Made, Maker, is_gui_sample
+from jori.tasks.training.data.samples import EncodedRow, RowEncoder, is_gui_sample
 from jori.tasks.training.data.split import is_in_fraction
 from jori.tasks.training.packs import Pack, RowKeys, Sample
 
-_LOOK_AHEAD = 32  # samples
+_BUFFER_SAMPLES = 32
 _PREPARED_ROWS = 64
-_MOST_SKIPPED_IN_A_ROW = 20_000
-_MOST_HELD_OUT_WINDOWS = 32  # so that a tiny share does not have terabytes searched
-_MOST_CAUSES = 10
+_MAX_SKIPPED_IN_A_ROW = 20_000
+_MAX_HELD_OUT_WINDOWS = 32  # so that a tiny share does not have terabytes searched
+_MAX_CAUSES = 10
 _NOTHING = KeySet()
 ADVICE = {
     "too_long": "its samples are too long. {} Raise max_length, or lower images.max_pixels.",
@@ -32,22 +35,22 @@ ADVICE = {
 }
 
 
-class _Waiting(NamedTuple):
+class _Buffered(NamedTuple):
     ingredient: int
-    place: Place
+    cursor: Cursor
     piece: int  # of its row's
     samples: list[Sample]
     tokens: int
 
 
-def _waiting(ingredient: int, place: Place, made: Made) -> list[_Waiting]:
+def _buffered(ingredient: int, cursor: Cursor, encoded: EncodedRow) -> list[_Buffered]:
     return [
-        _Waiting(ingredient, place, piece, samples, sum(len(sample.tokens) for sample in samples))
-        for piece, samples in enumerate(made.pieces)
+        _Buffered(ingredient, cursor, piece, samples, sum(len(sample.tokens) for sample in samples))
+        for piece, samples in enumerate(encoded.pieces)
     ]
 
 
-class Feed:
+class RowReader:
     """One ingredient's rows for one lane, or, without a lane, its held-out rows."""
 
     def __init__(
@@ -56,37 +59,39 @@ class Feed:
         """It passes over the rows that `excluded` recognises."""
         self.plan, self.ingredient, self.held_out = plan, plan.stages[stage].ingredients[number], lane is None
         lanes = 1 if lane is None else plan.lanes
-        self.order = Order(self.ingredient.dataset, (plan.seed, stage, number), lane or 0, lanes)
-        own = plan.stages[stage]
-        self.maker = Maker(encoder, self.ingredient, own.max_length, plan.seed, own.method, plan.reply_tokens)
-        self.place, self.excluded = Place(), excluded
+        self.order = ShuffledRows(self.ingredient.dataset, (plan.seed, stage, number), lane or 0, lanes)
+        planned = plan.stages[stage]
+        self.row_encoder = RowEncoder(
+            encoder, self.ingredient, planned.max_length, plan.seed, planned.method, plan.reply_tokens
+        )
+        self.cursor, self.excluded = Cursor(), excluded
 
-    def made_at(self, place: Place) -> Made:
-        dataset, entry = self.ingredient.dataset, self.order.rows(*place[:3])[place.row]
-        content = content_of(dataset, self.maker.method, entry.row)
-        return self._made(entry, place.epoch, row_keys(dataset, entry, content) if content else None)
+    def encoded_at(self, cursor: Cursor) -> EncodedRow:
+        dataset, entry = self.ingredient.dataset, self.order.rows(*cursor[:3])[cursor.row]
+        content = content_of(dataset, self.row_encoder.method, entry.row)
+        return self._encode(entry, cursor.epoch, row_keys(dataset, entry, content) if content else None)
 
-    def _made(self, entry: Entry, epoch: int, keys: RowKeys | None) -> Made:
-        made = self.maker.make(entry, epoch)
-        return made._replace(samples=[sample._replace(keys=keys) for sample in made.samples])
+    def _encode(self, entry: Entry, epoch: int, keys: RowKeys | None) -> EncodedRow:
+        encoded = self.row_encoder.encode(entry, epoch)
+        return encoded._replace(samples=[sample._replace(keys=keys) for sample in encoded.samples])
 
     def _wanted(self, entries: dict[int, Entry]) -> dict[int, RowKeys | None]:
-        """The keys of those that belong to this side of the split."""
+        """The keys of the entries that belong to this side of the split."""
         dataset, split = self.ingredient.dataset, self.plan.split
         contents = {
-            number: content_of(dataset, self.maker.method, entry.row)
+            number: content_of(dataset, self.row_encoder.method, entry.row)
             for number, entry in entries.items()
             if self.held_out or is_in_fraction(entry, self.ingredient.fraction, self.plan.seed)
         }
         if not dataset.is_table:
-            look_ahead(dataset, [content.images[0] for content in contents.values() if content and content.images])
+            prefetch_images(dataset, [content.images[0] for content in contents.values() if content and content.images])
         contents = {
             number: content
             for number, content in contents.items()
             if split.holds_out(dataset, entries[number], content) == self.held_out
         }
         unsized = [content for number, content in contents.items() if not is_gui_sample(dataset, entries[number].row)]
-        look_ahead(dataset, [image for content in unsized if content for image in content.images])
+        prefetch_images(dataset, [image for content in unsized if content for image in content.images])
         keys = {
             number: row_keys(dataset, entries[number], content) if content else None
             for number, content in contents.items()
@@ -101,45 +106,47 @@ class Feed:
     def _shares_rows_with_excluded(self) -> bool:
         """Only then does a label such as `document: 7` mean the same there as here."""
         dataset = self.ingredient.dataset
-        contents = ((entry, content_of(dataset, self.maker.method, entry.row)) for entry in sample_rows(dataset))
+        contents = ((entry, content_of(dataset, self.row_encoder.method, entry.row)) for entry in sample_rows(dataset))
         return any(content and row_keys(dataset, entry, content).row in self.excluded for entry, content in contents)
 
-    def epoch(self, most_windows: int | None = None) -> Iterator[tuple[Place, Made]]:
-        for start in itertools.islice(self.order.windows_from(self.place), most_windows):
+    def epoch(self, max_windows: int | None = None) -> Iterator[tuple[Cursor, EncodedRow]]:
+        for start in itertools.islice(self.order.windows_from(self.cursor), max_windows):
             rows = self.order.rows(*start[:3])
             for first in range(start.row, len(rows), _PREPARED_ROWS):
                 for number, keys in self._wanted(dict(enumerate(rows[first : first + _PREPARED_ROWS], first))).items():
-                    self.place = start._replace(row=number + 1)
-                    made = self._made(rows[number], start.epoch, keys)
-                    if not any(map(self.excluded.has_near_copy, made.samples[:1])):
-                        yield start._replace(row=number), made
+                    self.cursor = start._replace(row=number + 1)
+                    encoded = self._encode(rows[number], start.epoch, keys)
+                    if not any(map(self.excluded.has_near_copy, encoded.samples[:1])):
+                        yield start._replace(row=number), encoded
 
-    def rows(self) -> Iterator[tuple[Place, Made]]:
+    def rows(self) -> Iterator[tuple[Cursor, EncodedRow]]:
         if self.held_out:
-            yield from self.epoch(_MOST_HELD_OUT_WINDOWS)
+            yield from self.epoch(_MAX_HELD_OUT_WINDOWS)
             return
         skipped: Counter[str | None] = Counter()
         details: dict[str | None, str] = {}
-        last_useful = self.place.epoch
+        last_useful = self.cursor.epoch
         # Of a small dataset, a lane has seen every row only after as many epochs as there are lanes.
-        while self.place.epoch - last_useful <= self.plan.lanes and skipped.total() < _MOST_SKIPPED_IN_A_ROW:
-            for place, made in self.epoch():
-                yield place, made
-                if made.samples:
-                    skipped, last_useful = Counter(), place.epoch
+        while self.cursor.epoch - last_useful <= self.plan.lanes and skipped.total() < _MAX_SKIPPED_IN_A_ROW:
+            for cursor, encoded in self.epoch():
+                yield cursor, encoded
+                if encoded.samples:
+                    skipped, last_useful = Counter(), cursor.epoch
                     continue
-                skipped[made.skipped] += 1
-                details[made.skipped] = made.detail
-                if skipped.total() >= _MOST_SKIPPED_IN_A_ROW:
+                skipped[encoded.skipped] += 1
+                details[encoded.skipped] = encoded.detail
+                if skipped.total() >= _MAX_SKIPPED_IN_A_ROW:
                     break
-            self.place = Place(self.place.epoch + 1)
+            self.cursor = Cursor(self.cursor.epoch + 1)
         cause = max(skipped, key=skipped.__getitem__, default=None)
         raise UserError(
             f"Nothing in {self.ingredient.dataset.name} can be used: {ADVICE[cause].format(details.get(cause))}"
         )
 
 
-class Lane:
+class Packer:
+    """Mixes the datasets of one lane by their shares of tokens, and packs their samples."""
+
     def __init__(
         self,
         plan: Plan,
@@ -152,8 +159,8 @@ class Lane:
         """The lane None holds the held-out rows, and ends with empty packs. `excluded` may be per dataset name."""
         self._max_length = plan.stages[stage].max_length
         names = [ingredient.dataset.name for ingredient in plan.stages[stage].ingredients]
-        self._feeds = [
-            Feed(plan, stage, number, lane, encoder, excluded if isinstance(excluded, KeySet) else excluded[name])
+        self._readers = [
+            RowReader(plan, stage, number, lane, encoder, excluded if isinstance(excluded, KeySet) else excluded[name])
             for number, name in enumerate(names)
         ]
         # Counted when a row is read, as its skip is, and so ahead of the packs.
@@ -161,27 +168,27 @@ class Lane:
         self.causes: list[str] = []  # why rows were unfit
         # Tokens over share. They start apart, or all lanes would turn to the same ingredient in the same step.
         rng = random.Random(f"{plan.seed} {stage} {lane}")
-        self._drawn = [rng.random() * self._max_length for _ in self._feeds]
-        self._waiting: list[_Waiting] = []
+        self._drawn = [rng.random() * self._max_length for _ in self._readers]
+        self._buffer: list[_Buffered] = []
         if state is not None:
             self._restore(state)
-        self._rows = {number: feed.rows() for number, feed in enumerate(self._feeds)}
+        self._rows = {number: reader.rows() for number, reader in enumerate(self._readers)}
 
     def state(self) -> Any:
-        rows = itertools.groupby(self._waiting, lambda one: (one.ingredient, *one.place))
+        rows = itertools.groupby(self._buffer, lambda item: (item.ingredient, *item.cursor))
         return {
-            "places": [list(feed.place) for feed in self._feeds],
+            "places": [list(reader.cursor) for reader in self._readers],
             "drawn": list(self._drawn),
-            "waiting": [[*row, [one.piece for one in own]] for row, own in rows],
+            "waiting": [[*row, [item.piece for item in group]] for row, group in rows],
         }
 
     def _restore(self, state: Any) -> None:
         self._drawn = list(state["drawn"])
-        for feed, place in zip(self._feeds, state["places"], strict=True):
-            feed.place = Place(*place)
+        for reader, cursor in zip(self._readers, state["places"], strict=True):
+            reader.cursor = Cursor(*cursor)
         for number, *where, pieces in state["waiting"]:
-            made = self._feeds[number].made_at(place := Place(*where))
-            self._waiting += [one for one in _waiting(number, place, made) if one.piece in pieces]
+            encoded = self._readers[number].encoded_at(cursor := Cursor(*where))
+            self._buffer += [item for item in _buffered(number, cursor, encoded) if item.piece in pieces]
 
     def next_pack(self) -> tuple[Pack, Counter[str]]:
         """Samples go in as they came while they fit, so that none waits long. The best fits then fill the rest."""
@@ -189,51 +196,53 @@ class Lane:
         room, skipped = self._max_length, Counter[str]()
         while True:
             self._refill(skipped)
-            lengths = [one.tokens for one in self._waiting]
+            lengths = [item.tokens for item in self._buffer]
             if not (fitting := [length for length in lengths if length <= room]):
                 return pack, skipped
             chosen = 0 if lengths[0] <= room else lengths.index(max(fitting))
-            pack += self._waiting.pop(chosen).samples
+            pack += self._buffer.pop(chosen).samples
             room -= lengths[chosen]
 
     def next_samples(self, count: int) -> tuple[Pack, Counter[str]]:
-        """As they come, whatever their length."""
+        """The next samples in reading order, without packing."""
         samples: Pack = []
         skipped = Counter[str]()
         while len(samples) < count:
             self._refill(skipped)
-            if not self._waiting:
+            if not self._buffer:
                 break
-            samples += self._waiting.pop(0).samples
+            samples += self._buffer.pop(0).samples
         return samples, skipped
 
     def _refill(self, skipped: Counter[str]) -> None:
-        while len(self._waiting) < _LOOK_AHEAD and self._rows:
+        while len(self._buffer) < _BUFFER_SAMPLES and self._rows:
             number = min(self._rows, key=self._drawn.__getitem__)
             if (row := next(self._rows[number], None)) is None:
                 del self._rows[number]
                 continue
-            place, made = row
+            cursor, encoded = row
             self.rows_read += 1
-            self.rows_with_images += made.skipped == "unreadable_image" or any(sample.images for sample in made.samples)
-            if made.skipped:
-                skipped[made.skipped] += 1
-            if made.skipped == "unfit":
-                self.causes = first_causes([*self.causes, made.detail])
-            self._waiting += _waiting(number, place, made)
-            tokens = sum(len(sample.tokens) for sample in made.samples)
-            self._drawn[number] += tokens / self._feeds[number].ingredient.share
+            self.rows_with_images += encoded.skipped == "unreadable_image" or any(
+                sample.images for sample in encoded.samples
+            )
+            if encoded.skipped:
+                skipped[encoded.skipped] += 1
+            if encoded.skipped == "unfit":
+                self.causes = first_causes([*self.causes, encoded.detail])
+            self._buffer += _buffered(number, cursor, encoded)
+            tokens = sum(len(sample.tokens) for sample in encoded.samples)
+            self._drawn[number] += tokens / self._readers[number].ingredient.share
 
 
 def first_causes(causes: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(causes))[:_MOST_CAUSES]
+    return list(dict.fromkeys(causes))[:_MAX_CAUSES]
 
 
 def held_out_packs(plan: Plan, stage: int, encoder: Encoder, trained_before: KeySet = _NOTHING) -> list[Pack]:
     """`trained_before` has the keys of what the model had learned when the run began."""
     if not plan.held_out.share or not plan.knows_earlier_rows:
         return []
-    lane = Lane(plan, stage, None, encoder, excluded=trained_before)
+    lane = Packer(plan, stage, None, encoder, excluded=trained_before)
     return list(itertools.takewhile(bool, (lane.next_pack()[0] for _ in range(plan.held_out.packs))))
 
 

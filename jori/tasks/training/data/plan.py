@@ -13,21 +13,25 @@ from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.train import HeldOutSettings, Ingredient, Method, TrainingStage, TrainSettings
 from jori.tasks.data.images.find import best_root
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.training.data import datasets as files
+from jori.tasks.training.data import datasets
 from jori.tasks.training.data.content import conversations_of
 from jori.tasks.training.data.datasets import Dataset, Row
-from jori.tasks.training.data.images import forget_images
+from jori.tasks.training.data.images import clear_image_cache
 from jori.tasks.training.data.split import Split
 
 _KINDS = {"sft": ("documents", "conversations"), "dpo": ("preferences",), "grpo": ("problems",)}
-_HOLDING = {"sft": "answers or documents", "dpo": "preference pairs", "grpo": "problems whose answers can be checked"}
+_WHAT_IT_READS = {
+    "sft": "answers or documents",
+    "dpo": "preference pairs",
+    "grpo": "problems whose answers can be checked",
+}
 _COUNTED_BYTES, _TRIED_ROWS = 32 << 20, 1000
-USUAL_LENGTH = 4096
+DEFAULT_LENGTH = 4096
 _PRESET_LENGTHS, _WHOLE_PDF_SHARE = (9216, 32_768), 0.3
 _REPLAYED, _FEWEST_REPLAYED = 0.25, 1000
 
 
-class PlannedIngredient(BaseModel):
+class MixtureEntry(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     dataset: Dataset
@@ -41,7 +45,7 @@ class PlannedStage(BaseModel):
     steps: int
     max_length: int
     learning_rate: float
-    ingredients: list[PlannedIngredient]
+    ingredients: list[MixtureEntry]
     may_grow: bool = False  # no setting gave its max_length, so `fit_to_data` may raise it
 
 
@@ -65,8 +69,8 @@ class Plan(BaseModel):
 
 
 def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
-    """As far as that needs no tokenizer. `fit_to_data` finishes it."""
-    forget_images()
+    """The part of the plan that needs no tokenizer. `fit_to_data` finishes it."""
+    clear_image_cache()
     warnings: list[str] = []
     # Read once, so that all tables of an OUTPUT are of one version.
     head_of = functools.cache(lambda folder: None if storage.stat(folder) else versions.read_head(folder))
@@ -77,10 +81,10 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
             return _table(method, source, table, head.manifest, warnings)
         return _users_files(method, source, image_root, output, warnings)
 
-    def planned(method: Method, mixture: list[Ingredient]) -> list[PlannedIngredient]:
+    def planned(method: Method, mixture: list[Ingredient]) -> list[MixtureEntry]:
         if not mixture:
             raise UserError("There is no data to train on. Give --source, or set `mixture`.")
-        datasets = [dataset(method, storage.absolute(one.source), one.table, one.image_root) for one in mixture]
+        datasets = [dataset(method, storage.absolute(entry.source), entry.table, entry.image_root) for entry in mixture]
         return _scaled(list(map(_ingredient, mixture, datasets)), 1)
 
     mixture, given = _whole_runs_mixture(source, settings), settings.stages or [TrainingStage()]
@@ -94,12 +98,12 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
         mixtures = _long_context(planned("sft", mixture))
     else:
         lengths = [settings.max_length] * len(given)
-        mixtures = [planned(one.method or settings.method, one.mixture or mixture) for one in given]
+        mixtures = [planned(stage.method or settings.method, stage.mixture or mixture) for stage in given]
     stages = [
         PlannedStage(
             method=stage.method or settings.method,
             steps=stage.steps or settings.steps,
-            max_length=stage.max_length or length or USUAL_LENGTH,
+            max_length=stage.max_length or length or DEFAULT_LENGTH,
             learning_rate=stage.learning_rate or settings.optimiser.learning_rate,
             ingredients=ingredients,
             may_grow=not (stage.max_length or length),
@@ -109,7 +113,7 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
     _check_grpo(stages, settings)
     return Plan(
         stages=stages,
-        datasets=list(dict.fromkeys(one.dataset for stage in stages for one in stage.ingredients)),
+        datasets=list(dict.fromkeys(ingredient.dataset for stage in stages for ingredient in stage.ingredients)),
         seed=settings.seed,
         lanes=settings.packs_a_step,
         held_out=settings.held_out,
@@ -138,31 +142,37 @@ def _whole_runs_mixture(source: str | None, settings: TrainSettings) -> list[Ing
         return settings.mixture
     source = storage.absolute(source)
     mixtures = [stage.mixture or settings.mixture for stage in settings.stages] or [settings.mixture]
-    if all(mixtures) and source not in {storage.absolute(one.source) for one in itertools.chain(*mixtures)}:
+    if all(mixtures) and source not in {storage.absolute(entry.source) for entry in itertools.chain(*mixtures)}:
         raise UserError(f"Both --source and `mixture` name the data. Add {source} to `mixture`, or leave out --source.")
     return settings.mixture or [Ingredient.model_validate({"source": source})]
 
 
-def _ingredient(given: Ingredient, dataset: Dataset) -> PlannedIngredient:
+def _ingredient(given: Ingredient, dataset: Dataset) -> MixtureEntry:
     if given.context == "document" and not dataset.has_pdf_questions:
         raise UserError(f"context=document is for the `kept` table of a pdf OUTPUT, and not for {dataset.name}.")
-    return PlannedIngredient(dataset=dataset, share=given.share, context=given.context, fraction=given.fraction)
+    return MixtureEntry(dataset=dataset, share=given.share, context=given.context, fraction=given.fraction)
 
 
-def _scaled(ingredients: list[PlannedIngredient], total: float) -> list[PlannedIngredient]:
-    factor = total / sum(one.share for one in ingredients)
-    return [one.model_copy(update={"share": one.share * factor}) for one in ingredients]
+def _scaled(ingredients: list[MixtureEntry], total: float) -> list[MixtureEntry]:
+    factor = total / sum(ingredient.share for ingredient in ingredients)
+    return [ingredient.model_copy(update={"share": ingredient.share * factor}) for ingredient in ingredients]
 
 
-def _long_context(ingredients: list[PlannedIngredient]) -> list[list[PlannedIngredient]]:
-    short = [one.model_copy(update={"context": "chunk"}) for one in ingredients]
-    whole = [one.model_copy(update={"context": "document"}) for one in short if one.dataset.has_pdf_questions]
+def _long_context(ingredients: list[MixtureEntry]) -> list[list[MixtureEntry]]:
+    short = [ingredient.model_copy(update={"context": "chunk"}) for ingredient in ingredients]
+    whole = [
+        ingredient.model_copy(update={"context": "document"})
+        for ingredient in short
+        if ingredient.dataset.has_pdf_questions
+    ]
     if not whole:
         raise UserError("preset=long-context needs the `kept` table of a pdf OUTPUT, in --source or in `mixture`.")
 
-    def downsampled(one: PlannedIngredient) -> PlannedIngredient:
-        least = 0 if one.dataset.rows is None else _FEWEST_REPLAYED / one.dataset.rows
-        return one.model_copy(update={"fraction": min(one.fraction, max(one.fraction * _REPLAYED, least))})
+    def downsampled(ingredient: MixtureEntry) -> MixtureEntry:
+        least = 0 if ingredient.dataset.rows is None else _FEWEST_REPLAYED / ingredient.dataset.rows
+        return ingredient.model_copy(
+            update={"fraction": min(ingredient.fraction, max(ingredient.fraction * _REPLAYED, least))}
+        )
 
     return [short, _scaled(whole, _WHOLE_PDF_SHARE) + _scaled(list(map(downsampled, short)), 1 - _WHOLE_PDF_SHARE)]
 
@@ -182,15 +192,17 @@ def _table(method: Method, source: str, table: str | None, manifest: Manifest, w
     if manifest.is_benchmark and (not trainable or (table in manifest.tables and manifest.traits[table].test_only)):
         raise UserError(f"{source} is a benchmark. Training on it would spoil its scores.")
     if not trainable:
-        raise UserError(f"{source} is the output of `{manifest.flow}`, and holds no {_HOLDING[method]} for {method}.")
+        raise UserError(
+            f"{source} is the output of `{manifest.flow}`, and holds no {_WHAT_IT_READS[method]} for {method}."
+        )
     if (table := table or trainable[0]) not in trainable:
-        raise UserError(f"{source} has no table `{table}` of {_HOLDING[method]}. Use {' or '.join(trainable)}.")
+        raise UserError(f"{source} has no table `{table}` of {_WHAT_IT_READS[method]}. Use {' or '.join(trainable)}.")
     if not (listed := manifest.tables[table]).rows:
         raise UserError(f"The table `{table}` of {source} is empty.")
     if manifest.is_trial:
         warnings.append(f"{source} is a trial, made with limit={manifest.settings['limit']}.")
     first = storage.stat(f"{source}/{listed.files[0]}")
-    columns = files.column_names(first) if first and listed.traits.documents_table else set()
+    columns = datasets.column_names(first) if first and listed.traits.documents_table else set()
     return Dataset(
         source=source,
         table=table,
@@ -200,7 +212,7 @@ def _table(method: Method, source: str, table: str | None, manifest: Manifest, w
         rows=listed.rows,
         files=len(listed.files),
         image_root=source,
-        chunk_rows=files.rows_per_chunk(first) if first else None,
+        chunk_rows=datasets.rows_per_chunk(first) if first else None,
         has_pdf_questions={"pages", "standalone"} <= columns,
     )
 
@@ -212,10 +224,10 @@ def image_references(method: Method, row: Row) -> list[str]:
 
 def _users_files(method: Method, source: str, image_root: str | None, output: str, warnings: list[str]) -> Dataset:
     output = storage.absolute(output)
-    found = files.list_users_files(source, output)
+    found = datasets.list_users_files(source, output)
     warnings += found.source([], []).warnings
     listed = found.files
-    tried = [row for _, row in itertools.islice(files.all_rows(listed), _TRIED_ROWS)]
+    tried = [row for _, row in itertools.islice(datasets.all_rows(listed), _TRIED_ROWS)]
     if any(isinstance(row, dict) and row.get("review_key") for row in tried):
         raise UserError(f"{source} is the export of a benchmark. Training on it would spoil its scores.")
     references, problems = [], []
@@ -225,7 +237,7 @@ def _users_files(method: Method, source: str, image_root: str | None, output: st
         except BadRow as problem:
             problems.append(problem.detail)
     if len(problems) == len(tried):
-        wanted = "conversations" if method == "sft" else _HOLDING[method]
+        wanted = "conversations" if method == "sft" else _WHAT_IT_READS[method]
         raise UserError(f"{source} does not hold {wanted}. {problems[0] if problems else 'It has no rows.'}")
     roots = [storage.absolute(image_root)] if image_root else [found.root, f"{found.root}/images"]
     root = best_root(roots, references)
@@ -236,9 +248,9 @@ def _users_files(method: Method, source: str, image_root: str | None, output: st
         )
     return Dataset(
         source=source,
-        rows=sum(1 for _ in files.all_rows(listed)) if sum(file.size for file in listed) <= _COUNTED_BYTES else None,
+        rows=sum(1 for _ in datasets.all_rows(listed)) if sum(file.size for file in listed) <= _COUNTED_BYTES else None,
         files=len(listed),
         image_root=root or roots[0],
-        stamps=files.stamps_of(found),
+        stamps=datasets.stamps_of(found),
         left_out=output if output.startswith(f"{found.root}/") else "",
     )

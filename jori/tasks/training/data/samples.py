@@ -33,14 +33,14 @@ from jori.tasks.data.readers.records import BadRow
 from jori.tasks.training.data.content import document_pages, is_document
 from jori.tasks.training.data.datasets import Dataset, Entry, Row
 from jori.tasks.training.data.encoder import Encoder
-from jori.tasks.training.data.images import Sized, look_ahead, measure
-from jori.tasks.training.data.plan import PlannedIngredient
-from jori.tasks.training.data.text import Piece
-from jori.tasks.training.packs import SHORTENED, ImageUse, NotCheckable, Sample, Unfit, UnreadableImage
+from jori.tasks.training.data.images import ImageInfo, image_info, prefetch_images
+from jori.tasks.training.data.plan import MixtureEntry
+from jori.tasks.training.data.text import Segment
+from jori.tasks.training.packs import SHORTENED, NotCheckable, Sample, SampleImage, Unfit, UnreadableImage
 from jori.tasks.training.rewards import Problem, final_answer
 
 
-def own_problem(row: dict[str, Any]) -> tuple[Conversation, Problem]:
+def curated_problem(row: dict[str, Any]) -> tuple[Conversation, Problem]:
     if "target" in row and (row.get("task") == "referring" or not row["target"]):
         raise NotCheckable("A GUI sample has nothing to click.")
     asked = _prompt(row)
@@ -118,7 +118,7 @@ def _answered(asked: Conversation, reply: str, options: list[str] | None = None)
 _PAGES_AT_ONCE = 32
 
 
-class Made(NamedTuple):
+class EncodedRow(NamedTuple):
     samples: list[Sample]
     skipped: str | None = None  # one of SKIPS, or SHORTENED; a document that lost an image has samples as well
     detail: str = ""
@@ -134,26 +134,26 @@ def is_gui_sample(dataset: Dataset, row: Row) -> bool:
     return dataset.is_table and isinstance(row, dict) and row.keys() >= GUI_COLUMNS
 
 
-class Maker(NamedTuple):
+class RowEncoder(NamedTuple):
     encoder: Encoder
-    ingredient: PlannedIngredient
+    ingredient: MixtureEntry
     max_length: int
     seed: int
     method: Method = "sft"
     reply_tokens: int = 0
     file: str = ""  # that the row at hand is from
 
-    def make(self, entry: Entry, epoch: int) -> Made:
+    def encode(self, entry: Entry, epoch: int) -> EncodedRow:
         try:
             return self._replace(file=entry.file)._samples(entry, epoch)
         except NotCheckable as problem:
-            return Made([], "not_checkable", problem.detail)
+            return EncodedRow([], "not_checkable", problem.detail)
         except BadRow as problem:
-            return Made([], "unfit", problem.detail)
+            return EncodedRow([], "unfit", problem.detail)
         except UnreadableImage as problem:
-            return Made([], "unreadable_image", str(problem))
+            return EncodedRow([], "unreadable_image", str(problem))
 
-    def _samples(self, entry: Entry, epoch: int) -> Made:
+    def _samples(self, entry: Entry, epoch: int) -> EncodedRow:
         row, dataset = entry.row, self.ingredient.dataset
         if isinstance(row, BadRow):
             raise row
@@ -167,7 +167,7 @@ class Maker(NamedTuple):
             return self._pair(id, read_pair(row))
         if self.method == "grpo":
             is_curated = dataset.traits.verifiable or (dataset.is_table and bool(row.get("options")))
-            return self._problem(id, *(own_problem if is_curated else users_problem)(row), size)
+            return self._problem(id, *(curated_problem if is_curated else users_problem)(row), size)
         if self.ingredient.context == "document" and row["standalone"]:
             return self._whole_pdf(row, document_pages(dataset, entry.file, row[dataset.traits.group_by or ""]), epoch)
         conversation = read_conversation(row)
@@ -175,15 +175,15 @@ class Maker(NamedTuple):
             conversation.messages[-1:] = _without_opening(conversation.messages[-1].text, row["short"])
         return self._conversation(id, conversation, size)
 
-    def _sized(self, image: str | bytes, size: dict[str, Any] | None = None) -> Sized:
-        return measure(self.ingredient.dataset, self.file, image, size)
+    def _sized(self, image: str | bytes, size: dict[str, Any] | None = None) -> ImageInfo:
+        return image_info(self.ingredient.dataset, self.file, image, size)
 
-    def _use(self, image: str | bytes, size: dict[str, Any] | None = None) -> ImageUse:
+    def _use(self, image: str | bytes, size: dict[str, Any] | None = None) -> SampleImage:
         return self.encoder.vision.use(self._sized(image, size))
 
     def _for_model(
         self, conversation: Conversation, size: dict[str, Any] | None = None
-    ) -> tuple[Conversation, list[ImageUse]]:
+    ) -> tuple[Conversation, list[SampleImage]]:
         vision = self.encoder.vision
         images = [self._sized(picture.source, size) for picture in conversation.images]
         sizes = [(image.width, image.height) for image in images]
@@ -191,34 +191,36 @@ class Maker(NamedTuple):
             map(vision.use, images)
         )
 
-    def _pair(self, id: str, pair: Sequence[Conversation]) -> Made:
+    def _pair(self, id: str, pair: Sequence[Conversation]) -> EncodedRow:
         for side in pair:
             check_turns(side.messages)
             _ends_of_learned_turns(side.messages)
         samples = [self.encoder.conversation(id, *self._for_model(side)) for side in pair]
         if (tokens := sum(len(sample.tokens) for sample in samples)) > self.max_length:
-            return Made([], "too_long", f"One pair takes {tokens:,} tokens.")
-        return Made(samples, together=True)
+            return EncodedRow([], "too_long", f"One pair takes {tokens:,} tokens.")
+        return EncodedRow(samples, together=True)
 
-    def _problem(self, id: str, asked: Conversation, problem: Problem, size: dict[str, Any] | None = None) -> Made:
+    def _problem(
+        self, id: str, asked: Conversation, problem: Problem, size: dict[str, Any] | None = None
+    ) -> EncodedRow:
         prompt = self.encoder.conversation(id, *self._for_model(asked, size))
         if len(prompt.tokens) + self.reply_tokens > self.max_length:
-            return Made([], "too_long", f"One takes {len(prompt.tokens):,} tokens, and grpo.max_tokens more.")
+            return EncodedRow([], "too_long", f"One takes {len(prompt.tokens):,} tokens, and grpo.max_tokens more.")
         if problem.target:
             screenshot = self._sized(asked.images[-1].source, size)
             problem = problem._replace(frame=self.encoder.vision.frame(screenshot.width, screenshot.height))
-        return Made([prompt._replace(learned=np.zeros_like(prompt.learned), weights=None, problem=problem)])
+        return EncodedRow([prompt._replace(learned=np.zeros_like(prompt.learned), weights=None, problem=problem)])
 
-    def _longest(self, build: Callable[[int], Sample], most: int, if_shorter: str | None = None) -> Made:
+    def _longest(self, build: Callable[[int], Sample], most: int, if_shorter: str | None = None) -> EncodedRow:
         """The last of the growing samples 0 to `most` that fits."""
         build = functools.cache(build)
         if len(build(most).tokens) <= self.max_length:
-            return Made([build(most)])
+            return EncodedRow([build(most)])
         if fitting := bisect.bisect(range(most), self.max_length, key=lambda count: len(build(count).tokens)):
-            return Made([build(fitting - 1)], if_shorter)
-        return Made([], "too_long", f"One takes {len(build(0).tokens):,} tokens.")
+            return EncodedRow([build(fitting - 1)], if_shorter)
+        return EncodedRow([], "too_long", f"One takes {len(build(0).tokens):,} tokens.")
 
-    def _conversation(self, id: str, conversation: Conversation, size: dict[str, Any] | None = None) -> Made:
+    def _conversation(self, id: str, conversation: Conversation, size: dict[str, Any] | None = None) -> EncodedRow:
         check_turns(conversation.messages)
         ends = _ends_of_learned_turns(conversation.messages)
         conversation, images = self._for_model(conversation, size)
@@ -229,20 +231,22 @@ class Maker(NamedTuple):
 
         return self._longest(build, len(ends) - 1, SHORTENED)
 
-    def _whole_pdf(self, row: dict[str, Any], pages: list[str | None], epoch: int) -> Made:
+    def _whole_pdf(self, row: dict[str, Any], pages: list[str | None], epoch: int) -> EncodedRow:
         chunk, rng = row["pages"], random.Random(f"{self.seed} {epoch} {row['id']}")
         present = {number: image for number, image in enumerate(pages, 1) if image}
         # Pages join from both sides at an even pace of their own, so the chunk may stand anywhere in a window.
         pace = rng.random()
         order = sorted(present, key=lambda page: max((chunk[0] - page) * pace, (page - chunk[-1]) * (1 - pace), 0))
         order.sort(key=lambda page: page not in chunk)
-        images: dict[int, ImageUse] = {}
+        images: dict[int, SampleImage] = {}
         tokens = 0
         for number, page in enumerate(order):
             if number >= len(chunk) and tokens > self.max_length:
                 break
             if number % _PAGES_AT_ONCE == 0:
-                look_ahead(self.ingredient.dataset, [present[one] for one in order[number : number + _PAGES_AT_ONCE]])
+                prefetch_images(
+                    self.ingredient.dataset, [present[ahead] for ahead in order[number : number + _PAGES_AT_ONCE]]
+                )
             images[page] = self._use(present[page])
             tokens += images[page].tokens
         question, answer = row["messages"][0]["content"].rpartition(IMAGE_MARK)[2], row["messages"][1]["content"]
@@ -255,22 +259,22 @@ class Maker(NamedTuple):
 
         return self._longest(build, len(images) - len(chunk))
 
-    def _document(self, row: dict[str, Any]) -> Made:
-        speller, vision = self.encoder.speller, self.encoder.vision
-        blocks: list[str | ImageUse] = [
+    def _document(self, row: dict[str, Any]) -> EncodedRow:
+        chat_tokenizer, vision = self.encoder.chat_tokenizer, self.encoder.vision
+        blocks: list[str | SampleImage] = [
             self._use(image, size) if image else text
             for text, image, size in zip(row["texts"], row["images"], row["image_info"], strict=True)
             if text or image
         ]
         if not any(isinstance(block, str) for block in blocks):
             raise Unfit("A document has no text.")
-        pieces: list[Piece] = []
+        pieces: list[Segment] = []
         for number, (block, following) in enumerate(itertools.zip_longest(blocks, blocks[1:])):
             if isinstance(block, str):
                 pieces.append((block + "\n\n" * isinstance(following, str), number))
             else:
-                pieces += [(one, number) for one in speller.markup(vision.spelled(block))]
-        tokens, owners = speller.spell(pieces)
+                pieces += [(markup, number) for markup in chat_tokenizer.markup(vision.placeholder(block))]
+        tokens, owners = chat_tokenizer.tokenize(pieces)
         is_text = np.array([isinstance(block, str) for block in blocks])
         fits = is_text | (np.bincount(owners, minlength=len(blocks)) <= self.max_length)
         tokens, owners = tokens[fits[owners]], owners[fits[owners]]
@@ -278,15 +282,17 @@ class Maker(NamedTuple):
         samples = []
         for start, end in itertools.pairwise(_cuts(np.bincount(owners).tolist(), self.max_length)):
             if (learned := is_text[owners[start:end]])[1:].any():
-                images = [block for own in np.unique(owners[start:end]) if isinstance(block := blocks[own], ImageUse)]
+                images = [
+                    block for index in np.unique(owners[start:end]) if isinstance(block := blocks[index], SampleImage)
+                ]
                 samples.append(self.encoder.sample(row["id"], tokens[start:end], learned, images))
         if not fits.all():
-            return Made(samples, "too_long", "An image alone is longer than a pack.")
-        return Made(samples) if samples else Made([], "unfit", "A document has no text to learn.")
+            return EncodedRow(samples, "too_long", "An image alone is longer than a pack.")
+        return EncodedRow(samples) if samples else EncodedRow([], "unfit", "A document has no text to learn.")
 
 
 def _cuts(lengths: list[int], most: int) -> list[int]:
-    """Between blocks, but for one that no pack could hold."""
+    """Where to split a document: between blocks, and within one only if no pack could hold it."""
     cuts, end = [0], 0
     for length in lengths:
         start, end = end, end + length

@@ -18,7 +18,7 @@ from jori.tasks.data.conversations.rewriting import separator_before_calls, with
 from jori.tasks.training.packs import Unfit
 
 # Text, or ids that are settled, with a label that its tokens get.
-Piece = tuple[str | np.ndarray, int]
+Segment = tuple[str | np.ndarray, int]
 # Unicode sets these two aside for internal use. The guard keeps a special token in a tool's JSON from being one.
 _SLOT, _GUARD = "\ufdd0", "\ufdd1"
 _NO_THOUGHT = re.compile(r"<think>\s*</think>\s*$")
@@ -34,7 +34,7 @@ class _Turn(NamedTuple):
     calls: str = "[]"
 
 
-class Speller:
+class ChatTokenizer:
     def __init__(self, tokenizer: Any, image_mark: str) -> None:
         self.tokenizer, self.image_mark = tokenizer, image_mark
         described = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -44,7 +44,9 @@ class Speller:
         self.plain.no_truncation()
         self.plain.no_padding()
         self.plain.post_processor, self.plain.encode_special_tokens = None, True
-        self.special = {one.content: id for id, one in self.plain.get_added_tokens_decoder().items() if one.special}
+        self.special = {
+            token.content: id for id, token in self.plain.get_added_tokens_decoder().items() if token.special
+        }
         self.pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.special, key=len, reverse=True))) + ")")
         self.markup = functools.lru_cache(1024)(self._markup)
         self.frame = functools.lru_cache(1024)(self._frame)
@@ -93,7 +95,7 @@ class Speller:
         text = to_json(value).replace(_SLOT, "\ufffd")
         return self.pattern.sub(lambda token: token[0][0] + _GUARD + token[0][1:], text)
 
-    def conversation(self, conversation: Conversation, images: Iterable[str]) -> list[Piece]:
+    def conversation(self, conversation: Conversation, images: Iterable[str]) -> list[Segment]:
         """A token of message i has the label i + 1 if it is the assistant's, and every other the label 0.
 
         `images` are spelled as markup. A last question opens its answer.
@@ -104,7 +106,7 @@ class Speller:
         turns = _turns(conversation.messages)
         around = iter(self.frame(tuple(map(self._shape, turns)), self._guarded_json(conversation.tools)))
         spelled, next_label = iter(images), iter(labels)
-        pieces: list[Piece] = []
+        pieces: list[Segment] = []
         markup, label = next(around), 0  # the markup that comes next, and the label of the text before it
         for turn in turns:
             if turn[0].role != "assistant":
@@ -134,14 +136,14 @@ class Speller:
             raise UserError("The model's chat template ends an answer with no special token.")
         return self.special[token[0]]
 
-    def _between(self, markup: str, label: int) -> list[Piece]:
+    def _between(self, markup: str, label: int) -> list[Segment]:
         """After an answer, its calls and its end-of-turn token have its label."""
         tokens = self.pattern.finditer(markup) if label else ()
         end = next((token.end() for token in tokens if self.special[token[0]] == self.end_of_answer), 0)
         answer, rest = self.markup(markup[:end]), self.markup(markup[end:])
         return [(piece, label) for piece in answer] + [(piece, 0) for piece in rest]
 
-    def spell(self, pieces: Iterable[Piece]) -> tuple[np.ndarray, np.ndarray]:
+    def tokenize(self, pieces: Iterable[Segment]) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and their labels. Adjoining texts are tokenized as one; a token has its last character's label."""
         spelled = []
         for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece[0], str)):

@@ -18,13 +18,13 @@ from torch.nn.functional import logsigmoid
 
 from jori.infra import storage
 from jori.tasks.training.learner import Learner
-from jori.tasks.training.methods.base import Figures, Method
+from jori.tasks.training.methods.base import Method, Metrics
 from jori.tasks.training.packs import Pack, Sample
-from jori.tasks.training.step import Loaded, Measured, add_gradients, sample_log_probs, tally, unreadable_samples
+from jori.tasks.training.step import LoadedPack, StepTotals, add_gradients, sample_log_probs, tally, unreadable_samples
 
 Known = dict[int, float]  # by a sample's key; NaN if its image could not be read
 _ENTRY = np.dtype([("key", "<u8"), ("log_prob", "<f8")])
-_SECONDS_A_SAVE = 300
+_SECONDS_PER_SAVE = 300
 
 
 def _sample_key(sample: Sample) -> int:
@@ -56,14 +56,14 @@ def reference_log_probs(method: Method) -> Known:
     training = (reader.next_pack()[0] for _ in range(steps) for reader in readers)
     for pack in itertools.chain((pack for pack, _ in method.held_out_turns()), training):
         pairs = zip(pack[::2], pack[1::2], strict=True)
-        new = [sample for pair in pairs if not all(_sample_key(one) in known for one in pair) for sample in pair]
+        new = [sample for pair in pairs if not all(_sample_key(side) in known for side in pair) for sample in pair]
         if mesh.most(len(new)):
             loaded = method.load(new or pack[:2])
             logs = sample_log_probs(method.learner, loaded).cpu().numpy()
             logs[unreadable_samples(mesh, [loaded])[0]] = math.nan
-            for own in mesh.gathered(dict(zip(map(_sample_key, new), logs.tolist(), strict=False))):
-                known.update({key: value for key, value in own.items() if key not in known})
-            if time.monotonic() - saved > _SECONDS_A_SAVE:
+            for rank_log_probs in mesh.gathered(dict(zip(map(_sample_key, new), logs.tolist(), strict=False))):
+                known.update({key: value for key, value in rank_log_probs.items() if key not in known})
+            if time.monotonic() - saved > _SECONDS_PER_SAVE:
                 saved = save(partial)
     method.learner.release()
     save(whole)
@@ -75,11 +75,11 @@ class Dpo(Method):
         super().__init__(*arguments)
         self._reference = reference_log_probs(self)
 
-    def learn(self, prepared: list[Loaded], step: int) -> tuple[Measured, Figures]:
-        return prefer(self.learner, prepared, [looked_up(self._reference, one.pack) for one in prepared])
+    def learn(self, prepared: list[LoadedPack], step: int) -> tuple[StepTotals, Metrics]:
+        return prefer(self.learner, prepared, [looked_up(self._reference, loaded.pack) for loaded in prepared])
 
     @torch.no_grad()
-    def held_out(self) -> Figures:
+    def held_out(self) -> Metrics:
         sums, pairs = dict.fromkeys(("loss", "margin", "accuracy"), 0.0), 0.0
         for pack, counts in self.held_out_turns():
             reference = looked_up(self._reference if counts else {}, pack)
@@ -91,19 +91,24 @@ class Dpo(Method):
         return {f"held_out_{name}": total / pairs for name, total in sums.items()} if pairs else {}
 
 
-def prefer(learner: Learner, batch: Sequence[Loaded], references: Sequence[np.ndarray]) -> tuple[Measured, Figures]:
+def prefer(
+    learner: Learner, batch: Sequence[LoadedPack], references: Sequence[np.ndarray]
+) -> tuple[StepTotals, Metrics]:
     """Leaves the gradients of the mean loss of a pair, if enabled. A pair without its reference does not count."""
     mesh, settings = learner.mesh, learner.settings.dpo
-    unusable = (broken | np.isnan(own) for broken, own in zip(unreadable_samples(mesh, batch), references, strict=True))
-    usable = [~own.reshape(-1, 2).any(1) for own in unusable]
-    chosen = [sample for one, own in zip(batch, usable, strict=True) for sample in compress(one.pack[::2], own)]
+    unusable = (
+        broken | np.isnan(reference)
+        for broken, reference in zip(unreadable_samples(mesh, batch), references, strict=True)
+    )
+    usable = [~mask.reshape(-1, 2).any(1) for mask in unusable]
+    chosen = [sample for loaded, mask in zip(batch, usable, strict=True) for sample in compress(loaded.pack[::2], mask)]
     pairs, chosen_tokens = mesh.total_of_groups(len(chosen), sum(int(sample.learned.sum()) for sample in chosen))
     margins: list[Tensor] = []
 
     def losses() -> Iterator[Tensor]:
-        for one, reference, own in zip(batch, references, usable, strict=True):
-            places = torch.from_numpy(np.flatnonzero(own)).to(mesh.device)
-            logs = sample_log_probs(learner, one).view(-1, 2)[places]
+        for loaded, reference, mask in zip(batch, references, usable, strict=True):
+            places = torch.from_numpy(np.flatnonzero(mask)).to(mesh.device)
+            logs = sample_log_probs(learner, loaded).view(-1, 2)[places]
             gains = logs - torch.from_numpy(reference).to(mesh.device).view(-1, 2)[places]
             margin = settings.beta * (gains[:, 0] - gains[:, 1])
             margins.append(margin.detach())
@@ -113,5 +118,5 @@ def prefer(learner: Learner, batch: Sequence[Loaded], references: Sequence[np.nd
     loss = float(add_gradients(learner, losses())) / mesh.size
     all_margins = torch.cat(margins)
     loss, margin, ahead = mesh.total_of_groups(loss, float(all_margins.sum()), int((all_margins > 0).sum()))
-    counts = tally(mesh, [sample for one in batch for sample in one.pack], sum((~own).sum() for own in usable))
-    return Measured(loss * pairs, pairs, *counts), {"margin": margin / (pairs or 1), "accuracy": ahead / (pairs or 1)}
+    counts = tally(mesh, [sample for loaded in batch for sample in loaded.pack], sum((~mask).sum() for mask in usable))
+    return StepTotals(loss * pairs, pairs, *counts), {"margin": margin / (pairs or 1), "accuracy": ahead / (pairs or 1)}

@@ -31,11 +31,11 @@ from jori.tasks.training.families import family_of
 from jori.tasks.training.job import Job
 from jori.tasks.training.layers import TEXT
 from jori.tasks.training.learner import Learner
-from jori.tasks.training.models import load_weights, merged_weights, own_weights, save_weights
-from jori.tasks.training.packs import ImageUse, Sample, UnreadableImage
+from jori.tasks.training.models import base_weights, load_weights, merged_weights, save_weights
+from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
 
 
-class Asked(NamedTuple):
+class Request(NamedTuple):
     prompt: Sample
     seed: tuple[int, ...]
 
@@ -47,7 +47,7 @@ class Reply(NamedTuple):
 
 
 class _Read(NamedTuple):
-    """A prompt after all layers."""
+    """A prefilled prompt."""
 
     last: Tensor
     keys_and_values: list[Tensor]  # a layer's are [2, heads, tokens, width]
@@ -56,13 +56,13 @@ class _Read(NamedTuple):
 
 def end_tokens(learner: Learner, encoder: Encoder) -> set[int]:
     named = learner.model.generation_config.eos_token_id
-    return {encoder.speller.end_of_answer, *([] if named is None else np.atleast_1d(named).tolist())}
+    return {encoder.chat_tokenizer.end_of_answer, *([] if named is None else np.atleast_1d(named).tolist())}
 
 
 def as_reply(tokens: Sequence[int], ends: Collection[int], image_token: int) -> Reply:
     """An image token would stand for no image, so a reply breaks off before it."""
-    own = np.array(tokens[: tokens.index(image_token)] if image_token in tokens else tokens, np.int64)
-    return Reply(own, len(own) > 0 and int(own[-1]) in ends)
+    kept = np.array(tokens[: tokens.index(image_token)] if image_token in tokens else tokens, np.int64)
+    return Reply(kept, len(kept) > 0 and int(kept[-1]) in ends)
 
 
 class LocalSampler:
@@ -74,20 +74,22 @@ class LocalSampler:
         self._device, self._family = learner.mesh.device, family_of(model.config)(model.to(learner.mesh.device))
         if self._device.type == "cpu":
             cpu.speed_up(model)
-        self._ends, self.held_bytes = end_tokens(learner, encoder), sum(one.nbytes for one in model.parameters())
+        self._ends, self.held_bytes = end_tokens(learner, encoder), sum(weight.nbytes for weight in model.parameters())
 
     @torch.no_grad()
     def update(self) -> None:
-        changing = [one for one in own_weights(self._learner) if one[1].requires_grad or ".base_layer." in one[0]]
+        changing = [
+            named for named in base_weights(self._learner) if named[1].requires_grad or ".base_layer." in named[0]
+        ]
         for name, weight in merged_weights(self._learner, changing):
             self._model.get_parameter(name).copy_(weight)
 
     @torch.no_grad()
-    def sample(self, asked: Sequence[Asked], count: int, temperature: float) -> list[list[Reply]]:
+    def sample(self, asked: Sequence[Request], count: int, temperature: float) -> list[list[Reply]]:
         groups: list[list[Reply]] = []
         for batch in batches(asked, lambda _: count, self._settings.at_once):
-            reads = [self._read(one.prompt) for one in batch]
-            readable = [(read, one.seed) for one, read in zip(batch, reads, strict=True) if read]
+            reads = [self._read(request.prompt) for request in batch]
+            readable = [(read, request.seed) for request, read in zip(batch, reads, strict=True) if read]
             rows = [read for read, _ in readable for _ in range(count)]
             dice = [np.random.default_rng([number, *seed]) for _, seed in readable for number in range(count)]
             replies = iter(self._continue(rows, dice, temperature) if rows else ())
@@ -138,7 +140,7 @@ class LocalSampler:
                 break
             if len(going) <= 0.75 * len(rows):  # worth copying the caches for
                 rows, tokens, seen, positions = (
-                    [rows[one] for one in going],
+                    [rows[index] for index in going],
                     tokens[going],
                     seen[going],
                     positions[going],
@@ -203,7 +205,7 @@ def weights_folder(job: Job) -> str:
 
 
 def check_servers(job: Job) -> None:
-    """Before any weights load."""
+    """Refuses servers that cannot take new weights, before any weights load."""
     weights_folder(job)
     servers = Servers(job.settings.grpo)
     try:
@@ -236,20 +238,25 @@ class ServerSampler:
         for reset in _RESETS:  # they hold what the old weights worked out
             self._servers.post(url, reset)
 
-    def sample(self, asked: Sequence[Asked], count: int, temperature: float) -> list[list[Reply]]:
+    def sample(self, asked: Sequence[Request], count: int, temperature: float) -> list[list[Reply]]:
         urls = itertools.islice(itertools.cycle(self._servers.urls), self._learner.mesh.rank, None)
         with ThreadPoolExecutor(max(self._settings.at_once // count, 1)) as threads:
             return list(threads.map(partial(self._ask, count, temperature), asked, urls))
 
-    def _ask(self, count: int, temperature: float, asked: Asked, url: str) -> list[Reply]:
+    def _ask(self, count: int, temperature: float, asked: Request, url: str) -> list[Reply]:
         prompt = asked.prompt
         assert prompt.problem
         try:
-            images = iter([{"type": "image_url", "image_url": {"url": self._data_url(one)}} for one in prompt.images])
+            images = iter(
+                [{"type": "image_url", "image_url": {"url": self._data_url(image)}} for image in prompt.images]
+            )
         except UnreadableImage:
             return []
         messages = [
-            {"role": role, "content": [next(images) if one is None else {"type": "text", "text": one} for one in parts]}
+            {
+                "role": role,
+                "content": [next(images) if piece is None else {"type": "text", "text": piece} for piece in parts],
+            }
             for role, parts, *_ in prompt.problem.turns
         ]
         body = {
@@ -262,7 +269,7 @@ class ServerSampler:
         body |= {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop_token_ids": sorted(self._ends)}
         body |= {"max_completion_tokens": self._settings.max_tokens, "logprobs": True, "return_token_ids": True}
         answer = self._servers.post(url, "v1/chat/completions", body)
-        theirs, ours = answer["prompt_token_ids"].count(self._image_token), sum(one.tokens for one in prompt.images)
+        theirs, ours = answer["prompt_token_ids"].count(self._image_token), sum(image.tokens for image in prompt.images)
         if theirs != ours:
             raise RunError(
                 f"The vLLM server at {url} made {theirs:,} tokens of images that training sees as {ours:,}. "
@@ -275,7 +282,7 @@ class ServerSampler:
         logs = [token["logprob"] for token in choice["logprobs"]["content"]]
         return reply._replace(log_probs=np.array(logs[: len(reply.tokens)], np.float64))
 
-    def _data_url(self, image: ImageUse) -> str:
+    def _data_url(self, image: SampleImage) -> str:
         rgb, vision = read_image(image.path), self._encoder.vision
         rgb.resize(vision.frame(*rgb.size), vision.processor.resample).save(
             file := io.BytesIO(), "PNG", compress_level=1
