@@ -46,7 +46,7 @@ def stop_at(monkeypatch, step):
 def test_dpo_after_sft_has_its_reference_once_and_resumes_exactly(tmp_path, source, monkeypatch):
     own = ["stages=[{method: sft, steps: 2}, {method: dpo, steps: 8}]", "checkpoints.every=2", "max_length=512"]
     own.append("optimiser.learning_rate=0.002")
-    seen, real = [], reference.sample_log_probs
+    seen, real = [], dpo.sample_log_probs
     monkeypatch.setattr(dpo, "sample_log_probs", lambda learner, one: seen.extend(one.pack) or real(learner, one))
     assert train_here(source, tmp_path / "whole", model_folder(MODEL), *own) == 0
     assert len(seen) <= 2 * 20 + 8 and sum(row["tokens"] for row in read_table(tmp_path / "whole", "steps")[2:]) > 4000
