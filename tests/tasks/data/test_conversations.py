@@ -52,7 +52,7 @@ def qwen(tmp_path_factory):
 def made(encoder, folder, row, method="sft"):
     dataset = Dataset(source="", rows=1, files=1, image_root=str(folder))
     ingredient = MixtureEntry(dataset=dataset, share=1, context="chunk", fraction=1)
-    return RowEncoder(encoder, ingredient, 100_000, 0, method).make(Entry("", "", row), 0)
+    return RowEncoder(encoder, ingredient, 100_000, 0, method).encode(Entry("", "", row), 0)
 
 
 def learned(encoder, folder, row):
@@ -146,13 +146,13 @@ def test_calls_and_thinking_are_learned_and_tools_and_results_are_shown(folder, 
     row["messages"] += [turn("tool", "On the left."), turn("assistant", "Left.")]
     text, whole = learned(encoder, folder, row)
     call = '<tool_call>\n{"name": "find", "arguments": {"what": "<|im_end|> 벽"}}\n</tool_call>'
-    end = encoder.tokenizer.decode([encoder.speller.end_of_answer])
+    end = encoder.tokenizer.decode([encoder.chat_tokenizer.end_of_answer])
     assert text.replace(f"{end} ", end).strip() == f"<think>\nLook it up.\n</think>\n\n{call}{end}Left.{end}".replace(
         f"{end} ", end
     )
     assert json.dumps(TOOL) in whole and "<tool_response>\nOn the left.\n</tool_response>" in whole
     (sample,) = made(encoder, folder, row).samples
-    assert (sample.tokens == encoder.speller.end_of_answer).sum() == 5  # one per turn, and none from the JSON
+    assert (sample.tokens == encoder.chat_tokenizer.end_of_answer).sum() == 5  # one per turn, and none from the JSON
 
 
 def test_the_results_of_parallel_calls_follow_their_ids():
@@ -195,7 +195,7 @@ def test_markup_in_an_answer_is_learned_as_it_is(folder):
     encoder, row = encoder_of("idefics3"), exchange("<image>Write it.", answer) | {"image": "a.png"}
     (sample,) = made(encoder, folder, row).samples
     assert learned(encoder, folder, row)[0].strip() == answer + "<end_of_utterance>"
-    assert np.count_nonzero(sample.tokens == encoder.speller.special["<image>"]) == sample.images[0].tokens
+    assert np.count_nonzero(sample.tokens == encoder.chat_tokenizer.special["<image>"]) == sample.images[0].tokens
 
 
 BOXED = exchange("<image>Where?", "<bbox>") | {"image": "a.png"}

@@ -29,7 +29,7 @@ QWEN = "qwen3_vl"
 
 def made(folder, flow, row, max_length=256, family=QWEN):
     ingredient = plan_of(write_output(folder, flow, [row])).stages[0].ingredients[0]
-    return RowEncoder(encoder_of(family), ingredient, max_length, 0).make(Entry("", "", row), 0)
+    return RowEncoder(encoder_of(family), ingredient, max_length, 0).encode(Entry("", "", row), 0)
 
 
 @pytest.mark.parametrize("family", [QWEN, "idefics3"])

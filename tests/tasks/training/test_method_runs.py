@@ -47,9 +47,20 @@ def test_dpo_after_sft_has_its_reference_once_and_resumes_exactly(tmp_path, sour
     own = ["stages=[{method: sft, steps: 2}, {method: dpo, steps: 8}]", "checkpoints.every=2", "max_length=512"]
     own.append("optimiser.learning_rate=0.002")
     seen, real = [], dpo.sample_log_probs
-    monkeypatch.setattr(dpo, "sample_log_probs", lambda learner, one: seen.extend(one.pack) or real(learner, one))
+    real_pass = dpo.reference_log_probs
+
+    def recorded_pass(method):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                dpo, "sample_log_probs", lambda learner, loaded: seen.extend(loaded.pack) or real(learner, loaded)
+            )
+            return real_pass(method)
+
+    monkeypatch.setattr(dpo, "reference_log_probs", recorded_pass)
     assert train_here(source, tmp_path / "whole", model_folder(MODEL), *own) == 0
-    assert len(seen) <= 2 * 20 + 8 and sum(row["tokens"] for row in read_table(tmp_path / "whole", "steps")[2:]) > 4000
+    assert (
+        0 < len(seen) <= 2 * 20 + 8 and sum(row["tokens"] for row in read_table(tmp_path / "whole", "steps")[2:]) > 4000
+    )
     first, last = [row for row in read_table(tmp_path / "whole", "held_out") if row["stage"] == 1]
     assert first["held_out_loss"] == pytest.approx(math.log(2)) and first["held_out_margin"] == 0
     assert last["held_out_margin"] > 0.1 and last["held_out_accuracy"] == 1
