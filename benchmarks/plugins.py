@@ -25,7 +25,8 @@ source, output, pattern = sys.argv[1:]
 blocked = re.compile(pattern, re.IGNORECASE)
 
 def adapter(self, row, path, number):
-    return {"id": row.pop("id"), "text": "\\n\\n".join(filter(None, row.pop("texts"))), "metadata": {"url": row["url"] or ""}}
+    text = "\\n\\n".join(filter(None, row["texts"]))
+    return {"id": row["id"], "text": text, "metadata": {"url": row["url"] or ""}}
 
 if __name__ == "__main__":
     keep = LambdaFilter(lambda document: not blocked.match(document.metadata["url"]))
@@ -82,10 +83,9 @@ def captioning(work: Path, count: int, seconds: float) -> None:
         model = f"models.default.url={server.url}", "models.default.name=small", f"models.concurrency={SLOTS}"
         flags = set_flags(f"plugins={CAPTIONING}", *model)
         timing = timed(JORI, "run", "captioning", "--source", _photos(work, count), "--output", output, *flags)
+    memory = timing.largest_process_mb
     busy = f", busy {busy_share(server.calls, SLOTS):.1%}" * bool(seconds)
-    print(
-        f"captioning {count:,} photos at {seconds:g} s: {timing.seconds:.1f} s{busy}, {timing.largest_process_mb:.0f} MB"
-    )
+    print(f"captioning {count:,} photos at {seconds:g} s: {timing.seconds:.1f} s{busy}, {memory:.0f} MB")
 
 
 def python_api(work: Path) -> None:
