@@ -1,19 +1,26 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PIN := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 VLLM_VERSION := 0.36.0
 
-.PHONY: run test test-slow test-models lint pin settings vllm
+.PHONY: run test test-all test-slow test-models compile lint pin settings vllm
 
 run: .venv/installed  ## Clean the example corpus into output/
 	$(BIN)/jori run interleaved --source examples/interleaved --output output/interleaved
 
-test: .venv/installed-dev
-	@$(MAKE) --no-print-directory test-models || echo "The tests of models that are not in the cache will skip."
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+test: compile  ## The quick tier
+	$(PYTEST) -m "not integration and not slow"
 
-test-slow: test-models  ## Whole flows on real small models
+test-all: compile test-models  ## Also the tests with clusters, servers, faults, a browser and small real models
+	$(PYTEST) -m "not slow"
+
+test-slow: compile test-models  ## Whole flows on real small models
 	$(BIN)/pytest -m slow
+
+compile: .venv/installed-dev  ## Cache the bytecode and the text kernels, or each process of the tests would compile them
+	$(BIN)/python -m compileall -q jori tests
+	$(BIN)/python -m tests.kernels
 
 test-models: .venv/installed-dev  ## Download the small models that the tests run, 0.8 GB, since tests stay offline
 	$(BIN)/python -m tests.small_models

@@ -1,7 +1,9 @@
+import gc
 import logging
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -19,9 +21,32 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_",
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
-os.environ["GOMP_SPINCOUNT"] = "10000"  # two test processes share the cores, and torch's idle threads spin
+# Several test processes share the cores, and the idle threads of torch and OpenBLAS spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GOMP_SPINCOUNT="10000")
+gc.set_threshold(50_000)  # by default, the collector keeps walking the millions of objects that the imports make
 os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
+_HEAVY_FIXTURES = {"chromium", "seaweed_endpoint", "small_detector", "small_embedder", "small_lm", "small_vlm"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Files with marked tests go first, since they take longest. The quick ones then even out xdist's workers."""
+    long_files = {item.path for item in items if item.get_closest_marker("integration")}
+    items.sort(key=lambda item: item.path not in long_files)
+    for item in items:
+        if _HEAVY_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("integration")
+
+
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """Loading a local model would give torch every core, for the rest of the process."""
+    with pytest.MonkeyPatch.context() as patch:
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
+            patch.setattr(torch, "set_num_threads", lambda _: None)
+        yield
 
 
 @pytest.fixture(scope="session")

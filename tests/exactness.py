@@ -1,5 +1,7 @@
-"""Tiny models and hand-made packs, and their loss and gradients on any mesh: torchrun -m tests.exactness FILE"""
+"""Tiny models and hand-made packs, and their loss and gradients on any mesh: python -m tests.exactness FILE"""
 
+import gc
+import importlib
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -179,12 +181,20 @@ def learn(case, data=1, sequence=1, packs=make_packs, **changes):
     }
 
 
-if __name__ == "__main__":
-    import os
-
-    ranks = int(os.environ["WORLD_SIZE"])
+def _run_rank(rank, ranks, file):
+    torch.distributed.init_process_group("gloo", f"file://{file}.{ranks}.store", rank=rank, world_size=ranks)
     meshes = [(1, 2)] if ranks == 2 else [(1, 4), (2, 2)]
     results = {(case, *mesh): learn(case, *mesh) for mesh in meshes for case in CASES | METHOD_CASES}
     results["ten"] = learn("qwen3_vl", 1, ranks, lambda model: [ten_images(model)])
-    torch.save(results, f"{sys.argv[1]}.{os.environ['RANK']}")
+    torch.save(results, f"{file}.{ranks}.{rank}")
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # The ranks are forked once all is imported, which takes longer than their work.
+    for family in HEADS:
+        tiny(family)
+    importlib.import_module("peft")
+    gc.freeze()
+    for ranks in (2, 4):
+        torch.multiprocessing.start_processes(_run_rank, (ranks, sys.argv[1]), ranks, start_method="fork")

@@ -10,8 +10,10 @@ import boto3
 import httpx
 import pytest
 from botocore.exceptions import ClientError
+from numba.core.caching import UserProvidedCacheLocator
 
 from tests.compose import DOCKER, NODE, PATH, ROOT, Stack, image_environment, load, make_secrets
+from tests.kernels import LEFT_OUT, lend_kernels
 from tests.processes import wait_until
 from tests.served import ENDED
 
@@ -86,11 +88,14 @@ def test_pods_hand_kuberays_flags_to_joris_node(tmp_path):
         assert words == [*NODE.split(), "--head", "--block", '--resources={"a": 1}']
 
 
+@pytest.mark.integration
 def test_the_services_run_the_example_deployment():
     for program in ("initdb", "weed", "curl"):
         if not shutil.which(program, path=PATH):
             pytest.skip(f"{program} is not installed")
     with Stack(WORKER_CPUS="1") as stack:
+        kernels = stack.folder / "ray-worker/.cache/numba"
+        lend_kernels(lambda folder: kernels / UserProvidedCacheLocator.get_suitable_cache_subpath(f"{folder}/any.py"))
         stack.up()
         prefect, login = stack.published(4200), ("jori", stack.variables["PREFECT_PASSWORD"])
         api = stack.enter_context(httpx.Client(base_url=f"{prefect}/api", auth=login, timeout=60, trust_env=False))
@@ -109,7 +114,7 @@ def test_the_services_run_the_example_deployment():
         place = {"Bucket": "jori", "Key": "output/example/manifest.json"}
         manifest = json.load(store(stack.variables["S3_SECRET_KEY"]).get_object(**place)["Body"])
         assert manifest["tables"]["kept"]["rows"] and manifest["tables"]["rejected"]["rows"]
-        assert list((stack.folder / "ray-worker/.cache/numba").rglob("*.nbi"))  # so the worker did the measuring
+        assert list(kernels.rglob(f"{LEFT_OUT}*.nbi"))  # so the worker did the measuring
         assert not list(stack.folder.rglob("prefect.db"))  # Prefect falls back to SQLite if the variable is misspelt
 
         (link,) = api.post("/artifacts/filter", json={"artifacts": {"key": {"any_": ["interleaved-report"]}}}).json()

@@ -32,8 +32,9 @@ from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
 # Commands that need processes of their own, by how they start, and the test that runs each.
 _ON_NODES = "cli/test_existing_cluster.py::test_a_run_outlasts_a_killed_node_an_outage_503s_and_gc"
 _BY_PARAM = "cli/test_serve.py::test_param_sets_a_value_back_to_its_default_and_the_report_comes_from_s3"
+_INSTALLED = "cli/test_run.py::test_an_installed_copy_ignores_the_users_modules_stays_on_loopback_and_leaves_nothing"
 ELSEWHERE = {
-    "pip install .": "cli/test_run.py::test_installed_elsewhere_it_runs_from_a_folder_with_modules_of_its_own",
+    "pip install .": _INSTALLED,
     "jori serve ": "cli/test_serve.py::test_a_schedule_redoes_only_what_is_new",
     "jori review ": "tasks/recipes/benchmark/test_reviews.py::test_a_review_from_start_to_ctrl_c",
     "prefect deployment run ": _BY_PARAM,
@@ -162,6 +163,7 @@ def server(inputs, tmp_path, monkeypatch):
         yield server
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "page", ["docs/python.md", *dict.fromkeys(page for page, way, _ in every_command() if way == "here")]
 )

@@ -27,6 +27,8 @@ from tests.reasoning_runs import WithScriptedLocalModels
 from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
 from tests.train_runs import losses, train_here
 
+pytestmark = pytest.mark.integration
+
 RELEASE = "09759b1"
 FLOWS = ["interleaved", "pdf", "benchmark", "gui", "multi-image", "reasoning"]
 
@@ -42,6 +44,7 @@ def released(tmp_path_factory):
         files.extractall(code, filter="data")
     script = shutil.copy(Path(__file__).with_name("make_released_outputs.py"), code)
     environment = os.environ | {"PYTHONPATH": str(code), "GLOO_SOCKET_IFNAME": "lo"}
+    environment["NUMBA_OPT"] = "0"  # its kernels are compiled afresh, for a few rows
     subprocess.run([sys.executable, script, folder], cwd=code, env=environment, check=True)
     return folder, json.loads((folder / "runs.json").read_text())
 

@@ -28,6 +28,8 @@ from tests.ray_nodes import can_mount, ray_cluster
 from tests.seaweed import free_ports
 from tests.store_proxy import store_proxy
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def store(seaweed_endpoint):

@@ -16,8 +16,11 @@ import pytest
 
 from jori.infra import storage
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, write_jsonl
+from tests.kernels import LEFT_OUT, PACKAGE, lend_kernels
 from tests.processes import finish, start, wait_until
 from tests.seaweed import free_ports
+
+pytestmark = pytest.mark.integration
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 
@@ -33,17 +36,35 @@ def corpus(tmp_path_factory):
 MANY_SHARDS = ("--set", TEXT_ONLY, "--set", "shard_mb=0.1")
 
 
-def test_a_run_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
+@pytest.fixture
+def site(tmp_path):
+    """The folder that pip has installed a copy of this checkout in."""
+    shutil.copytree(CHECKOUT / "jori", tmp_path / "project/jori", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "LICENSE", "README.md"):
+        shutil.copy(CHECKOUT / name, tmp_path / "project")
+    site = tmp_path / "site"
+    install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    subprocess.run([sys.executable, "-m", "pip", *install, tmp_path / "project"], check=True)
+    lend_kernels(lambda folder: site / "jori" / folder.relative_to(PACKAGE) / "__pycache__")
+    return site
+
+
+def test_an_installed_copy_ignores_the_users_modules_stays_on_loopback_and_leaves_nothing(site, tmp_path):
+    work = shutil.copytree(EXAMPLE, tmp_path / "work/data").parent
+    (work / "flows").mkdir()
+    for name in ("tasks.py", "flows/__init__.py", "infra.py", "jori.py", "numba.py"):
+        (work / name).write_text("raise SystemExit('a module of the user was imported')")
     (home := tmp_path / "home").mkdir()
     (temporary := tmp_path / "tmp").mkdir()
-    process, family = start(EXAMPLE, tmp_path / "out", HOME=str(home), TMPDIR=str(temporary), XDG_CACHE_HOME="")
+    environment = {"PYTHONPATH": str(site), "HOME": str(home), "TMPDIR": str(temporary), "XDG_CACHE_HOME": ""}
+    process, family = start("data", "out", command=[site / "bin/jori"], cwd=work, **environment)
     addresses, programs = set(), set()
     while process.poll() is None:
         for member in family():
             with suppress(psutil.Error):
                 programs.update(member.cmdline()[:3])
                 addresses.update(end.ip for c in member.net_connections() for end in (c.laddr, c.raddr) if end)
-        time.sleep(0.1)
+        time.sleep(0.2)
     manifest = finish(process)
 
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
@@ -51,45 +72,43 @@ def test_a_run_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     assert not any(name.endswith("dashboard.py") for name in programs)  # it would ask the cloud who it is
     wait_until(lambda: not family(), 2)
     assert [path.name for path in home.iterdir()] == [".cache"] and not list(temporary.iterdir())
-    assert manifest == json.loads((tmp_path / "out/manifest.json").read_text())
+    assert manifest == json.loads((work / "out/manifest.json").read_text())
     assert manifest["format"] == 1 and manifest["stages"][0] | {"name": "read", "in": 17} == manifest["stages"][0]
-    assert read_result(tmp_path / "out")[1:] == curate(EXAMPLE, tmp_path / "plain")[1:]
+    assert manifest["tables"]["kept"]["rows"] == 8 and (work / "out" / manifest["report"]).is_file()
+    assert list(site.rglob(f"{LEFT_OUT}*.nbi"))  # the workers ran this copy
+    assert read_result(work / "out")[1:] == curate(work / "data", tmp_path / "plain")[1:]
 
 
-@pytest.mark.parametrize(
-    ("stop", "status", "workers"), [(signal.SIGINT, 130, 1), (signal.SIGTERM, 130, 2), (signal.SIGKILL, -9, 2)]
-)
-def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_rows(corpus, tmp_path, stop, status, workers):
+def test_stopped_by_each_signal_and_with_its_workers_killed_it_resumes_to_the_same_rows(corpus, tmp_path):
     source, expected = corpus
-    process, family = start(source, tmp_path, *MANY_SHARDS)
-    wait_until(lambda: len(list(tmp_path.glob("cache/signals/*.arrow"))) >= 10)
-    # A terminal sends Ctrl-C to the whole group; kill names one process.
-    (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
-    stderr = process.communicate(timeout=60)[1]
-    assert process.returncode == status and "Traceback" not in stderr
-    wait_until(lambda: not family(), 5)
-    assert not (tmp_path / "manifest.json").exists()
+    finished = {}
 
-    finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/signals/*.arrow")}
-    manifest = finish(
-        start(source, tmp_path, *MANY_SHARDS, "--set", f"workers={workers}", PYTHONHASHSEED=str(stop.value))[0]
-    )
-    assert read_result(tmp_path)[1:] == expected[1:]
-    assert manifest["work"]["measured"] < 6000 - 10 * len(finished)
-    assert all(path.stat().st_mtime_ns == stamp for path, stamp in finished.items())
+    def cached():
+        return list(tmp_path.glob("cache/signals/*.arrow"))
 
+    for stop, status, workers in [(signal.SIGINT, 130, 2), (signal.SIGTERM, 130, 1), (signal.SIGKILL, -9, 1)]:
+        flags = *MANY_SHARDS, "--set", f"workers={workers}"
+        process, family = start(source, tmp_path, *flags, PYTHONHASHSEED=str(stop.value))
+        wait_until(lambda: len(cached()) >= len(finished) + 10)
+        # A terminal sends Ctrl-C to the whole group; kill names one process.
+        (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
+        stderr = process.communicate(timeout=60)[1]
+        assert process.returncode == status and "Traceback" not in stderr, stop
+        wait_until(lambda family=family: not family(), 5)
+        assert not (tmp_path / "manifest.json").exists()
+        finished.update({path: path.stat().st_mtime_ns for path in cached() if path not in finished})
 
-def test_a_worker_killed_while_it_writes_costs_no_row_and_doubles_none(corpus, tmp_path):
-    source, expected = corpus
-    process, family = start(source, tmp_path, *MANY_SHARDS)
-    wait_until(lambda: any(tmp_path.glob("cache/signals/*.arrow")))
+    process, family = start(source, tmp_path, *MANY_SHARDS, "--set", "workers=2")
+    wait_until(lambda: len(cached()) > len(finished))
     workers = [member for member in family() if member.name().startswith(("ray::run_call", "ray::IDLE"))]
     wait_until(lambda: any(tmp_path.glob("versions/*/kept/*.parquet")))
     assert workers and not (tmp_path / "manifest.json").exists()
-    for worker in workers:
+    for worker in workers:  # while they write
         worker.kill()
-    finish(process)
+    manifest = finish(process)
     assert read_result(tmp_path)[1:] == expected[1:]
+    assert manifest["work"]["measured"] < 6000 - 10 * len(finished)
+    assert all(path.stat().st_mtime_ns == stamp for path, stamp in finished.items())
 
 
 def test_a_file_found_unreadable_in_mid_run_gets_one_message_and_changes_nothing(tmp_path):
@@ -99,36 +118,21 @@ def test_a_file_found_unreadable_in_mid_run_gets_one_message_and_changes_nothing
     for shard in range(20):
         (tmp_path / f"in/{shard:02}.jsonl").touch()
     (tmp_path / "in/z.parquet").write_text("not a table")
-    process, _ = start(tmp_path / "in", tmp_path / "out", "--set", TEXT_ONLY)
+    process, _ = start(tmp_path / "in", tmp_path / "out", "--set", TEXT_ONLY, "--set", "workers=1")
     stdout, stderr = process.communicate(timeout=180)
     reading, message = stderr.splitlines()
     assert (process.returncode, stdout) == (2, "") and reading.startswith("Reading")
     assert "z.parquet is damaged" in message and read_result(tmp_path / "out") == good
 
 
-def test_from_and_to_a_real_s3_server(real_bucket, tmp_path):
+def test_from_and_to_a_real_s3_server_with_a_named_prefect_server_that_records_the_run(real_bucket, tmp_path):
     for path in filter(Path.is_file, EXAMPLE.rglob("*")):
         storage.write(f"{real_bucket}/in/{path.relative_to(EXAMPLE)}", path.read_bytes())
-    manifest = finish(start(f"{real_bucket}/in", f"{real_bucket}/out")[0])
-    remote, local = read_result(f"{real_bucket}/out"), curate(EXAMPLE, tmp_path)
-    assert str(remote[1:]) == str(local[1:]).replace(str(EXAMPLE), f"{real_bucket}/in")
-    assert storage.stat(f"{real_bucket}/out/{manifest['report']}")
-    assert not storage.list_files(f"{real_bucket}/out/cache/scratch")
-
-
-def test_a_named_prefect_server_records_the_run_with_its_steps_and_funnel(tmp_path):
     (port,) = free_ports(1)
     api = f"http://127.0.0.1:{port}/api"
-    command = [
-        sys.executable,
-        "-m",
-        "uvicorn",
-        "--factory",
-        "prefect.server.api.server:create_app",
-        "--port",
-        str(port),
-    ]
+    command = [sys.executable, *f"-m uvicorn --factory prefect.server.api.server:create_app --port {port}".split()]
     settings = {"PREFECT_HOME": str(tmp_path), "PREFECT_SERVER_UI_ENABLED": "0"}
+    settings["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "0"
 
     def stored(kind):
         with suppress(httpx.TransportError):
@@ -136,33 +140,22 @@ def test_a_named_prefect_server_records_the_run_with_its_steps_and_funnel(tmp_pa
 
     with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.DEVNULL) as server:
         try:
-            wait_until(lambda: stored("flows") == [])
-            finish(start(EXAMPLE, tmp_path / "out", PREFECT_API_URL=api)[0])
+            wait_until(lambda: stored("flows") == [], pause=0.3)
+            process, _ = start(f"{real_bucket}/in", f"{real_bucket}/out", "--set", "workers=1", PREFECT_API_URL=api)
+            manifest = finish(process)
             assert [run["state_type"] for run in stored("flow_runs")] == ["COMPLETED"]
             (funnel,) = (one for one in stored("artifacts") if one["key"] == "interleaved-funnel")
             assert json.loads(funnel["data"])[0] == {"name": "read", "in": 17, "rejected": 1}
             wait_until(
-                lambda: {"measure_documents", "commit"} <= {t["name"].split("-")[0] for t in stored("task_runs")}
+                lambda: {"measure_source", "commit"} <= {t["name"].split("-")[0] for t in stored("task_runs")},
+                pause=0.3,
             )
         finally:
             server.kill()
-
-
-def test_installed_elsewhere_it_runs_from_a_folder_with_modules_of_its_own(tmp_path):
-    shutil.copytree(CHECKOUT / "jori", tmp_path / "project/jori", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "LICENSE", "README.md"):
-        shutil.copy(CHECKOUT / name, tmp_path / "project")
-    site = tmp_path / "site"
-    install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", *install, tmp_path / "project"], check=True)
-
-    work = shutil.copytree(EXAMPLE, tmp_path / "work/data").parent
-    (work / "flows").mkdir()
-    for name in ("tasks.py", "flows/__init__.py", "infra.py", "jori.py", "numba.py"):
-        (work / name).write_text("raise SystemExit('a module of the user was imported')")
-    manifest = finish(start("data", "out", command=[site / "bin/jori"], cwd=work, PYTHONPATH=str(site))[0])
-    assert manifest["tables"]["kept"]["rows"] == 8 and (work / "out" / manifest["report"]).is_file()
-    assert list(site.glob("jori/tasks/data/text/__pycache__/*.nbi"))  # the workers ran this copy
+    remote, local = read_result(f"{real_bucket}/out"), curate(EXAMPLE, tmp_path / "local")
+    assert str(remote[1:]) == str(local[1:]).replace(str(EXAMPLE), f"{real_bucket}/in")
+    assert storage.stat(f"{real_bucket}/out/{manifest['report']}")
+    assert not storage.list_files(f"{real_bucket}/out/cache/scratch")
 
 
 @pytest.mark.slow

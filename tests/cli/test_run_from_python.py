@@ -15,6 +15,8 @@ from tests.plugin_runs import CAPTIONING, URL_FILTER, rows, verdicts, write_plug
 from tests.processes import spawn, wait_until
 from tests.ray_nodes import can_mount, ray_cluster
 
+pytestmark = pytest.mark.integration
+
 FROM_A_DATA_FILE = """
 from pathlib import Path
 with open("words.txt") as file:

@@ -28,11 +28,12 @@ def test_gui_runs_on_the_embedded_model_and_exports(small_vlm, tmp_path):
     assert "[500, 500]" in json.loads(shard.read_text().splitlines()[-1])["messages"][0]["content"]
 
 
+@pytest.mark.integration
 def test_a_killed_reasoning_run_repeats_no_answered_call(tmp_path):
     source, output = write_photos(tmp_path / "in", 4), tmp_path / "out"
     own = "dedup.max_similarity=null", "measures.images=0", "models.concurrency=4"
     with ModelServer(script(), MODELS, seconds=0.05) as server:
-        flags = set_flags(*servers(server), *own)
+        flags = set_flags(*servers(server), *own, "workers=1")
         process, _ = start(source, output, *flags, flow="reasoning")
         wait_until(lambda: len(server.calls) >= 120)
         os.kill(process.pid, signal.SIGKILL)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-from collections import Counter
 
 import pytest
 
@@ -15,33 +14,33 @@ from tests.pdfs import crashing_pdf
 from tests.processes import finish, set_flags, start, wait_until
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGTERM, 130), (signal.SIGKILL, -9)])
-def test_a_stopped_run_sends_only_unanswered_requests_again(tmp_path, stop, status):
-    source, output = write_pdfs(tmp_path / "in", a=30, b=9, c=5), tmp_path / "out"
+@pytest.mark.integration
+def test_a_stopped_run_sends_only_unanswered_requests_again_and_a_crashing_pdf_costs_only_itself(tmp_path):
+    source, output = write_pdfs(tmp_path / "in", a=30, b=9, c=5, e=1), tmp_path / "out"
     with ModelServer(script(), seconds=0.1) as server:
         flags = set_flags(*servers(server), "render.longest_side=400", "models.concurrency=4")
-        process, family = start(source, output, *flags, flow="pdf")
-        wait_until(lambda: len(server.calls) >= 20)
-        os.kill(process.pid, stop)
-        stderr = process.communicate(timeout=60)[1]
-        assert process.returncode == status and "Traceback" not in stderr
-        wait_until(lambda: not family(), 5)
-        before = len(server.calls)
 
-        server.seconds = 0
+        def repeats():
+            return len(server.calls) - len({call.digest for call in server.calls})
+
+        for stop, status in [(signal.SIGTERM, 130), (signal.SIGKILL, -9)]:
+            before, repeated = len(server.calls), repeats()
+            process, family = start(source, output, *flags, "--set", "workers=1", flow="pdf")
+            wait_until(lambda before=before: len(server.calls) >= before + 20)
+            os.kill(process.pid, stop)
+            stderr = process.communicate(timeout=60)[1]
+            assert process.returncode == status and "Traceback" not in stderr
+            wait_until(lambda family=family: not family(), 5)
+            assert repeats() - repeated <= 4
+
+        (source / "d.pdf").write_bytes(crashing_pdf())
+        before, repeated, server.seconds = len(server.calls), repeats(), 0
         manifest = finish(start(source, output, *flags, flow="pdf")[0])
         assert manifest["work"]["model_calls"] == len(server.calls) - before and server.most_in_flight == 4
-        assert len(server.calls) - len(Counter(call.digest for call in server.calls)) <= 4
-        assert read_result(output)[1:] == run_pdf(source, tmp_path / "plain", server)[1:]
-
-
-def test_a_pdf_that_kills_the_renderer_costs_only_itself(tmp_path):
-    source = write_pdfs(tmp_path / "in", **{f"d{number:02}": 1 for number in range(20)})
-    (source / "d07.pdf").write_bytes(crashing_pdf())
-    with ModelServer(script()) as server:
-        finish(start(source, tmp_path / "out", *set_flags(*servers(server)), flow="pdf")[0])
-    result = read_result(tmp_path / "out")
-    assert len(result.kept) == 19 and result.reasons == {"d07.pdf": ("read", "renderer_crashed")}
+        assert repeats() - repeated <= 4
+        result = read_result(output)
+        assert result[1:] == run_pdf(source, tmp_path / "plain", server)[1:]
+    assert len(result.kept) == 4 and result.reasons == {"d.pdf": ("read", "renderer_crashed")}
 
 
 def test_a_wrong_model_is_named_before_anything_starts(tmp_path, capsys):

@@ -23,6 +23,8 @@ from tests.ray_nodes import Cluster
 from tests.served import Served
 from tests.tiny_models import tiny_model
 
+pytestmark = pytest.mark.integration
+
 SECRETS = {"AWS_SECRET_ACCESS_KEY": "aws-5ecret", "MODEL_KEY": "sk-5ecret", "RAY_AUTH_TOKEN": "5ec2e7" * 10}
 NIGHTLY, BLOGS = "pipeline/nightly", "interleaved/blogs"
 SLOW = {"shard_mb": 0.001, "workers": 1, "images.min_images": 0}

@@ -55,6 +55,7 @@ def unbroken(tmp_path_factory, model, chats):
     return folder / "out"
 
 
+@pytest.mark.integration
 def test_killed_twice_on_ray_it_gives_the_losses_of_an_unbroken_run(chats, model, unbroken, tmp_path):
     flags = set_flags(f"model={model}", *SMALL, *RUN, "parallel.sequence=2")
 
@@ -93,6 +94,7 @@ def test_killed_twice_on_ray_it_gives_the_losses_of_an_unbroken_run(chats, model
     assert loaded.generate(**prompt, min_new_tokens=2, max_new_tokens=2).shape[1] == prompt.input_ids.shape[1] + 2
 
 
+@pytest.mark.integration
 def test_a_checkpoint_resumes_on_another_mesh(chats, model, unbroken, tmp_path, capsys):
     shutil.copytree(unbroken / "checkpoints", tmp_path / "checkpoints", ignore=shutil.ignore_patterns("*040", "*036"))
     assert train_here(chats, tmp_path, model, *RUN) == 0
@@ -101,6 +103,7 @@ def test_a_checkpoint_resumes_on_another_mesh(chats, model, unbroken, tmp_path, 
         assert row == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.integration
 def test_a_lone_process_is_started_again_and_checkpoints_when_the_whole_job_gets_sigterm(chats, model, tmp_path):
     flags = set_flags(f"model={model}", *SMALL, "steps=100000", "checkpoints.every=13")
     process, family = start(chats, tmp_path, *flags, flow="train")
@@ -184,6 +187,7 @@ def test_a_signal_checkpoints_the_step_under_way_and_a_second_stops_at_once(
     assert losses(tmp_path / "out") == losses(tmp_path / "whole")
 
 
+@pytest.mark.integration
 def test_unreadable_images_stop_it_with_one_message_and_no_retry(model, tmp_path):
     chats = conversations(tmp_path / "in")
     for image in sorted(tmp_path.glob("in/images/*"))[::4]:
@@ -218,6 +222,7 @@ def test_mistakes_are_refused_before_anything_starts(model, tmp_path, monkeypatc
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+@pytest.mark.integration
 def test_the_other_commands_and_the_report_know_a_trained_model(unbroken, tmp_path, capsys):
     manifest = versions.current(str(unbroken))
     assert exit_status(["show", str(unbroken)]) == 0

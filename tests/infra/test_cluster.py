@@ -7,6 +7,8 @@ import pytest
 from jori.infra import cluster as module
 from jori.infra.errors import RunError, UserError
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def runner():

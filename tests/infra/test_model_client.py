@@ -216,6 +216,7 @@ def test_a_server_that_dies_and_returns_costs_nothing(tmp_path):
     assert len(server.calls) <= 44
 
 
+@pytest.mark.integration
 def test_a_frozen_server_is_down_but_a_slow_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(service, "SECONDS_TO_CONNECT", 1)
     thaw = threading.Event()

@@ -22,6 +22,8 @@ from tests.ray_nodes import can_mount, mounting
 from tests.seaweed import free_ports
 from tests.store_proxy import store_proxy
 
+pytestmark = pytest.mark.integration
+
 STRICTER = "quality.min_words=100000"
 
 
@@ -120,7 +122,7 @@ def test_a_full_disk_gets_one_message_and_costs_nothing(small_disk, tmp_path):
     free = os.statvfs(small_disk)
     (small_disk / "filler").write_bytes(bytes(free.f_bavail * free.f_bsize - 150_000))
 
-    process, _ = start(source, output, "--set", settings[0], "--set", settings[1])
+    process, _ = start(source, output, "--set", settings[0], "--set", settings[1], "--set", "workers=1")
     _, message = process.communicate(timeout=400)[1].splitlines()
     assert process.returncode == 1 and message.startswith(f"jori: {output}/")
     assert message.endswith("No space left on device")

@@ -17,7 +17,6 @@ from jori.tasks.training.mesh import cut
 from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
 from jori.tasks.training.packs import Sample, SampleImage
 from tests.exactness import CASES, HEADS, IMAGE, METHOD_CASES, inputs_of, learn, make_packs, ten_images, tiny
-from tests.seaweed import free_ports
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,17 +31,11 @@ def _on_loopback():
 @pytest.fixture(scope="module")
 def in_processes(tmp_path_factory):
     """Each rank's results, by the number of ranks."""
-    results = {}
-    for ranks in (2, 4):
-        file, (port,) = tmp_path_factory.mktemp("ranks") / "results", free_ports(1)
-        launch = (
-            f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}".split()
-        )
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        command = [sys.executable, *launch, "-m", "tests.exactness", file]
-        subprocess.run(command, check=True, cwd=Path(__file__).parents[3], env=environment, timeout=400)
-        results[ranks] = [torch.load(f"{file}.{rank}") for rank in range(ranks)]
-    return results
+    file = tmp_path_factory.mktemp("ranks") / "results"
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.exactness", file]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[3], env=environment, timeout=400)
+    return {ranks: [torch.load(f"{file}.{ranks}.{rank}") for rank in range(ranks)] for ranks in (2, 4)}
 
 
 def assert_same(result, expected, tolerance=1e-5):
@@ -76,6 +69,7 @@ def test_one_process_matches_transformers_sample_by_sample(case, monkeypatch):
 
 @pytest.mark.parametrize(("data", "sequence"), [(1, 2), (1, 4), (2, 2)])
 @pytest.mark.parametrize("case", CASES | METHOD_CASES)
+@pytest.mark.integration
 def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
     expected = learn(case)
     for rank in in_processes[data * sequence]:
@@ -85,6 +79,7 @@ def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
     assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 66 + 17, 1))
 
 
+@pytest.mark.integration
 def test_each_rank_encodes_only_the_images_that_its_slice_touches(in_processes):
     # Image n has the tokens 10n + 1 to 10n + 8, and each slice has 26.
     seen = [[int(path.split()[1]) for path in rank["ten"]["encoded"][0]] for rank in in_processes[4]]
