@@ -40,7 +40,8 @@ def test_a_stopped_run_sends_only_unanswered_requests_again_and_a_crashing_pdf_c
         assert repeats() - repeated <= 4
         result = read_result(output)
         assert result[1:] == run_pdf(source, tmp_path / "plain", server)[1:]
-    assert len(result.kept) == 4 and result.reasons == {"d.pdf": ("read", "renderer_crashed")}
+    assert len(result.kept) == 8 + 3 + 2 + 1  # a row per four pages
+    assert result.reasons == {"d.pdf": ("read", "renderer_crashed")}
 
 
 def test_a_wrong_model_is_named_before_anything_starts(tmp_path, capsys):
