@@ -164,14 +164,20 @@ def purge_rejected(run: Run, manifest: Manifest, was_clean_of: set[str]) -> None
     """
     kinds = set(run.settings.pii.reject)
     pending = storage.list_files(f"{run.output}/{PENDING}", lambda name: not name.endswith(".partial"))
-    # A trial has not seen every document, so it would delete replies before their verdicts are stored.
-    needs_sweep = not kinds <= was_clean_of and not manifest.is_trial
-    if pending or needs_sweep:
+    if pending or not (kinds <= was_clean_of or manifest.is_trial):
         listed = storage.list_files(f"{run.output}/versions", lambda name: name.endswith("/manifest.json"), depth=2)
         found = (versions.finished(run.output, file.path.split("/")[-2]) for file in listed)
         others = [other for other in found if other and other.version != manifest.version]
         _purge_pending(run, [file.path for file in pending], manifest, others)
-        _warn_of_other_versions(run, manifest, others)
+        if held := _held_by_other_versions(run, manifest, others):
+            was_clean_of = set()  # plugin signals may have asked models about its rows, in requests of any shape
+        run.warnings += [
+            f"Version {version} still holds {document}, which is now rejected for personal data. A version "
+            "never changes; `jori gc --delete` removes it a day after it was replaced, unless it is pinned."
+            for version, document in held.items()
+        ]
+    # A trial has not seen every document, so it would delete replies before their verdicts are stored.
+    needs_sweep = not kinds <= was_clean_of and not manifest.is_trial
     if needs_sweep:
         _sweep(run, manifest)
     clean_of = kinds if needs_sweep else kinds & was_clean_of
@@ -283,14 +289,15 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(inner)
 
 
-def _warn_of_other_versions(run: Run, manifest: Manifest, others: list[Manifest]) -> None:
+def _held_by_other_versions(run: Run, manifest: Manifest, others: list[Manifest]) -> dict[str, str]:
+    """By version, one document that it keeps and that is now rejected."""
+
     def rows(version: Manifest, table: str, *columns: str) -> Iterator[dict[str, Any]]:
         return (row for name in version.tables[table].files for row in read_rows(f"{run.output}/{name}", columns))
 
     rejected = {row["id"] for row in rows(manifest, "rejected", "id", "stage") if row["stage"] == "pii"}
-    for other in others if rejected else ():
-        if held := next((row["id"] for row in rows(other, "documents", "id") if row["id"] in rejected), None):
-            run.warnings.append(
-                f"Version {other.version} still holds {held}, which is now rejected for personal data. A version "
-                "never changes; `jori gc --delete` removes it a day after it was replaced, unless it is pinned."
-            )
+    first = {
+        other.version: next((row["id"] for row in rows(other, "documents", "id") if row["id"] in rejected), None)
+        for other in (others if rejected else ())
+    }
+    return {version: document for version, document in first.items() if document}

@@ -1,9 +1,11 @@
 """The benchmark flow, its reviews, and keeping its documents out of training data."""
 
+import pyarrow as pa
 import pytest
 
 from jori.infra.errors import UserError
-from jori.schemas.pdf import QUESTION_TYPES
+from jori.schemas.pdf import QUESTION_TYPES, BenchmarkSettings
+from jori.tasks.recipes.benchmark.recipe import Benchmark
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from tests.helpers import article, read_table
 from tests.model_server import ModelServer
@@ -95,3 +97,9 @@ def test_pdf_excludes_a_benchmarks_documents_and_their_near_duplicates(tmp_path)
         assert {row["document"] for row in read_table(tmp_path / "out", "pages") + result.kept} == {"free.pdf"}
         with pytest.raises(UserError, match="output of the pdf flow"):
             run_pdf(source, tmp_path / "more", server, f"exclude.benchmarks=[{tmp_path}/out]")
+
+
+def test_an_item_that_a_plugin_rejects_is_not_evaluated_as_unreviewed():
+    items = pa.table({"id": ["a", "b", "c"]})
+    tables = Benchmark(BenchmarkSettings()).drop_dependents({"items": items, "pages": items}, items.slice(1, 1))
+    assert tables["items"]["id"].to_pylist() == ["a", "c"] and tables["pages"] == items

@@ -4,9 +4,11 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+import orjson
 import pytest
 
-from jori.infra import storage
+from jori.infra import storage, versions
+from jori.infra.models.replies import Reply, log_path
 from jori.tasks.recipes.pdf import reading
 from jori.tasks.recipes.pdf import recipe as pdf
 from jori.tasks.recipes.pdf.recipe import Pdf
@@ -152,3 +154,22 @@ def test_the_number_of_a_document_that_has_left_the_source_goes_but_not_in_a_tri
     assert files_with(tmp_path / "out/cache/replies", NUMBER)
     assert run(source, tmp_path / "out", "answer", "allow_shrink=true").manifest.work.model_calls == 0
     assert not files_with(tmp_path / "out/cache", NUMBER)
+
+
+def test_what_a_plugin_asked_about_an_earlier_version_goes_too(source, tmp_path):
+    """The first writer misses the number, but a plugin's model reads it, and then a better writer does."""
+    output = tmp_path / "out"
+    with ModelServer(script()) as server:
+        base = run_pdf(source, output, server).manifest
+    derived = "d" * 16
+    shutil.move(output / "versions" / base.version, output / "versions" / derived)
+    for manifest in (output / "manifest.json", output / "versions" / derived / "manifest.json"):
+        manifest.write_text(manifest.read_text().replace(base.version, derived))
+    reply = Reply(f"{NAME} {NUMBER}", "stop", 1, 1)._asdict() | {"key": "0" * 32}
+    storage.write(log_path(str(output), "f" * 32), b"\n" + orjson.dumps(reply))
+
+    result = run(source, output, "answer", "models.writer.revision=better")
+    assert result.reasons == {"form": ("pii", "resident")} and not files_with(output, NUMBER)
+    assert result.manifest.warnings[0].startswith(f"Version {derived} still holds form")
+    pages = read_table(output, "pages", versions.finished(str(output), derived))
+    assert len(pages) == 5 and all((output / page["images"][0]).exists() for page in pages)

@@ -1,5 +1,6 @@
 """`jori tune` on the pdf and benchmark flows, against real reruns."""
 
+import asyncio
 import csv
 import random
 import shutil
@@ -12,6 +13,7 @@ from jori.infra.errors import UserError
 from jori.infra.settings import load_settings
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from jori.tasks.recipes.pdf import filters
+from jori.tasks.recipes.pdf.recipe import DocumentRecipe
 from tests.helpers import article, forecast, photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import mark, run_pdf, script, verification
@@ -212,3 +214,16 @@ def test_it_needs_the_cache(tmp_path):
     shutil.rmtree(project.output / "cache")
     with pytest.raises(UserError, match="no stored signals"):
         project.tune()
+
+
+@pytest.mark.parametrize("flow", ["pdf", "benchmark"])
+def test_it_decides_by_the_code_of_a_run_even_inside_an_event_loop(tmp_path, monkeypatch, flow):
+    project = Project(tmp_path, flow, {"a": [301]}, Verification=verification, EduLabel=lambda call: {"score": 3})
+    project.run()
+    monkeypatch.setattr(DocumentRecipe, "problem_of", lambda *_: "too_long")
+
+    async def in_a_notebook():
+        return project.tune()
+
+    questions = next(stage for stage in asyncio.run(in_a_notebook()).stages if stage.name == "questions")
+    assert questions.reasons == {"too_long": questions.entered} and questions.entered
