@@ -8,12 +8,36 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jori.tasks.data.pdf.layout import Box, Glyph
-
 # Distances are in ems, the size of the font.
 _SAME_LINE = 0.55
 _WORD_GAP = 0.3
 _ASCENT, _DESCENT = 1.0, 0.3
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    @property
+    def area(self) -> float:
+        return (self.right - self.left) * (self.bottom - self.top)
+
+
+class Style(NamedTuple):
+    font: str
+    size: float
+    plain: bool  # upright and visible
+
+
+class Glyph(NamedTuple):
+    character: str  # U+FFFD if the font does not say
+    left: float
+    right: float
+    baseline: float
+    style: Style
+    spaced: bool = False  # a space follows it
 
 
 class Word(NamedTuple):
@@ -86,7 +110,7 @@ _PAIRED_MARKUP = "*_`~$"
 _BLOCK_MARKUP = re.compile(r"^(?=[#>]|[*+-]( |$)|-[- ]*$|\[[ xX]\])|^\d{1,9}(?=[.)]( |$))")
 
 
-class Doubt(Exception):
+class NeedsReader(Exception):
     """Why the page is left to the reader."""
 
 
@@ -200,4 +224,4 @@ def _splits_words(blocks: Sequence[Sequence[Line]], page: Sequence[Line]) -> boo
         return False
     if not between and 3 * len(within) >= len(breaks) and any(line.glyphs[-1].spaced for line in page):
         return True
-    raise Doubt("it is unclear which lines break within a word")
+    raise NeedsReader("it is unclear which lines break within a word")

@@ -12,9 +12,9 @@ _QUALITY = 85
 # Blankness is judged on cells of about 2 points, in which grain averages out and a pen stroke does not.
 _CELLS_ALONG = 400
 _SCANNER_EDGE = 0.025
-_MOST_SHADING = 64
+_MAX_SHADING = 64
 _INK = [255 * (contrast > 18) for contrast in range(256)]
-_LETTER_RADIUS, _CELLS_IN_A_LETTER = 2, 7
+_LETTER_RADIUS, _CELLS_PER_LETTER = 2, 7
 
 
 class RenderedPage(NamedTuple):
@@ -53,12 +53,12 @@ def is_blank(image: Image.Image) -> bool:
     across, down = (int(side * _SCANNER_EDGE) for side in image.size)
     inside = (across, down, image.width - across, image.height - down)
     cells = image.reduce(max(1, round(max(image.size) / _CELLS_ALONG)), inside).convert("RGB")
-    if any(lightest - darkest > _MOST_SHADING for darkest, lightest in _ranges(cells.reduce(4))):
+    if any(lightest - darkest > _MAX_SHADING for darkest, lightest in _ranges(cells.reduce(4))):
         return False
     contrast = ImageChops.difference(cells, cells.filter(ImageFilter.BoxBlur(3 * _LETTER_RADIUS)))
     ink = functools.reduce(ImageChops.lighter, contrast.split()).point(_INK)
     ((_, densest),) = _ranges(ink.filter(ImageFilter.BoxBlur(_LETTER_RADIUS)))
-    return round(densest / 255 * (2 * _LETTER_RADIUS + 1) ** 2) < _CELLS_IN_A_LETTER
+    return round(densest / 255 * (2 * _LETTER_RADIUS + 1) ** 2) < _CELLS_PER_LETTER
 
 
 def _ranges(image: Image.Image) -> list[Any]:

@@ -71,7 +71,7 @@ def page_file(stream: IO[bytes], number: int) -> bytes | None:
 
 
 MAX_DOCUMENT_BYTES = 2 << 30
-_MOST_COPIES = 8
+_MAX_COPIES = 8
 _REQUEST_BYTES = 16 << 20
 
 # The copies have no names, so they go with this process however it ends. The one used last comes last.
@@ -94,7 +94,7 @@ def opened(file: storage.File) -> Iterator[IO[bytes]]:
 
 def _download(file: storage.File) -> IO[bytes]:
     while _copies and (
-        len(_copies) >= _MOST_COPIES or file.size + sum(kept.size for kept in _copies) > MAX_DOCUMENT_BYTES
+        len(_copies) >= _MAX_COPIES or file.size + sum(kept.size for kept in _copies) > MAX_DOCUMENT_BYTES
     ):
         _copies.pop(next(iter(_copies))).close()
     with ExitStack() as on_failure, storage.open_file(file) as stream:

@@ -11,7 +11,7 @@ from jori.infra.errors import RunError
 from jori.tasks.data.pdf.pixels import RenderedPage
 from jori.tasks.data.readers.records import BadRow
 
-_SECONDS_TO_START = 120
+_START_SECONDS = 120
 
 
 class Request(NamedTuple):
@@ -56,7 +56,7 @@ class Renderer:
             )
         self._child = _Child(process, connection)
         try:
-            _receive(connection, _SECONDS_TO_START)
+            _receive(connection, _START_SECONDS)
         except BaseException as error:
             complaint = self._stop()
             if isinstance(error, EOFError | OSError):

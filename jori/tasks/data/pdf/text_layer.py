@@ -1,14 +1,125 @@
-"""The cheap path: a page's own text as Markdown, if the page is plainly one column of text and nothing else."""
+"""A page's own text as Markdown, if the page is plainly one column of text. Runs in the renderer's child."""
 
+import ctypes
 import itertools
 import math
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import pypdfium2
 from PIL import Image, ImageDraw, ImageFilter
+from pypdfium2 import raw
 
-from jori.tasks.data.pdf.layout import Box, Glyph, Layout
-from jori.tasks.data.pdf.paragraphs import BULLET, Doubt, Line, has_mark, line_of, lines_of, to_markdown
+from jori.tasks.data.pdf.paragraphs import (
+    BULLET,
+    Box,
+    Glyph,
+    Line,
+    NeedsReader,
+    Style,
+    has_mark,
+    line_of,
+    lines_of,
+    to_markdown,
+)
+
+_LINE_END_HYPHEN = 2
+_LEVEL = 0.5  # points that the ends of a rule may differ by
+
+
+class Layout:
+    """A page's glyphs, rules and figures, in points from the top left.
+
+    Each is worked out when it is first wanted, as a single figure settles most pages.
+    """
+
+    def __init__(self, page: pypdfium2.PdfPage, layer: pypdfium2.PdfTextPage) -> None:
+        self._page, self._layer = page, layer
+        self._left, bottom, right, self._top = page.get_bbox()
+        self.width, self.height = right - self._left, self._top - bottom
+        self.turned = page.get_rotation() != 0
+
+    def shapes(self) -> Iterator[tuple[Box, bool]]:
+        """All that is not text, and whether it is a rule: a level or upright straight edge."""
+        return self._shapes(None, pypdfium2.PdfMatrix(1, 0, 0, -1, -self._left, self._top))
+
+    def _shapes(self, form: Any, to_page: pypdfium2.PdfMatrix) -> Iterator[tuple[Box, bool]]:
+        count, get = (
+            (raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject)
+            if form
+            else (raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject)
+        )
+        holder = form or self._page.raw
+        for index in range(count(holder)):
+            shape = get(holder, index)
+            kind = raw.FPDFPageObj_GetType(shape)
+            if kind == raw.FPDF_PAGEOBJ_TEXT:
+                continue
+            matrix = raw.FS_MATRIX()
+            raw.FPDFPageObj_GetMatrix(shape, matrix)
+            placed = pypdfium2.PdfMatrix.from_raw(matrix).multiply(to_page)
+            if kind == raw.FPDF_PAGEOBJ_FORM:
+                yield from self._shapes(shape, placed)
+            elif kind == raw.FPDF_PAGEOBJ_PATH and (rules := _rules(shape, placed)) is not None:
+                yield from ((rule, True) for rule in rules)
+            else:
+                bounds = [ctypes.c_float() for _ in range(4)]
+                raw.FPDFPageObj_GetBounds(shape, *bounds)
+                yield Box(*to_page.on_rect(*(bound.value for bound in bounds))), False
+
+    def glyphs(self) -> list[Glyph]:
+        layer = self._layer.raw
+        box, x, y = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double()
+        styles: dict[bytes, Style] = {}
+        glyphs: list[Glyph] = []
+        for index in range(raw.FPDFText_CountChars(layer)):
+            code = raw.FPDFText_GetUnicode(layer, index)
+            character = "-" if code == _LINE_END_HYPHEN else chr(min(code, sys.maxunicode))
+            if character.isspace():
+                if glyphs and character not in "\r\n":
+                    glyphs[-1] = glyphs[-1]._replace(spaced=True)
+                continue
+            if raw.FPDFText_HasUnicodeMapError(layer, index):
+                character = "\ufffd"
+            run = raw.FPDFText_GetTextObject(layer, index)
+            if not (style := styles.get(bytes(run))):
+                style = styles[bytes(run)] = _style(layer, index, run)
+            raw.FPDFText_GetLooseCharBox(layer, index, box)
+            raw.FPDFText_GetCharOrigin(layer, index, x, y)
+            glyphs.append(Glyph(character, x.value - self._left, box.right - self._left, self._top - y.value, style))
+        return glyphs
+
+
+def _style(layer: Any, index: int, run: Any) -> Style:
+    matrix, name = raw.FS_MATRIX(), ctypes.create_string_buffer(128)
+    raw.FPDFText_GetMatrix(layer, index, matrix)
+    raw.FPDFText_GetFontInfo(layer, index, name, len(name), None)
+    size = raw.FPDFText_GetFontSize(layer, index)
+    upright = matrix.a * size > 0 and matrix.d * size > 0 and abs(matrix.b) < abs(matrix.a) / 100
+    visible = raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE
+    return Style(name.value.decode(errors="replace"), round(size * matrix.d, 1), upright and visible)
+
+
+def _rules(path: Any, to_page: pypdfium2.PdfMatrix) -> list[Box] | None:
+    """None for a path with a curve or a slope."""
+    rules = []
+    x, y = ctypes.c_float(), ctypes.c_float()
+    before = (0.0, 0.0)
+    for index in range(raw.FPDFPath_CountSegments(path)):
+        segment = raw.FPDFPath_GetPathSegment(path, index)
+        raw.FPDFPathSegment_GetPoint(segment, x, y)
+        point = to_page.on_point(x.value, y.value)
+        kind = raw.FPDFPathSegment_GetType(segment)
+        if kind != raw.FPDF_SEGMENT_MOVETO:
+            (left, right), (top, bottom) = sorted((before[0], point[0])), sorted((before[1], point[1]))
+            if kind != raw.FPDF_SEGMENT_LINETO or min(right - left, bottom - top) > _LEVEL:
+                return None
+            rules.append(Box(left, top, right, bottom))
+        before = point
+    return rules
+
 
 _MARGIN = 0.12  # of the height, at the top and at the bottom
 _LARGEST_LOGO = 0.015  # of the page
@@ -33,7 +144,7 @@ _STRAY_INK = 12
 
 
 def page_markdown(layout: Layout, image: Image.Image) -> str | None:
-    """None leaves the page to the reader, which is never wrong, so any doubt is enough."""
+    """None leaves the page to the reader, which costs only a call, so any doubt is enough."""
     try:
         rules, logos, dots = _sorted_shapes(layout)
         lines = _with_bullets(lines_of(layout.glyphs()), dots)
@@ -43,7 +154,7 @@ def page_markdown(layout: Layout, image: Image.Image) -> str | None:
         _check_rules(body, rules)
         _check_pixels(image, layout, lines, rules + logos + dots)
         return to_markdown(body, layout.width)
-    except Doubt:
+    except NeedsReader:
         return None
 
 
@@ -64,7 +175,7 @@ def _is_furniture(line: Line, lines: Sequence[Line], layout: Layout) -> bool:
 def _sorted_shapes(layout: Layout) -> tuple[list[Box], list[Box], list[Box]]:
     """Rules, logos and dots."""
     if layout.turned:
-        raise Doubt("the page is turned")
+        raise NeedsReader("the page is turned")
     rules, logos, dots = [], [], []
     for box, is_rule in layout.shapes():
         if is_rule:
@@ -74,7 +185,7 @@ def _sorted_shapes(layout: Layout) -> tuple[list[Box], list[Box], list[Box]]:
         elif _in_margin(box.top, box.bottom, layout) and box.area < _LARGEST_LOGO * layout.width * layout.height:
             logos.append(box)
         else:
-            raise Doubt("a picture, a drawing or a scan")
+            raise NeedsReader("a picture, a drawing or a scan")
     return rules, logos, dots
 
 
@@ -87,30 +198,30 @@ def _with_bullets(lines: list[Line], dots: Sequence[Box]) -> list[Line]:
                 lines[place] = line_of([bullet, *line.glyphs])
                 break
         else:
-            raise Doubt("a dot that is no bullet")
+            raise NeedsReader("a dot that is no bullet")
     return lines
 
 
 def _check_characters(lines: Sequence[Line]) -> None:
     styles = {glyph.style for line in lines for glyph in line.glyphs}
     if not all(style.plain and style.size >= 4 for style in styles):
-        raise Doubt("hidden, tiny or sideways text")
+        raise NeedsReader("hidden, tiny or sideways text")
     if any(_FORMULA_OR_CODE_FONT.search(style.font) for style in styles):
-        raise Doubt("formulas or code")
+        raise NeedsReader("formulas or code")
     text = " ".join(line.text[bullet.end() :] if (bullet := BULLET.match(line.text)) else line.text for line in lines)
     if not _EXPECTED.fullmatch(text) or _LEADER.search(text):
-        raise Doubt("unexpected characters, or a table of contents")
+        raise NeedsReader("unexpected characters, or a table of contents")
     # A font with a wrong map may give valid characters, but not in a language's proportions.
     hangul, latin = "".join(re.findall("[가-힣]", text)), re.findall("[a-z]", text.lower())
     accented, hanja = len(re.findall("[¡-¶¸-ſ]", text)), len(re.findall("[一-鿿]", text))
     rare_syllables = len(hangul) - len(hangul.encode("iso2022_kr", "ignore").decode("iso2022_kr"))
     vowels = sum(letter in "aeiou" for letter in latin)
     if 2 * (len(hangul) + len(latin)) <= len(text.replace(" ", "")):
-        raise Doubt("few letters")
+        raise NeedsReader("few letters")
     if rare_syllables > len(hangul) / 50 or hanja > len(hangul) or accented > len(text) / 10:
-        raise Doubt("unlikely letters")
+        raise NeedsReader("unlikely letters")
     if len(latin) > max(40, len(hangul)) and not 0.28 < vowels / len(latin) < 0.55:
-        raise Doubt("unlikely words")
+        raise NeedsReader("unlikely words")
 
 
 def _gaps(line: Line, ems: float) -> list[tuple[float, float]]:
@@ -122,23 +233,23 @@ def _gaps(line: Line, ems: float) -> list[tuple[float, float]]:
 def _check_one_column(lines: Sequence[Line]) -> None:
     for line in lines:
         if _gaps(line, _CELL_GAP):
-            raise Doubt("cells or columns")
+            raise NeedsReader("cells or columns")
         if any(
             abs(each.baseline - line.baseline) > _RAISED * line.size for each in line.glyphs if each.character.isalnum()
         ):
-            raise Doubt("superscripts, subscripts or columns")
+            raise NeedsReader("superscripts, subscripts or columns")
         for before, glyph in itertools.pairwise(line.glyphs):
             ligature = before.character == "f" and glyph.character in "filt"
             if glyph.left - before.left < 0.1 * before.style.size and not ligature:
-                raise Doubt("text over text, or an accent that is set apart from its letter")
+                raise NeedsReader("text over text, or an accent that is set apart from its letter")
     for above, line in itertools.pairwise(lines):
         if line.baseline - above.baseline < _TIGHTEST_LEADING * min(line.size, above.size):
-            raise Doubt("lines that overlap, as those of two columns or of a fraction do")
+            raise NeedsReader("lines that overlap, as those of two columns or of a fraction do")
     gaps = [_gaps(line, _GUTTER) for line in lines]
     for three_lines in zip(gaps, gaps[1:], gaps[2:], strict=False):
         for spans in itertools.product(*three_lines):
             if max(left for left, _ in spans) < min(right for _, right in spans):
-                raise Doubt("gaps that line up")
+                raise NeedsReader("gaps that line up")
 
 
 def _check_rules(lines: Sequence[Line], rules: Sequence[Box]) -> None:
@@ -147,12 +258,12 @@ def _check_rules(lines: Sequence[Line], rules: Sequence[Box]) -> None:
         if rule.bottom - rule.top > 3:
             beside = [line for line in lines if rule.top < line.baseline - line.size / 3 < rule.bottom]
             if any(line.left < rule.left - 2 for line in beside) and any(line.right > rule.left + 2 for line in beside):
-                raise Doubt("a rule between cells")
+                raise NeedsReader("a rule between cells")
         elif rule.right - rule.left > 3:
             for line in lines:
                 through = 0.15 < (line.baseline - rule.top) / line.size < 0.6
                 if through and rule.left < line.right and rule.right > line.left:
-                    raise Doubt("text that is struck out, or a fraction")
+                    raise NeedsReader("text that is struck out, or a fraction")
 
 
 def _check_pixels(image: Image.Image, layout: Layout, lines: Sequence[Line], shapes: Sequence[Box]) -> None:
@@ -175,10 +286,10 @@ def _check_pixels(image: Image.Image, layout: Layout, lines: Sequence[Line], sha
                 word.box.left, line.baseline - 0.6 * line.size, word.box.right, line.baseline - 0.1 * line.size
             )
             if any(map(str.isalnum, word.text)) and not any(edges.crop(pixels(middle)).histogram()[_CONTRAST:]):
-                raise Doubt("text that cannot be seen")
+                raise NeedsReader("text that cannot be seen")
     eraser = ImageDraw.Draw(edges)
     for box in itertools.chain(shapes, (word.box for line in lines for word in line.words)):
         eraser.rectangle(pixels(box, padding=1 + scale), fill=0)
     eraser.rectangle((0, 0, image.width - 1, image.height - 1), outline=0)  # the filter leaves the border as it was
     if sum(edges.histogram()[_CONTRAST:]) > _STRAY_INK * scale**2:
-        raise Doubt("ink that the text does not account for")
+        raise NeedsReader("ink that the text does not account for")
