@@ -1,16 +1,15 @@
 """The benchmark flow, its reviews, and keeping its documents out of training data."""
 
-import pyarrow as pa
 import pytest
 
 from jori.infra.errors import UserError
-from jori.schemas.pdf import QUESTION_TYPES, BenchmarkSettings
-from jori.tasks.recipes.benchmark.recipe import Benchmark
+from jori.schemas.pdf import QUESTION_TYPES
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from tests.helpers import article, read_table
 from tests.model_server import ModelServer
 from tests.pdf_runs import mark, run_pdf, script, verification, write_pdfs
 from tests.pdfs import make_pdf
+from tests.plugin_runs import write_plugin
 
 
 def draft(tmp_path, *assignments, **replies):
@@ -99,7 +98,15 @@ def test_pdf_excludes_a_benchmarks_documents_and_their_near_duplicates(tmp_path)
             run_pdf(source, tmp_path / "more", server, f"exclude.benchmarks=[{tmp_path}/out]")
 
 
-def test_an_item_that_a_plugin_rejects_is_not_evaluated_as_unreviewed():
-    items = pa.table({"id": ["a", "b", "c"]})
-    tables = Benchmark(BenchmarkSettings()).drop_dependents({"items": items, "pages": items}, items.slice(1, 1))
-    assert tables["items"]["id"].to_pylist() == ["a", "c"] and tables["pages"] == items
+def test_an_item_that_a_plugin_rejects_is_not_evaluated_as_unreviewed(tmp_path):
+    draft(tmp_path)
+    first, second, *others = read_table(tmp_path / "bench", "items")
+    for item in (first, second):
+        for reviewer in "ab":
+            save_review(str(tmp_path / "bench"), item["review_key"], Review(reviewer, True, ""))
+    plugin = write_plugin(
+        tmp_path / "p.py", "@jori.signal(max=0)\ndef easy(row):\n    return row.id.count('struct')"
+    )
+    result = draft(tmp_path, f"plugins={plugin}")
+    assert result.kept_ids == [second["id"]] and result.reasons[first["id"]] == ("signals", "easy")
+    assert [item["id"] for item in read_table(tmp_path / "bench", "items")] == [row["id"] for row in (second, *others)]

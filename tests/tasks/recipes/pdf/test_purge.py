@@ -4,17 +4,16 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
-import orjson
 import pytest
 
-from jori.infra import storage, versions
-from jori.infra.models.replies import Reply, log_path
+from jori.infra import storage
 from jori.tasks.recipes.pdf import reading
 from jori.tasks.recipes.pdf import recipe as pdf
 from jori.tasks.recipes.pdf.recipe import Pdf
 from tests.helpers import read_table
 from tests.model_server import ModelServer
 from tests.pdf_runs import run_pdf, script, verification
+from tests.plugin_runs import write_plugin
 from tests.tasks.recipes.pdf.test_flow import number, write_scans
 
 NUMBER, NAME = "900101-1234567", "홍길동"
@@ -156,20 +155,23 @@ def test_the_number_of_a_document_that_has_left_the_source_goes_but_not_in_a_tri
     assert not files_with(tmp_path / "out/cache", NUMBER)
 
 
+ASKING_PLUGIN = """
+@jori.signal(min=1, role="writer")
+async def legible(sample, models):
+    return len(await models.ask("Read the last page aloud.", sample.images[-1:]))
+"""
+
+
 def test_what_a_plugin_asked_about_an_earlier_version_goes_too(source, tmp_path):
     """The first writer misses the number, but a plugin's model reads it, and then a better writer does."""
-    output = tmp_path / "out"
-    with ModelServer(script()) as server:
-        base = run_pdf(source, output, server).manifest
-    derived = "d" * 16
-    shutil.move(output / "versions" / base.version, output / "versions" / derived)
-    for manifest in (output / "manifest.json", output / "versions" / derived / "manifest.json"):
-        manifest.write_text(manifest.read_text().replace(base.version, derived))
-    reply = Reply(f"{NAME} {NUMBER}", "stop", 1, 1)._asdict() | {"key": "0" * 32}
-    storage.write(log_path(str(output), "f" * 32), b"\n" + orjson.dumps(reply))
+    output, plugin = tmp_path / "out", write_plugin(tmp_path / "legible.py", ASKING_PLUGIN)
+    aloud = on_the_form(lambda call: f"{NAME} {NUMBER}" if "aloud" in call.text else None)
+    with ModelServer(script(markdown=aloud)) as server:
+        derived = run_pdf(source, output, server, f"plugins={plugin}").manifest
+    assert files_with(output / "cache/replies", NUMBER)
 
-    result = run(source, output, "answer", "models.writer.revision=better")
+    result = run(source, output, "answer", f"plugins={plugin}", "models.writer.revision=better")
     assert result.reasons == {"form": ("pii", "resident")} and not files_with(output, NUMBER)
-    assert result.manifest.warnings[0].startswith(f"Version {derived} still holds form")
-    pages = read_table(output, "pages", versions.finished(str(output), derived))
+    assert f"Version {derived.version} still holds form" in " ".join(result.manifest.warnings)
+    pages = read_table(output, "pages", derived)
     assert len(pages) == 5 and all((output / page["images"][0]).exists() for page in pages)

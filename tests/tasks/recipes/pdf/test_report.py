@@ -7,19 +7,15 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from jori.infra import storage
 from jori.infra.runner import InProcess
-from jori.schemas.manifest import Stage
 from jori.schemas.pdf import QUESTION_TYPES
 from jori.tasks.engine.report import summary
 from jori.tasks.engine.report.images import READABLE, make_thumbnails
 from jori.tasks.engine.report.summary import Picture
-from jori.tasks.engine.rules import with_verdicts
 from jori.tasks.recipes.benchmark.reviews import Review, save_review
 from jori.tasks.recipes.pdf import filters
 from jori.tasks.recipes.pdf.report import rendered
@@ -27,6 +23,7 @@ from tests.helpers import Result, article, photo, read_table, write_report_again
 from tests.model_server import ModelServer, reply
 from tests.pdf_runs import pages_shown, run_pdf, script, verification, write_pdfs
 from tests.pdfs import make_pdf
+from tests.plugin_runs import write_plugin
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>{{ 7*7 }}"
 LINKS = "[a](javascript:ran=1) ![b](b.png) <file:b.png> [c][d]\n\n[d]: b.png"
@@ -281,13 +278,8 @@ def test_a_short_text_cannot_render_as_a_huge_table():
 
 
 def test_a_question_that_a_plugin_rejected_is_shown_and_still_counts_as_verified(tmp_path):
-    output = tmp_path / "out"
-    manifest = run(write_pdfs(tmp_path / "in", a=1, b=1), output).manifest
-    signals = pq.read_table(path := output / manifest.tables["signals"].files[0])
-    is_rejected = pc.equal(signals["id"], "a.pdf#pages=1-1").to_numpy()
-    pq.write_table(with_verdicts(signals, is_rejected, {"stage": "signals", "reason": "low_score"}), path)
-    manifest.stages.append(Stage(name="signals", unit="chunks", entered=2, rejected=1, reasons={"low_score": 1}))
-    write_report_again(output, manifest)
-    questions, _, rejected = storage.read(f"{output}/{manifest.report}").decode().partition('<section id="rejected">')
+    plugin = write_plugin(tmp_path / "p.py", "@jori.signal(min=1)\ndef low_score(row):\n    return int(row.id > 'b')")
+    result = run(write_pdfs(tmp_path / "in", a=1, b=1), tmp_path / "out", f"plugins={plugin}")
+    questions, _, rejected = html_of(tmp_path / "out", result).partition('<section id="rejected">')
     assert 'Verified questions <span class="note">2<' in questions and "a.pdf#pages=1-1" not in questions
     assert "a.pdf#pages=1-1" in rejected.partition("</section>")[0]
