@@ -20,7 +20,7 @@ from jori.tasks.training.data.fitting import fit_to_data
 from jori.tasks.training.data.images import perceptual_hash
 from jori.tasks.training.data.lanes import held_out_packs
 from jori.tasks.training.held_out_loss import HeldOutLoss
-from jori.tasks.training.history import KEYS_FILE
+from jori.tasks.training.history import KEYS_FILE, carried_keys
 from jori.tasks.training.methods import base
 from jori.tasks.training.preparation import prepare_training
 from tests.gui_runs import run_gui, sample, screenshot, write_samples
@@ -284,6 +284,21 @@ def test_pdfs_that_were_rendered_at_another_size_are_known(tmp_path):
     trained(tmp_path / "first", tmp_path / "out", "steps=4", "max_length=1024", "held_out.share=0")
     new = {row["id"] for row in second.kept if row["document"] == "c.pdf"}
     assert new and scored_ids(tmp_path / "out", tmp_path / "second") == new
+
+
+def test_a_row_on_the_same_document_is_known_however_its_page_looks(tmp_path):
+    def pages(name, seed, numbers):
+        image = str(screenshot(tmp_path / f"{name}.png", (64, 48), seed))
+        return write_jsonl(
+            tmp_path / f"{name}.jsonl",
+            [chat("", f"<image>{n}?", "A", images=[image], document="a.pdf") for n in numbers],
+        )
+
+    trained(pages("first", 1, [1]), tmp_path / "out", "steps=1", "held_out.share=0")
+    plan = plan_of(pages("second", 2, [1, 2]), held_out={"share": 0.999})
+    known = carried_keys(str(next(tmp_path.glob("out/versions/*/model"))))
+    ((measured,),) = held_out_packs(plan, 0, encoder_of(), known)
+    assert "2?" in text_of(measured)
 
 
 @pytest.mark.parametrize("token", ["<전화번호>", "전화 생략"])

@@ -136,11 +136,14 @@ def row_keys(dataset: Dataset, entry: Entry, content: Content) -> RowKeys:
     related = [_subject_key(dataset, entry, content), key_of("row", *plain, *hashes), *[group] * (not is_label)]
     if len(answers) >= _DISTINCTIVE_CHARS:
         related.append(key_of("text", questions, answers))
+    if value := _group_value(dataset, entry.row):
+        # The perceptual hash of a nearly blank page can change with the size at which it is rendered.
+        related.append(key_of("document row", value, *plain))
     contexts = []
     if hashes:
         # Letters alone, since an export may give coordinates in another convention.
         contexts.append(key_of("wording", _NUMBERS_AND_MARKUP.sub("", "".join(plain))))
-        contexts += [key_of("document", value)] if (value := _group_value(dataset, entry.row)) else []
+        contexts += [key_of("document", value)] if value else []
     is_long = is_document(dataset) or len(questions) + len(answers) >= _DISTINCTIVE_CHARS
     return RowKeys(
         dataset=dataset.name,
