@@ -48,7 +48,7 @@ def finish(process):
     return json.loads(stdout)
 
 
-def wait_until(condition, seconds=120, pause=0.02):
+def wait_until(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -70,8 +70,10 @@ class Served:
         return self.client.get(f"/deployments/name/{name}").json()
 
     def runs(self, name, *states):
-        wanted = {"deployment_id": {"any_": [self.deployment(name)["id"]]}, "state": {"name": {"any_": states}}}
-        return self.find("flow_runs", flow_runs=wanted, sort="EXPECTED_START_TIME_ASC")
+        wanted = {"flow_runs": {"state": {"name": {"any_": states}}}}
+        for kind, part in zip(("flows", "deployments"), name.split("/"), strict=True):
+            wanted[kind] = {"name": {"any_": [part]}}
+        return self.find("flow_runs", **wanted, sort="EXPECTED_START_TIME_ASC")
 
     def subflows(self, run):
         found = self.find("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [run["id"]]}})
@@ -85,7 +87,7 @@ class Served:
         return self.client.get(f"/flow_runs/{run['id']}").json()["state"]
 
     def wait(self, condition):
-        wait_until(condition, 400, 0.25)
+        wait_until(condition, 400, 0.5)  # each look costs the server some 20 ms
 
     def ended(self, run):
         self.wait(lambda: self.state(run)["type"] in ENDED)

@@ -102,7 +102,7 @@ def reading(output):
             assert seen.setdefault(manifest.version, ids) == ids
             if last:
                 return
-            done.wait(0.3)
+            done.wait(1)
 
     with ThreadPoolExecutor(1) as pool:
         reader = pool.submit(read)
@@ -147,7 +147,7 @@ def test_a_run_outlasts_a_killed_node_an_outage_503s_and_gc(nodes, store, proxy,
         process, _ = start(source, output, *set_flags(*settings), **nodes.environment, **through_proxy)
         assert any(line.startswith("Waiting for the Ray cluster") for line in process.stderr)
         with workers(nodes, 1, **through_proxy) as (first,):
-            wait_until(lambda: has("cache/signals", 3))
+            wait_until(lambda: has("cache/signals", 3), pause=0.2)
             proxy.down, since = True, time.monotonic()
             wait_until(lambda: proxy.faults["down"])
             first.kill()
@@ -157,7 +157,7 @@ def test_a_run_outlasts_a_killed_node_an_outage_503s_and_gc(nodes, store, proxy,
             time.sleep(max(since + 20 - time.monotonic(), 0))
             proxy.loses_answer = lambda request: "If-Match" in request.headers and request.command == "PUT"
             proxy.down, proxy.busy_share = False, 0.1
-            wait_until(lambda: has("versions", len(versions.files_of(output, old.manifest.version)) + 1))
+            wait_until(lambda: has("versions", len(versions.files_of(output, old.manifest.version)) + 1), pause=0.1)
             assert "a run is under way" in find_garbage(output, delete=True).spared[0]
             wait_until(lambda: proxy.faults["lost"] or process.poll() is not None)
             proxy.loses_answer = lambda request: False

@@ -48,7 +48,7 @@ def scheduled(tmp_path_factory, store):
     web = {"flow": "interleaved", "source": "posts", "settings": {"images.min_images": 0}}
     train = {"model": tiny_model(folder / "model", "qwen3_vl"), "steps": 1, "packs_a_step": 1, "held_out.share": 0}
     own = {"preset": "english", "language": {"code": "ko"}, "quality.min_words": 30, "dedup.threshold": 0.9}
-    settings = {"curate": {"web": web}, "train": train | {"max_length": 128}}
+    settings = {"workers": 1, "curate": {"web": web}, "train": train | {"max_length": 128}}
     deployments = {
         "nightly": {"flow": "pipeline", "output": "out/nightly", "settings": settings, "cron": "* * * * * */4"},
         "blogs": {"flow": "interleaved", "source": str(EXAMPLE), "output": "out/blogs", "settings": own},
