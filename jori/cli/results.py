@@ -3,14 +3,16 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
 from jori.cli.terminal import print_table, table
 from jori.infra.escaping import printable
 from jori.schemas.manifest import Ablation, Comparison, Evaluation, Manifest, Stage, Training, Usage
-from jori.tasks.engine.garbage import Sweep
+
+if TYPE_CHECKING:  # jori.torchrun prints through this module, on machines without the model client's packages
+    from jori.tasks.engine.garbage import Sweep
 
 _REASONS_SHOWN = 2
 
@@ -82,7 +84,7 @@ def _print_usage(heading: str, usage: Sequence[Usage]) -> None:
     print_table(counts)
 
 
-def print_sweep(sweep: Sweep, deleted: bool) -> None:
+def print_sweep(sweep: "Sweep", deleted: bool) -> None:
     for item in sweep.garbage:
         size = decimal(sum(file.size for file in item.files))
         print(f"{'Removed' if deleted else 'Can remove'} {item.what}: {len(item.files):,} files, {size}")

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from jori.infra.escaping import printable
-from jori.schemas.train import TrainSettings
+
+if TYPE_CHECKING:  # `jori --help` imports this module, and must not wait for pydantic
+    from jori.schemas.train import TrainSettings
 
 
 class UserError(Exception):
@@ -56,5 +59,5 @@ def check_torch(needing: str, *others: str) -> None:
         )
 
 
-def check_installed(settings: TrainSettings, *others: str) -> None:
+def check_installed(settings: "TrainSettings", *others: str) -> None:
     check_torch("Training", *others, *(["peft"] if settings.lora.rank else []))
