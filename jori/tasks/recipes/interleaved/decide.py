@@ -15,6 +15,7 @@ from jori.schemas.lineage import Shard
 from jori.schemas.tables import IMAGE
 from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
 from jori.tasks.engine.images import find_repeated, load_image_facts
+from jori.tasks.engine.privacy import with_masked_references
 from jori.tasks.engine.row_groups import make_ids_unique
 from jori.tasks.engine.rules import Rule, apply_rules, passing
 from jori.tasks.engine.shards import (
@@ -26,7 +27,6 @@ from jori.tasks.engine.shards import (
     with_columns,
 )
 from jori.tasks.engine.source_tables import Decided
-from jori.tasks.recipes.interleaved.privacy import with_masked_references
 
 # A rule's signal is named like its setting, and where no reason is given, the reason is too.
 _TEXT_RULES = {

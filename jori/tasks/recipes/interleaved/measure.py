@@ -18,8 +18,8 @@ from jori.tasks.data.documents import canonical, joined, read_document, read_id
 from jori.tasks.data.fields import check_mapping
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
+from jori.tasks.engine.privacy import masked_id
 from jori.tasks.engine.shards import Reader
-from jori.tasks.recipes.interleaved.privacy import masked_id
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
 _TOO_MANY_BAD_ROWS = 5

@@ -13,7 +13,7 @@ from jori.tasks.data.images.find import store_image
 from jori.tasks.data.images.private import stripped
 from jori.tasks.data.pii.record import excerpt, mask_record
 from jori.tasks.data.readers.records import BadRow, Record
-from jori.tasks.recipes.interleaved.privacy import blocks_and_fields
+from jori.tasks.engine.privacy import blocks_and_fields
 
 
 def build_tables(
