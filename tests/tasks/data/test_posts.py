@@ -4,6 +4,7 @@ import random
 import pytest
 
 from jori.tasks.data.readers.formats import read_chunks
+from jori.tasks.data.readers.html import read_html
 from jori.tasks.data.readers.sources import find_source
 from tests.helpers import article, curate, photo
 
@@ -239,3 +240,11 @@ def test_a_folder_of_posts(tmp_path, monkeypatch):
     assert "CP949" in details["posts/b.md"]
     assert "UTF-16" in details["posts/c.md"]
     assert "limit of 1 MiB" in details["posts/d.md"]
+
+
+def test_a_crawled_page_takes_its_charset_and_the_base_of_its_images_from_the_crawler():
+    page = "<p>서울의 가을 하늘은 높고 푸르다.</p><img src='../a.jpg?w=9'>"
+    blocks, _ = read_html(page.encode("cp949"), "https://example.org/x/y/z", "euc-kr")
+    assert (blocks[0], blocks[1].source) == ("서울의 가을 하늘은 높고 푸르다.", "https://example.org/x/a.jpg?w=9")
+    blocks, _ = read_html(f"<base href='//cdn.example.org/i/j/'>{page}".encode(), "https://example.org/x/y/z")
+    assert blocks[1].source == "https://cdn.example.org/i/a.jpg?w=9"

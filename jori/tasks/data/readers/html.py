@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import urljoin
 
 from lxml import etree
 from lxml.html import HtmlElement, HTMLParser
@@ -268,24 +269,41 @@ _CHOSEN, _BARELY_CHOSEN = 1 / 15, 1 / 60  # chosen phrases a character; a word h
 _BOXES = ("div", "section", "form", "ul", "td", "article")
 
 
-def read_html(content: bytes) -> tuple[list[str | Image], dict[str, Any]]:
-    page = parse_html(_text_of(content))
+def read_html(
+    content: bytes, url: str | None = None, charset: str | None = None
+) -> tuple[list[str | Image], dict[str, Any]]:
+    """`url` and `charset` are what a crawler recorded. With a `url`, the addresses of images are absolute."""
+    page = parse_html(_text_of(content, charset))
     metadata = {
         "title": " ".join(page.xpath("string(//head/title)").split()),
         "url": page.xpath("string(//link[@rel='canonical']/@href)")
         or page.xpath("string(//meta[@property='og:url']/@content)"),
     }
     drop_boilerplate(page, metadata["title"])
-    return blocks_of(_main_content(page)), {name: str(value) for name, value in metadata.items() if value}
+    base = url and _resolved(url, page.xpath("string(//base/@href)"))
+    blocks = [
+        block._replace(source=_resolved(base, block.source)) if base and isinstance(block, Image) else block
+        for block in blocks_of(_main_content(page))
+    ]
+    return blocks, {name: str(value) for name, value in metadata.items() if value}
 
 
-def _text_of(content: bytes) -> str:
-    """UTF-8 comes before the declaration, which an editor leaves as it was."""
-    if not is_utf8(content) and (declared := _DECLARED.search(content[:4096])):
-        with suppress(LookupError, UnicodeError):
-            name = codecs.lookup(declared[1].decode()).name
-            if not name.startswith("utf"):
-                return content.decode(_SUPERSETS.get(name, name))
+def _resolved(base: str, address: str) -> str:
+    try:
+        return urljoin(base, address.strip())
+    except ValueError:
+        return address
+
+
+def _text_of(content: bytes, charset: str | None) -> str:
+    """UTF-8 comes before the declaration, which an editor leaves as it was, and that before the server's default."""
+    if not is_utf8(content):
+        declared = _DECLARED.search(content[:4096])
+        for label in filter(None, (declared and declared[1].decode(), charset)):
+            with suppress(LookupError, ValueError):
+                name = codecs.lookup(label).name
+                if not name.startswith("utf"):
+                    return content.decode(_SUPERSETS.get(name, name))
     return decoded(content, "post")
 
 

@@ -104,9 +104,7 @@ def test_an_item_that_a_plugin_rejects_is_not_evaluated_as_unreviewed(tmp_path):
     for item in (first, second):
         for reviewer in "ab":
             save_review(str(tmp_path / "bench"), item["review_key"], Review(reviewer, True, ""))
-    plugin = write_plugin(
-        tmp_path / "p.py", "@jori.signal(max=0)\ndef easy(row):\n    return row.id.count('struct')"
-    )
+    plugin = write_plugin(tmp_path / "p.py", "@jori.signal(max=0)\ndef easy(row):\n    return row.id.count('struct')")
     result = draft(tmp_path, f"plugins={plugin}")
     assert result.kept_ids == [second["id"]] and result.reasons[first["id"]] == ("signals", "easy")
     assert [item["id"] for item in read_table(tmp_path / "bench", "items")] == [row["id"] for row in (second, *others)]
