@@ -57,7 +57,10 @@ def _prepare_with_source(flow: str, source: str | None, output: str, settings: F
 
 
 def check_curation(flow: str, source: str | None, output: str, settings: FlowSettings) -> Checked:
+    from jori.tasks.engine.earlier import find_earlier
+
     run = _prepare_with_source(flow, source, output, settings)
+    find_earlier(run.recipe, run.output)
     if run.settings.uses_plugins:
         from jori.tasks.engine.plugin_signals import check_signals
 

@@ -40,6 +40,7 @@ _BELONGS_TO = {"revision": ("name", "model"), "replies_of": ("name",), "api_key_
 _FILE_SETTINGS = (
     "plugins",
     "exclude.benchmarks",
+    "dedup.against",
     "prompts",
     "images.root",
     "edu.labels",

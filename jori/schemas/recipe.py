@@ -1,9 +1,9 @@
 """The settings that every recipe has, and those of the steps that recipes share."""
 
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from jori.schemas.base import Settings
 from jori.schemas.models import ModelFlowSettings, Models, Role
@@ -15,18 +15,19 @@ class RecipeModels(Models):
     judge: Role = Role()
 
 
-def _as_names(plugins: Any) -> Any:
-    """One plugin needs no list around it, and a file may be a Path."""
-    listed = [plugins] if isinstance(plugins, str | PurePath) else plugins
+def _as_names(names: Any) -> Any:
+    """One name needs no list around it, and a file may be a Path."""
+    listed = [names] if isinstance(names, str | PurePath) else names
     return (
         [str(name) if isinstance(name, PurePath) else name for name in listed] if isinstance(listed, list) else listed
     )
 
 
+Names = Annotated[list[str], BeforeValidator(_as_names)]
+
+
 class RecipeSettings(ModelFlowSettings):
-    plugins: Annotated[list[str], BeforeValidator(_as_names)] = Field(
-        [], description="Python files or modules that define further signals, or a recipe."
-    )
+    plugins: Names = Field([], description="Python files or modules that define further signals, or a recipe.")
     signals: dict[str, dict[Literal["min", "max"], float | None]] = Field(
         {}, description="The bounds of the plugins' signals, as signals.NAME.min and signals.NAME.max."
     )
@@ -71,6 +72,13 @@ class DedupSettings(Settings):
     threshold: float | None = Field(
         0.8, ge=0.5, le=1, description="A row goes if it is at least this similar to a row that stays."
     )
+    against: Names = Field([], description="Earlier OUTPUTs. A row also goes if it duplicates one that they kept.")
+
+    @model_validator(mode="after")
+    def _needs_a_threshold(self) -> Self:
+        if self.against and self.threshold is None:
+            raise ValueError("dedup.against needs a dedup.threshold")
+        return self
 
 
 class PiiTokens(Settings):

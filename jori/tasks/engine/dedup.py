@@ -2,7 +2,8 @@
 
 Rows take precedence by signature hash, then content hash, then id. Partitions are ranges of that order, so the result
 does not depend on their number. Rows with one signature collapse into a set; only its first row takes part in the
-search, and a signature leaves its partition only when some bucket asks for it.
+search, and a signature leaves its partition only when some bucket asks for it. The rows of earlier OUTPUTs fill
+partitions of their own, which come first.
 """
 
 from collections.abc import Sequence
@@ -51,22 +52,34 @@ def send_to_partitions(scratch: str, rows: pa.Table, partitions: int) -> DedupIn
 
 
 def find_duplicates(
-    runner: Runner, scratch: str, dedup_input: Sequence[DedupInput], threshold: float, first_keys: np.ndarray
+    runner: Runner,
+    scratch: str,
+    dedup_input: Sequence[DedupInput],
+    threshold: float,
+    first_keys: np.ndarray,
+    earlier: Sequence[DedupInput] = (),
 ) -> list[Inbox]:
-    """For each group of shards, the `key`, `duplicate_of` and `similarity` of its rows that go."""
-    rows, signatures = (route(sent) for sent in zip(*dedup_input, strict=True))
+    """For each group of shards, the `key`, `duplicate_of` and `similarity` of its rows that go. All `earlier` stay."""
+    staying = _received(earlier)
+    rows, signatures = zip(*staying, *_received(dedup_input), strict=True)
     numbers = range(len(rows))
     collapse = partial(_collapse, scratch, len(rows), lsh.band_width(threshold))
     sets, members, counts, bands = zip(*runner.map("dedup: collapse", collapse, numbers, rows, signatures), strict=True)
     bounds = np.cumsum([0, *counts])
     parts = [_Partition(*fields) for fields in zip(sets, members, bounds.tolist(), strict=False)]
 
-    pairs = route(runner.map("dedup: buckets", partial(_pair, scratch, bounds), route(bands)))
+    pairs = route(runner.map("dedup: buckets", partial(_pair, scratch, bounds, bounds[len(staying)]), route(bands)))
     requests = route(runner.map("dedup: request", partial(_request, scratch, bounds), numbers, pairs))
     replies = route(runner.map("dedup: reply", partial(_reply, scratch, len(parts)), parts, requests))
     edges = runner.map("dedup: verify", partial(_verify, scratch, threshold), parts, pairs, replies)
     (chosen,) = runner.map("dedup: choose", partial(_choose, scratch, int(bounds[-1])), [edges])
-    return route(runner.map("dedup: expand", partial(_expand, scratch, first_keys), parts, chosen, replies))
+    judged = (inputs[len(staying) :] for inputs in (parts, chosen, replies))
+    return route(runner.map("dedup: expand", partial(_expand, scratch, first_keys), *judged))
+
+
+def _received(sent: Sequence[DedupInput]) -> list[tuple[Inbox, ...]]:
+    """The rows and the signatures of each partition."""
+    return list(zip(*map(route, zip(*sent, strict=True)), strict=True))
 
 
 def _fixed_width(column: pa.ChunkedArray, dtype: str, width: int) -> np.ndarray:
@@ -106,10 +119,11 @@ def _collapse(
     return stash(scratch, sets), stash(scratch, members), len(sets), bands
 
 
-def _pair(scratch: str, bounds: np.ndarray, sent: Inbox) -> Outbox:
+def _pair(scratch: str, bounds: np.ndarray, staying: int, sent: Inbox) -> Outbox:
     bands = gather(sent)
     partition, place = lsh.split_pairs(bands["place"].to_numpy())
     pairs = lsh.candidate_pairs(bands["bucket"].to_numpy(), (bounds[partition] + place).astype(np.uint64))
+    pairs = pairs[lsh.split_pairs(pairs)[0] >= staying]
     return scatter(scratch, pa.table({"pair": pairs}), _owners(lsh.split_pairs(pairs)[0], bounds), len(bounds) - 1)
 
 

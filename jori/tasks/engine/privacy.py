@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from jori.infra.hashing import fingerprint
-from jori.tasks.data.documents import Document, Picture, joined, normalised
+from jori.tasks.data.documents import BETWEEN_BLOCKS, Document, Picture, joined, normalised
 from jori.tasks.data.pii.mask import digit_runs
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import SUSPECT, Reference, holds_personal_data, mask_reference
@@ -32,6 +32,13 @@ def blocks_and_fields(document: Document) -> tuple[list[str | Picture], list]:
         blocks += [joined(map(str, run))] if is_text else run
     about = [[picture.alt and normalised(picture.alt), picture.metadata] for picture in document.pictures]
     return blocks, [document.metadata, about, document.url and Reference(document.url)]
+
+
+def masked_text(document: Document) -> str:
+    """With the default tokens."""
+    blocks, fields = blocks_and_fields(document)
+    texts, _ = mask_record([block for block in blocks if isinstance(block, str)], fields, DEFAULT_TOKENS)
+    return BETWEEN_BLOCKS.join(text.decode() for text in texts)
 
 
 def masked_id(id: str | None, source_file: str, document: Document | None, text: str) -> tuple[str, int] | None:

@@ -17,6 +17,9 @@ def version_id(run: Run, *other_inputs: Any) -> str:
     """`other_inputs` holds all that the rows depend on besides the source and the settings, the revisions too."""
     left_out = run.settings.OPERATIONAL | {"plugins": True, "signals": True}
     settings = run.settings.model_dump(mode="json", exclude=left_out)
+    # Where it is unset, a setting that came later leaves the ids of earlier versions as they are.
+    if isinstance(dedup := settings.get("dedup"), dict) and dedup.get("against") == []:
+        del dedup["against"]
     return fingerprint(run.flow, settings, run.source.root, run.source.stamps, other_inputs)[: versions.ID_LENGTH]
 
 

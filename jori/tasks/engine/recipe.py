@@ -122,6 +122,10 @@ class Recipe(Generic[SettingsType]):
         """Takes one file per table after plugin signals took `rejected` out of `kept`, and mends what names those."""
         return tables
 
+    def earlier_table(self, manifest: Manifest) -> str | None:
+        """The table of an OUTPUT in `dedup.against` that its dedup compares rows with. None refuses that OUTPUT."""
+        return None
+
     # What follows is for a recipe to call.
 
     @cached_property

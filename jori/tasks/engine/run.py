@@ -34,7 +34,7 @@ def places_of(source: Source, settings: FlowSettings) -> list[str]:
     return [*(part.files[0].path for part in sample), *local]
 
 
-_MAY_NAME_AN_OUTPUT = {"source", "benchmarks", "trained_on", "model", "name", "root", "image_root"}
+_MAY_NAME_AN_OUTPUT = {"source", "benchmarks", "against", "trained_on", "model", "name", "root", "image_root"}
 _INSIDE_A_VERSION = re.compile(rf"/versions/[0-9a-f]{{{versions.ID_LENGTH}}}(/.*)?$")
 
 

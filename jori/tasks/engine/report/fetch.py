@@ -14,11 +14,11 @@ from jori.tasks.engine.report.summary import Row, Summary, file_groups
 _FILES_PER_TASK = 16
 
 
-def duplicate_pairs(runner: Runner, output: str, manifest: Manifest, summary: Summary) -> list[tuple[Row, Row]]:
-    """The least alike duplicates, each with the row that stays."""
+def duplicate_pairs(runner: Runner, output: str, manifest: Manifest, summary: Summary) -> list[tuple[Row, ...]]:
+    """The least alike duplicates, each with the row that stays, unless that is in an earlier OUTPUT."""
     duplicates = summary.shown("duplicates")
     originals = find_rows(runner, output, manifest.tables["signals"], {row.duplicate_of for row in duplicates})
-    return [(row, originals[row.duplicate_of]) for row in duplicates]
+    return [(row, originals[row.duplicate_of]) if row.duplicate_of in originals else (row,) for row in duplicates]
 
 
 def find_rows(runner: Runner, output: str, signals: Table, ids: Collection[str]) -> dict[str, Row]:

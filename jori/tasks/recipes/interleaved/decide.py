@@ -14,6 +14,7 @@ from jori.schemas.interleaved import InterleavedImageSettings, InterleavedSettin
 from jori.schemas.lineage import Shard
 from jori.schemas.tables import IMAGE
 from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
+from jori.tasks.engine.earlier import Signed, send_earlier
 from jori.tasks.engine.images import find_repeated, load_image_facts
 from jori.tasks.engine.privacy import with_masked_references
 from jori.tasks.engine.row_groups import make_ids_unique
@@ -102,7 +103,12 @@ def _with_images(
 
 
 def decide(
-    runner: Runner, output: str, scratch: str, shards: list[Shard], settings: InterleavedSettings
+    runner: Runner,
+    output: str,
+    scratch: str,
+    shards: list[Shard],
+    settings: InterleavedSettings,
+    earlier: Sequence[Signed],
 ) -> list[Decided]:
     threshold = settings.dedup.threshold
     groups = group_shards(shards, runner.workers)
@@ -114,7 +120,8 @@ def decide(
     apply = partial(_apply_rules, output, scratch, settings, repeated, partitions)
     tables, dedup_input = zip(*runner.map("filters", apply, groups, renamed), strict=True)
 
-    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys(groups))
+    staying = send_earlier(runner, scratch, earlier, threshold or 1)
+    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys(groups), staying)
     return [Decided(*fields, threshold) for fields in zip(groups, tables, duplicates, strict=True)]
 
 

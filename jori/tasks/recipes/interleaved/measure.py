@@ -13,12 +13,16 @@ import xxhash
 from jori.infra.errors import UserError
 from jori.infra.runner import batches
 from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
-from jori.schemas.tables import LAST_IN_ANY_TIE, PARSED, SIGNATURE, extended
-from jori.tasks.data.documents import canonical, joined, read_document, read_id
+from jori.schemas.tables import LAST_IN_ANY_TIE, MASKED, PARSED, extended
+from jori.tasks.data.documents import BETWEEN_BLOCKS, canonical, joined, read_document, read_id
 from jori.tasks.data.fields import check_mapping
+from jori.tasks.data.pii.record import DEFAULT_TOKENS
+from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.records import BadRow, Record
+from jori.tasks.engine.earlier import EarlierFile, masked_alike, sign_texts, signature_column
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
-from jori.tasks.engine.privacy import masked_id
+from jori.tasks.engine.lookup import read_columns
+from jori.tasks.engine.privacy import masked_id, masked_text
 from jori.tasks.engine.shards import Reader
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
@@ -43,9 +47,10 @@ class _Row(NamedTuple):
     content_hash: int = LAST_IN_ANY_TIE
     images: Sequence[dict[str, Any]] = ()
     text: str = ""
+    masked_text: str | None = None  # only where it is signed in place of the text, and differs from it
 
 
-_DESCRIBED = extended(PARSED, images=pa.list_(IMAGE_SOURCE))  # a _Row, less its text
+_DESCRIBED = extended(PARSED, images=pa.list_(IMAGE_SOURCE))  # a _Row, less its texts
 
 
 def measuring(settings: InterleavedSettings) -> Measuring:
@@ -55,19 +60,24 @@ def measuring(settings: InterleavedSettings) -> Measuring:
 
 
 def reader(settings: InterleavedSettings) -> Reader:
-    how = measuring(settings)
-    return Reader(partial(measure_records, how), partial(_check_opening, how.columns), how)
+    """Earlier OUTPUTs have only masked text, so with `dedup.against` a signature is that of the masked text."""
+    how, signs_masked = measuring(settings), bool(settings.dedup.against)
+    measure = partial(measure_records, how, signs_masked=signs_masked)
+    return Reader(measure, partial(_check_opening, how.columns), (how, "masked") if signs_masked else how)
 
 
-def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
+def measure_records(how: Measuring, records: Iterator[Record], signs_masked: bool = False) -> pa.Table:
     described: list[tuple] = []
     signals = defaultdict(list)
     # The empty batch gives a shard without rows the same columns as any other.
-    rows = batches((_row(record, how.columns) for record in records), lambda row: len(row.text) + 50, _BATCH_CHARS)
+    parsed = (_row(record, how.columns, signs_masked) for record in records)
+    rows = batches(parsed, lambda row: len(row.text) + 50, _BATCH_CHARS)
     for batch in itertools.chain([next(rows, [])], rows):
-        described += [row[:-1] for row in batch]
+        described += [row[:-2] for row in batch]
         for name, values in measure_texts([row.text for row in batch], how).items():
             signals[name].append(values)
+        if masked := {place: row.masked_text for place, row in enumerate(batch) if row.masked_text is not None}:
+            signals["signature"][-1][list(masked)] = sign_texts(masked.values())
 
     columns = {
         field.name: pa.array([row[place] for row in described], field.type) for place, field in enumerate(_DESCRIBED)
@@ -78,7 +88,7 @@ def measure_records(how: Measuring, records: Iterator[Record]) -> pa.Table:
         columns
         | {name: pa.array(np.concatenate(values), mask=unread) for name, values in signals.items()}
         | {
-            "signature": pa.FixedSizeBinaryArray.from_buffers(SIGNATURE, len(unread), [None, pa.py_buffer(signatures)]),
+            "signature": signature_column(signatures),
             "signature_hash": pa.array([xxhash.xxh3_128_digest(row) for row in signatures], pa.binary(16)),
         }
     )
@@ -98,7 +108,18 @@ def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]
     }
 
 
-def _row(record: Record, columns: ColumnSettings) -> _Row:
+def sign_kept(file: EarlierFile) -> pa.Table:
+    """The documents that an earlier run kept."""
+    kept = read_columns(file.path, ["id", "texts"])
+    rows = (texts for batch in kept["texts"].chunks for texts in batch.to_pylist())
+    signatures = sign_texts(masked_alike(BETWEEN_BLOCKS.join(filter(None, texts)), file.tokens) for texts in rows)
+    ids = kept["id"].to_pylist()
+    if not MASKED.items() <= (kept.schema.metadata or {}).items():
+        ids = [mask_reference(id, DEFAULT_TOKENS) for id in ids]
+    return pa.table({"id": pa.array(ids, pa.string()), "signature": signature_column(signatures)})
+
+
+def _row(record: Record, columns: ColumnSettings, signs_masked: bool = False) -> _Row:
     if isinstance(record.fields, BadRow):
         return _unread_row(record.fields.id, record, record.fields)
     id = read_id(record.fields, columns)
@@ -110,7 +131,8 @@ def _row(record: Record, columns: ColumnSettings) -> _Row:
         return _unread_row(id, record, bad)
     id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
     images = [image_source(picture.source, picture.url, private=True) for picture in document.pictures]
-    return _Row(id, record.file, record.row, None, None, content_hash, images, text)
+    masked = masked_text(document) if signs_masked else text
+    return _Row(id, record.file, record.row, None, None, content_hash, images, text, None if masked == text else masked)
 
 
 def _unread_row(id: str | None, record: Record, bad: BadRow) -> _Row:

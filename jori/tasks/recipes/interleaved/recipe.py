@@ -13,6 +13,7 @@ from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.sources import Source, find_source
+from jori.tasks.engine.earlier import entries_in, find_earlier, sign_earlier
 from jori.tasks.engine.images import CheckedImages, check_images, explain, with_stored_entries
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.rules import Rule
@@ -22,7 +23,7 @@ from jori.tasks.engine.source_tables import write_from_source
 from jori.tasks.engine.tables import TableSpec
 from jori.tasks.engine.tune import Forecast, refuse_changes
 from jori.tasks.recipes.interleaved.decide import all_rules, decide, text_rules
-from jori.tasks.recipes.interleaved.measure import measuring, reader
+from jori.tasks.recipes.interleaved.measure import measuring, reader, sign_kept
 from jori.tasks.recipes.interleaved.write import build_tables
 
 _STAGES = ("read", "language", "repetition", "quality", "sentences", "lines", "images", "dedup", "pii")
@@ -63,15 +64,18 @@ class Interleaved(Recipe[InterleavedSettings]):
     def steps(self, run: Run[InterleavedSettings]) -> Manifest:
         measured = run.step(measure_source, run, reader(self.settings))
         images = run.step(self.check_images, run, measured)
-        version = self.version_id(run, images.digest)
+        earlier = find_earlier(self, run.output)
+        version = self.version_id(run, images.digest, *earlier.version_inputs)
         made = versions.finished(run.output, version)
         # Only writing can bring back an embedded image that has gone from OUTPUT.
         if made and not images.embedded:
             return made
         measured, tokens = measured._replace(shards=images.shards), self.settings.pii.tokens.model_dump()
-        decided = run.step(decide, run.runner, run.output, run.scratch, measured.shards, self.settings)
+        signed = sign_earlier(run.runner, run.output, run.output, earlier, sign_kept, self.revisions)
+        decided = run.step(decide, run.runner, run.output, run.scratch, measured.shards, self.settings, signed)
         build, depends_on = partial(build_tables, run.output, self.settings.columns, tokens), (self.revisions, tokens)
         written = run.step(write_from_source, run, version, measured, decided, self.tables, build, depends_on)
+        written.entries += entries_in(run.output, signed)
         return made or run.step(self.seal, run, version, written, measured)
 
     def check_images(self, run: Run[InterleavedSettings], measured: Measured) -> CheckedImages:
@@ -91,16 +95,26 @@ class Interleaved(Recipe[InterleavedSettings]):
         run.warnings[:] = [mask_reference(warning, self.settings.pii.tokens.model_dump()) for warning in run.warnings]
         return checked
 
+    def earlier_table(self, manifest: Manifest) -> str | None:
+        return "kept" if "kept" in manifest.tables and manifest.traits["kept"].kind == "documents" else None
+
     def forecast(self, forecast: Forecast) -> None:
         refuse_changes(_measured_by(forecast.before), _measured_by(self.settings))
         unopened = kept_unopened = 0
         with forecast.lineage() as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
             shards = with_stored_entries(forecast.output, lineage.shards)
-            for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings):
+            earlier = find_earlier(self, forecast.output)
+            signed = sign_earlier(InProcess(), forecast.output, scratch, earlier, sign_kept, self.revisions)
+            for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings, signed):
                 forecast.add(signals := decided.signals())
                 stages = signals["stage"].filter(signals["usable_images"].is_null())
                 kept_unopened += stages.null_count
                 unopened += stages.null_count + len(stages.filter(pc.equal(stages, "dedup")))
+        if bool(forecast.before.dedup.against) != bool(self.settings.dedup.against):
+            forecast.unknown.append(
+                "A run compares masked text if dedup.against is set, and unmasked text if not. This version's "
+                "signatures are of the other kind, so documents with much personal data may fare differently."
+            )
         if unopened and self.settings.images.min_images:
             forecast.unknown.append(
                 f"{unopened:,} documents now pass on text, but their images have never been opened, so it is unknown "

@@ -2,13 +2,12 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
 from jori.infra import cache, storage, versions
@@ -19,6 +18,8 @@ from jori.infra.runner import Runner
 from jori.schemas.pdf import DocumentSettings, ExcludeSettings
 from jori.schemas.tables import PERMUTATIONS, SIGNATURE
 from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
+from jori.tasks.engine.earlier import EarlierFile, Signed, send_earlier, sign_texts, signature_column
+from jori.tasks.engine.lookup import read_rows
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.shards import ROWS_PER_TASK
 from jori.tasks.recipes.pdf.records import Document
@@ -27,11 +28,27 @@ _MAX_BENCHMARK_DOCUMENTS = 100_000
 
 
 def minhash(text: str) -> str | None:
-    # Numba takes a while to import, and only workers need it.
-    from jori.tasks.data.dedup.minhash import sign
-    from jori.tasks.data.text import tokens
+    return sign_texts([text])[0].tobytes().hex() if any(map(str.isalnum, text)) else None
 
-    return sign(tokens.scan(tokens.pack([text])))[0].tobytes().hex() if any(map(str.isalnum, text)) else None
+
+def _written_pages(path: str) -> dict[str, list[dict[str, Any]]]:
+    """Those in a file of the table `pages`, by document."""
+    documents = defaultdict(list)
+    for page in read_rows(path, ["document", "markdown", "images"]):
+        if page["markdown"]:
+            documents[page["document"]].append(page)
+    return documents
+
+
+def _text_of(pages: list[dict[str, Any]]) -> str:
+    return "\n\n".join(page["markdown"] for page in pages)
+
+
+def sign_documents(file: EarlierFile) -> pa.Table:
+    """Those that an earlier run kept."""
+    documents = _written_pages(file.path)
+    signatures = signature_column(sign_texts(map(_text_of, documents.values())))
+    return pa.table({"id": pa.array(list(documents), pa.string()), "signature": signatures})
 
 
 class _Benchmarks(NamedTuple):
@@ -67,17 +84,12 @@ def _load_benchmarks(files: tuple[str, ...]) -> _Benchmarks:
     ids: list[str] = []
     signatures, counts, showing = [], [], defaultdict(set)
     for path in files:
-        documents = defaultdict(list)
-        table = pq.read_table(pa.BufferReader(storage.read(path)), columns=["document", "markdown", "images"])
-        for page in table.to_pylist():
-            if page["markdown"]:
-                documents[page["document"]].append(page)
-        for id, pages in documents.items():
+        for id, pages in _written_pages(path).items():
             for image in (images := {page["images"][0] for page in pages}):
                 showing[image].add(len(ids))
             ids.append(id)
             counts.append(len(images))
-            signatures.append(minhash("\n\n".join(page["markdown"] for page in pages)) or "0" * 8 * PERMUTATIONS)
+            signatures.append(minhash(_text_of(pages)) or "0" * 8 * PERMUTATIONS)
     return _Benchmarks(ids, _array("".join(signatures)), counts, dict(showing))
 
 
@@ -131,6 +143,7 @@ def filter_documents(
     entries: Mapping[str, cache.Entry],
     settings: DocumentSettings,
     excluded: tuple[str, ...],
+    earlier: Sequence[Signed],
 ) -> list[Group]:
     threshold = settings.dedup.threshold
     bundles = list(_bundles(entries))
@@ -139,7 +152,8 @@ def filter_documents(
     apply = partial(_apply_rules, output, scratch, settings, excluded, partitions)
     verdicts, dedup_input = zip(*runner.map("filters", apply, range(len(names)), names), strict=True)
     first_keys = np.arange(len(names), dtype=np.uint64) << np.uint64(32)
-    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys)
+    staying = send_earlier(runner, scratch, earlier, threshold or 1)
+    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys, staying)
     return [
         Group(its_names, verdict, duplicate, threshold, fingerprint(bundle[0]))
         for bundle, its_names, verdict, duplicate in zip(bundles, names, verdicts, duplicates, strict=True)

@@ -20,6 +20,7 @@ from jori.schemas.pdf import DocumentSettings, PdfSettings
 from jori.schemas.tables import REJECTED
 from jori.tasks.data.pdf import render
 from jori.tasks.data.readers.sources import Source
+from jori.tasks.engine.earlier import entries_in, find_earlier, sign_earlier
 from jori.tasks.engine.models import check_servers
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.rules import Rule, Verdict
@@ -36,6 +37,7 @@ from jori.tasks.recipes.pdf.filters import (
     load_documents,
     minhash,
     page_digests,
+    sign_documents,
 )
 from jori.tasks.recipes.pdf.personal_data import clean_kinds, purge_rejected, shown_numbers
 from jori.tasks.recipes.pdf.questions import (
@@ -114,18 +116,24 @@ class DocumentRecipe(Recipe[SettingsType]):
     def steps(self, run: Run[SettingsType]) -> Manifest:
         excluded = benchmark_pages(self.settings.exclude)
         fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
-        version = self.version_id(run, page_digests(excluded), fonts, self.load_other_inputs(run.output))
+        earlier = find_earlier(self, run.output)
+        inputs = page_digests(excluded), fonts, self.load_other_inputs(run.output), *earlier.version_inputs
+        version = self.version_id(run, *inputs)
         made = versions.finished(run.output, version)
         was_clean_of = clean_kinds(run, will_ask=made is None)
         if made:
             run.step(read_documents, run, True)
         while not made:  # again if a question gives a personal number away
             entries = run.step(read_documents, run, False)
-            groups = run.step(filter_documents, run.runner, run.output, run.scratch, entries, self.settings, excluded)
+            signed = sign_earlier(run.runner, run.output, run.output, earlier, sign_documents, self.revisions)
+            groups = run.step(
+                filter_documents, run.runner, run.output, run.scratch, entries, self.settings, excluded, signed
+            )
             bill: Bill = Counter()
             fields = self.prepare_questions(run, version, groups, bill)
             if written := run.step(ask_questions, self, run, version, groups):
                 written.bill.update(bill)
+                written.entries += entries_in(run.output, signed)
                 made = run.step(self.seal_version, run, version, written, fields)
         purge_rejected(run, made, was_clean_of)
         return made
@@ -138,6 +146,9 @@ class DocumentRecipe(Recipe[SettingsType]):
                 "Install one that covers the script, such as fonts-noto-cjk, and run again."
             )
         return self.seal(run, version, written, **fields)
+
+    def earlier_table(self, manifest: Manifest) -> str | None:
+        return "pages" if "pages" in manifest.tables and manifest.traits["pages"].documents_table else None
 
     # What a subclass fills in.
 
@@ -259,7 +270,9 @@ class DocumentRecipe(Recipe[SettingsType]):
         entries = {id: finished[key] for id, key in zip(ids, keys, strict=True)}
         excluded = benchmark_pages(self.settings.exclude)
         with tempfile.TemporaryDirectory(prefix="jori") as scratch:
-            groups = filter_documents(InProcess(), output, scratch, entries, self.settings, excluded)
+            earlier = find_earlier(self, output)
+            signed = sign_earlier(InProcess(), output, scratch, earlier, sign_documents, self.revisions)
+            groups = filter_documents(InProcess(), output, scratch, entries, self.settings, excluded, signed)
             for group, signals in zip(groups, forecast.signals(*StoredReplies.COLUMNS), strict=True):
                 by_document = defaultdict(list)
                 for row in signals.to_pylist():
