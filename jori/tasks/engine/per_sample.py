@@ -5,7 +5,6 @@ import copy
 import inspect
 import itertools
 import math
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,17 +27,8 @@ from jori.tasks.data.conversations.reader import has_conversation, listed_images
 from jori.tasks.data.documents import Picture, joined, read_document, read_picture
 from jori.tasks.data.fields import as_id
 from jori.tasks.data.pii.record import default_excerpt
-from jori.tasks.data.readers.formats import KNOWN_FILES, format_of, is_image_file
+from jori.tasks.data.readers.formats import is_image_file
 from jori.tasks.data.readers.records import BadRow, Record
-from jori.tasks.data.readers.sources import (
-    Source,
-    bundles,
-    choose,
-    find_source,
-    is_housekeeping,
-    list_source,
-    table_parts,
-)
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.row_groups import RowGroup, group_rows
 from jori.tasks.engine.row_images import check_row_images, image_verdict, load_rows_with_images, store_embedded
@@ -55,7 +45,6 @@ if TYPE_CHECKING:
 PROCESS = "process"
 KEPT = extended(FULL_CONVERSATIONS, url=pa.string(), metadata=pa.string())
 _PARSED = extended(PARSED, images=pa.list_(IMAGE_SOURCE), content=pa.large_binary())
-_KNOWN_FILES, _NO_FILE = f"images, {KNOWN_FILES}", re.compile("(?!)")
 _ROWS_PER_GROUP = 50_000
 _COLUMNS = ColumnSettings()
 _CONVERSATION_FIELDS = ("id", "url", "messages", "conversations", "conversation", "tools", "objects")
@@ -74,18 +63,6 @@ def tables_of(rules: Sequence[Rule]) -> dict[str, TableSpec]:
         "rejected": TableSpec(REJECTED),
         "signals": TableSpec(extended(verdict, **{rule.signal: pa.float64() for rule in rules})),
     }
-
-
-def find_samples(source: str, output: str) -> Source:
-    """Any files that hold records, or else the images themselves."""
-    listing = list_source(source, output, lambda name: format_of(name) or is_image_file(name), _NO_FILE, _KNOWN_FILES)
-    images = {listing.name(file): file for file in listing.files if is_image_file(file.path)}
-    holding_records = choose([file for file in listing.files if format_of(file.path)])[0]
-    if images and all(is_housekeeping(file.path) for file in holding_records):
-        return listing.source(bundles("image_files", images, sized=False), [])
-    found = find_source(source, output)
-    tables = {part.files: part for part in table_parts(listing._replace(files=holding_records))}  # JSON arrays too
-    return found._replace(parts=[tables.get(part.files, part) for part in found.parts])
 
 
 def check_input(recipe: "Recipe", run: Run) -> None:

@@ -90,7 +90,9 @@ class Recipe(Generic[SettingsType]):
 
     def find(self, source: str, output: str) -> Source:
         """Lists the input."""
-        return _per_sample().find_samples(source, output)
+        from jori.tasks.data.readers.samples import find_samples
+
+        return find_samples(source, output)
 
     def check(self, run: Run[SettingsType]) -> None:
         """Refuses a wrong input or server before any engine starts."""

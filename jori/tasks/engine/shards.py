@@ -109,7 +109,7 @@ def measure_source(run: Run, reader: Reader) -> Measured:
     parts, revision = {}, run.recipe.revisions["signals"]
     for part in run.source.parts:
         depends_on = reader.depends_on[part.names[0]] if reader.by_part else reader.depends_on
-        files = [(file.path, file.stamp) for file in part.files]
+        files = [(file.path, file.stamp) for file in part.files] + ([part.images] if part.images else [])
         parts[fingerprint(run.flow, revision, run.chunk_bytes, depends_on, part.names, files)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
     small = reading.tiny_parts(parts)

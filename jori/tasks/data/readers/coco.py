@@ -91,15 +91,15 @@ def list_elements(stream: IO[str]) -> Iterator[tuple[Any, Any]]:
         raise cursor.fault()
 
 
-def _elements(file: storage.File, errors: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def elements(file: storage.File, errors: str) -> Iterator[tuple[str, dict[str, Any]]]:
     with io.TextIOWrapper(open_stream(file), "utf-8-sig", errors, newline="") as text:
         yield from ((name, element) for name, element in list_elements(text) if isinstance(element, dict))
 
 
-def _checked_elements(file: storage.File) -> Iterator[tuple[str, dict[str, Any]]]:
+def checked_elements(file: storage.File) -> Iterator[tuple[str, dict[str, Any]]]:
     """What follows a fault could belong to any image, so a fault costs the whole file."""
     try:
-        yield from _elements(file, "strict")
+        yield from elements(file, "strict")
     except NotJson as fault:
         raise UserError(f"{file.path} {fault}") from None
     except UnicodeDecodeError as error:
@@ -108,7 +108,7 @@ def _checked_elements(file: storage.File) -> Iterator[tuple[str, dict[str, Any]]
 
 def is_coco(file: storage.File) -> bool:
     with suppress(NotJson):
-        for name, element in _elements(file, "replace"):
+        for name, element in elements(file, "replace"):
             if name in ("images", "annotations"):
                 return "id" in element and bool(_path(element)) if name == "images" else "image_id" in element
     return False
@@ -116,7 +116,7 @@ def is_coco(file: storage.File) -> bool:
 
 def first_images(part: Part, count: int) -> list[str]:
     """Reads no further than it has to."""
-    paths = (_path(element) for name, element in _checked_elements(part.files[0]) if name == "images")
+    paths = (_path(element) for name, element in checked_elements(part.files[0]) if name == "images")
     return [path for path in itertools.islice(paths, count) if path and isinstance(path, str)]
 
 
@@ -137,7 +137,7 @@ def _records(part: Part) -> Iterator[Record]:
     captions, boxes = defaultdict(list), defaultdict(list)
     has_boxes = any(name.rpartition("/")[2].startswith("instances") for name in part.names)
     for file in part.files:
-        for name, element in _checked_elements(file):
+        for name, element in checked_elements(file):
             if name == "images":
                 id, path = element.get("id"), _path(element)
                 images.setdefault(str(path if id is None else id), (id, path))

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 from pkgutil import resolve_name
+from typing import Any
 
-from jori.tasks.data.readers.records import Chunk, Part, Record, one_chunk
+from jori.infra.errors import UserError
+from jori.tasks.data.readers.records import Chunk, ImageFolder, Part, Record, one_chunk
 
-_PACKED = r"\.(gz|zst|zstd|bz2|xz)"
+PACKED = r"\.(gz|zst|zstd|bz2|xz)"
 _ENDINGS = {
     kind: re.compile(f"({ending})$", re.IGNORECASE)
     for kind, ending in {
-        "jsonl": rf"\.(jsonl|ndjson|json)({_PACKED})?",
+        "jsonl": rf"\.(jsonl|ndjson|json)({PACKED})?",
         "parquet": r"\.(parquet|pq)",
-        "webdataset": rf"\.tar({_PACKED})?|\.tgz",
+        "webdataset": rf"\.tar({PACKED})?|\.tgz",
         "posts": r"\.(md|markdown|mdx|html|htm)",
     }.items()
 }
@@ -29,16 +31,39 @@ def format_of(name: str) -> str | None:
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
     """The chunks with these rising numbers, as far as the part has them."""
     reader = _OTHER_READERS.get(part.kind, f"{part.kind}:read_chunks")
-    return resolve_name(f"{__package__}.{reader}")(part, numbers, chunk_bytes)
+    chunks = resolve_name(f"{__package__}.{reader}")(part, numbers, chunk_bytes)
+    if not (folder := part.images):
+        return chunks
+    return (chunk._replace(records=_with_folder(chunk.records, folder)) for chunk in chunks)
 
 
-_IMAGE_ENDING = re.compile(r"\.(jpe?g|jfif|png|tiff?|webp|bmp|gif|avif)$", re.IGNORECASE)
+def _with_folder(records: Iterator[Record], folder: ImageFolder) -> Iterator[Record]:
+    def joined(path: Any) -> Any:
+        if isinstance(path, list):
+            return [joined(entry) if isinstance(entry, str) else entry for entry in path]
+        is_relative = isinstance(path, str) and path.strip() and not re.match(r"/|\w+://|data:", path)
+        return f"{folder.path}/{path.strip()}" if is_relative else path
+
+    is_image_field = re.compile(folder.fields).fullmatch
+    for record in records:
+        if isinstance(fields := record.fields, dict):
+            fields |= {name: joined(path) for name, path in fields.items() if is_image_field(name)}
+        yield record
+
+
+def refuse_lfs_pointer(path: str, opening: bytes) -> None:
+    if opening.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
+
+
+IMAGE_ENDING = r"\.(?:jpe?g|jfif|png|tiff?|webp|bmp|gif|avif)"
+_IMAGE_FILE = re.compile(f"{IMAGE_ENDING}$", re.IGNORECASE)
 # The output of another run may lie inside the source.
 _STORED_BY_JORI = re.compile(r"(^|/)(images|pages)/([0-9a-f]{2})/\3[0-9a-f]{30}\.\w+$")
 
 
 def is_image_file(path: str) -> bool:
-    return bool(_IMAGE_ENDING.search(path)) and not _STORED_BY_JORI.search(path)
+    return bool(_IMAGE_FILE.search(path)) and not _STORED_BY_JORI.search(path)
 
 
 def read_image_files(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:

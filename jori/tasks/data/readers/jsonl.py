@@ -10,6 +10,7 @@ import orjson
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.lenient_json import parse_leniently
+from jori.tasks.data.readers.formats import refuse_lfs_pointer
 from jori.tasks.data.readers.records import (
     MAX_RECORD_BYTES,
     BadRow,
@@ -76,8 +77,7 @@ def _check_start(path: str, lines: list[bytes | BadRow], cut: bool) -> None:
         raise UserError(f"{path} is cut short before its first whole line.")
     if 2 * sum(not is_utf8(line) for line in sample) > len(sample):
         raise UserError(f"{path} {other_encoding(b''.join(sample))}")
-    if sample and sample[0].startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer, not the data. Run git lfs pull.")
+    refuse_lfs_pointer(path, b"".join(sample[:1]))
     first = b"".join(sample[0].removeprefix(codecs.BOM_UTF8)[:100].split()) if sample else b""
     objects_follow = len(sample) > 1 and isinstance(parse_json(sample[1]), dict)
     if first == b"[" or (first.startswith(b"[{") and not objects_follow):

@@ -19,6 +19,13 @@ class BadRow(Exception):
         self.reason, self.detail, self.id = reason, detail, id
 
 
+class ImageFolder(NamedTuple):
+    """Where the image paths in a table start, if not at the source's folder."""
+
+    path: str
+    fields: str  # a pattern for the names of the fields that hold them
+
+
 class Part(NamedTuple):
     """One source file, a bundle of files that each hold one record, or the page images of one document."""
 
@@ -26,6 +33,7 @@ class Part(NamedTuple):
     names: tuple[str, ...]  # below the source's folder
     files: tuple[File, ...]
     name: str = ""  # a document's id
+    images: ImageFolder | None = None
 
     @property
     def size(self) -> int:

@@ -54,7 +54,7 @@ def choose(files: Sequence[File]) -> tuple[list[File], list[File]]:
 _WILDCARD = re.compile(r"[*?\[]")
 _JORI_TABLE = re.compile(rf"(^|/)versions/[0-9a-f]{{{ID_LENGTH}}}/|(^|/)cache/\w+/{ENTRY_NAME}$")
 _NOT_THE_USERS = re.compile(r"(^|/)(__MACOSX|node_modules)/")
-_OTHER_DATA = re.compile(
+OTHER_DATA = re.compile(
     r"\.(csv|tsv|txt|xlsx?|xml|arrow|avro|orc|tfrecord|warc|wet|zip|7z|lz4|gz|zst|pdf|docx?|hwpx?|rst|adoc|ipynb|mhtml?)$",
     re.IGNORECASE,
 )
@@ -131,7 +131,7 @@ def list_source(
 
 
 def find_source(source: str, output: str) -> Source:
-    listing = list_source(source, output, format_of, _OTHER_DATA, KNOWN_FILES)
+    listing = list_source(source, output, format_of, OTHER_DATA, KNOWN_FILES)
     chosen, passed_over = choose(listing.files)
     if not chosen:
         raise listing.nothing_to_read()
@@ -209,11 +209,11 @@ def find_tables(source: str, output: str) -> Source:
 def table_parts(listing: Listing) -> list[Part]:
     """A part for each file. A housekeeping file is one only if it is itself the source."""
     files = [file for file in listing.files if file.path == listing.given or not is_housekeeping(file.path)]
-    kinds = storage.overlapped(listing.root, _kind, files)
+    kinds = storage.overlapped(listing.root, table_kind, files)
     return [Part(kind, (listing.name(file),), (file,)) for kind, file in zip(kinds, files, strict=True) if kind]
 
 
-def _kind(file: storage.File) -> str | None:
+def table_kind(file: storage.File) -> str | None:
     if (kind := format_of(file.path)) != "jsonl":
         return kind if kind == "parquet" else None
     with open_stream(file) as stream:

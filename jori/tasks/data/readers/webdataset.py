@@ -180,18 +180,18 @@ def _fields(sample: _Sample) -> dict[str, Any]:
     used = _embed_images(fields, sample)
     for name, content in contents.items():
         if name == "txt":
-            _put(fields, "text", decoded(content, "text").rstrip())
+            put_field(fields, "text", decoded(content, "text").rstrip())
         elif name != "json" and name not in used:
-            _put(fields, name, _carried(name, content))
+            put_field(fields, name, _carried(name, content))
     if fields.get("id") in (None, ""):
         fields["id"] = sample.key
     return fields
 
 
-def _put(fields: dict[str, Any], name: str, value: Any) -> None:
+def put_field(fields: dict[str, Any], name: str, value: Any) -> None:
     """A member takes its name from a field of the JSON, which moves aside."""
     if fields.get(name) not in (None, "", [], value):
-        _put(fields, f"json_{name}", fields[name])
+        put_field(fields, f"json_{name}", fields[name])
     fields[name] = value
 
 
@@ -231,7 +231,7 @@ def _embed_images(fields: dict[str, Any], sample: _Sample) -> Collection[str | N
             return set(named.values())
     if any(name in fields for name in _LISTS_OF_TEXT):
         return ()
-    _put(fields, "images", list(images.values()))
+    put_field(fields, "images", list(images.values()))
     return images
 
 
