@@ -69,8 +69,9 @@ def find_duplicates(
     parts = [_Partition(*fields) for fields in zip(sets, members, bounds.tolist(), strict=False)]
 
     pairs = route(runner.map("dedup: buckets", partial(_pair, scratch, bounds, bounds[len(staying)]), route(bands)))
-    requests = route(runner.map("dedup: request", partial(_request, scratch, bounds), numbers, pairs))
-    replies = route(runner.map("dedup: reply", partial(_reply, scratch, len(parts)), parts, requests))
+    requests = route(runner.map("dedup: request", partial(request_earlier, scratch, bounds), numbers, pairs))
+    reply = partial(reply_by_rank, scratch, len(parts))
+    replies = route(runner.map("dedup: reply", reply, sets, bounds[:-1].tolist(), requests))
     edges = runner.map("dedup: verify", partial(_verify, scratch, threshold), parts, pairs, replies)
     (chosen,) = runner.map("dedup: choose", partial(_choose, scratch, int(bounds[-1])), [edges])
     judged = (inputs[len(staying) :] for inputs in (parts, chosen, replies))
@@ -97,10 +98,6 @@ def _set_starts(ordered: pa.Table) -> np.ndarray:
     return lsh.run_starts(halves[:, 0]) | lsh.run_starts(halves[:, 1])
 
 
-def _owners(ranks: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    return np.searchsorted(bounds, ranks, side="right") - 1
-
-
 def _collapse(
     scratch: str, partitions: int, width: int, number: int, sent_rows: Inbox, sent_signatures: Inbox
 ) -> tuple[Inbox, Inbox, int, Outbox]:
@@ -124,18 +121,19 @@ def _pair(scratch: str, bounds: np.ndarray, staying: int, sent: Inbox) -> Outbox
     partition, place = lsh.split_pairs(bands["place"].to_numpy())
     pairs = lsh.candidate_pairs(bands["bucket"].to_numpy(), (bounds[partition] + place).astype(np.uint64))
     pairs = pairs[lsh.split_pairs(pairs)[0] >= staying]
-    return scatter(scratch, pa.table({"pair": pairs}), _owners(lsh.split_pairs(pairs)[0], bounds), len(bounds) - 1)
+    return scatter(scratch, pa.table({"pair": pairs}), lsh.owners(lsh.split_pairs(pairs)[0], bounds), len(bounds) - 1)
 
 
-def _request(scratch: str, bounds: np.ndarray, number: int, pairs: Inbox) -> Outbox:
+def request_earlier(scratch: str, bounds: np.ndarray, number: int, pairs: Inbox) -> Outbox:
+    """Partition `number` asks the others for the earlier row of each of its pairs."""
     ranks = lsh.distinct(lsh.split_pairs(gather(pairs)["pair"].to_numpy())[1])
     requests = pa.table({"rank": ranks, "asker": np.full(len(ranks), number)})
-    return scatter(scratch, requests, _owners(ranks, bounds), len(bounds) - 1)
+    return scatter(scratch, requests, lsh.owners(ranks, bounds), len(bounds) - 1)
 
 
-def _reply(scratch: str, partitions: int, part: _Partition, sent: Inbox) -> Outbox:
+def reply_by_rank(scratch: str, partitions: int, rows: Inbox, first_rank: int, sent: Inbox) -> Outbox:
     requests = gather(sent)
-    replies = gather(part.sets).take(requests["rank"].to_numpy() - part.first_rank)
+    replies = gather(rows).take(requests["rank"].to_numpy() - first_rank)
     return scatter(scratch, replies.append_column("rank", requests["rank"]), requests["asker"].to_numpy(), partitions)
 
 

@@ -14,6 +14,7 @@ from jori.infra.exchange import Inbox, gather, stash
 from jori.schemas.lineage import Shard
 from jori.schemas.tables import IMAGE
 from jori.tasks.data.images.find import store_image
+from jori.tasks.data.images.private import stripped
 from jori.tasks.data.readers.records import Record
 from jori.tasks.engine.images import CheckedImages, check_images, explain, load_image_facts
 from jori.tasks.engine.row_groups import RowGroup, load_rows
@@ -25,13 +26,23 @@ ImageSources = Callable[[Record], Sequence[str | bytes]]  # a record's images, i
 _REASONS = {"missing": "missing_image", "broken": "broken_image", "not_an_image": "broken_image"}
 
 
-def check_row_images(run: Run, measured: Measured, groups: Sequence[RowGroup]) -> tuple[CheckedImages, list[RowGroup]]:
-    """A trial opens only the images of its own rows. The groups that it returns know where the results are."""
+def check_row_images(
+    run: Run,
+    measured: Measured,
+    groups: Sequence[RowGroup],
+    fingerprints: bool = False,
+    private: bool = False,
+    key_of: Callable[[Shard], str] | None = None,
+) -> tuple[CheckedImages, list[RowGroup]]:
+    """A trial opens only the images of its own rows. The groups that it returns know where the results are.
+
+    The options are those of `check_images`.
+    """
     only = None
     if run.settings.limit:
         keys = np.concatenate(run.runner.map("sample", partial(_keys, run.output), groups))
         only = {int(number): _rows_in_shard(keys[keys >> 32 == number]) for number in np.unique(keys >> 32)}
-    checked = check_images(run, measured, (), run.settings.images, only)
+    checked = check_images(run, measured, (), run.settings.images, only, private, fingerprints, key_of)
     causes = [cause for cause, _ in checked.unfound.most_common()]
     if causes and not checked.found:
         raise UserError(f"No image was found: {explain(causes[0], checked)} One is {checked.examples[causes[0]]!r}.")
@@ -65,11 +76,16 @@ def image_verdict(images: Sequence[Image]) -> dict[str, Any] | None:
     return None
 
 
-def store_embedded(run: Run, measured: Measured, groups: Sequence[RowGroup], sources: ImageSources) -> None:
-    """Rereads only the shards with an image that OUTPUT lacks, so a rerun also restores any that has gone."""
+def store_embedded(
+    run: Run, measured: Measured, groups: Sequence[RowGroup], sources: ImageSources, private: bool = False
+) -> None:
+    """Rereads only the shards with an image that OUTPUT lacks, so a rerun also restores any that has gone.
+
+    `private` must be as it was for `image_source`.
+    """
     lacking = run.runner.map("stored images", partial(_lacking, run.output, run.scratch), groups)
     jobs = [([shard], inbox) for found in lacking for shard, inbox in found]
-    reread_shards(run, "store images", measured, partial(_store, run.output, sources), jobs)
+    reread_shards(run, "store images", measured, partial(_store, run.output, sources, private), jobs)
 
 
 def _lacking(output: str, scratch: str, group: RowGroup) -> list[tuple[Shard, Inbox]]:
@@ -89,10 +105,10 @@ def _lacking(output: str, scratch: str, group: RowGroup) -> list[tuple[Shard, In
     return found
 
 
-def _store(output: str, sources: ImageSources, records: Iterator[Record], inbox: Inbox) -> None:
+def _store(output: str, sources: ImageSources, private: bool, records: Iterator[Record], inbox: Inbox) -> None:
     wanted, contents = {row["row"]: row["images"] for row in gather(inbox).to_pylist()}, {}
     for row, record in enumerate(records):
         for image, source in zip(wanted[row], sources(record), strict=True) if row in wanted else ():
             if isinstance(source, bytes) and image["location"]:
-                contents[image["location"]] = source
+                contents[image["location"]] = stripped(source) if private else source
     storage.overlapped(output, lambda pair: store_image(output, *pair), contents.items())

@@ -62,6 +62,11 @@ def split_pairs(pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (pairs >> HALF).astype(np.int64), (pairs & np.uint64(0xFFFFFFFF)).astype(np.int64)
 
 
+def owners(ranks: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The partition of each rank, given the first rank of each."""
+    return np.searchsorted(bounds, ranks, side="right") - 1
+
+
 def similarities(left: np.ndarray, left_rows: np.ndarray, right: np.ndarray, right_rows: np.ndarray) -> np.ndarray:
     """The estimated Jaccard similarity of each pair of signatures."""
     agreeing = np.empty(len(left_rows), np.uint8)

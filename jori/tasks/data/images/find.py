@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from stat import S_ISLNK, S_ISREG
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -18,6 +18,7 @@ import xxhash
 from jori.infra import storage
 from jori.infra.storage.local import describe
 from jori.tasks.data.images.check import MAX_BYTES, check_image
+from jori.tasks.data.images.near_copies import fingerprint_image
 
 _LONGEST_PATH_BYTES = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -32,6 +33,11 @@ class ImageInfo(NamedTuple):
     height: int | None = None
     problem: str | None = None
     stamp: str | None = None
+    fingerprint: bytes | None = None  # these two only on request, since they take a decode
+    contrast: float | None = None
+
+    def basic_fields(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:-2], self, strict=False))
 
 
 def inspect_image(content: bytes, location: str | None = None, stamp: str | None = None) -> ImageInfo:
@@ -42,6 +48,15 @@ def inspect_image(content: bytes, location: str | None = None, stamp: str | None
     digest = xxhash.xxh3_128_hexdigest(content)
     location = location or (None if problem else stored_location(digest, extension))
     return ImageInfo(location, digest, width, height, problem, stamp or digest)
+
+
+def with_fingerprint(info: ImageInfo, content: bytes) -> ImageInfo:
+    """A decode may show damage that the check of the file's structure did not."""
+    if info.problem:
+        return info
+    if found := fingerprint_image(content):
+        return info._replace(fingerprint=found.data, contrast=found.contrast)
+    return info._replace(problem="broken")
 
 
 def stored_location(digest: str, extension: str) -> str:
@@ -98,7 +113,9 @@ def locate_rows(table: pa.Table) -> pa.Table:
     return table
 
 
-def find_files(root: str, references: Collection[str], known: Mapping[str, ImageInfo]) -> dict[str, ImageInfo]:
+def find_files(
+    root: str, references: Collection[str], known: Mapping[str, ImageInfo], fingerprints: bool = False
+) -> dict[str, ImageInfo]:
     """A file that has not changed since it was `known` is not opened again."""
 
     def inspect(reference: str) -> ImageInfo:
@@ -109,7 +126,9 @@ def find_files(root: str, references: Collection[str], known: Mapping[str, Image
             return before
         if file.size > MAX_BYTES:
             return _too_large(file.stamp)
-        return inspect_image(storage.read(file.path), file.path, file.stamp)
+        content = storage.read(file.path)
+        info = inspect_image(content, file.path, file.stamp)
+        return with_fingerprint(info, content) if fingerprints else info
 
     located = locate_files(root, references)
     return dict(zip(references, storage.overlapped(root, inspect, references), strict=True))

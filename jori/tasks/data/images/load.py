@@ -11,7 +11,7 @@ import numpy as np
 from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image, ImageCms
 
-from jori.tasks.data.images.formats import image_orientation, open_image, sniff_format
+from jori.tasks.data.images.formats import SIDEWAYS, image_orientation, open_image, sniff_format
 from jori.tasks.data.images.metadata import strip_metadata
 
 _TO_UPRIGHT = {
@@ -24,11 +24,39 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _PNG_DEPTH_OFFSET = 24
+Box = tuple[float, float, float, float]
 
 
 def load_image(data: bytes) -> Image.Image:
     """Upright RGB pixels, with no metadata left that could turn or tint them again."""
     return _upright_rgb(_decode(data))
+
+
+def load_luma(data: bytes, side: int) -> tuple[Image.Image, Box, tuple[int, int]]:
+    """Upright luma, reduced by up to 8 while both sides keep `side` pixels. A JPEG is decoded at that scale.
+
+    Also gives the box that the picture fills, since the pixels of two edges may be partial, and its full size.
+    """
+    image = open_image(data)
+    width, height = image.size
+    factor = next(factor for factor in (8, 4, 2, 1) if min(width, height) >= factor * side or factor == 1)
+    if image.format == "JPEG" and image.mode != "CMYK":
+        image.draft("L", (width // factor, height // factor))
+        factor = round(width / image.width)
+        image.load()
+        luma: Image.Image = image
+    else:
+        _load(image, data)
+        is_opaque = image.mode in ("L", "RGB") and not image.has_transparency_data
+        luma = (image if is_opaque else _to_rgb(image)).convert("L").reduce(factor)
+    orientation = image_orientation(image)
+    if orientation != 1:
+        luma = luma.transpose(_TO_UPRIGHT[orientation])
+    if orientation in SIDEWAYS:
+        width, height = height, width
+    left = luma.width - width / factor if orientation in (2, 3, 6, 7) else 0
+    top = luma.height - height / factor if orientation in (3, 4, 7, 8) else 0
+    return luma, (left, top, left + width / factor, top + height / factor), (width, height)
 
 
 def thumbnail(data: bytes, side: int) -> bytes:
@@ -59,10 +87,14 @@ def _decode(data: bytes, draft_side: int | None = None) -> Image.Image:
     if draft_side is not None:
         scale = draft_side / max(image.size)
         image.draft(None, (max(1, round(image.width * scale)), max(1, round(image.height * scale))))
+    _load(image, data)
+    return image
+
+
+def _load(image: Image.Image, data: bytes) -> None:
     image.load()
     if image.format == "PNG" and "transparency" in image.info:
         _rescale_transparent_colour(image, depth=data[_PNG_DEPTH_OFFSET])
-    return image
 
 
 def _rescale_transparent_colour(image: Image.Image, depth: int) -> None:

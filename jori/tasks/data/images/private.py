@@ -9,7 +9,15 @@ from contextlib import suppress
 import xxhash
 
 from jori.infra import storage
-from jori.tasks.data.images.find import ImageInfo, find_files, inspect_image, locate_files, store_image, stored_location
+from jori.tasks.data.images.find import (
+    ImageInfo,
+    find_files,
+    inspect_image,
+    locate_files,
+    store_image,
+    stored_location,
+    with_fingerprint,
+)
 from jori.tasks.data.images.formats import MAX_BYTES, image_orientation, open_image, sniff_format
 from jori.tasks.data.images.load import clean_image
 from jori.tasks.data.images.metadata import strip_metadata
@@ -64,11 +72,11 @@ def store_stripped(output: str, content: bytes, stamp: str | None) -> ImageInfo:
 
 
 def find_files_privately(
-    output: str, root: str, references: Collection[str], known: Mapping[str, ImageInfo]
+    output: str, root: str, references: Collection[str], known: Mapping[str, ImageInfo], fingerprints: bool = False
 ) -> dict[str, ImageInfo]:
     """Like `find_files`, but an image whose path holds personal data is copied into OUTPUT, and named by its hash."""
     personal = dict.fromkeys(name for name in references if holds_personal_data(name.removeprefix(f"{root}/")))
-    infos = find_files(root, [name for name in references if name not in personal], known)
+    infos = find_files(root, [name for name in references if name not in personal], known, fingerprints)
 
     def copy(reference: str) -> ImageInfo:
         if isinstance(file := located[reference], str):
@@ -76,7 +84,9 @@ def find_files_privately(
         before = known.get(reference)
         if before and before.stamp == file.stamp and (before.problem or storage.stat(f"{output}/{before.location}")):
             return before
-        return store_stripped(output, storage.read(file.path, 0, min(file.size, MAX_BYTES + 1) or -1), file.stamp)
+        content = storage.read(file.path, 0, min(file.size, MAX_BYTES + 1) or -1)
+        info = store_stripped(output, content, file.stamp)
+        return with_fingerprint(info, content) if fingerprints else info
 
     located = locate_files(root, personal)
     return infos | dict(zip(personal, storage.overlapped(root, copy, personal), strict=True))

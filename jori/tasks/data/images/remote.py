@@ -7,7 +7,7 @@ import orjson
 from jori.infra import storage
 from jori.infra.hashing import fingerprint
 from jori.schemas.recipe import ImageSettings
-from jori.tasks.data.images.find import ImageInfo, inspect_image, store_image
+from jori.tasks.data.images.find import ImageInfo, inspect_image, store_image, with_fingerprint
 from jori.tasks.data.images.private import store_stripped
 
 
@@ -28,7 +28,12 @@ def _is_transient(info: ImageInfo, content: bytes) -> bool:
 
 
 def find_urls(
-    output: str, urls: Collection[str], settings: ImageSettings, known: Mapping[str, ImageInfo], private: bool = False
+    output: str,
+    urls: Collection[str],
+    settings: ImageSettings,
+    known: Mapping[str, ImageInfo],
+    private: bool = False,
+    fingerprints: bool = False,
 ) -> dict[str, ImageInfo]:
     """A `private` image is stored without its metadata."""
     if not urls or not settings.download:
@@ -42,7 +47,7 @@ def find_urls(
         return f"{output}/cache/downloads/{key[:2]}/{key}"
 
     def write_receipt(url: str, info: ImageInfo) -> None:
-        storage.write(receipt(url), orjson.dumps(info._asdict() | {"private": private}))
+        storage.write(receipt(url), orjson.dumps(info.basic_fields() | {"private": private}))
 
     def read_receipt(url: str) -> ImageInfo | None:
         info = known.get(url)
@@ -57,19 +62,24 @@ def find_urls(
                 return None
         if int(str(info.stamp)) > max_bytes:
             return ImageInfo(problem="download_too_large")
-        return info if info.location is None or storage.stat(f"{output}/{info.location}") else None
+        if info.location and not storage.stat(f"{output}/{info.location}"):
+            return None
+        if fingerprints and not (info.fingerprint or info.problem):
+            return with_fingerprint(info, storage.read(f"{output}/{info.location}"))
+        return info
 
     def keep(address: str, content: bytes) -> None:
         if private:
             info = store_stripped(output, content, str(len(content)))
         elif (info := inspect_image(content, stamp=str(len(content)))).location:
             store_image(output, str(info.location), content)
+        decoded = with_fingerprint(info, content) if fingerprints else info
         for url in spellings[address]:
             if _is_transient(info, content):
                 infos[url] = ImageInfo(problem=info.problem)
             else:
                 write_receipt(url, info)
-                infos[url] = info
+                infos[url] = decoded
 
     infos = {url: info for url, info in zip(urls, storage.overlapped(output, read_receipt, urls), strict=True) if info}
     spellings: dict[str, list[str]] = {}
