@@ -44,7 +44,7 @@ def run(
     """
     if sys._getframe(1).f_globals.get("__name__", "").startswith("jori_plugin_"):
         raise UserError('A plugin calls jori.run as it is loaded. Put that call under `if __name__ == "__main__":`.')
-    named = {"source": source, "output": output, "settings": settings or {}, "config": config}
+    named = {"source": source, "output": output, "settings": _as_mapping(settings), "config": config}
     manifest = _in_own_process("run", flow=flow, keep=keep, reset=reset, **named)
     return Output(storage.absolute(os.fspath(output)), Manifest.model_validate(manifest))
 
@@ -79,6 +79,7 @@ class Output:
 
         from jori.tasks.engine.lookup import read_columns
 
+        columns = [columns] if isinstance(columns, str) else columns
         parts = storage.overlapped(self.path, lambda path: read_columns(path, columns), self.files(name))
         if lacking := [column for column in columns or () if column not in parts[0].column_names]:
             raise UserError(f"The table {name} has no column {lacking[0]}.")
@@ -130,10 +131,10 @@ class Output:
         from jori.tasks.engine.tune import stored_recipe, tune
 
         self.refuse_unless_curated("thresholds to tune")
-        flow, file = self.manifest.flow, Path(config) if config else None
-        has_code = load_named_plugins(file, assignments, settings or {}) or flow in FLOWS
+        flow, file, settings = self.manifest.flow, Path(config) if config else None, _as_mapping(settings)
+        has_code = load_named_plugins(file, assignments, settings) or flow in FLOWS
         recipe = load(flow, "recipe") if has_code or flow in installed_recipes() else stored_recipe(self.manifest)
-        layers = [given_settings(recipe.Settings, file, assignments), settings or {}]
+        layers = [given_settings(recipe.Settings, file, assignments), settings]
         chosen = overridden(recipe.Settings, self.manifest.settings, layers)
         stages, unknown = tune(recipe(chosen), self.path, self.manifest)
         return Tuning(stages, self.manifest.stages, unknown, command_for(self.path, self.manifest, chosen))
@@ -245,6 +246,12 @@ def _in_own_process(task: str, **arguments: Any) -> Any:
     if "error" in outcome:
         raise {"UserError": UserError, "OSError": OSError}.get(outcome["error"], RunError)(outcome["message"])
     return outcome["result"]
+
+
+def _as_mapping(settings: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if settings is not None and not isinstance(settings, Mapping):
+        raise UserError(f'`settings` is a dict, such as {{"workers": 4}}, not {type(settings).__name__}.')
+    return settings or {}
 
 
 def _as_setting(value: Any) -> Any:

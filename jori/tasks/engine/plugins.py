@@ -24,7 +24,7 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.schemas.recipe import RecipeSettings
-from jori.tasks.engine.plugin_source import data_key, names_set_by, source_of_name
+from jori.tasks.engine.plugin_source import data_key, settings_classes, source_of_name, statements_of
 from jori.tasks.engine.samples import SignalSpec
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Signal(NamedTuple):
     @property
     def source(self) -> list[str]:
         """From the module that defines it, if this one only imports it."""
-        origin, name = sys.modules.get(self.function.__module__), self.function.__name__
+        origin, name = sys.modules.get(self.function.__module__), getattr(self.function, "__name__", "")
         if origin and getattr(origin, name, None) is self.function:
             return source_of_name(origin, name)
         return source_of_name(self.module, self.name)
@@ -72,7 +72,12 @@ def load_plugins(names: Sequence[str]) -> list[ModuleType]:
     """Also makes their recipes known by name."""
     modules = list(dict.fromkeys(map(_load, names)))
     for module in modules:
-        recipes.update(recipes_in(module))
+        recipes.update(defined := recipes_in(module))
+        if not defined and not _signals_in(module):
+            raise UserError(
+                f"The plugin {module.__file__ or module.__name__} defines no signal and no recipe. Put @jori.signal "
+                "above a function, or give a jori.Recipe a `name`."
+            )
     return modules
 
 
@@ -126,6 +131,15 @@ def recipes_in(module: ModuleType) -> dict[str, type["Recipe"]]:
             raise UserError(f"The Settings of the recipe {name} must extend jori.Settings.")
         if required := [setting for setting, field in recipe.Settings.model_fields.items() if field.is_required()]:
             raise UserError(f"The setting {required[0]} of the recipe {name} needs a default.")
+        for settings in settings_classes(recipe.Settings):
+            for setting, field in settings.model_fields.items():
+                if re.search(r"\b(frozen)?set\b", str(field.annotation), re.IGNORECASE):
+                    raise UserError(
+                        f"The setting {setting} of the recipe {name} is a set, whose order changes from one run to "
+                        "the next. Make it a list."
+                    )
+        if isinstance(roles := inspect.getattr_static(recipe, "roles"), str):
+            raise UserError(f"The roles of the recipe {name} must be a list, such as [{roles!r}].")
     return found
 
 
@@ -163,20 +177,24 @@ def _load_file(path: str) -> ModuleType:
 
 
 def _execute(plugin: PluginFile) -> ModuleType:
-    """Runs it statement by statement. On a worker, one that fails to read a data file takes the driver's values."""
+    """Runs it statement by statement. A worker may lack a file or a variable, so it takes the driver's plain data."""
     module = sys.modules[plugin.module_name] = ModuleType(plugin.module_name)
     module.__file__, namespace, data = plugin.path, vars(module), pickle.loads(plugin.data)
     linecache.cache[plugin.path] = len(plugin.source), None, plugin.source.splitlines(True), plugin.path
     try:
-        tree = ast.parse(plugin.source, plugin.path)
-        flags = compile(tree, plugin.path, "exec").co_flags & __future__.annotations.compiler_flag
-        for statement in tree.body:
+        flags = compile(plugin.source, plugin.path, "exec").co_flags & __future__.annotations.compiler_flag
+        statements = statements_of(plugin.source)
+        last_set_by = {name: statement for statement, names in statements for name in names & data.keys()}
+        for statement, names in statements:
             try:
                 exec(compile(ast.Module([statement], []), plugin.path, "exec", flags), namespace)
-            except OSError:
-                if not (shipped := names_set_by(statement) & data.keys()):
+            except (OSError, KeyError):
+                if not (shipped := names & data.keys()):
                     raise
                 namespace.update({name: data[name] for name in shipped})
+            # At once, since later statements may build objects from it. A literal is the same everywhere.
+            if any(isinstance(node, ast.Call) for node in ast.walk(statement)):
+                namespace.update({name: data[name] for name in names if last_set_by.get(name) is statement})
     except BaseException:
         del sys.modules[plugin.module_name]
         raise
@@ -191,7 +209,10 @@ def _loading(name: str) -> Iterator[None]:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(f"The plugin {name} cannot be loaded: {describe_failure(error, name)}") from None
+        hint, folder = "", Path(name).parent
+        if isinstance(error, ModuleNotFoundError) and (folder / f"{error.name}.py").is_file():
+            hint = ". A file cannot import the files beside it: make them a package, and name its module in `plugins`."
+        raise UserError(f"The plugin {name} cannot be loaded: {describe_failure(error, name)}{hint}") from None
 
 
 def describe_failure(error: BaseException, plugin: str) -> str:

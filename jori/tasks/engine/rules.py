@@ -85,8 +85,11 @@ def apply_rules(signals: pa.Table, rules: Sequence[Rule]) -> pa.Table:
 def revoke_rules(signals: pa.Table, rules: Sequence[Rule]) -> pa.Table:
     """Clears the verdicts that these rules gave, so that they can be applied again with other thresholds."""
     given = pc.binary_join_element_wise(signals["stage"], signals["reason"], "/")
-    by_rule = pc.is_in(given, pa.array([f"{rule.stage}/{rule.reason}" for rule in rules], pa.string()))
-    return with_verdicts(signals, by_rule.to_numpy(), dict.fromkeys(("stage", "reason", "value", "threshold")))
+    by_rule = np.zeros(len(signals), bool)
+    for rule in rules:  # a plugin may have raised Reject with the same reason, and then there is no value
+        has_reason = pc.equal(given, f"{rule.stage}/{rule.reason}").fill_null(False)
+        by_rule |= pc.and_(has_reason, signals[rule.signal].is_valid()).to_numpy()
+    return with_verdicts(signals, by_rule, dict.fromkeys(("stage", "reason", "value", "threshold")))
 
 
 def with_verdicts(signals: pa.Table, where: np.ndarray, verdicts: Mapping[str, Any]) -> pa.Table:

@@ -2,10 +2,12 @@
 
 import asyncio
 import io
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
 
 from pydantic import BaseModel
@@ -27,8 +29,10 @@ class Reject(Exception):
     """Raise it in a recipe's `parse` or `process` to send the record to `rejected`, with this reason."""
 
     def __init__(self, reason: str, detail: str | None = None) -> None:
-        super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail
+        if not isinstance(reason, str) or not reason:
+            raise TypeError(f"the reason of a jori.Reject is a short name, such as 'no_image', not {reason!r}")
+        self.reason, self.detail = reason, None if detail is None else str(detail)
+        super().__init__(self.reason, self.detail)
 
 
 class Images(Sequence["Image"]):
@@ -99,6 +103,14 @@ class Result:
     """The values that the recipe's rules judge."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Added to the sample's."""
+
+    def __post_init__(self) -> None:
+        if self.messages is not None and not isinstance(self.messages, list | tuple):
+            raise TypeError(f"the messages of a jori.Result are a list of turns, not {type(self.messages).__name__}")
+        for name in ("signals", "metadata"):
+            if not isinstance(value := getattr(self, name), Mapping):
+                raise TypeError(f"the {name} of a jori.Result are a dict, not {type(value).__name__}")
+            object.__setattr__(self, name, dict(value))
 
 
 class Models:
@@ -180,6 +192,8 @@ class Models:
                 Picture(f"{hash}-{longest_side}", partial(self.compute, read_jpeg, path, longest_side))
                 for path, hash in zip(images.paths, images.hashes, strict=True)
             ]
+        if not isinstance(images, Iterable):
+            raise TypeError("models.ask takes a list of images, such as sample.images[:1]")
         contents = [await asyncio.to_thread(_as_jpeg, image, longest_side) for image in images]
         return [Picture.of(content_hash(content), content) for content in contents]
 
@@ -240,8 +254,15 @@ def signal(
     the function's source changes; change `revision` when something else does, such as a model's weights.
     """
 
+    if function is not None and not callable(function):
+        raise TypeError(f"jori.signal takes its bounds by name, as in max={function!r}")
+    if not all(bound is None or (isinstance(bound, Real) and not math.isnan(bound)) for bound in (min, max)):
+        raise TypeError("min and max are numbers, or None")
+    if batch is not None and (type(batch) is not int or batch < 1):
+        raise TypeError("batch is a number of samples, at least 1")
+
     def mark(marked: Any) -> Any:
         marked.jori_signal = SignalSpec(min, max, batch, role, revision)
         return marked
 
-    return mark(function) if function else mark
+    return mark if function is None else mark(function)

@@ -63,6 +63,8 @@ class Forecast:
         """For a recipe that measures every signal before it applies any rule."""
         self.allow_only(*(rule.setting for rule in rules))
         for signals in self.signals(*(rule.signal for rule in rules)):
+            if lacking := [rule for rule in rules if rule.signal not in signals.column_names]:
+                raise UserError(f"This version did not store the signal of {lacking[0].setting}. Use `jori run`.")
             self.add(apply_rules(revoke_rules(signals, rules), rules))
 
     def allow_only(self, *tunable: str) -> None:

@@ -394,3 +394,11 @@ def test_every_flow_takes_signals(tmp_path, flow):
     assert out.tune().stages == out.manifest.stages and out.tune({"signals.every_other.max": 1}).kept == len(
         rows(plain)
     )
+
+
+def test_tune_keeps_out_a_row_that_a_signal_rejected_under_its_own_name(run):
+    out = run(
+        "@jori.signal(max=1)\ndef spam(s):\n    if s.id == '3':\n        raise jori.Reject('spam', 7)\n    return 0"
+    )
+    assert out.tune({"signals.spam.max": 2}).stages == out.manifest.stages
+    assert [(row["id"], row["detail"]) for row in rows(out, "rejected")] == [("3", "spam: 7")]
