@@ -67,7 +67,7 @@ def test_mistakes_are_exceptions(out, tmp_path):
         (lambda: out.table(columns=["text"]), "has no column text"),
         (lambda: out.record("nobody"), "has no record"),
         (lambda: out.tune({"quality.min_word": 1}), "Did you mean quality.min_words"),
-        (lambda: out.tune({"signals.mine.max": 1}), "has no plugin signal mine"),
+        (lambda: out.tune({"signals.mine.max": 1}), "has no signal mine"),
         (
             lambda: jori.run("interleaved", EXAMPLE, output=tmp_path, settings={"plugins": [len]}),
             "Save a plugin to a file",

@@ -108,7 +108,7 @@ def settings(flow: FlowName, config: Config = None, assignments: Assignments = N
 
     load_named_plugins(config, assignments or (), {})
     chosen = load_settings(load(flow, "settings"), config, assignments or ())
-    if getattr(chosen, "uses_plugins", False):
+    if hasattr(chosen, "signals"):
         from jori.tasks.engine.plugins import with_default_bounds
 
         chosen = with_default_bounds(chosen)

@@ -61,7 +61,7 @@ def check_curation(flow: str, source: str | None, output: str, settings: FlowSet
 
     run = _prepare_with_source(flow, source, output, settings)
     find_earlier(run.recipe, run.output)
-    if run.settings.uses_plugins:
+    if run.recipe.has_later_steps:
         from jori.tasks.engine.plugin_signals import check_signals
 
         check_signals(run)

@@ -8,7 +8,7 @@ from jori.tasks.engine.run import Run
 @committing
 def make_version(run: Run) -> Manifest:
     run.step = step
-    if not run.settings.uses_plugins:
+    if not run.recipe.has_later_steps:
         return run.recipe.steps(run)
 
     from jori.tasks.engine.plugin_signals import apply_signals, plan_signals
@@ -16,4 +16,4 @@ def make_version(run: Run) -> Manifest:
 
     send_to_workers(run, load_plugins(run.settings.plugins))
     signals, manifest = plan_signals(run.recipe), run.recipe.steps(run)
-    return step(apply_signals, run, signals, manifest) if signals.steps else manifest
+    return step(apply_signals, run, signals, manifest) if signals.steps or signals.rewrite else manifest

@@ -160,9 +160,12 @@ def _unnamed(schema: type[FlowSettings], current: Manifest | None, given: Mappin
             return False
         from jori.tasks.engine.plugins import signals_of
 
-        return path[1] not in [
-            signal.name for signal in signals_of(RecipeSettings(plugins=given["plugins"]).plugins, {})
-        ]
+        remaining = [signal.name for signal in signals_of(RecipeSettings(plugins=given["plugins"]).plugins, {})]
+        before = {
+            name: current.settings[name] for name in getattr(schema, "AFTER_KEPT", ()) if name in current.settings
+        }
+        declared = getattr(schema.model_validate(before), "declared_signals", ())
+        return path[1] not in [*remaining, *declared]
 
     overrides = nested({path: value for path, value in leaves(overrides) if not has_lost_its_plugin(path)})
     return {

@@ -1,5 +1,6 @@
 """The shard runner on Ray: a private cluster on loopback, or the one in RAY_ADDRESS."""
 
+import asyncio
 import itertools
 import logging
 import os
@@ -9,8 +10,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import chdir, contextmanager, nullcontext, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, chdir, contextmanager, nullcontext, redirect_stdout
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from jori.infra import node_checks
+from jori.infra.concurrency import run_loop
 from jori.infra.errors import RunError, UserError
 from jori.infra.hashing import code_version
 from jori.infra.local_folders import private_folder
@@ -34,6 +36,8 @@ _LONGER_TIMEOUTS = {
     "RAY_worker_register_timeout_seconds": "600",
     "RAY_health_check_failure_threshold": "60",
 }
+_ACTORS_PER_GPU = 2  # one decodes images while the other computes
+_CPUS_PER_ACTOR = 4  # each holds its own copy of the weights
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -93,14 +97,14 @@ def _plain_errors(label: str) -> Iterator[None]:
 
 
 class _Actor:
-    def __init__(self, class_name: str, make_host: node_checks.PackedCall) -> None:
+    def __init__(self, class_name: str, make_host: node_checks.PackedCall, **resources: float) -> None:
         import ray
 
         # It holds no CPU, or a few models would leave a small machine none for tasks. With no number at all, Ray still
         # starts it only where a CPU is free, and so never on a head that has none.
         options = {"max_restarts": RETRIES, "max_task_retries": RETRIES} | ({"num_cpus": 0} if is_private() else {})
         self._name = class_name
-        self._handle: Any = ray.remote(node_checks.HostActor).options(**options).remote(make_host)
+        self._handle: Any = ray.remote(node_checks.HostActor).options(**options | resources).remote(make_host)
 
     async def call(self, method: str, *arguments: Any) -> Any:
         from ray import cloudpickle
@@ -112,6 +116,16 @@ class _Actor:
         import ray
 
         ray.kill(self._handle)
+
+
+def plan_actors(nodes: Sequence[Mapping[str, float]], most_cpus: int | None) -> list[dict[str, float]]:
+    """Takes each node's resources, and gives each actor's."""
+    if gpus := int(sum(node.get("GPU", 0) for node in nodes)):
+        return [{"num_gpus": 1 / _ACTORS_PER_GPU, "num_cpus": 0}] * (gpus * _ACTORS_PER_GPU)
+    cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
+    size = min(_CPUS_PER_ACTOR, max(cpus), most_cpus or _CPUS_PER_ACTOR)
+    count = sum(of_node // size for of_node in cpus)
+    return [{"num_cpus": size}] * (min(count, most_cpus // size) if most_cpus else count)
 
 
 def _count_cpus() -> int:
@@ -196,6 +210,36 @@ class RayRunner:
                 for finished in ray.wait(list(running), timeout=1)[0]:
                     results[running.pop(finished)] = ray.get(finished)
                     advance()
+
+    def map_on_actors(self, label: str, function: Callable[..., Result], tasks: Sequence[Any]) -> list[Result]:
+        import ray
+
+        results: list[Any] = [None] * len(tasks)
+        waiting = iter(enumerate(tasks))
+
+        async def work(actor: _Actor) -> None:
+            await actor.call("__repr__")  # an actor that waits for a busy GPU must not hold a task meanwhile
+            for index, task in waiting:
+                results[index] = await actor.call("__call__", function, task)
+                advance()
+                unfinished.remove(index)
+
+        async def until_done() -> None:
+            working = {asyncio.ensure_future(work(actor)) for actor in actors}
+            while unfinished:
+                done, working = await asyncio.wait(working, return_when=asyncio.FIRST_COMPLETED)
+                for finished in done:
+                    finished.result()
+
+        unfinished = set(range(len(tasks)))
+        plan = plan_actors([node["Resources"] for node in ray.nodes() if node["Alive"]], self._cap)[: len(tasks)]
+        caller = self.pack(Host, "functools:partial", [retrying])
+        actors = [_Actor(label, caller, **resources) for resources in plan]
+        with progress(label, len(tasks)) as advance, ExitStack() as stack:
+            for actor in actors:
+                stack.callback(actor.close)
+            run_loop(until_done())
+        return results
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         with _plain_errors(getattr(function, "func", function).__name__):

@@ -39,6 +39,9 @@ class Runner(Protocol):
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         """Like the built-in map. Calls may run anywhere, at once, and more than once."""
 
+    def map_on_actors(self, label: str, function: Callable[..., Result], tasks: Sequence[Any]) -> list[Result]:
+        """Like `map`, for a function that holds a model: on a few processes that each have a GPU, or several cores."""
+
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """One such call, from an event loop."""
 
@@ -84,6 +87,9 @@ class InProcess:
 
     def map(self, label: str, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
         return [function(*call) for call in zip(*arguments, strict=True)]
+
+    def map_on_actors(self, label: str, function: Callable[..., Result], tasks: Sequence[Any]) -> list[Result]:
+        return self.map(label, function, tasks)
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.to_thread(function, *arguments)

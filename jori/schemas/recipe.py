@@ -27,15 +27,19 @@ Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
 class RecipeSettings(ModelFlowSettings):
+    # The settings that act only on the rows of `kept`, in a version that is derived from the recipe's own.
+    AFTER_KEPT: ClassVar[tuple[str, ...]] = ("plugins", "signals")
+
     plugins: Names = Field([], description="Python files or modules that define further signals, or a recipe.")
     signals: dict[str, dict[Literal["min", "max"], float | None]] = Field(
-        {}, description="The bounds of the plugins' signals, as signals.NAME.min and signals.NAME.max."
+        {}, description="The bounds of signals such as a plugin's, as signals.NAME.min and signals.NAME.max."
     )
     models: RecipeModels = RecipeModels()
 
     @property
-    def uses_plugins(self) -> bool:
-        return bool(self.plugins or self.signals)
+    def declared_signals(self) -> dict[str, dict[Literal["min", "max"], float | None]]:
+        """The default bounds of each signal that `Recipe.signals` computes under these settings."""
+        return {}
 
 
 class ModelRecipeSettings(RecipeSettings):
@@ -82,18 +86,18 @@ class DedupSettings(Settings):
 
 
 class PiiTokens(Settings):
-    """What stands in for each type of personal data."""
+    """What stands in for each kind of personal data. A kind whose token is null is not masked."""
 
-    resident: str = Field("[RESIDENT_NUMBER]", description="Resident registration numbers.")
-    foreigner: str = Field("[FOREIGNER_NUMBER]", description="Foreigner registration numbers.")
-    phone: str = Field("[PHONE]", description="Phone and fax numbers.")
-    email: str = Field("[EMAIL]", description="E-mail addresses.")
-    card: str = Field("[CARD]", description="Payment card numbers.")
-    account: str = Field("[ACCOUNT]", description="Bank account numbers.")
-    passport: str = Field("[PASSPORT]", description="Passport numbers.")
-    licence: str = Field("[LICENCE]", description="Driving licence numbers.")
-    ip: str = Field("[IP]", description="Public IP addresses.")
-    address: str = Field("[ADDRESS]", description="Street addresses.")
+    resident: str | None = Field("[RESIDENT_NUMBER]", description="Resident registration numbers.")
+    foreigner: str | None = Field("[FOREIGNER_NUMBER]", description="Foreigner registration numbers.")
+    phone: str | None = Field("[PHONE]", description="Phone and fax numbers.")
+    email: str | None = Field("[EMAIL]", description="E-mail addresses.")
+    card: str | None = Field("[CARD]", description="Payment card numbers.")
+    account: str | None = Field("[ACCOUNT]", description="Bank account numbers.")
+    passport: str | None = Field("[PASSPORT]", description="Passport numbers.")
+    licence: str | None = Field("[LICENCE]", description="Driving licence numbers.")
+    ip: str | None = Field("[IP]", description="Public IP addresses.")
+    address: str | None = Field("[ADDRESS]", description="Street addresses.")
 
 
 class PiiSettings(Settings):

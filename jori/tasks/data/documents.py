@@ -2,7 +2,7 @@
 
 import base64
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -174,6 +174,14 @@ def read_picture(image: Any, metadata: Any = None, alt: Any = None) -> Picture:
     return Picture(
         image, alt if isinstance(alt, str) and alt else None, metadata or None, url if isinstance(url, str) else None
     )
+
+
+def holds_images(value: Any, images: Sequence[str | bytes]) -> bool:
+    """Whether a field is the one that these images came from, and so no metadata."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        return bool(first.get("bytes")) or first.get("path") in images
+    return isinstance(first, str | bytes) and (first in images or first[:5] == "data:")
 
 
 def _from_base64(content: str | bytes) -> bytes:

@@ -18,13 +18,13 @@ import xxhash
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
-from jori.schemas.conversations import FULL_CONVERSATIONS, IMAGE_MARK
+from jori.schemas.conversations import FULL_CONVERSATIONS
 from jori.schemas.interleaved import ColumnSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import IMAGE, LAST_IN_ANY_TIE, PARSED, REJECTED, VERDICT, extended
 from jori.tasks.data.conversations.conversation import check_turns, stored_columns
 from jori.tasks.data.conversations.reader import has_conversation, listed_images, read_conversation
-from jori.tasks.data.documents import Picture, joined, read_document, read_picture
+from jori.tasks.data.documents import Picture, holds_images, joined, read_document, read_picture
 from jori.tasks.data.fields import as_id
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.readers.formats import is_image_file
@@ -34,7 +34,7 @@ from jori.tasks.engine.row_groups import RowGroup, group_rows
 from jori.tasks.engine.row_images import check_row_images, image_verdict, load_rows_with_images, store_embedded
 from jori.tasks.engine.rules import Rule, apply_rules
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.samples import Images, Reject, Result, Sample
+from jori.tasks.engine.samples import Images, Reject, Result, Sample, text_of_messages
 from jori.tasks.engine.shards import Reader, measure_source, peek_at_source, with_columns
 from jori.tasks.engine.tables import FileSlot, TableSpec, Written, file_slots, join_written, write_tables
 from jori.tasks.engine.user_steps import Computed, SampleGroup, UserStep, failure, run_user_steps
@@ -164,19 +164,8 @@ def _read_layout(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Picture]]
         pictures = [read_picture(image) for image in listed]
     others = {name: value for name, value in fields.items() if name not in _CONVERSATION_FIELDS and value is not None}
     images = [picture.source for picture in pictures]
-    metadata = {name: value for name, value in others.items() if not _holds_images(value, images)}
+    metadata = {name: value for name, value in others.items() if not holds_images(value, images)}
     return content | {"url": url, "metadata": metadata}, pictures
-
-
-def _holds_images(value: Any, images: Sequence[str | bytes]) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, dict):
-        return bool(first.get("bytes")) or first.get("path") in images
-    return isinstance(first, str | bytes) and (first in images or first[:5] == "data:")
-
-
-def text_of_messages(messages: Sequence[Mapping[str, Any]]) -> str:
-    return "\n\n".join(message["content"].replace(IMAGE_MARK, "").strip() for message in messages)
 
 
 def _as_json(value: Any) -> Any:

@@ -101,16 +101,25 @@ def signals_of(plugins: Sequence[str], bounds: Mapping[str, Any]) -> list[Signal
         signals |= {found.name: found for module in installed for found in _signals_in(module) if found.name in unknown}
     if unknown := bounds.keys() - signals.keys():
         known = f"The plugins define: {', '.join(signals)}." if signals else "Name its file with --set plugins=FILE."
+        known += " A flow's own signal must be turned on before it takes a bound."
         raise UserError(f"signals.{min(unknown)} names no signal. {known}")
     return list(signals.values())
 
 
+def plugin_signals_of(settings: RecipeSettings) -> list[Signal]:
+    declared = settings.declared_signals
+    signals = signals_of(settings.plugins, {name: None for name in settings.signals if name not in declared})
+    if taken := [signal.name for signal in signals if signal.name in declared]:
+        raise UserError(f"A plugin's signal has the name of the flow's own, {taken[0]}. Rename it.")
+    return signals
+
+
 def with_default_bounds(settings: Any) -> Any:
     """A recipe's settings, with both bounds of every signal."""
-    bounds = {
-        signal.name: {"min": signal.spec.min, "max": signal.spec.max} | settings.signals.get(signal.name, {})
-        for signal in signals_of(settings.plugins, settings.signals)
+    defaults = settings.declared_signals | {
+        signal.name: {"min": signal.spec.min, "max": signal.spec.max} for signal in plugin_signals_of(settings)
     }
+    bounds = {name: default | settings.signals.get(name, {}) for name, default in defaults.items()}
     return settings.model_copy(update={"signals": bounds})
 
 

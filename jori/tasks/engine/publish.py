@@ -15,7 +15,7 @@ from jori.tasks.engine.shrinking import refuse_unexplained_loss
 
 def version_id(run: Run, *other_inputs: Any) -> str:
     """`other_inputs` holds all that the rows depend on besides the source and the settings, the revisions too."""
-    left_out = run.settings.OPERATIONAL | {"plugins": True, "signals": True}
+    left_out = run.settings.OPERATIONAL | dict.fromkeys(getattr(run.settings, "AFTER_KEPT", ()), True)
     settings = run.settings.model_dump(mode="json", exclude=left_out)
     # Where it is unset, a setting that came later leaves the ids of earlier versions as they are.
     if isinstance(dedup := settings.get("dedup"), dict) and dedup.get("against") == []:

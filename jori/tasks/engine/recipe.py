@@ -29,6 +29,7 @@ from jori.tasks.engine.usage import estimate_by_rows, usage
 if TYPE_CHECKING:
     from jori.tasks.engine.report.page import Report
     from jori.tasks.engine.tune import Forecast
+    from jori.tasks.engine.user_steps import UserStep
 
 SettingsType = TypeVar("SettingsType", bound=RecipeSettings)
 _NOT_PLUGINS = ("jori", "typing", "builtins", "abc")
@@ -120,6 +121,17 @@ class Recipe(Generic[SettingsType]):
         """For `jori tune`: decides the rows of a version again under these settings, by the code that a run uses."""
         forecast.reapply(self.rules())
 
+    def signals(self) -> list["UserStep"]:
+        """Costly signals, which are computed for the rows of `kept` just as a plugin's are.
+
+        The settings' `declared_signals` lists their names and default bounds.
+        """
+        return []
+
+    def rewrite(self) -> "UserStep | None":
+        """The last step, for the rows that all signals keep. It gives a row's new `messages`, or None to leave them."""
+        return None
+
     def drop_dependents(self, tables: dict[str, pa.Table], rejected: pa.Table) -> dict[str, pa.Table]:
         """Takes one file per table after plugin signals took `rejected` out of `kept`, and mends what names those."""
         return tables
@@ -129,6 +141,12 @@ class Recipe(Generic[SettingsType]):
         return None
 
     # What follows is for a recipe to call.
+
+    @property
+    def has_later_steps(self) -> bool:
+        """Whether signals or a rewrite follow its own steps."""
+        settings = self.settings
+        return bool(settings.plugins or settings.signals or settings.declared_signals or self.rewrite())
 
     @cached_property
     def models(self) -> dict[str, Role]:
@@ -163,7 +181,8 @@ class Recipe(Generic[SettingsType]):
         rules = [StoredRule(**rule._asdict()) for rule in self.rules()]
         manifest = manifest.model_copy(update={"rules": rules, "usage": usage(written.bill, self.models), **fields})
         # The same version serves runs with any plugin signals.
-        manifest.settings |= {"signals": {}} | ({"plugins": []} if self.is_built_in() else {})
+        later = {name for name in self.settings.AFTER_KEPT if name != "plugins" or self.is_built_in()}
+        manifest.settings |= type(self.settings)().model_dump(mode="json", include=later)
         manifest.plugin_key = None if self.is_built_in() else fingerprint(self.revisions)
         if manifest.is_trial:
             manifest.estimate = self.estimate(run, manifest, measured)

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.schemas.conversations import IMAGE_MARK
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -91,6 +92,19 @@ class Sample:
     url: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     """Its other fields."""
+
+
+def text_of_messages(messages: Sequence[Mapping[str, Any]]) -> str:
+    return "\n\n".join(message["content"].replace(IMAGE_MARK, "").strip() for message in messages)
+
+
+def messages_of_row(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Of a row of `kept`. A preference pair gives its prompt and its chosen reply."""
+    return [*row.get("messages", ()), *row.get("chosen", ())]
+
+
+def text_of_row(row: Mapping[str, Any]) -> str:
+    return "\n\n".join(filter(None, row["texts"])) if "texts" in row else text_of_messages(messages_of_row(row))
 
 
 @dataclass(frozen=True)
@@ -219,6 +233,7 @@ class SignalSpec(NamedTuple):
     batch: int | None
     role: str
     revision: str | int | None
+    gpu: bool
 
 
 @overload
@@ -233,6 +248,7 @@ def signal(
     batch: int | None = None,
     role: str = "judge",
     revision: str | int | None = None,
+    gpu: bool = False,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -245,13 +261,15 @@ def signal(
     batch: int | None = None,
     role: str = "judge",
     revision: str | int | None = None,
+    gpu: bool = False,
 ) -> Any:
     """Marks a function of a `Sample` as a signal: a number that is stored per kept row, and rejects it out of bounds.
 
     `min` and `max` are the defaults of the settings `signals.NAME.min` and `.max`. With `batch`, it takes a list of up
     to that many samples and returns as many numbers. A class is made once per worker, and its instance is called.
-    An async function takes `Models` as a second argument, and asks the model `role`. Values are computed again when
-    the function's source changes; change `revision` when something else does, such as a model's weights.
+    With `gpu`, it runs in a few actors, which each see one GPU if the cluster has any. An async function takes `Models`
+    as a second argument, and asks the model `role`. Values are computed again when the function's source changes;
+    change `revision` when something else does, such as a model's weights.
     """
 
     if function is not None and not callable(function):
@@ -262,7 +280,7 @@ def signal(
         raise TypeError("batch is a number of samples, at least 1")
 
     def mark(marked: Any) -> Any:
-        marked.jori_signal = SignalSpec(min, max, batch, role, revision)
+        marked.jori_signal = SignalSpec(min, max, batch, role, revision, gpu)
         return marked
 
     return mark if function is None else mark(function)

@@ -79,7 +79,8 @@ _ACTING_AT = {
     "traces": ["rollouts", *_asking("default", "solver", "thinker")],
     "twin": ["share", "seed", "methods", "options", *_asking("verifier")],
     "verify": _asking("verifier"),
-    "signals": ["plugins"],
+    "signals": ["plugins", "scores", *_asking("judge")],
+    "rewrite": _WRITER,
 }
 # These change how a run goes about its work, or where it looks for images. Nobody sets them in order to lose rows.
 _NEVER_EXPLAINING = (

@@ -24,6 +24,7 @@ from jori.tasks.engine.row_groups import draws
 from jori.tasks.engine.rules import (
     ONLY_UNIT,
     PLUGIN_STAGE,
+    REWRITE_STAGE,
     Reasons,
     Rule,
     apply_rules,
@@ -31,9 +32,11 @@ from jori.tasks.engine.rules import (
     funnel,
     revoke_rules,
     stored_rules,
+    with_verdicts,
 )
 
 _ALWAYS_TUNABLE = ("workers", "allow_shrink", "unnamed_settings", "signals")
+_LATER_STAGES = (PLUGIN_STAGE, REWRITE_STAGE)
 
 
 class Forecast:
@@ -112,29 +115,30 @@ class Tuned(NamedTuple):
 def tune(recipe: Recipe, output: str, manifest: Manifest) -> Tuned:
     refuse_changes({"plugins": manifest.settings.get("plugins", [])}, {"plugins": recipe.settings.plugins})
     rules = _with_new_bounds(manifest, recipe.settings.signals)
-    plugins = _PluginVerdicts(output, manifest, rules) if rules else None
-    recipe.forecast(forecast := Forecast(recipe, output, _base_of(output, manifest) if rules else manifest, plugins))
+    later = [stage.name for stage in manifest.stages if stage.name in _LATER_STAGES]
+    plugins = _PluginVerdicts(output, manifest, rules) if later else None
+    recipe.forecast(forecast := Forecast(recipe, output, _base_of(output, manifest) if later else manifest, plugins))
     stages = funnel(recipe.stages, forecast.reasons)
     if plugins is None:
         return Tuned(stages, forecast.unknown)
 
-    from jori.tasks.engine.plugin_signals import plugin_stage
+    from jori.tasks.engine.plugin_signals import later_stages
 
     last_stages = {stage.unit: stage for stage in stages}
     counted = [stages[-1]] if manifest.stages[-1].unit == stages[-1].unit else last_stages.values()
     rows = sum(stage.entered - stage.rejected for stage in counted)
     if (unmeasured := rows - plugins.reasons.total()) > 0:
         forecast.unknown.append(
-            f"{unmeasured:,} rows would now reach the plugin signals, which have not been computed for them. They "
+            f"{unmeasured:,} rows would now reach the stage {later[0]}, which has not been computed for them. They "
             "are counted as passing."
         )
-    return Tuned([*stages, plugin_stage(stages, rows, plugins.reasons)], forecast.unknown)
+    return Tuned([*stages, *later_stages(later, stages, rows, plugins.reasons)], forecast.unknown)
 
 
 def _with_new_bounds(manifest: Manifest, bounds: Mapping[str, Mapping[Any, float | None]]) -> list[Rule]:
     rules = [rule for rule in stored_rules(manifest) if rule.stage == PLUGIN_STAGE]
     if unknown := bounds.keys() - (known := dict.fromkeys(rule.signal for rule in rules)).keys():
-        raise UserError(f"This version has no plugin signal {min(unknown)}. It has: {', '.join(known) or 'none'}.")
+        raise UserError(f"This version has no signal {min(unknown)}. It has: {', '.join(known) or 'none'}.")
     return [
         rule._replace(threshold=bounds.get(rule.signal, {}).get(rule.setting.rpartition(".")[2], rule.threshold))
         for rule in rules
@@ -149,19 +153,28 @@ def _base_of(output: str, manifest: Manifest) -> Manifest:
     return base.model_copy(update={"settings": manifest.settings})
 
 
+def _judged_again(before: pa.Table, rules: Sequence[Rule]) -> pa.Table:
+    """A row whose rewrite failed may now break a rule, which comes first."""
+    failed = pc.equal(before["stage"], REWRITE_STAGE).fill_null(False).to_numpy()
+    signals = apply_rules(revoke_rules(with_verdicts(before, failed, {"stage": None}), rules), rules)
+    passes = signals["stage"].is_null().to_numpy()
+    return with_verdicts(signals, failed & passes, {"stage": REWRITE_STAGE, "reason": before["reason"]})
+
+
 class _PluginVerdicts:
     """What the plugin signals would say of each row that they were computed for, by a hash of its id."""
 
     def __init__(self, output: str, manifest: Manifest, rules: Sequence[Rule]) -> None:
         self.reasons: Reasons = Counter()
         columns = list(dict.fromkeys(["id", "stage", "reason", *(rule.signal for rule in rules)]))
-        kept_unit, hashes, verdicts = manifest.stages[-2].unit, [], []
+        kept_unit = [stage.unit for stage in manifest.stages if stage.name not in _LATER_STAGES][-1]
+        hashes, verdicts = [], []
         for name in manifest.tables["signals"].files:
             signals = read_columns(f"{output}/{name}", [*columns, "unit"])
-            reached = pc.equal(signals["stage"].fill_null(PLUGIN_STAGE), PLUGIN_STAGE)
+            reached = pc.is_in(signals["stage"].fill_null(PLUGIN_STAGE), pa.array(_LATER_STAGES))
             if "unit" in signals.column_names:
                 reached = pc.and_(reached, pc.equal(signals["unit"], kept_unit))
-            signals = apply_rules(revoke_rules(signals.filter(reached), rules), rules)
+            signals = _judged_again(signals.filter(reached), rules)
             hashes.append(draws(signals["id"], 0))
             verdicts.append(signals.select(["stage", "reason"]))
         order = np.argsort(all_hashes := np.concatenate(hashes))

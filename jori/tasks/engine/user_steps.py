@@ -49,6 +49,8 @@ class UserStep(NamedTuple):
     convert: Callable[[Sample, Any], Any]  # makes what it returned fit for JSON, or raises TypeError
     batch: int | None = None
     roles: Sequence[str] = ()
+    gpu: bool = False  # if so, it runs in actors, which have a GPU if the cluster does
+    signals: Mapping[str, str] = {}  # those that it gives, with their descriptions; several come as a dict
 
     @property
     def is_async(self) -> bool:
@@ -113,10 +115,11 @@ def run_user_steps(
         for start in range(0, group.rows, size):
             tasks.append(_Task(run.output, run.scratch, number, group, start, min(start + size, group.rows), entries))
 
-    on_workers, asking = [step for step in steps if not step.is_async], [step for step in steps if step.is_async]
-    passes = []
-    if on_workers:
+    asking, passes = [step for step in steps if step.is_async], []
+    if on_workers := [step for step in steps if not step.is_async and not step.gpu]:
         passes.append(run.runner.map(_label(on_workers), partial(_compute, on_workers), tasks))
+    if on_actors := [step for step in steps if not step.is_async and step.gpu]:
+        passes.append(run.runner.map_on_actors(_label(on_actors), partial(_compute, on_actors), tasks))
     if asking:
         from jori.tasks.engine.models import ModelStep, ask_groups
 

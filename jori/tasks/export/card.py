@@ -20,6 +20,11 @@ _MASKED = (
     "Personal data is masked, also in ids, URLs and carried fields: identity, phone, card and account numbers, and "
     "e-mail, IP and street addresses. Masking goes by patterns and can miss some. Names of people are not masked."
 )
+_PARTLY_MASKED = (
+    "Masking was turned off for these kinds of personal data, which may occur anywhere: {kinds}. Other identity, "
+    "phone, card and account numbers and addresses are masked by patterns, which can miss some. Names of people are "
+    "not masked."
+)
 _NOT_MASKED = "Personal data is not masked."
 _ONLY_EXCERPTS = "Only the column `excerpt` is searched for personal data. In the other columns it is not masked."
 _REJECTED_DOCUMENTS = (
@@ -120,7 +125,9 @@ def _contents(table: Table) -> str:
 def _personal_data(table: Table) -> str:
     manifest = table.manifest
     if table.traits.pii_masked:
-        return _MASKED
+        tokens = manifest.settings.get("pii", {}).get("tokens", {})
+        left = ", ".join(kind for kind, token in tokens.items() if token is None)
+        return _PARTLY_MASKED.format(kinds=_text(left)) if left else _MASKED
     masking = _ONLY_EXCERPTS if "excerpt" in table.schema.names else _NOT_MASKED
     if kinds := manifest.settings.get("pii", {}).get("reject"):
         return f"{masking} {_REJECTED_DOCUMENTS.format(kinds=_text(', '.join(kinds)))}"

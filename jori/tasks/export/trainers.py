@@ -93,6 +93,8 @@ def whole_turns(messages: Sequence[Message]) -> list[Message]:
 def _one_reply(messages: list[dict[str, str]] | None, escape: Escape) -> list[dict[str, str]]:
     if not messages or len(messages) > 1 or not messages[0]["content"]:
         raise Unfit("without one chosen and one rejected reply")
+    if messages[0].get("tool_calls"):
+        raise Unfit("with `tool_calls` in a chosen or rejected reply")
     return [_message("assistant", escape(messages[0]["content"]))]
 
 

@@ -101,6 +101,7 @@ PATTERNS = (*(rule.pattern for rule in RULES), NEEDS_FOLDING)
 ANY_PATTERN = "|".join(PATTERNS)
 MAX_PASSES = 4
 
+Tokens = Mapping[str, str | None]  # what stands in for each kind
 MaskedValue = tuple[bytes, str]  # a masked value, and its kind
 
 
@@ -114,16 +115,17 @@ def find_spans(text: bytes) -> list[Span]:
     return [Span(original_offset(start), original_offset(end), kind) for start, end, kind in spans]
 
 
-def mask(text: bytes, tokens: Mapping[str, str]) -> tuple[bytes, list[str]]:
+def mask(text: bytes, tokens: Tokens) -> tuple[bytes, list[str]]:
     """The text with each span replaced by the token for its kind, and the kinds of those spans."""
     (masked,), found = mask_together([(b"", text)], tokens)
     return masked, [kind for _, kind in found]
 
 
-def mask_together(
-    pieces: Sequence[tuple[bytes, bytes]], tokens: Mapping[str, str]
-) -> tuple[list[bytes], list[MaskedValue]]:
-    """Masks texts as if they were one. Each comes after a prefix, which is read as its context and not returned."""
+def mask_together(pieces: Sequence[tuple[bytes, bytes]], tokens: Tokens) -> tuple[list[bytes], list[MaskedValue]]:
+    """Masks texts as if they were one. Each comes after a prefix, which is read as its context and not returned.
+
+    A kind whose token is None stays.
+    """
     prefixes, texts = [prefix for prefix, _ in pieces], [text for _, text in pieces]
     found: list[MaskedValue] = []
     # A token can uncover a value that was run together with its neighbour, so look again after masking.
@@ -133,9 +135,8 @@ def mask_together(
         for index, spans in spans_by_text(find_spans(b"".join(parts)), parts).items():
             text, kept, position = texts[index], [], 0
             for start, end, kind in spans:
-                token = tokens[kind].encode()
-                if text[start:end] not in token:
-                    kept += [text[position:start], token]
+                if (token := tokens[kind]) is not None and text[start:end] not in token.encode():
+                    kept += [text[position:start], token.encode()]
                     position = end
                     found.append((text[start:end], kind))
             texts[index] = b"".join([*kept, text[position:]])

@@ -3,12 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jori.schemas.recipe import PiiTokens
 from jori.tasks.data.pii.labels import FieldName, field_name
-from jori.tasks.data.pii.mask import mask, mask_together
+from jori.tasks.data.pii.mask import Tokens, mask, mask_together
 from jori.tasks.data.pii.references import MaskedValues, Reference, mask_reference
 from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import BadRow
@@ -112,7 +112,7 @@ _SUSPECT = re.compile(
 )
 
 
-def mask_record(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) -> tuple[list[bytes], Any]:
+def mask_record(texts: Sequence[str], fields: Any, tokens: Tokens) -> tuple[list[bytes], Any]:
     """`texts` are the NFC texts between images. `fields` is its metadata, nested in any way."""
     # One line break stands for an image, so that a label reaches the number after it.
     cores = [text.strip() for text in texts]
@@ -144,7 +144,7 @@ def _with_margins(text: str, core: str, masked: bytes) -> bytes:
     return text[:start].encode() + masked + text[start + len(core) :].encode()
 
 
-def excerpt(texts: Sequence[str], fields: Any, tokens: Mapping[str, str]) -> str:
+def excerpt(texts: Sequence[str], fields: Any, tokens: Tokens) -> str:
     """Masks before it cuts, since half a number is no longer recognised."""
     head = "\n\n".join(text[:_WINDOW_CHARS] for text in texts)[:_WINDOW_CHARS]
     # If nothing up here could be a value, the rest of the record cannot matter.

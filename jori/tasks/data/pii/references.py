@@ -6,7 +6,7 @@ if it is unmistakably written as its kind, is named by a query's key, or is know
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import re2
 
 from jori.tasks.data.pii.folding import CODED_DIGIT_OR_AT, CODED_STREET, DASHES, fold
 from jori.tasks.data.pii.labels import FieldName, field_name, label_of
-from jori.tasks.data.pii.mask import NUMBER, NUMBER_KINDS, MaskedValue, digit_runs, digit_variants, merged, scan
+from jori.tasks.data.pii.mask import NUMBER, NUMBER_KINDS, MaskedValue, Tokens, digit_runs, digit_variants, merged, scan
 from jori.tasks.data.pii.numbers import (
     BIRTH,
     REGISTRATION_KINDS,
@@ -85,13 +85,13 @@ def holds_personal_data(reference: str) -> bool:
     return bool(_find_spans(reference.encode(errors="replace"), _NONE_MASKED))
 
 
-def mask_reference(reference: str, tokens: Mapping[str, str], known: MaskedValues = _NONE_MASKED) -> str:
+def mask_reference(reference: str, tokens: Tokens, known: MaskedValues = _NONE_MASKED) -> str:
     text = reference.encode(errors="replace")
-    if not (spans := _find_spans(text, known)):
+    if not (spans := [span for span in _find_spans(text, known) if tokens[span.kind] is not None]):
         return reference
     parts, position = [], 0
     for start, end, kind in spans:
-        parts += [text[position:start], tokens[kind].encode()]
+        parts += [text[position:start], (tokens[kind] or "").encode()]
         position = end
     return b"".join([*parts, text[position:]]).decode()
 

@@ -11,14 +11,16 @@ from jori.tasks.engine.report.fetch import duplicate_pairs, fetch_rows, shortene
 from jori.tasks.engine.report.images import make_thumbnails
 from jori.tasks.engine.report.page import TEMPLATES, Report, nearest_rows, signals_of
 from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, Summary, SummarySpec, summarise
-from jori.tasks.engine.rules import PLUGIN_STAGE, Rule
+from jori.tasks.engine.rules import PLUGIN_STAGE, REWRITE_STAGE, Rule
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.samples import messages_of_row
 
 _EXCERPT_CHARS, _BLOCK_CHARS, _BLOCKS = 300, 400, 7
 _COLUMNS = (
     "id",
     "excerpt",
     "messages",
+    "chosen",
     "texts",
     "images",
     "image_info.list.element.width",
@@ -39,7 +41,7 @@ def fetch_contents(runner: Runner, output: str, manifest: Manifest, rows: Iterab
 
 def _content(row: dict[str, Any]) -> Content:
     if "messages" in row:
-        turns = [f"{message['role']}: {message['content']}" for message in row["messages"]]
+        turns = [f"{message['role']}: {message['content']}" for message in messages_of_row(row)]
         shown: list[str | Picture] = [shortened(turn, _BLOCK_CHARS) for turn in turns[:_BLOCKS]]
         return Content(default_excerpt(turns), shown, len(turns) - len(shown))
     if "texts" not in row:
@@ -54,6 +56,7 @@ def _content(row: dict[str, Any]) -> Content:
 
 
 _SAMPLE, _PER_REASON = 6, 3
+_PROCESSING = ("process", REWRITE_STAGE)  # a recipe has at most one of these stages
 
 
 class ImageProblem(NamedTuple):
@@ -70,7 +73,7 @@ def default_report(run: Run, manifest: Manifest) -> Report:
     problems, sample = _image_problems(summary), summary.shown("sample")
     pairs = duplicate_pairs(runner, output, manifest, summary)
     cards = [row for pair in pairs for row in pair] + nearest_rows(manifest, rules, summary)
-    process = next((stage.reasons for stage in manifest.stages if stage.name == "process"), {})
+    process = next((stage.reasons for stage in manifest.stages if stage.name in _PROCESSING), {})
     failures = {reason: summary.shown("failed", reason) for reason in process}
     cards += [row for rows in failures.values() for row in rows]
     contents = fetch_contents(runner, output, manifest, [*sample, *cards])
@@ -82,6 +85,7 @@ def default_report(run: Run, manifest: Manifest) -> Report:
     values = {
         "pairs": pairs,
         "failures": failures,
+        "failure_counts": process,
         "images_seen": summary.tallies["image_problems"].total(),
         "problems": problems,
         "sample": sample,
@@ -96,7 +100,8 @@ def plugin_values(run: Run, manifest: Manifest, rules: Sequence[Rule]) -> dict[s
     spec = SummarySpec(_collect_failures, ("images",))
     summary = summarise(run.runner, run.output, manifest.tables["signals"], rules, spec)
     bounded = {rule.reason for rule in rules}
-    failures = {reason: summary.shown("failed", reason) for reason in manifest.stages[-1].reasons.keys() - bounded}
+    reasons = next(stage.reasons for stage in manifest.stages if stage.name == PLUGIN_STAGE)
+    failures = {reason: summary.shown("failed", reason) for reason in reasons.keys() - bounded}
     cards = nearest_rows(manifest, rules, summary) + [row for rows in failures.values() for row in rows]
     return {
         "signals": signals_of(manifest, rules, summary),
@@ -115,7 +120,8 @@ def _collect(batch: SignalsBatch) -> None:
     batch.summary.tallies["image_problems"] = counts
     for key, candidates in shortlists.items():
         batch.summary.shortlists[key] = (images.SHOWN, candidates)
-    batch.choose_by_reason("failed", _PER_REASON, "process")
+    for stage in _PROCESSING:
+        batch.choose_by_reason("failed", _PER_REASON, stage)
     batch.choose(("sample", ""), _SAMPLE, batch.where("stage", None), scores=batch.random_order)
 
 

@@ -12,7 +12,8 @@ import xxhash
 
 from jori.tasks.data.images.load import load_image
 from jori.tasks.data.pii import references
-from jori.tasks.recipes.interleaved import privacy, write
+from jori.tasks.engine import privacy
+from jori.tasks.recipes.interleaved import write
 from tests.helpers import TEXT_ONLY, article, curate, document, photo, write_jsonl
 from tests.tasks.data.test_image_metadata import SECRET, encoded, noise, private_exif
 from tests.tasks.export.test_export import export, read_jsonl
