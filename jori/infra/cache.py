@@ -66,7 +66,9 @@ def entry_name(step: str, key: str, note: str) -> str:
     return f"cache/{step}/{key}_{note}.arrow"
 
 
-def put(output: str, step: str, key: str, note: str, table: pa.Table) -> Entry:
+def put(output: str, step: str, key: str, note: str, table: pa.Table, attachment: bytes = b"") -> Entry:
+    if attachment:
+        table = table.replace_schema_metadata({"attachment": attachment})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table.combine_chunks())
@@ -84,10 +86,18 @@ def put_all(output: str, step: str, contents: Contents, table: pa.Table) -> dict
 
 
 def get(output: str, file: str) -> pa.Table:
+    return _open(output, file).read_all().replace_schema_metadata()
+
+
+def attachment(output: str, file: str) -> bytes:
+    return (_open(output, file).schema.metadata or {}).get(b"attachment", b"")
+
+
+def _open(output: str, file: str) -> pa.RecordBatchReader:
     content = storage.read(f"{output}/{file}")
     if not content.endswith(_END_OF_STREAM):
         raise _damaged(output, file)
-    return pa.ipc.open_stream(content).read_all().replace_schema_metadata()
+    return pa.ipc.open_stream(content)
 
 
 def get_each(output: str, names: Sequence[str]) -> list[pa.Table]:

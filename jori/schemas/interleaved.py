@@ -32,6 +32,7 @@ class LanguageSettings(Settings):
 
     code: str = Field("ko", pattern="^[a-z]{2,3}$", description="The wanted language, as fastText names it.")
     min_score: Share = Field(0.9, description="Lowest probability of that language.")
+    prefilter: bool = Field(True, description="Reject a WARC's pages unparsed if they are plainly in another language.")
 
 
 class RepetitionSettings(Settings):

@@ -21,6 +21,7 @@ from jori.tasks.data.images.find import ImageInfo, find_files, inspect_image, wi
 from jori.tasks.data.images.near_copies import FINGERPRINT_REVISION
 from jori.tasks.data.images.private import find_files_privately, inspect_stripped
 from jori.tasks.data.images.remote import find_urls, is_url
+from jori.tasks.engine.archives import ARCHIVED, Archives, index_archives
 from jori.tasks.engine.rules import Rule, passing
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured, load_signals, with_columns
@@ -71,6 +72,7 @@ class _Check(NamedTuple):
     settings: ImageSettings
     private: bool
     fingerprints: bool
+    archives: Archives | None
 
     @property
     def schema(self) -> pa.Schema:
@@ -104,7 +106,8 @@ def check_images(
         shard: fingerprint(key_of(shard) if key_of else cache.key_of(shard.signals), *depends_on) for shard in shards
     }
     jobs = [_Job(shard, key, entries.get(key), only[shard.number] if only else None) for shard, key in keys.items()]
-    check = _Check(run.output, root, rules, settings, private, fingerprints)
+    archives = index_archives(run, measured) if shards else None
+    check = _Check(run.output, root, rules, settings, private, fingerprints, archives)
     jobs = _split_large_shards(run, check, jobs)
     tasks = shares(jobs, lambda job: job.shard.images + 20, _IMAGES_PER_TASK, run.runner.workers)
     results = run.runner.map("images", partial(_check, check), tasks)
@@ -254,7 +257,11 @@ def _find(
             for reference, image in zip(references, images, strict=True)
         ]
     urls = dict.fromkeys(url for url in references if url and url not in looks)
-    looks |= find_urls(check.output, urls, check.settings, known, check.private, check.fingerprints)
+    if check.archives:
+        looks |= check.archives.find(check.output, urls, known, check.private, check.fingerprints)
+    elsewhere = [url for url in urls if url not in looks]
+    known = {url: info for url, info in known.items() if not str(info.stamp).startswith(ARCHIVED)}
+    looks |= find_urls(check.output, elsewhere, check.settings, known, check.private, check.fingerprints)
     return [
         (reference, looks[reference] if reference else ImageInfo(**image["embedded"]))
         for reference, image in zip(references, images, strict=True)

@@ -8,7 +8,7 @@ import xxhash
 from jori.infra import storage
 from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Shard
-from jori.tasks.data.readers.formats import read_chunks
+from jori.tasks.data.readers.formats import MARKUP_KINDS, WARC, read_chunks, stored_chunk_bytes
 from jori.tasks.data.readers.records import Chunk, Part
 from jori.tasks.data.readers.streams import compression
 
@@ -31,17 +31,17 @@ class ChunkRange(NamedTuple):
 
 
 def all_chunks(part: Part, chunk_bytes: int) -> range:
-    """Only a plain file tells by its size how many it has."""
-    return range(max(-(-part.size // chunk_bytes), 1)) if _can_jump(part) else ENDLESS
+    """Only a file that can be read from any offset tells by its size how many it has."""
+    return range(max(-(-part.size // stored_chunk_bytes(part, chunk_bytes)), 1)) if _can_jump(part) else ENDLESS
 
 
 def text_bytes(part: Part) -> int:
     """Packed bytes stand for about four of text."""
-    return part.size if _can_jump(part) else 4 * part.size
+    return part.size if _can_jump(part) and not compression(part.names[0]) else 4 * part.size
 
 
 def _can_jump(part: Part) -> bool:
-    return part.kind == "jsonl" and not compression(part.names[0])
+    return part.kind == WARC or (part.kind == "jsonl" and not compression(part.names[0]))
 
 
 def plan_reads(
@@ -49,14 +49,16 @@ def plan_reads(
 ) -> list[list[ChunkRange]]:
     """The ranges of each task, largest first.
 
-    A plain file gets one range per chunk. Any other must be read from its start, so it gets as many ranges as its
-    share of the workers, and they take its chunks in turn.
+    A plain file, or a WARC that is compressed per record, gets one range per chunk. Any other must be read from its
+    start, so it gets as many ranges as its share of the workers, and they take its chunks in turn.
     """
     total = max(sum(part.size for part, _ in wanted.values()), 1)
     ranges = []
     for key, (part, numbers) in wanted.items():
         if _can_jump(part):
-            ranges += [ChunkRange(key, part, [n], min(part.size - n * chunk_bytes, chunk_bytes)) for n in numbers]
+            ranges += [
+                ChunkRange(key, part, [n], min(text_bytes(part) - n * chunk_bytes, chunk_bytes)) for n in numbers
+            ]
         else:
             count = max(1, min(round(workers * part.size / total), _MOST_RANGES, len(numbers)))
             ranges += [ChunkRange(key, part, numbers[first::count], text_bytes(part) / count) for first in range(count)]
@@ -74,6 +76,7 @@ _FEW_FILES = 100
 def tiny_parts(parts: Mapping[str, Part]) -> set[str]:
     """Their keys. A few cost little, and are better left apart: a change to one then rewrites no other."""
     tiny = {key for key, part in parts.items() if len(part.files) == 1 and text_bytes(part) <= _MOST_BYTES}
+    tiny = {key for key in tiny if parts[key].kind not in MARKUP_KINDS}
     return tiny if len(tiny) > _FEW_FILES else set()
 
 

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jori.infra import cache
+from jori.infra.encrypted import EncryptedFolder
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Shard
-from jori.tasks.data.readers.formats import read_chunks
+from jori.tasks.data.readers.formats import MARKUP_KINDS, WARC_KINDS, read_chunks
 from jori.tasks.data.readers.records import Chunk, Part, Record
 from jori.tasks.engine import reading
 from jori.tasks.engine.reading import ENDLESS, ChunkRange, all_chunks, plan_reads
@@ -25,6 +26,7 @@ ROWS_PER_SHARD, ROWS_PER_TASK = 100_000, 250_000
 _OPENING_ROWS, _FIRST_OBJECTS = 1000, 100
 _PEEKED_FILES, _PEEKED_BYTES = 16, 1 << 20
 _GARBLED = ("invalid_json", "not_an_object", "not_utf8")
+_SET_ASIDE_PER_TASK = 8
 _SHARD_ROWS = 200  # what opening a shard costs, in rows
 
 
@@ -39,6 +41,7 @@ class Reader(NamedTuple):
     depends_on: Any  # the settings that the rows depend on
     # If so, `depends_on` maps each part's first name to its own, and a change leaves the other parts cached.
     by_part: bool = False
+    rereads: bool = False  # whether the same run will want the records again, from `reread_shards`
 
 
 class Measured(NamedTuple):
@@ -46,6 +49,7 @@ class Measured(NamedTuple):
     parts: dict[str, Part]
     fresh: set[int]  # the numbers of the shards that this run measured
     cut_short: list[str]
+    parsed: EncryptedFolder | None = None  # the records of the fresh shards of MARKUP_KINDS
 
 
 class _Note(NamedTuple):
@@ -101,6 +105,8 @@ def peek_at_source(run: Run, reader: Reader, even_unchanged: bool) -> None:
     """Check a few new or changed files, so that a wrong input is refused before any engine starts."""
     before = run.previous.inputs if run.previous and not even_unchanged else {}
     new = (part for part in run.source.parts if before.get(part.names[0]) != part.files[0].stamp)
+    # Markup would be parsed twice. A shard of it that has no readable row is still refused, once it is measured.
+    new = (part for part in new if even_unchanged or not (reader.rereads and part.kind in MARKUP_KINDS))
     for part in itertools.islice(new, _PEEKED_FILES):
         reader.check_opening(opening_records(part))
 
@@ -110,10 +116,12 @@ def measure_source(run: Run, reader: Reader) -> Measured:
     for part in run.source.parts:
         depends_on = reader.depends_on[part.names[0]] if reader.by_part else reader.depends_on
         files = [(file.path, file.stamp) for file in part.files] + ([part.images] if part.images else [])
+        depends_on = (depends_on, part.language) if part.language else depends_on
         parts[fingerprint(run.flow, revision, run.chunk_bytes, depends_on, part.names, files)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
     small = reading.tiny_parts(parts)
-    new = _measure_the_rest(run, reader, parts, small, _whole_chunks(entries))
+    parsed = EncryptedFolder(f"{run.scratch}/parsed") if reader.rereads else None
+    new = _measure_the_rest(run, reader, parsed, parts, small, _whole_chunks(entries))
 
     known = _whole_chunks(entries | new)
     single = {key: pieces[0][1] for key in small for number, pieces in known[key].items() if number == 0}
@@ -137,14 +145,20 @@ def measure_source(run: Run, reader: Reader) -> Measured:
     notes = [note for key in parts for pieces in known[key].values() for _, note in pieces]
     if all(note.garbled == note.rows for note in notes):
         cause = "no row is a JSON object in UTF-8" if any(note.rows for note in notes) else "its files are empty"
+        cause = "it has no HTML page" if any(part.kind in WARC_KINDS for part in parts.values()) else cause
         raise UserError(f"The source {run.source.given} holds no records: {cause}.")
     cut_short = [parts[shard.part].names[0] for shard in shards if shard.cut_short]
     _report_cut_files(run, cut_short)
-    return Measured(shards, parts, fresh, cut_short)
+    return Measured(shards, parts, fresh, cut_short, parsed)
 
 
 def _measure_the_rest(
-    run: Run, reader: Reader, parts: dict[str, Part], small: set[str], known: dict[str, dict[int, Pieces]]
+    run: Run,
+    reader: Reader,
+    parsed: EncryptedFolder | None,
+    parts: dict[str, Part],
+    small: set[str],
+    known: dict[str, dict[int, Pieces]],
 ) -> dict[str, cache.Entry]:
     wanted = {}
     for key, part in parts.items():
@@ -159,13 +173,19 @@ def _measure_the_rest(
     done = [{read.key: set(known[read.key]) if len(read.numbers) > 1 else set() for read in task} for task in tasks]
     small_per_task = [{read.key for read in task} & small for task in tasks]
     results = run.runner.map(
-        "measure", partial(_measure, reader, run.output, run.chunk_bytes), tasks, done, small_per_task
+        "measure", partial(_measure, reader, parsed, run.output, run.chunk_bytes), tasks, done, small_per_task
     )
     return {key: entry for entries in results for key, entry in entries.items()}
 
 
 def _measure(
-    reader: Reader, output: str, chunk_bytes: int, reads: list[ChunkRange], done: dict[str, set[int]], small: set[str]
+    reader: Reader,
+    parsed: EncryptedFolder | None,
+    output: str,
+    chunk_bytes: int,
+    reads: list[ChunkRange],
+    done: dict[str, set[int]],
+    small: set[str],
 ) -> dict[str, cache.Entry]:
     entries = {}
     together = [read for read in reads if read.key in small and 0 in read.numbers[:1] and not done[read.key]]
@@ -175,12 +195,22 @@ def _measure(
         for chunk in read.chunks(chunk_bytes, skip=done[read.key]):
             following: list[Record] = []
             for piece in itertools.count():
-                table = reader.measure(itertools.islice(itertools.chain(following, chunk.records), ROWS_PER_SHARD))
+                key = f"{read.key}-{chunk.number}-{piece}"
+                records: Iterator[Record] = itertools.islice(itertools.chain(following, chunk.records), ROWS_PER_SHARD)
+                if parsed and read.part.kind in MARKUP_KINDS:
+                    parsed.put(key, held := list(records))
+                    records = iter(held)
+                table = reader.measure(records)
                 if chunk.number == piece == 0:
                     _check_if_unread(reader, read.part, table)
                 following = list(itertools.islice(chunk.records, 1))
-                key = f"{read.key}-{chunk.number}-{piece}"
-                entries[key] = cache.put(output, "signals", key, _note(_counts(table), chunk, not following), table)
+                # A WARC's reader knows that the file is cut only once it gets there.
+                if "file_cut_short" in pc.unique(table["problem"]).to_pylist():
+                    chunk = chunk._replace(cut_short=True)
+                note = _note(_counts(table), chunk, not following)
+                entries[key] = cache.put(
+                    output, "signals", key, note, table, b"" if following else bytes(chunk.attachment)
+                )
                 if not following:
                     break
     return entries
@@ -241,9 +271,12 @@ def reread_shards(
 ) -> None:
     """Calls `function` with each job and the records of its shard, or of its bundle of tiny ones."""
     by_chunk: dict[str, dict[int, ShardJobs[Job]]] = defaultdict(lambda: defaultdict(list))
-    bundles = []
+    bundles, set_aside = [], []
     for shards, job in jobs:
-        if len(shards) == 1:
+        first = shards[0]
+        if measured.parsed and first.number in measured.fresh and measured.parts[first.part].kind in MARKUP_KINDS:
+            set_aside.append((cache.key_of(first.signals), job))
+        elif len(shards) == 1:
             by_chunk[shards[0].part][shards[0].chunk].append((shards, job))
         else:
             bundles.append(([measured.parts[shard.part] for shard in shards], job))
@@ -253,6 +286,16 @@ def reread_shards(
     run.runner.map(label, partial(_reread_chunks, function, run.chunk_bytes), work)
     bundled = shares(bundles, lambda bundle: sum(map(reading.weight, bundle[0])), run.chunk_bytes, run.runner.workers)
     run.runner.map(label, partial(_reread_bundles, function, run.chunk_bytes), bundled)
+    if measured.parsed and set_aside:
+        tasks_aside = shares(set_aside, lambda _: 1, _SET_ASIDE_PER_TASK, run.runner.workers)
+        run.runner.map(label, partial(_reread_set_aside, function, measured.parsed), tasks_aside)
+
+
+def _reread_set_aside(
+    function: Callable[[Iterator[Record], Job], None], parsed: EncryptedFolder, jobs: list[tuple[str, Job]]
+) -> None:
+    for key, job in jobs:
+        function(iter(parsed.get(key)), job)
 
 
 def _reread_chunks(

@@ -25,7 +25,7 @@ _MIN_SHARE = 0.5
 _SOURCE = "source"
 _MODEL_FAILURES = ("refused", "too_long", "server_error", "cut_off", "loop", "off_schema")
 _BAD_INPUT = (
-    *("invalid_json", "invalid_value", "not_an_object", "file_cut_short", "empty_file"),
+    *("invalid_json", "invalid_value", "not_an_object", "file_cut_short", "empty_file", "damaged_record", "http_error"),
     *("not_a_pdf", "broken_pdf", "broken_tiff", "encrypted", "no_pages"),
     *("missing", "missing_image", "not_an_image", "broken", "broken_image"),
 )

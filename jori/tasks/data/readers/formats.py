@@ -7,6 +7,7 @@ from typing import Any
 
 from jori.infra.errors import UserError
 from jori.tasks.data.readers.records import Chunk, ImageFolder, Part, Record, one_chunk
+from jori.tasks.data.readers.streams import compression
 
 PACKED = r"\.(gz|zst|zstd|bz2|xz)"
 _ENDINGS = {
@@ -15,17 +16,26 @@ _ENDINGS = {
         "jsonl": rf"\.(jsonl|ndjson|json)({PACKED})?",
         "parquet": r"\.(parquet|pq)",
         "webdataset": rf"\.tar({PACKED})?|\.tgz",
+        "warc": r"\.warc(\.(gz|zst|zstd))?",
         "posts": r"\.(md|markdown|mdx|html|htm)",
     }.items()
 }
+WARC, SOLID_WARC = WARC_KINDS = "warc", "solid_warc"  # the latter is compressed as a whole, and not per record
+MARKUP_KINDS = ("posts", *WARC_KINDS)  # parsing these costs more than all else that is done with them
 # Any other kind of part is read by the module of its name, which is imported only when it is needed.
 _OTHER_READERS = {"image_files": "formats:read_image_files", "json_lists": "jsonl:read_list_files"}
-KNOWN_FILES = ".jsonl and .tar (also with .gz, .zst, .bz2 or .xz), .parquet, .md and .html"
+_OTHER_READERS[SOLID_WARC] = "warc:read_chunks"
+KNOWN_FILES = ".jsonl and .tar (also with .gz, .zst, .bz2 or .xz), .parquet, .warc(.gz), .md and .html"
 
 
 def format_of(name: str) -> str | None:
     """The name of a file's reader."""
     return next((kind for kind, ending in _ENDINGS.items() if ending.search(name)), None)
+
+
+def stored_chunk_bytes(part: Part, chunk_bytes: int) -> int:
+    """A WARC that is compressed per record is divided by its packed bytes, which stand for about four each."""
+    return max(chunk_bytes // 4, 1) if part.kind == WARC and compression(part.names[0]) else chunk_bytes
 
 
 def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:

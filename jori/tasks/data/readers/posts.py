@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jori.infra import storage
@@ -46,12 +46,25 @@ def _fields(name: str, content: bytes | None) -> dict[str, Any]:
         from jori.tasks.data.readers.markdown import read_markdown
 
         blocks, metadata = read_markdown(content, mdx=name.lower().endswith(".mdx"))
+    return _layout(name, blocks, metadata, lambda source: _from_root(source, name))
+
+
+def page_fields(url: str, content: bytes, charset: str | None) -> dict[str, Any]:
+    """A crawled page. Its URL is the one that was fetched, whatever the page claims."""
+    from jori.tasks.data.readers.html import read_html
+
+    blocks, metadata = read_html(content, url, charset)
+    if (canonical := metadata.pop("url", url)) != url:
+        metadata["canonical_url"] = canonical
+    return _layout(url, blocks, metadata, str) | {"url": url}
+
+
+def _layout(id: str, blocks: list[str | Image], metadata: dict[str, Any], path: Callable[[str], str]) -> dict[str, Any]:
     return {
-        "id": name,
+        "id": id,
         "texts": [block if isinstance(block, str) else None for block in blocks],
         "images": [
-            {"path": _from_root(block.source, name), "alt": block.alt} if isinstance(block, Image) else None
-            for block in blocks
+            {"path": path(block.source), "alt": block.alt} if isinstance(block, Image) else None for block in blocks
         ],
         "metadata": metadata,
     }

@@ -34,10 +34,15 @@ class Part(NamedTuple):
     files: tuple[File, ...]
     name: str = ""  # a document's id
     images: ImageFolder | None = None
+    language: str | None = None  # if given, a crawled page that is plainly in another is left `Unparsed`
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+class Unparsed(dict[str, Any]):
+    """The fields of a page in another language: its id and URL, and no text."""
 
 
 class Record(NamedTuple):
@@ -54,6 +59,7 @@ class Chunk(NamedTuple):
     last: bool
     records: Iterator[Record]
     cut_short: bool = False
+    attachment: bytes | bytearray = b""  # is cached with its rows; complete once its records have been taken
 
 
 def too_large(what: str) -> BadRow:

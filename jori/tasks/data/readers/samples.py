@@ -20,6 +20,7 @@ from jori.tasks.data.readers.sources import (
     choose,
     is_housekeeping,
     list_source,
+    reader_of,
     table_kind,
 )
 
@@ -125,7 +126,7 @@ def _tables(listing: Listing, files: Sequence[File], images: dict[str, File]) ->
 
 
 def _kind(file: File) -> str:
-    kind = table_kind(file) or str(format_of(file.path))
+    kind = table_kind(file) or reader_of(file)
     if kind == "jsonl" and re.search(rf"\.json({PACKED})?$", file.path, re.IGNORECASE):
         return {None: kind, True: "coco_captions", False: "coco"}[coco_captions.has_captions(file)]
     return kind

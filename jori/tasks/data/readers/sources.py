@@ -14,7 +14,7 @@ from jori.infra.cache import ENTRY_NAME
 from jori.infra.errors import UserError
 from jori.infra.storage import File
 from jori.infra.versions import ID_LENGTH
-from jori.tasks.data.readers.formats import KNOWN_FILES, format_of
+from jori.tasks.data.readers.formats import KNOWN_FILES, WARC, format_of
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.streams import open_stream
 
@@ -27,6 +27,10 @@ _HOUSEKEEPING = re.compile(
 )
 
 
+# Browsertrix and ArchiveBox write these beside their archives.
+_CRAWL_INDEX = re.compile(r"/(pages|extraPages|index)\.jsonl$")
+
+
 def is_housekeeping(path: str) -> bool:
     return bool(_HOUSEKEEPING.search(path))
 
@@ -34,12 +38,15 @@ def is_housekeeping(path: str) -> bool:
 def choose(files: Sequence[File]) -> tuple[list[File], list[File]]:
     """The files to read, and those left out that might have been meant as data."""
     groups: dict[str | None, list[File]] = {kind: [] for kind in ("jsonl", "parquet", "webdataset", "posts", "json")}
+    groups[WARC] = []
     for file in files:
         groups["json" if file.path.lower().endswith(".json") else format_of(file.path)].append(file)
     archives = groups["webdataset"]
     # img2dataset writes a table of each tar's captions and URLs beside it.
     stems = {file.path.rpartition(".")[0] for file in archives}
     tables = groups["jsonl"] + [file for file in groups["parquet"] if file.path.rpartition(".")[0] not in stems]
+    if groups[WARC]:
+        tables = groups[WARC] + [file for file in tables if not _CRAWL_INDEX.search(file.path)]
     posts, plain = ([file for file in groups[kind] if not is_housekeeping(file.path)] for kind in ("posts", "json"))
 
     shards = tables + archives
@@ -145,8 +152,18 @@ def find_source(source: str, output: str) -> Source:
     if format_of(chosen[0].path) == "posts":
         parts = bundles("posts", named)
     else:
-        parts = [Part(str(format_of(name)), (name,), (file,)) for name, file in named.items()]
+        kinds = storage.overlapped(listing.root, reader_of, chosen)
+        parts = [Part(kind, (name,), (file,)) for kind, (name, file) in zip(kinds, named.items(), strict=True)]
     return listing.source(parts, warnings)
+
+
+def reader_of(file: File) -> str:
+    """Only its first bytes tell how a WARC is compressed."""
+    if (kind := str(format_of(file.path))) != WARC:
+        return kind
+    from jori.tasks.data.readers.warc import kind_of
+
+    return kind_of(file)
 
 
 def bundles(kind: str, named: dict[str, storage.File], sized: bool = True) -> list[Part]:

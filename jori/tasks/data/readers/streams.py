@@ -23,7 +23,7 @@ DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     ".xz": lzma.LZMADecompressor,
 }
 Stream: TypeAlias = "io.BufferedReader[Any]"
-_DAMAGE: tuple[Any, ...] = (igzip_lib.IsalError, zstd.ZstdError, lzma.LZMAError, OSError)
+DAMAGE: tuple[Any, ...] = (igzip_lib.IsalError, zstd.ZstdError, lzma.LZMAError, OSError)
 _BUFFER_BYTES = 1 << 18
 _REMOTE_READ_BYTES = 8 << 20
 
@@ -80,7 +80,7 @@ class _Inflated(io.RawIOBase):
                 starved = not packed
             try:
                 content = self.member.decompress(packed, size)
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 raise UserError(f"{self.path} is damaged, or is not a {self.suffix} file: {error}.") from None
             if content:
                 self.position += len(content)

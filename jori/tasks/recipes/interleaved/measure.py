@@ -18,7 +18,7 @@ from jori.tasks.data.documents import BETWEEN_BLOCKS, canonical, joined, read_do
 from jori.tasks.data.fields import check_mapping
 from jori.tasks.data.pii.record import DEFAULT_TOKENS
 from jori.tasks.data.pii.references import mask_reference
-from jori.tasks.data.readers.records import BadRow, Record
+from jori.tasks.data.readers.records import BadRow, Record, Unparsed
 from jori.tasks.engine.earlier import EarlierFile, masked_alike, sign_texts, signature_column
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.lookup import read_columns
@@ -27,6 +27,7 @@ from jori.tasks.engine.shards import Reader
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
 _TOO_MANY_BAD_ROWS = 5
+_OWN_FAULTS = ("too_large", "no_text", "http_error", "damaged_record")  # these say nothing against a row's file
 
 
 class Measuring(NamedTuple):
@@ -48,6 +49,7 @@ class _Row(NamedTuple):
     images: Sequence[dict[str, Any]] = ()
     text: str = ""
     masked_text: str | None = None  # only where it is signed in place of the text, and differs from it
+    unparsed: bool = False
 
 
 _DESCRIBED = extended(PARSED, images=pa.list_(IMAGE_SOURCE))  # a _Row, less its texts
@@ -63,7 +65,7 @@ def reader(settings: InterleavedSettings) -> Reader:
     """Earlier OUTPUTs have only masked text, so with `dedup.against` a signature is that of the masked text."""
     how, signs_masked = measuring(settings), bool(settings.dedup.against)
     measure = partial(measure_records, how, signs_masked=signs_masked)
-    return Reader(measure, partial(_check_opening, how.columns), (how, "masked") if signs_masked else how)
+    return Reader(measure, partial(_check_opening, how.columns), (how, "masked") if signs_masked else how, rereads=True)
 
 
 def measure_records(how: Measuring, records: Iterator[Record], signs_masked: bool = False) -> pa.Table:
@@ -73,7 +75,8 @@ def measure_records(how: Measuring, records: Iterator[Record], signs_masked: boo
     parsed = (_row(record, how.columns, signs_masked) for record in records)
     rows = batches(parsed, lambda row: len(row.text) + 50, _BATCH_CHARS)
     for batch in itertools.chain([next(rows, [])], rows):
-        described += [row[:-2] for row in batch]
+        described += [row[: len(_DESCRIBED)] for row in batch]
+        signals["unparsed"].append(np.array([row.unparsed for row in batch], bool))
         for name, values in measure_texts([row.text for row in batch], how).items():
             signals[name].append(values)
         if masked := {place: row.masked_text for place, row in enumerate(batch) if row.masked_text is not None}:
@@ -84,9 +87,13 @@ def measure_records(how: Measuring, records: Iterator[Record], signs_masked: boo
     }
     unread = columns["problem"].is_valid().to_numpy(zero_copy_only=False)
     signatures = np.concatenate(signals.pop("signature"))
+    # All that is known of an unparsed page is that it is in another language.
+    unparsed = np.concatenate(signals.pop("unparsed"))
+    language_scores = np.where(unparsed, 0, np.concatenate(signals.pop("language_score")))
     return pa.table(
         columns
-        | {name: pa.array(np.concatenate(values), mask=unread) for name, values in signals.items()}
+        | {"language_score": pa.array(language_scores, mask=unread)}
+        | {name: pa.array(np.concatenate(values), mask=unread | unparsed) for name, values in signals.items()}
         | {
             "signature": signature_column(signatures),
             "signature_hash": pa.array([xxhash.xxh3_128_digest(row) for row in signatures], pa.binary(16)),
@@ -132,7 +139,8 @@ def _row(record: Record, columns: ColumnSettings, signs_masked: bool = False) ->
     id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
     images = [image_source(picture.source, picture.url, private=True) for picture in document.pictures]
     masked = masked_text(document) if signs_masked else text
-    return _Row(id, record.file, record.row, None, None, content_hash, images, text, None if masked == text else masked)
+    row = _Row(id, record.file, record.row, None, None, content_hash, images, text, None if masked == text else masked)
+    return row._replace(unparsed=True) if isinstance(record.fields, Unparsed) else row
 
 
 def _unread_row(id: str | None, record: Record, bad: BadRow) -> _Row:
@@ -156,7 +164,7 @@ def _check_opening(columns: ColumnSettings, records: Iterator[Record]) -> None:
             "Name the one that holds the text with --set columns.text=FIELD, or parallel lists with columns.texts "
             "and columns.images."
         )
-    bad = [row for row in opening if row.problem not in ("too_large", "no_text")]
+    bad = [row for row in opening if row.problem not in _OWN_FAULTS]
     if len(bad) >= _TOO_MANY_BAD_ROWS and len({row.source_file for row in opening}) == 1:
         raise UserError(
             f"{bad[0].source_file} has no readable row among its first {len(opening)}. "

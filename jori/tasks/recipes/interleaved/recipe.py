@@ -12,6 +12,7 @@ from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.data.pii.references import mask_reference
+from jori.tasks.data.readers.formats import WARC_KINDS
 from jori.tasks.data.readers.sources import Source, find_source
 from jori.tasks.engine.earlier import entries_in, find_earlier, sign_earlier
 from jori.tasks.engine.images import CheckedImages, check_images, explain, with_stored_entries
@@ -45,7 +46,10 @@ class Interleaved(Recipe[InterleavedSettings]):
         return all_rules(self.settings)
 
     def find(self, source: str, output: str) -> Source:
-        return find_source(source, output)
+        found, language = find_source(source, output), self.settings.language
+        wanted = language.code if language.prefilter and language.min_score else None
+        parts = [part._replace(language=wanted) if part.kind in WARC_KINDS else part for part in found.parts]
+        return found._replace(parts=parts)
 
     def check(self, run: Run[InterleavedSettings]) -> None:
         from jori.tasks.data.text.fasttext_file import load_model
@@ -80,7 +84,8 @@ class Interleaved(Recipe[InterleavedSettings]):
 
     def check_images(self, run: Run[InterleavedSettings], measured: Measured) -> CheckedImages:
         settings = self.settings.images
-        if settings.min_images and not any(shard.images for shard in measured.shards):
+        crawled = any(part.kind in WARC_KINDS for part in run.source.parts)  # all its pages may be unparsed
+        if settings.min_images and not crawled and not any(shard.images for shard in measured.shards):
             raise UserError(
                 f"No document in {run.source.given} names an image. If a field holds them, name it with "
                 f"--set columns.images=FIELD. {_OR_GO_WITHOUT}"
@@ -100,13 +105,14 @@ class Interleaved(Recipe[InterleavedSettings]):
 
     def forecast(self, forecast: Forecast) -> None:
         refuse_changes(_measured_by(forecast.before), _measured_by(self.settings))
-        unopened = kept_unopened = 0
+        unopened = kept_unopened = unparsed = 0
         with forecast.lineage() as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
             shards = with_stored_entries(forecast.output, lineage.shards)
             earlier = find_earlier(self, forecast.output)
             signed = sign_earlier(InProcess(), forecast.output, scratch, earlier, sign_kept, self.revisions)
             for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings, signed):
                 forecast.add(signals := decided.signals())
+                unparsed += signals["words"].null_count - signals["language_score"].null_count
                 stages = signals["stage"].filter(signals["usable_images"].is_null())
                 kept_unopened += stages.null_count
                 unopened += stages.null_count + len(stages.filter(pc.equal(stages, "dedup")))
@@ -114,6 +120,11 @@ class Interleaved(Recipe[InterleavedSettings]):
             forecast.unknown.append(
                 "A run compares masked text if dedup.against is set, and unmasked text if not. This version's "
                 "signatures are of the other kind, so documents with much personal data may fare differently."
+            )
+        if unparsed and not (self.settings.language.prefilter and self.settings.language.min_score):
+            forecast.unknown.append(
+                f"{unparsed:,} pages were left unparsed, since they are in another language. A run would now parse "
+                "them; they are counted as if they had no text rule to fail and no image."
             )
         if unopened and self.settings.images.min_images:
             forecast.unknown.append(
