@@ -4,6 +4,7 @@ models:
   default: {url: embedded}
   second: {url: embedded}
 curate:
+  clean: {source: captions.jsonl}
   interleaved: {source: interleaved}
   benchmark:
     source: benchmark

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.seaweed import KEY, seaweedfs
-from tests.small_models import DETECTOR, EMBEDDER, LM, VLM, is_cached
+from tests.small_models import DETECTOR, EMBEDDER, LM, SIGLIP, VLM, is_cached
 
 # Started in the background, this process ignores Ctrl-C, and so would the runs that the tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,7 +26,15 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GOMP_SPINCOUNT=
 gc.set_threshold(50_000)  # by default, the collector keeps walking the millions of objects that the imports make
 os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501
-_HEAVY_FIXTURES = {"chromium", "seaweed_endpoint", "small_detector", "small_embedder", "small_lm", "small_vlm"}
+_HEAVY_FIXTURES = {
+    "chromium",
+    "seaweed_endpoint",
+    "small_detector",
+    "small_embedder",
+    "small_lm",
+    "small_siglip",
+    "small_vlm",
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -94,6 +102,11 @@ def small_detector():
 @pytest.fixture(scope="session")
 def small_embedder():
     return cached_model(EMBEDDER)
+
+
+@pytest.fixture(scope="session")
+def small_siglip():
+    return cached_model(SIGLIP)
 
 
 def use_s3(monkeypatch, endpoint):

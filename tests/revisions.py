@@ -31,6 +31,7 @@ def seen(sample):
 def run_everything(folder):
     """Each flow's source and settings, as `curate_all` gives them."""
     runs = curate_all(folder)
+    run_here("clean", EXAMPLE.parent / "captions.jsonl", folder / "clean", "text.language=en")
     with ModelServer(lambda call: f"A picture of {call.size} pixels.") as server:
         run_here("captioning", EXAMPLE, folder / "per-sample", f"plugins={CAPTIONING}", *model(server))
     run_here("interleaved", EXAMPLE, folder / "plugin", f"plugins={write_plugin(folder / 'p.py', _SEES_EVERYTHING)}")
@@ -42,13 +43,13 @@ def run_everything(folder):
 
 def _digest(folder, tables):
     """Leaves out what differs between two runs: folders, files' stamps, the order of rows, and floats' last digits."""
-    stamps = {path.stat().st_mtime_ns for root in (folder, EXAMPLE) for path in root.rglob("*")}
+    stamps = {path.stat().st_mtime_ns for root in (folder, EXAMPLE.parent) for path in root.rglob("*")}
     texts = []
     for table in tables:
         for row in table.to_pylist():
             row.pop("bucket", None)  # a hash of a screenshot's path
             row = json.dumps(json.loads(row["json"]), sort_keys=True) if "json" in row else row
-            text = repr(row).replace(str(folder), "").replace(str(EXAMPLE), "")
+            text = repr(row).replace(str(folder), "").replace(str(EXAMPLE), "").replace(str(EXAMPLE.parent), "")
             text = re.sub(r"\d{19}", lambda number: "" if int(number[0]) in stamps else number[0], text)
             texts.append(re.sub(r"\d+\.\d{6,}", lambda number: f"{float(number[0]):.4g}", text))
     assert texts
@@ -66,7 +67,7 @@ def digests(folder, flows):
         names = [entry.name for entry in cache.finished(str(output), step).values()]
         return _digest(folder, cache.get_each(str(output), names))
 
-    revisions = {flow: subflows.load(flow, "recipe").revisions for flow in flows}
+    revisions = {flow: subflows.load(flow, "recipe").revisions for flow in [*flows, "clean"]}
     revisions |= {"per-sample": Recipe.revisions, "plugin": {"tables": plugin_signals.REVISION}}
     revisions |= {"evaluate": {"tables": evaluation.REVISION}}
     return {

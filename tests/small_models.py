@@ -4,6 +4,7 @@ import sys
 
 VLM, LM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 DETECTOR, EMBEDDER = "facebook/detr-resnet-50", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+SIGLIP = "google/siglip-base-patch16-224"
 
 
 def is_cached(name):
@@ -17,9 +18,11 @@ def is_cached(name):
 if __name__ == "__main__":
     from huggingface_hub import snapshot_download
 
-    for name in (VLM, LM, DETECTOR, EMBEDDER):
+    for name in (VLM, LM, DETECTOR, EMBEDDER, SIGLIP):
         if not is_cached(name):
             try:
-                snapshot_download(name, allow_patterns=["*.jinja", "*.json", "*.txt", "model.safetensors"])
+                snapshot_download(
+                    name, allow_patterns=["*.jinja", "*.json", "*.txt", "spiece.model", "model.safetensors"]
+                )
             except Exception as error:
                 sys.exit(f"Cannot download {name}: {error}")

@@ -26,6 +26,7 @@ def _recipe(package: str, name: str, settings_module: str | None = None) -> Flow
 
 
 FLOWS = {
+    "clean": _recipe("clean", "Clean"),
     "interleaved": _recipe("interleaved", "Interleaved"),
     "pdf": _recipe("pdf", "Pdf"),
     "benchmark": _recipe("benchmark", "Benchmark", settings_module="pdf"),

@@ -42,6 +42,7 @@ _FILE_SETTINGS = (
     "exclude.benchmarks",
     "dedup.against",
     "prompts",
+    "rewrite.prompt",
     "images.root",
     "edu.labels",
     "edu.scorer.ko",
@@ -182,6 +183,8 @@ def _from_here(manifest: Manifest, name: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_from_here(manifest, name, item) for item in value]
+    if name == "rewrite.prompt" and value in ("recaption", "translate"):
+        return value
     if name == "plugins" and not (value.lower().endswith(".py") or "/" in value):  # a module
         return value
     return value and storage.absolute(value if value.startswith("~") else storage.resolve(folder, value))

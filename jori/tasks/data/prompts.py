@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Set
 from pathlib import Path
 
 from jori.infra import storage
@@ -44,7 +45,14 @@ def load_prompts(folder_of_defaults: Path, overrides: str | None) -> Prompts:
     return prompts
 
 
-def _checked(file: storage.File, blanks: set[str]) -> str:
+def read_prompt_file(path: str, blanks: set[str]) -> str:
+    """A prompt that replaces none of jori's, and may leave out any of the blanks."""
+    if not (file := storage.stat(storage.absolute(path))):
+        raise UserError(f"The prompt file {path} does not exist.")
+    return _checked(file, blanks, frozenset())
+
+
+def _checked(file: storage.File, blanks: set[str], essential: Set[str] = _ESSENTIAL) -> str:
     if file.size > _MOST_BYTES:
         raise UserError(f"{file.path} is over the limit of {_MOST_BYTES >> 20} MiB for a prompt.")
     try:
@@ -58,7 +66,7 @@ def _checked(file: storage.File, blanks: set[str]) -> str:
         raise UserError(
             f"{file.path} has the blank {{{{ {min(unknown)} }}}}, which jori cannot fill. It fills: {known}."
         )
-    if lacking := (blanks & _ESSENTIAL) - set(_BLANK.findall(text)):
+    if lacking := (blanks & essential) - set(_BLANK.findall(text)):
         raise UserError(f"{file.path} must have the blank {{{{ {min(lacking)} }}}}, or the model would never see it.")
     return text
 

@@ -42,7 +42,7 @@ def partitions_factor(threshold: float) -> int:
 def send_to_partitions(scratch: str, rows: pa.Table, partitions: int) -> DedupInput:
     """Send rows (key, id, content_hash, signature_hash, signature) to their partitions."""
     rows = rows.sort_by("signature_hash")
-    hashes = _fixed_width(rows["signature_hash"], ">u4", 4)
+    hashes = fixed_width(rows["signature_hash"], ">u4", 4)
     receivers = hashes[:, 0].astype(np.uint64) * np.uint64(partitions) >> lsh.HALF
     first = _set_starts(rows)  # a million copies send one signature
     return DedupInput(
@@ -83,18 +83,18 @@ def _received(sent: Sequence[DedupInput]) -> list[tuple[Inbox, ...]]:
     return list(zip(*map(route, zip(*sent, strict=True)), strict=True))
 
 
-def _fixed_width(column: pa.ChunkedArray, dtype: str, width: int) -> np.ndarray:
+def fixed_width(column: pa.ChunkedArray, dtype: str, width: int) -> np.ndarray:
     values = column.combine_chunks()
     flat = np.frombuffer(values.buffers()[1] or b"", dtype, (values.offset + len(values)) * width)
     return flat.reshape(-1, width)[values.offset :]
 
 
 def _signatures(table: pa.Table) -> np.ndarray:
-    return _fixed_width(table["signature"], "<u4", PERMUTATIONS)
+    return fixed_width(table["signature"], "<u4", PERMUTATIONS)
 
 
 def _set_starts(ordered: pa.Table) -> np.ndarray:
-    halves = _fixed_width(ordered["signature_hash"], "<u8", 2)
+    halves = fixed_width(ordered["signature_hash"], "<u8", 2)
     return lsh.run_starts(halves[:, 0]) | lsh.run_starts(halves[:, 1])
 
 

@@ -82,12 +82,19 @@ class RowGroup(NamedTuple):
 
 def group_rows(run: Run, measured: Measured, most_rows: int) -> list[RowGroup]:
     """The groups do not depend on the workers. `run.settings` has a `seed` and a `limit`."""
-    grouped = list(batches(measured.shards, _weight, most_rows))
-    partitions = partition_count(measured.shards, run.runner.workers)
-    renamed = make_ids_unique(run.runner, run.output, run.scratch, grouped, partitions)
-    groups = [RowGroup(*pair, run.settings.seed) for pair in zip(grouped, renamed, strict=True)]
-    if limit := run.settings.limit:
-        lowest = np.sort(np.concatenate(run.runner.map("sample", partial(_lowest, run.output, limit), groups)))
+    settings = run.settings
+    return grouped(run.runner, run.output, run.scratch, measured.shards, most_rows, settings.seed, settings.limit)
+
+
+def grouped(
+    runner: Runner, output: str, scratch: str, shards: Sequence[Shard], most_rows: int, seed: int, limit: int | None
+) -> list[RowGroup]:
+    """For `jori tune`, which has no run."""
+    together = list(batches(shards, _weight, most_rows))
+    renamed = make_ids_unique(runner, output, scratch, together, partition_count(shards, runner.workers))
+    groups = [RowGroup(*pair, seed) for pair in zip(together, renamed, strict=True)]
+    if limit:
+        lowest = np.sort(np.concatenate(runner.map("sample", partial(_lowest, output, limit), groups)))
         groups = [group._replace(highest_draw=int(lowest[:limit][-1])) for group in groups]
     return groups
 

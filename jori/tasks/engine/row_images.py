@@ -89,8 +89,8 @@ def store_embedded(
 
 
 def _lacking(output: str, scratch: str, group: RowGroup) -> list[tuple[Shard, Inbox]]:
-    """For each shard, the `row` in it and the `images` of the records concerned."""
-    table = load_rows_with_images(output, group)
+    """For each shard, the `file`, the `row` in its chunk and the `images` of the records concerned."""
+    table = load_rows_with_images(output, group).select(["key", "source_file", "source_row", "images"])
     lists = table["images"].combine_chunks()
     images, parents = lists.flatten(), lists.value_parent_indices().to_numpy()
     embedded = pc.and_(images.field("reference").is_null(), images.field("location").is_valid())
@@ -100,15 +100,19 @@ def _lacking(output: str, scratch: str, group: RowGroup) -> list[tuple[Shard, In
     keys, found = table["key"].to_numpy(), []
     for shard in group.shards:
         if (in_shard := keys >> 32 == shard.number).any():
-            rows = pa.table({"row": _rows_in_shard(keys[in_shard]), "images": table["images"].filter(in_shard)})
+            some = table.filter(in_shard)
+            row = pc.subtract(some["source_row"], shard.rows_before)
+            rows = pa.table({"file": some["source_file"], "row": row, "images": some["images"]})
             found.append((shard, stash(scratch, rows)))
     return found
 
 
 def _store(output: str, sources: ImageSources, private: bool, records: Iterator[Record], inbox: Inbox) -> None:
-    wanted, contents = {row["row"]: row["images"] for row in gather(inbox).to_pylist()}, {}
-    for row, record in enumerate(records):
-        for image, source in zip(wanted[row], sources(record), strict=True) if row in wanted else ():
+    """A record may give several rows, if they all have the same images."""
+    wanted, contents = {(row["file"], row["row"]): row["images"] for row in gather(inbox).to_pylist()}, {}
+    for record in records:
+        images = wanted.get((record.file, record.row))
+        for image, source in zip(images, sources(record), strict=True) if images else ():
             if isinstance(source, bytes) and image["location"]:
                 contents[image["location"]] = stripped(source) if private else source
     storage.overlapped(output, lambda pair: store_image(output, *pair), contents.items())

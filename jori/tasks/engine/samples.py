@@ -58,6 +58,12 @@ class Images(Sequence["Image"]):
 
         return _decoded(load_image, self.paths[index])
 
+    def reduced(self, index: int, shorter_side: int) -> "Image":
+        """For a model that takes small images: a JPEG is decoded at a fraction of its size, but no less than this."""
+        from jori.tasks.data.images.load import load_image
+
+        return _decoded(partial(load_image, shorter_side=shorter_side), self.paths[index])
+
     def __repr__(self) -> str:
         return f"Images({list(self.paths)})"
 

@@ -32,7 +32,7 @@ from jori.tasks.data.conversations.messages import (
     role_of,
     unsupported,
 )
-from jori.tasks.data.documents import read_picture
+from jori.tasks.data.documents import holds_images, read_picture
 from jori.tasks.data.fields import Fields, first_filled, first_of, is_blank, parsed
 from jori.tasks.data.readers.records import BadRow
 
@@ -44,6 +44,13 @@ _ANSWERS = ("completion", "response", "output")
 _EXCHANGES = (("user", "assistant"), ("human", "assistant"), ("input", "output"))
 PASSAGES = ("passage", "context", "hint")
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_CHOSEN = ("chosen", "chosen_messages", "preferred_output")
+_REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+_STRUCTURED = frozenset((*_LISTS, *_CHOSEN, *_REJECTED, "tools", "functions", "history"))
+# Each of these may be part of the turns, or only stand beside them.
+_TEXT_FIELDS = frozenset(
+    (*QUESTION_FIELDS, *_ANSWERS, *_THINKING_FIELDS, "system", "system_prompt", "answer", "solution")
+)
 _LONGEST_TAG = 20  # characters; some sets have "on" or "spatial" in `reasoning`
 _KTO_LABELS = ("label", "kto_tag")
 # What a row says about how it is learned.
@@ -63,6 +70,27 @@ _QWEN_VL_IMAGE = re.compile(r"<img>([^<>\n]{1,2000}\.(?:jpe?g|png|webp|gif|bmp|t
 def has_conversation(row: Fields) -> bool:
     """Whether it lists its turns. A row with only a question and an answer may be something else."""
     return first_filled(row, *_LISTS) is not None or _has_exchanges(row.get("texts"))
+
+
+def is_pair(row: Fields) -> bool:
+    return first_filled(row, *_REJECTED) is not None and not isinstance(row.get("rejected"), bool | int | float)
+
+
+def unread_fields(row: Fields, conversation: Conversation, text: str) -> dict[str, Any]:
+    """The fields that are no part of the conversation that was read from the row. `text` is that of its turns."""
+    sources, unread = [picture.source for picture in conversation.images], {}
+    for name, value in row.items():
+        is_read = name in _STRUCTURED or (name == "texts" and _has_exchanges(value))
+        is_read = is_read or (name == "objects" and bool(conversation.objects)) or holds_images(parsed(value), sources)
+        if name in _TEXT_FIELDS and not is_read:
+            is_read = (isinstance(value, list | dict) and not has_conversation(row)) or _is_within(value, text)
+        if value is not None and not is_read and not (value == [] and name in ("images", "image")):
+            unread[name] = value
+    inner = parsed(unread.get("metadata"))
+    if isinstance(inner, dict) and inner.keys() & unread.keys() <= {"metadata"}:  # as jori's own exports have it
+        del unread["metadata"]
+        unread |= inner
+    return unread
 
 
 def read_conversation(row: Fields) -> Conversation:
@@ -85,8 +113,8 @@ def read_pair(row: Fields) -> tuple[Conversation, Conversation]:
     """The chosen and the rejected conversation. Only what follows their common prompt has any weight."""
     if isinstance(row.get("input"), dict):  # OpenAI
         row = {**row, **row["input"]}
-    chosen = _as_messages(first_of(row, "chosen", "chosen_messages", "preferred_output"), "assistant")
-    rejected = first_of(row, "rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+    chosen = _as_messages(first_of(row, *_CHOSEN), "assistant")
+    rejected = first_of(row, *_REJECTED)
     if not (rejected := _as_messages(rejected, "assistant")):
         field = "rejected_images" if row.get("rejected_images") else "rejected"
         raise BadRow("no_pair", f"The row has no `rejected` or `rejected_response`; `{field}` alone makes no pair.")

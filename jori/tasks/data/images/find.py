@@ -20,6 +20,7 @@ from jori.infra.storage.local import describe
 from jori.tasks.data.images.check import MAX_BYTES, check_image
 from jori.tasks.data.images.near_copies import fingerprint_image
 
+ANYWHERE = "/"  # the root under which any absolute location lies, local or remote
 _LONGEST_PATH_BYTES = 1024
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
@@ -75,7 +76,7 @@ def store_image(output: str, location: str, content: bytes) -> None:
 
 def locate_files(root: str, references: Collection[str]) -> dict[str, storage.File | str]:
     """Each file, or the problem with finding it."""
-    stat = storage.stat if storage.is_remote(root) else _confined_stat(root)
+    stat = storage.stat if storage.is_remote(root) or root == ANYWHERE else _confined_stat(root)
 
     def locate(reference: str) -> storage.File | str:
         for spelling in _spellings(reference):
@@ -90,7 +91,7 @@ def locate_files(root: str, references: Collection[str]) -> dict[str, storage.Fi
                 return file
         return "missing"
 
-    return dict(zip(references, storage.overlapped(root, locate, references), strict=True))
+    return dict(zip(references, storage.overlapped(_store_of(root, references), locate, references), strict=True))
 
 
 def locate_rows(table: pa.Table) -> pa.Table:
@@ -131,7 +132,11 @@ def find_files(
         return with_fingerprint(info, content) if fingerprints else info
 
     located = locate_files(root, references)
-    return dict(zip(references, storage.overlapped(root, inspect, references), strict=True))
+    return dict(zip(references, storage.overlapped(_store_of(root, references), inspect, references), strict=True))
+
+
+def _store_of(root: str, references: Collection[str]) -> str:
+    return max(references, default=root) if root == ANYWHERE else root
 
 
 def _spellings(reference: str) -> Collection[str]:
@@ -145,6 +150,8 @@ def _spellings(reference: str) -> Collection[str]:
 
 
 def _under(root: str, reference: str) -> str | None:
+    if root == ANYWHERE:
+        return storage.resolve("", reference)
     if reference.startswith(f"{root}/"):
         reference = reference[len(root) + 1 :]
     relative = posixpath.normpath(reference)

@@ -27,9 +27,13 @@ _PNG_DEPTH_OFFSET = 24
 Box = tuple[float, float, float, float]
 
 
-def load_image(data: bytes) -> Image.Image:
-    """Upright RGB pixels, with no metadata left that could turn or tint them again."""
-    return _upright_rgb(_decode(data))
+def load_image(data: bytes, shorter_side: int | None = None) -> Image.Image:
+    """Upright RGB pixels, with no metadata left that could turn or tint them again.
+
+    With `shorter_side`, a JPEG may come at a half, a quarter or an eighth of its size, but no smaller than that.
+    """
+    size = open_image(data).size if shorter_side else (1, 1)
+    return _upright_rgb(_decode(data, shorter_side and shorter_side * max(size) // min(size)))
 
 
 def load_luma(data: bytes, side: int) -> tuple[Image.Image, Box, tuple[int, int]]:

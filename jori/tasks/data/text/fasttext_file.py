@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jori.infra.errors import UserError
+
 MODEL_PATH = Path(__file__).with_name("lid.176.ftz")
 
 
@@ -52,3 +54,8 @@ def load_model() -> Model:
     inputs = directions * decode(array(np.uint8, rows, 1))
     outputs = array(np.float32, *fields("?2q")[1:])
     return Model(names[:word_count], names[word_count:], counts[word_count:], row_of_bucket, inputs, outputs)
+
+
+def check_language(setting: str, code: str) -> None:
+    if code not in ("ko", "en") and code not in load_model().languages:
+        raise UserError(f"{setting} cannot be {code!r}. Choose from: {' '.join(sorted(load_model().languages))}.")

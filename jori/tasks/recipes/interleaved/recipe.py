@@ -52,12 +52,9 @@ class Interleaved(Recipe[InterleavedSettings]):
         return found._replace(parts=parts)
 
     def check(self, run: Run[InterleavedSettings]) -> None:
-        from jori.tasks.data.text.fasttext_file import load_model
+        from jori.tasks.data.text.fasttext_file import check_language
 
-        code = self.settings.language.code
-        if code not in ("ko", "en") and code not in load_model().languages:
-            languages = " ".join(sorted(load_model().languages))
-            raise UserError(f"language.code cannot be {code!r}. Choose from: {languages}.")
+        check_language("language.code", self.settings.language.code)
         remapped = run.head is not None and run.head.manifest.settings["columns"] != self.settings.columns.model_dump()
         peek_at_source(run, reader(self.settings), even_unchanged=remapped)
 

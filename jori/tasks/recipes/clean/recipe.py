@@ -1,0 +1,178 @@
+"""Checks, deduplicates and masks a set of captions or conversations, and may score and rewrite what stays."""
+
+import tempfile
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+
+from jori.infra import storage, versions
+from jori.infra.errors import UserError, check_torch
+from jori.infra.hashing import fingerprint
+from jori.infra.runner import InProcess
+from jori.schemas.clean import CleanSettings
+from jori.schemas.lineage import Shard
+from jori.schemas.manifest import Manifest, TableTraits
+from jori.schemas.tables import REJECTED
+from jori.tasks.data.conversations.reader import is_pair
+from jori.tasks.data.images.find import ANYWHERE
+from jori.tasks.data.pii.references import mask_reference
+from jori.tasks.data.readers.parquet import open_parquet
+from jori.tasks.data.readers.records import Part
+from jori.tasks.data.readers.samples import find_samples
+from jori.tasks.data.readers.sources import Source
+from jori.tasks.engine import publish
+from jori.tasks.engine.images import with_stored_entries
+from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.row_groups import group_rows, grouped
+from jori.tasks.engine.row_images import check_row_images, store_embedded
+from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.run import Run
+from jori.tasks.engine.shards import Measured, Reader, first_records, measure_source, opening_records, peek_at_source
+from jori.tasks.engine.tables import TableSpec, Written, file_slots, join_written
+from jori.tasks.engine.tune import Forecast
+from jori.tasks.engine.user_steps import UserStep
+from jori.tasks.recipes.clean.decide import SIGNALS, Group, decide, find_copies, write_group
+from jori.tasks.recipes.clean.measure import reader
+from jori.tasks.recipes.clean.rewrite import rewrite_step
+from jori.tasks.recipes.clean.rows import Layout, Reading, pictures_of
+from jori.tasks.recipes.clean.scores import score_steps
+
+_ROWS_PER_GROUP = 50_000
+_RULES = (
+    ("images.min_side", "shorter_side", "too_small"),
+    ("images.max_aspect", "aspect", "extreme_aspect"),
+    ("images.min_contrast", "contrast", "blank_image"),
+    ("text.min_answer_chars", "answer_chars", "empty_answer"),
+    ("text.max_looping_answers", "looping_answers", "loop"),
+    ("text.max_refusals", "refusals", "refusal"),
+    ("text.max_file_names", "file_names", "file_name"),
+    ("text.min_language_score", "language_score", "other_language"),
+)
+
+
+class Clean(Recipe[CleanSettings]):
+    name = "clean"
+    Settings = CleanSettings
+    prompt_folder = Path(__file__).with_name("prompts")
+    revisions = {"signals": 1, "images": 1, "copies": 1, "tables": 1}
+    stages = dict.fromkeys(("read", "images", "text", "dedup", "pii"), "rows")
+    layout = Layout()  # until `steps` has looked at the source
+
+    @property
+    def tables(self) -> Mapping[str, TableSpec]:
+        layout, masked = self.layout, TableTraits(pii_masked=True)
+        # The other tables of a source's OUTPUT do not come along, so neither do the traits that rest on them.
+        traits = layout.traits.model_dump(include={"verifiable", "group_by", "test_only"})
+        kept = TableSpec(layout.schema, TableTraits(kind=layout.kind, pii_masked=True, **traits))
+        return {"kept": kept, "rejected": TableSpec(REJECTED, masked), "signals": TableSpec(SIGNALS, masked)}
+
+    def rules(self) -> list[Rule]:
+        return [self.rule(*rule) for rule in _RULES if self.settings.text.language or rule[1] != "language_score"]
+
+    def find(self, source: str, output: str) -> Source:
+        if not (manifest := versions.manifest_if_output(source := storage.absolute(source))):
+            return find_samples(source, output)
+        if source == output:
+            raise UserError(f"The source and the output are both {output}. Name another folder as the output.")
+        if "kept" not in manifest.tables or not manifest.tables["kept"].rows:
+            raise UserError(f"{source} holds a run of {manifest.flow} with no kept rows to clean.")
+        names = manifest.tables["kept"].files
+        files = storage.overlapped(source, storage.stat, [f"{source}/{name}" for name in names])
+        if not all(files):
+            raise UserError(f"Files of the table `kept` have gone from {source}. Run its flow again.")
+        parts = [
+            Part("parquet", (name.split("/", 2)[2],), (file,)) for name, file in zip(names, files, strict=True) if file
+        ]
+        return Source(source, ANYWHERE, parts)
+
+    def check(self, run: Run[CleanSettings]) -> None:
+        from jori.tasks.data.text.fasttext_file import check_language
+
+        settings, self.layout = self.settings, _layout_of(run.source)
+        if settings.text.language:
+            check_language("text.language", settings.text.language)
+        if settings.scores.image_text_match or settings.scores.classifiers:
+            check_torch("Scoring images with a model")
+        if settings.rewrite.prompt and self.layout.kind != "conversations":
+            raise UserError(f"rewrite is for captions and conversations, and the source holds {self.layout.kind}.")
+        peek_at_source(run, self._reader(), even_unchanged=True)
+
+    @staticmethod
+    def warm_up() -> None:
+        from jori.tasks.engine.earlier import sign_texts
+
+        sign_texts(["loads the kernels"])
+
+    def steps(self, run: Run[CleanSettings]) -> Manifest:
+        self.layout = _layout_of(run.source)
+        measured = run.step(measure_source, run, self._reader())
+        rows = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
+        key_of = partial(self._images_key, run, measured)
+        images, rows = run.step(check_row_images, run, measured, rows, True, True, key_of)
+        run.warnings[:] = [mask_reference(warning, self.settings.pii.tokens.model_dump()) for warning in run.warnings]
+        if images.embedded:
+            run.step(store_embedded, run, measured, rows, partial(pictures_of, self._reading()), True)
+        version = publish.version_id(run, self.revisions, images.digest)
+        if made := versions.finished(run.output, version):
+            return made
+        groups = [Group(group) for group in rows]
+        if self.settings.dedup.threshold is not None:
+            groups = run.step(
+                find_copies, run.runner, run.output, run.scratch, rows, self.revisions["copies"], run.output
+            )
+        written = run.step(self.write, run, version, groups)
+        return run.step(self.seal, run, version, written, measured._replace(shards=images.shards))
+
+    def write(self, run: Run[CleanSettings], version: str, groups: list[Group]) -> Written:
+        decided = decide(run.runner, run.output, run.scratch, groups, self.settings, self.rules())
+        slots = file_slots(run, version, [group.rows.name for group in groups])
+        written = run.runner.map("write", partial(write_group, self.layout), groups, decided, slots)
+        return join_written(run.output, version, written, self.tables)
+
+    def signals(self) -> list[UserStep]:
+        return score_steps(self.settings, self.prompts)
+
+    def rewrite(self) -> UserStep | None:
+        return self._rewrite_step
+
+    def forecast(self, forecast: Forecast) -> None:
+        forecast.allow_only(*(setting for setting, _, _ in _RULES), "dedup")
+        settings, runner, output = self.settings, InProcess(), forecast.output
+        with forecast.lineage() as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
+            shards = with_stored_entries(output, lineage.shards)
+            rows = grouped(runner, output, scratch, shards, _ROWS_PER_GROUP, settings.seed, settings.limit)
+            groups = [Group(group) for group in rows]
+            if settings.dedup.threshold is not None:
+                groups = find_copies(runner, output, scratch, rows, self.revisions["copies"], scratch)
+            for decided in decide(runner, output, scratch, groups, settings, self.rules()):
+                forecast.add(decided.signals())
+
+    @cached_property
+    def _rewrite_step(self) -> UserStep | None:
+        return rewrite_step(self.settings, self.prompts)
+
+    def _reading(self) -> Reading:
+        settings = self.settings
+        return Reading(self.layout, settings.columns, settings.caption_prompt, settings.pii.tokens.model_dump())
+
+    def _reader(self) -> Reader:
+        return reader(self._reading(), self.settings.text.language)
+
+    def _images_key(self, run: Run[CleanSettings], measured: Measured, shard: Shard) -> str:
+        """Only what decides which images a row has, so that other masking or another language opens none again."""
+        files = [(file.path, file.stamp) for file in measured.parts[shard.part].files]
+        place = shard.chunk, shard.piece, run.chunk_bytes
+        return fingerprint(self.revisions["signals"], files, place, self.layout.kind, self.settings.columns)
+
+
+def _layout_of(source: Source) -> Layout:
+    """One table holds one kind of rows, so the first file decides between conversations and preference pairs."""
+    if source.root != ANYWHERE:
+        rows = [record.fields for record in first_records(opening_records(source.parts[0]))]
+        pairs = [is_pair(fields) for fields in rows if isinstance(fields, dict)]
+        return Layout("preferences" if 2 * sum(pairs) > len(pairs) else "conversations")
+    traits = versions.current(source.given).traits["kept"]
+    if traits.kind not in ("conversations", "preferences", "documents"):
+        raise UserError(f"The table `kept` of {source.given} holds no captions, conversations or documents.")
+    with open_parquet(source.parts[0].files[0]) as parquet:
+        return Layout(traits.kind, True, parquet.schema_arrow.remove_metadata(), traits, source.given)

@@ -1,0 +1,125 @@
+import random
+
+import pytest
+
+from jori.tasks.recipes.clean.answers import (
+    answers_of,
+    asks_for_description,
+    is_file_name,
+    is_refusal,
+    loops,
+    measure_answers,
+)
+from tests.helpers import article
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I'm sorry, but I can't help with that.",
+        "I’m sorry, I cannot assist with this request.",
+        "Sorry, I can't help with identifying people in photos.",
+        "I cannot fulfill this request.",
+        "I'm unable to view images.",
+        "Unfortunately, I cannot see the image you are referring to.",
+        "As an AI language model, I cannot see images.",
+        "As a text-based AI, I don't have the ability to view pictures.",
+        "I apologize, but I am unable to provide a description of this image.",
+        "It seems that no image was provided. Please upload one.",
+        "You haven't attached an image.",
+        "죄송하지만 그 요청은 도와드릴 수 없습니다.",
+        "저는 이미지를 볼 수 없습니다.",
+        "抱歉，我无法回答这个问题。",
+    ],
+)
+def test_refusals(text):
+    assert is_refusal(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I can't see a dog in the image.",
+        "I cannot tell from the image whether it is raining.",
+        "I can't help but notice the red door.",
+        "I cannot see the picture's frame, only the canvas.",
+        "Sorry, there is no cat here; that is a fox.",
+        'The sign says "Sorry, we are closed".',
+        "The question cannot be answered from these pages.",
+        "As an AI researcher, she stands before a whiteboard.",
+        "사진에서 강아지를 볼 수 없습니다.",
+        "I'm sorry, but I can't help with naming him. " + "He wears a blue suit and stands at a lectern. " * 20,
+    ],
+)
+def test_answers_that_only_sound_like_refusals(text):
+    assert not is_refusal(text)
+
+
+def test_a_phrase_that_fills_most_of_an_answer_is_a_loop_and_prose_is_none():
+    rng = random.Random(0)
+    for seed in range(100):
+        words = article(seed, 1).split()
+        phrase = " ".join(words[: rng.randint(4, 12)])
+        assert loops(f"{words[-1]} " + " ".join([phrase] * rng.randint(5, 40)))
+        assert not loops(" ".join(words[: rng.randint(1, len(words))]))
+    assert loops("the " * 12) and loops("A dog. A dog. A dog. A dog. A dog. A dog. A dog. A dog.")
+    for text in (
+        "0 0 0 0 0 0 0 0 0 0 0 0 0 0",
+        "| yes | yes |\n" * 6,
+        "A, A, A, A, A, A, A, A, A",
+        "no no no no, stop it",
+    ):
+        assert not loops(text)
+
+
+@pytest.mark.parametrize(
+    ("answer", "question", "expected"),
+    [
+        ("IMG_2041.JPG", "", True),
+        ("DSC01234", "Describe the image.", True),
+        ("Screenshot 2024-03-01 at 10.15.22", "Describe the image.", True),
+        ("https://example.com/a/cat.png?w=200", "Describe the image.", True),
+        ("000000391895.jpg", "What is the dog doing?", True),
+        ("holiday.png", "Which file is selected?", False),
+        ("The window shows a folder whose only file is a picture named holiday.png", "Describe the image.", False),
+        ("Photo 51", "Describe the image.", False),
+        ("20240301", "What is the date?", False),
+    ],
+)
+def test_file_names(answer, question, expected):
+    assert is_file_name(answer, question) == expected
+
+
+def test_requests_for_a_caption_are_told_from_other_questions():
+    requests = [
+        "<image>",
+        "<image>\nDescribe the image concisely.",
+        "Provide a brief description of the given image.\n<image>",
+        "Offer a succinct explanation of the picture presented.",
+        "Summarize the visual content of the image.",
+        "Present a compact description of the photo's key features.",
+        "Write a terse but informative summary of the picture.",
+        "Create a compact narrative representing the image presented.",
+        "What is in the photo?",
+        "Write a short caption.",
+        "이 사진을 자세히 설명해 줘.",
+    ]
+    others = [
+        "How many dogs are in the photo?",
+        "Describe the man's hat.",
+        "Describe the image region [0.1, 0.2, 0.3, 0.4].",
+    ]
+    assert [text for text in requests + others if asks_for_description(text)] == requests
+
+
+def test_only_learned_answers_are_judged_and_thinking_is_no_answer():
+    def signals(*replies):
+        turns = [
+            turn for reply in replies for turn in ({"role": "user", "content": "Why?"}, {"role": "assistant"} | reply)
+        ]
+        return measure_answers(list(answers_of(turns)))
+
+    assert signals({"content": "I can't help with that.", "weight": 0}, {"content": "Rain."}) == (5, 0, 0, 0)
+    assert signals({"content": "Rain."}, {"content": "I can't help with that."}).refusals == 1
+    assert signals({"content": "<think>It may be rain.</think>\n"}).answer_chars == 0
+    assert signals({"content": "", "tool_calls": [{}]}).answer_chars is None
