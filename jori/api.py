@@ -92,6 +92,13 @@ class Output:
 
         if not storage.is_remote(self.path):
             return pyarrow.dataset.dataset(self.files(name), format="parquet")
+        if not self.path.startswith("s3://"):
+            format = pyarrow.dataset.ParquetFileFormat()
+            files = storage.overlapped(self.path, storage.stat, self.files(name))
+            if None in files:
+                raise UserError(f"{self.files(name)[files.index(None)]} has gone. Open the output again.")
+            fragments = [format.make_fragment(storage.open_file(file)) for file in files if file]
+            return pyarrow.dataset.FileSystemDataset(fragments, fragments[0].physical_schema, format)
         from jori.infra.storage.s3 import arrow_filesystem
 
         paths = [path.removeprefix("s3://") for path in self.files(name)]
@@ -146,6 +153,7 @@ class Output:
         table: str = "kept",
         coordinates: str | None = None,
         max_pixels: int | None = None,
+        public: bool = False,
     ) -> "Exported":
         """As `jori export`: copies a table, with its images and a dataset card, into a folder that stands alone."""
         from jori.tasks.export.write import Exported
@@ -153,7 +161,7 @@ class Output:
         self.refuse_unless_curated("data to export")
         if (current := versions.current(self.path).version) != self.manifest.version:
             raise UserError(f"The current version of {self.path} is {current}, not this one. Open it again.")
-        options = {"table": table, "coordinates": coordinates, "max_pixels": max_pixels}
+        options = {"table": table, "coordinates": coordinates, "max_pixels": max_pixels, "public": public}
         return Exported(*_in_own_process("export", output=self.path, format=format, to=to, **options))
 
     def refuse_unless_curated(self, wanted: str) -> None:

@@ -174,7 +174,12 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
 def export(
     output: Output,
     format: Annotated[str, typer.Option(help="jsonl, webdataset, huggingface, llama-factory, ms-swift, trl or verl.")],
-    to: Annotated[str, typer.Option(metavar="DIR", help="A new folder or an earlier export, local or s3://.")],
+    to: Annotated[
+        str,
+        typer.Option(
+            metavar="DIR", help="A new folder or an earlier export: local, in a bucket, or hf://datasets/OWNER/NAME."
+        ),
+    ],
     table: Annotated[str, typer.Option(help="The table to export.")] = "kept",
     coordinates: Annotated[
         str | None, typer.Option(help="How to write the gui flow's places: qwen3-vl, qwen2.5-vl or 0-1.")
@@ -182,15 +187,17 @@ def export(
     max_pixels: Annotated[
         int | None, typer.Option(help="For qwen2.5-vl: the largest area of an image, 2116800 unless given.")
     ] = None,
+    public: Annotated[bool, typer.Option("--public", help="For hf://: let everybody see the dataset.")] = False,
 ) -> None:
     """Copy the current version, with its images and a dataset card, into a folder that stands alone."""
     from jori.cli.terminal import print_warnings
     from jori.flows import launch
     from jori.infra import storage
 
-    opened, to = jori.open(output), storage.absolute(to)
+    opened, to = jori.open(output), storage.normal(to)
     opened.refuse_unless_curated("data to export")
-    exported = launch.export(opened.path, format, to, table=table, coordinates=coordinates, max_pixels=max_pixels)
+    options = {"table": table, "coordinates": coordinates, "max_pixels": max_pixels, "public": public}
+    exported = launch.export(opened.path, format, to, **options)
     print_warnings(exported.warnings)
     print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
 

@@ -27,6 +27,7 @@ class Checked(NamedTuple):
 
 def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
     check_address()
+    storage.output_folder(output)
     with reading_input():
         checked = load(flow, "check")(flow, source, output, settings)
         storage.check_writable(checked.output)

@@ -44,7 +44,7 @@ def launch(flow: str, source: str | None, output: str, settings: FlowSettings, r
 def export(output: str, format: str, to: str, **options: Any) -> "Exported":
     from jori.tasks.export.write import export_table
 
-    return export_table(_runner_for, output, format, storage.absolute(to), **options)
+    return export_table(_runner_for, output, format, storage.normal(to), **options)
 
 
 def _runner_for(size: int) -> AbstractContextManager[Runner]:

@@ -85,7 +85,7 @@ def resolve_settings(
     keeps = _peek("unnamed_settings", config, assignments, settings) == "keep"
     if not load_named_plugins(config, assignments, settings) and keeps and flow not in FLOWS:
         with reading_input():
-            if head := versions.head_to_replace(storage.absolute(output), flow):
+            if head := versions.head_to_replace(storage.output_folder(output), flow):
                 use_plugins(_from_here(head.manifest, "plugins", head.manifest.settings["plugins"]))
     schema = load(flow, "settings")
     given = merged(given_settings(schema, config, assignments), undotted(schema, settings))
@@ -101,7 +101,7 @@ def settings_for_run(
     """
     try:
         with reading_input():
-            return _resolve(flow, source, storage.absolute(output), given)
+            return _resolve(flow, source, storage.output_folder(output), given)
     except SettingsDropped:
         if not unattended or "unnamed_settings" in given:
             raise

@@ -79,7 +79,7 @@ def check_paths(paths: tuple[str, ...]) -> None:
             raise _unusable(f"cannot read {describe(error)}") from None
         if not seen:
             shared = "Keep the run's files on s3://, or in folders that every node mounts at the same path."
-            raise _unusable(f"cannot see {path}. {'Give it the same AWS settings.' if remote else shared}")
+            raise _unusable(f"cannot see {path}. {'Give it the same settings for that store.' if remote else shared}")
 
 
 def _unusable(reason: str) -> UnusableNodeError:

@@ -8,11 +8,14 @@ from typing import Any
 
 import orjson
 
+from jori.infra import storage
+from jori.infra.dotted import texts_named
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 
 Path = tuple[str, ...]  # of keys, which may themselves hold dots
 ABSENT = object()
+_READ_FROM = ("source", "root", "image_root", "benchmarks", "against", "predictions", "labels", "prompts")
 # These are meant for one run, and are never carried over to the next.
 _OF_ONE_RUN = ("limit", "workers")
 _OF_ONE_RUN_OR_PART = ("allow_shrink", "unnamed_settings", "download_timeout")
@@ -53,8 +56,10 @@ def overrides_of(settings: FlowSettings) -> dict[str, Any]:
 
 def settings_fields(settings: FlowSettings) -> dict[str, Any]:
     """What a manifest records about its run's settings."""
+    values = settings.model_dump(mode="json")
     return {
-        "settings": settings.model_dump(mode="json"),
+        "settings": values,
+        "commits": storage.commits_of(texts_named(_READ_FROM, values)),
         "overrides": overrides_of(settings),
         "working_directory": os.getcwd(),  # noqa: PTH109
     }

@@ -1,5 +1,6 @@
 """manifest.json. Its paths are relative to OUTPUT."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -216,7 +217,7 @@ class Part(BaseModel):
 
     @property
     def is_inside(self) -> bool:
-        return not self.output.startswith(("/", "s3://"))
+        return not re.match(r"/|\w+://", self.output)
 
 
 class Manifest(BaseModel):
@@ -228,6 +229,7 @@ class Manifest(BaseModel):
     settings: dict[str, Any]
     overrides: dict[str, Any] | None = None  # those not at their defaults; release 0.1.0 did not record them
     working_directory: str | None = None  # from which relative paths in the settings start
+    commits: dict[str, str] = {}  # that each hf:// address in the settings named; `source` holds its own
     stages: list[Stage]
     tables: dict[str, Table]
     rules: list[StoredRule] | None = None  # release 0.1.0 did not record them

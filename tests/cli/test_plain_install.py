@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-EXTRA = "huggingface_hub llguidance pandas peft safetensors scipy tensorboard tokenizers torch transformers".split()
+EXTRA = "llguidance pandas peft safetensors scipy tensorboard tokenizers torch transformers".split()
 TRAINING = ("train", "ablation", "pipeline")
 PARTS = ("recipe", "check", "start", "find", "warm_up", "make_version", "prompt_folder")
 ADVICE = "pip install 'jori[all]'"

@@ -53,7 +53,7 @@ def untouched(field):
         ({"schedule": "daily"}, "weekly.schedule is wrong. The keys are: flow"),
         ({"output": None}, "needs an output"),
         ({"source": None}, "needs a source"),
-        ({"source": "gs://bucket"}, "neither a local path"),
+        ({"source": "ftp://host"}, "neither a local path"),
         ({"source": "s3://key:hun/ter2@bucket/in"}, "holds a password"),
     ],
 )

@@ -83,5 +83,5 @@ def test_linked_folders_are_followed_but_not_round_a_loop(tmp_path):
 
 
 def test_other_schemes_are_refused():
-    with pytest.raises(UserError, match="neither a local path nor an s3"):
-        storage.absolute("gs://bucket/data")
+    with pytest.raises(UserError, match="neither a local path nor an address"):
+        storage.absolute("ftp://host/data")

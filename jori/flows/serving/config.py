@@ -74,8 +74,10 @@ def _plan(name: str, deployment: Deployment, folder: Path, plugin: str | None) -
     given = _only(settings.model_dump(mode="json"), given)
     if re.search(PASSWORD_IN_ADDRESS, json.dumps([deployment.source, deployment.output, given])):
         raise UserError("An address holds a password, which Prefect would store. Put it in the environment.")
-    for path in filter(None, (deployment.source, deployment.output)):
-        storage.absolute(path)
+    if deployment.source:
+        storage.normal(deployment.source)  # each run pins a commit of its own
+    if deployment.output:
+        storage.output_folder(deployment.output)
     if deployment.timezone != "UTC" and deployment.timezone not in (zones := available_timezones()):
         nearest = difflib.get_close_matches(deployment.timezone, [*zones, "UTC"], n=1, cutoff=0)[0]
         raise UserError(f"Unknown time zone {deployment.timezone}. Did you mean {nearest}?")

@@ -127,7 +127,7 @@ class Dispatcher:
         # Whoever starts a run may tell Prefect not to check it.
         if not (isinstance(source, str | None) and isinstance(output, str) and isinstance(override, dict | None)):
             raise UserError("A run needs an output. That and the source are text, and the settings a mapping.")
-        output = storage.absolute(output)
+        output = storage.output_folder(output)
         if any(started.output == output for started in self.started.values()):
             return
         if self.client.set_flow_run_state(run.id, Pending()).status == SetStateStatus.ACCEPT:

@@ -1,4 +1,4 @@
-"""Files on local disk or in S3, by path. Writes are atomic, and failures are OSErrors in either store."""
+"""Files on local disk, in an object store or on the Hugging Face Hub. Writes are atomic, and failures are OSErrors."""
 
 import importlib
 import io
@@ -9,36 +9,65 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jori.infra.errors import UserError
-from jori.infra.storage import local
+from jori.infra.storage import hub_address, local
 from jori.infra.storage.base import File
+from jori.infra.storage.hub_address import unpinned
 from jori.schemas.serve import PASSWORD_IN_ADDRESS
 
-__all__ = ["File"]
+__all__ = ["File", "unpinned"]
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 REQUESTS_AT_ONCE = 32
+_MODULES = {"s3://": "s3", "hf://": "hub"}
+SCHEMES = tuple(_MODULES)
 
 
 def is_remote(path: str) -> bool:
-    return path.startswith("s3://")
+    return path.startswith(SCHEMES)
+
+
+def is_on_hub(path: str) -> bool:
+    return path.startswith(hub_address.SCHEME)
 
 
 def _store(path: str) -> Any:
-    # boto3 takes longer to import than a small local run takes to work.
-    return importlib.import_module("jori.infra.storage.s3") if is_remote(path) else local
+    # A client takes longer to import than a small local run takes to work.
+    return importlib.import_module(f"{__name__}.{_MODULES[path[:5]]}") if is_remote(path) else local
 
 
 def absolute(path: str) -> str:
-    """A path as a user gave it, in the form that means the same in every worker."""
+    """A path as a user gave it, in the form that means the same in every worker. On the Hub, that names a commit."""
+    path = normal(path)
+    return str(_store(path).pinned(path)) if is_on_hub(path) else path
+
+
+def output_folder(path: str) -> str:
+    if is_on_hub(path):
+        raise UserError(
+            f"{path} cannot be an output, since a run writes many small files. Name a folder or a bucket, and then "
+            f"publish its rows with: jori export OUTPUT --format huggingface --to {path}"
+        )
+    return normal(path)
+
+
+def commits_of(texts: Iterable[str]) -> dict[str, str]:
+    """The commit of each Hub address among them."""
+    return {text: _store(text).pinned(text).revision for text in texts if is_on_hub(text)}
+
+
+def normal(path: str) -> str:
+    """Like `absolute`, but it asks no store, and so leaves a branch on the Hub unpinned."""
     if re.search(PASSWORD_IN_ADDRESS, path):
-        raise UserError("An address is stored with the run, so it cannot hold a key. Use the AWS_* variables.")
+        raise UserError("An address is stored with the run, so it cannot hold a key. Use variables, such as AWS_*.")
+    if is_on_hub(path):
+        hub_address.parse_address(path)
     if is_remote(path):
         if not path.split("/")[2]:
             raise UserError(f"{path} names no bucket.")
         return path.rstrip("/")
     if "://" in path or not path:
-        raise UserError(f"{path!r} is neither a local path nor an s3:// address.")
+        raise UserError(f"{path!r} is neither a local path nor an address that starts with {', '.join(SCHEMES)}.")
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (Path.resolve would follow links)
 
 

@@ -1,9 +1,10 @@
 """What the stores share: a listed file, their errors, and retrying through an outage."""
 
+import io
 import random
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from jori.infra.errors import RunError, UserError
 
@@ -20,9 +21,41 @@ def changed_while_read(file: File) -> RunError:
     return RunError(f"{file.path} changed during the run. Start the run again once it is complete.")
 
 
+class RangeReader(io.RawIOBase):
+    """A remote file as a seekable stream. `fetch` takes a start and a size."""
+
+    def __init__(self, file: File, fetch: Callable[[int, int], bytes]) -> None:
+        self.file, self.fetch, self.position = file, fetch, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.file.size)[whence]
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        start, left = self.position, self.file.size - self.position
+        size = left if size < 0 else min(size, left)
+        if size <= 0:
+            return b""
+        content = self.fetch(start, size) if self.file.content is None else self.file.content[start : start + size]
+        self.position += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
 Result = TypeVar("Result")
 OUTAGE_TIMEOUT_SECONDS = 75.0
 _FIRST_CONTACT_TIMEOUT_SECONDS = 1.0
+_RATE_LIMIT_TIMEOUT_SECONDS = 3600.0
 _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 3.0
 
 answered: set[str] = set()  # endpoints
@@ -31,6 +64,12 @@ _stores_exist = False
 
 class TransientStoreError(OSError):
     """The same request may succeed later."""
+
+    asked_wait = 0.0  # seconds, if the store said when to come back
+
+    def after(self, seconds: float) -> Self:
+        self.asked_wait = seconds
+        return self
 
 
 class StoreDown(ConnectionError):
@@ -43,18 +82,21 @@ def assume_stores_exist() -> None:
     _stores_exist = True
 
 
-def with_retries(endpoint: str, request: Callable[[], Result]) -> Result:
-    """A store that has never answered is more likely a wrong address than an outage."""
-    start, wait = time.monotonic(), _MIN_BACKOFF_SECONDS
+def with_retries(endpoint: str, request: Callable[[], Result], settings: str) -> Result:
+    """A store that has never answered is more likely wrong `settings` than an outage. Nor is a rate limit one."""
+    start, wait, limited = time.monotonic(), _MIN_BACKOFF_SECONDS, 0.0
     while True:
         try:
             return request()
         except TransientStoreError as error:
-            known, waited = _stores_exist or endpoint in answered, time.monotonic() - start
+            if 0 < error.asked_wait <= _RATE_LIMIT_TIMEOUT_SECONDS - limited:
+                limited += error.asked_wait
+                time.sleep(error.asked_wait)
+            known, waited = _stores_exist or endpoint in answered, time.monotonic() - start - limited
             if not known and waited > _FIRST_CONTACT_TIMEOUT_SECONDS:
                 raise UserError(
                     f"Cannot reach {error.filename}: the store at {endpoint} does not answer ({error.strerror}). "
-                    "Check AWS_ENDPOINT_URL."
+                    f"Check {settings}."
                 ) from None
             if waited > OUTAGE_TIMEOUT_SECONDS:
                 message = f"the store at {endpoint} has been failing for {waited:.0f} s ({error.strerror})"

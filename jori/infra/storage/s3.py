@@ -17,7 +17,7 @@ from botocore.exceptions import ConnectionError as NoConnection
 from botocore.handlers import add_expect_header
 
 from jori.infra.errors import UserError
-from jori.infra.storage.base import File, TransientStoreError, answered, changed_while_read, with_retries
+from jori.infra.storage.base import File, RangeReader, TransientStoreError, answered, changed_while_read, with_retries
 
 Result = TypeVar("Result")
 _CONNECTING = threading.Lock()
@@ -82,7 +82,7 @@ def _request(path: str, send: Callable[[Any], Result], connect: Callable[[], Any
         answered.add(endpoint)
         return result
 
-    return with_retries(endpoint, once)
+    return with_retries(endpoint, once, "AWS_ENDPOINT_URL")
 
 
 @contextmanager
@@ -146,45 +146,14 @@ def read(path: str, start: int, length: int, **conditions: str) -> bytes:
     return _request(path, lambda client: client.get_object(**_address(path), **conditions)["Body"].read())
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self.file, self.position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.file.size)[whence]
-        return self.position
-
-    def read(self, size: int = -1) -> bytes:
-        left = self.file.size - self.position
-        size = left if size < 0 else min(size, left)
-        if size <= 0:
-            return b""
-        content = self._fetch(self.position, size)
-        self.position += len(content)
-        return content
-
-    def _fetch(self, start: int, size: int) -> bytes:
-        if self.file.content is not None:
-            return self.file.content[start : start + size]
-        try:
-            return read(self.file.path, start, size, IfMatch=self.file.stamp)
-        except _StampMismatch:
-            raise changed_while_read(self.file) from None
-
-    def readinto(self, buffer: Any) -> int:
-        content = self.read(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-
 def open_file(file: File) -> io.RawIOBase:
-    return _Ranges(file)
+    def fetch(start: int, size: int) -> bytes:
+        try:
+            return read(file.path, start, size, IfMatch=file.stamp)
+        except _StampMismatch:
+            raise changed_while_read(file) from None
+
+    return RangeReader(file, fetch)
 
 
 def write(path: str, content: bytes | memoryview, durable: bool) -> None:

@@ -99,7 +99,7 @@ def check_images(
     root = storage.absolute(settings.root) if settings.root else run.source.root
     entries = cache.finished(run.output, "images")
     shards = [shard for shard in measured.shards if shard.images and (only is None or shard.number in only)]
-    depends_on: list[Any] = [root, run.recipe.revisions["images"]]
+    depends_on: list[Any] = [storage.unpinned(root), run.recipe.revisions["images"]]
     if fingerprints or key_of:
         depends_on += [private, fingerprints and FINGERPRINT_REVISION]
     keys = {
@@ -226,7 +226,8 @@ def _check_shard(
     checked = set(rows.tolist())
     others = (image for image in before if image[0] not in checked and image[0] < len(signals))
     every = sorted([*needed, *others], key=lambda image: image[0])
-    opened = [image for image in needed if image[1] and image[_STAMP] is not None and image[2:] != known.get(image[1])]
+    on_file = [image for image in needed if image[1] and image[_STAMP] is not None]
+    opened = [image for image in on_file if image[3:] != known.get(str(image[1]), ())[1:]]  # a commit moves locations
     unfound = [image for image in needed if image[_STAMP] is None]
     seen = _ShardSummary(
         fingerprint([image[:_STAMP] for image in needed]),

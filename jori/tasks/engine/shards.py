@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jori.infra import cache
+from jori.infra import cache, storage
 from jori.infra.encrypted import EncryptedFolder
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
@@ -115,7 +115,8 @@ def measure_source(run: Run, reader: Reader) -> Measured:
     parts, revision = {}, run.recipe.revisions["signals"]
     for part in run.source.parts:
         depends_on = reader.depends_on[part.names[0]] if reader.by_part else reader.depends_on
-        files = [(file.path, file.stamp) for file in part.files] + ([part.images] if part.images else [])
+        files = [(storage.unpinned(file.path), file.stamp) for file in part.files]
+        files += [part.images] if part.images else []
         depends_on = (depends_on, part.language) if part.language else depends_on
         parts[fingerprint(run.flow, revision, run.chunk_bytes, depends_on, part.names, files)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}

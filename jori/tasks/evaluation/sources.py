@@ -30,7 +30,7 @@ def list_inputs(source: str, output: str, settings: EvaluateSettings) -> list[In
 def find_benchmarks(source: str, output: str, settings: EvaluateSettings) -> Source:
     inputs = list_inputs(source, output, settings)
     parts = [
-        part._replace(names=(f"{benchmark.found.root}/{part.names[0]}",)) if place else part
+        part._replace(names=(f"{storage.unpinned(benchmark.found.root)}/{part.names[0]}",)) if place else part
         for place, benchmark in enumerate(inputs)
         for part in benchmark.found.parts
     ]

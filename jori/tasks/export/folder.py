@@ -26,7 +26,7 @@ from jori.infra.storage.base import StoreDown
 DATA, CARD, INDEX = "data", "README.md", "dataset_info.json"
 REWARD_MODULE = "choice_reward"
 # Hidden names, which no loader takes for data.
-_STAGING, _RECORD = ".jori-unfinished", ".jori-export"
+_STAGING, RECORD = ".jori-unfinished", ".jori-export"
 # Images are too many to list, so they are known by their names, which are shorter than those under an OUTPUT.
 _IMAGE_NAME = re.compile(r"images/[0-9a-f]{2}/[0-9a-f]{30}\.(jpg|png|webp)")
 # What a killed process leaves of a file that it was writing.
@@ -75,6 +75,10 @@ def check_folder(output: str, source: str, to: str) -> None:
         nearest = next(folder for folder in (Path(to), *Path(to).parents) if os.path.lexists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise UserError(f"Cannot export to {to}: {nearest} is not a folder that you may write in.")
+    refuse_foreign_files(to)
+
+
+def refuse_foreign_files(to: str) -> None:
     record = _read_record(to)
     recorded = {*record.files, *record.staged} if record else set()
 
@@ -92,7 +96,7 @@ def check_folder(output: str, source: str, to: str) -> None:
 
 def _read_record(to: str) -> _Record | None:
     """None if the folder holds no export."""
-    path = f"{to}/{_RECORD}"
+    path = f"{to}/{RECORD}"
     try:
         return _Record.model_validate_json(storage.read(path)) if storage.stat(path) else None
     except ValidationError:
@@ -100,7 +104,7 @@ def _read_record(to: str) -> _Record | None:
 
 
 def _write_record(to: str, record: _Record) -> None:
-    storage.write(f"{to}/{_RECORD}", record.model_dump_json(exclude_defaults=True).encode() + b"\n")
+    storage.write(f"{to}/{RECORD}", record.model_dump_json(exclude_defaults=True).encode() + b"\n")
 
 
 @contextmanager

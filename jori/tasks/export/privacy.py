@@ -55,7 +55,7 @@ def _last_part(path: str) -> str:
 
 
 def _unless_absolute(path: str | None) -> str | None:
-    return _last_part(path) if path and path.startswith(("/", "s3://")) else path
+    return _last_part(path) if path and path.startswith(("/", *storage.SCHEMES)) else path
 
 
 def row_scrubber(output: str, table: Table) -> Callable[[Row], Row]:

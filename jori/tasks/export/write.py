@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.locks import version_lease
@@ -18,6 +19,9 @@ from jori.tasks.export.privacy import row_scrubber
 from jori.tasks.export.shards import plan_shards, write_shard
 from jori.tasks.export.table import Table, find_table
 
+if TYPE_CHECKING:
+    from jori.tasks.export.hub import Target
+
 SHARD_BYTES = 128 << 20
 
 
@@ -27,6 +31,7 @@ class Export(NamedTuple):
     to: str
     table: Table
     convention: Convention | None
+    hub: "Target | None" = None
 
     @property
     def size(self) -> int:
@@ -49,10 +54,11 @@ def export_table(
     table: str = "kept",
     coordinates: str | None = None,
     max_pixels: int | None = None,
+    public: bool = False,
 ) -> Exported:
     """`runner_for` takes the table's size in bytes."""
     with version_lease(output):  # before the version is chosen, since a run may replace it at any time
-        export = prepare_export(output, format, to, table, coordinates, max_pixels)
+        export = prepare_export(output, format, to, table, coordinates, max_pixels, public)
         with runner_for(export.size) as runner:
             return write_export(runner, export)
 
@@ -64,19 +70,41 @@ def prepare_export(
     table: str = "kept",
     coordinates: str | None = None,
     max_pixels: int | None = None,
+    public: bool = False,
 ) -> Export:
     """Raises for each mistake that shows without reading rows. Writes nothing."""
     found = find_table(output, table)
     check_format(format, found)
+    export = Export(output, format, to, found, convention_for(found, format, coordinates, max_pixels))
+    if storage.is_on_hub(to):
+        from jori.tasks.export.hub import check_target
+
+        return export._replace(hub=check_target(to, public))
+    if public:
+        raise UserError("--public is for an export to hf://datasets/OWNER/NAME.")
     check_folder(output, found.manifest.source, to)
-    return Export(output, format, to, found, convention_for(found, format, coordinates, max_pixels))
+    return export
 
 
 def write_export(runner: Runner, export: Export) -> Exported:
-    output, format, to, found, convention = export
+    if not export.hub:
+        return _write_folder(runner, export)
+    from jori.tasks.export import hub
+
+    with hub.scratch_folder(export.output) as folder:
+        exported = _write_folder(runner, export._replace(to=folder), hub.refuse_many_files)
+        message = f"Export {export.table.name} of version {export.table.manifest.version} as {export.format} with jori"
+        warnings = hub.upload(folder, export.hub, message)
+    return exported._replace(warnings=exported.warnings + warnings)
+
+
+def _write_folder(runner: Runner, export: Export, check_file_count: Callable[[int], None] | None = None) -> Exported:
+    output, format, to, found, convention, _ = export
     shards = plan_shards(runner, output, found, to, SHARD_BYTES)
     rows_with_images = sum(piece.rows_with_images for shard in shards for piece in shard)
     layout = choose_layout(format, found, rows_with_images, convention)
+    if check_file_count and layout.container.images_beside:
+        check_file_count(rows_with_images)
 
     with staging_in(runner, to) as (staging, confirm_lock):
         write = partial(

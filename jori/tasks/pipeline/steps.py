@@ -111,7 +111,7 @@ def _plan(
     given_alone = overridden(schema, {}, [step.settings])
     lent = {role: given for role, given in (roles or {}).items() if not getattr(given_alone.models, role).url}
     given = merged(shared | ({"models": lent} if lent else {}), undotted(schema, step.settings))
-    step_output = storage.absolute(step.output or f"{output}/{name}")
+    step_output = storage.output_folder(step.output or f"{output}/{name}")
     return Planned(name, flow, storage.absolute(source), step_output, overridden(schema, given, []), given)
 
 

@@ -108,6 +108,12 @@ def _recovered_job(manifest: Manifest, fresh: Job) -> Job | None:
     return None
 
 
+def _outline(dataset: Dataset) -> dict[str, Any]:
+    """A later commit on the Hub is the same data if the files' stamps are."""
+    folders = {"source": storage.unpinned(dataset.source), "image_root": storage.unpinned(dataset.image_root)}
+    return dataset.model_dump(include=_DATASET_IDENTITY) | folders
+
+
 def _is_same_job(earlier: Job, fresh: Job, finished_at: str | None = None) -> bool:
     before, now = _deciding(earlier.settings), _deciding(fresh.settings)
     is_released = earlier.plan.split_by == "path"
@@ -122,7 +128,7 @@ def _is_same_job(earlier: Job, fresh: Job, finished_at: str | None = None) -> bo
         if any(isinstance(file, File) and file.modified > limit for file in users_images(fresh.plan)):
             return False
     old, new = earlier.plan.datasets, fresh.plan.datasets
-    outlines = [[dataset.model_dump(include=_DATASET_IDENTITY) for dataset in datasets] for datasets in (old, new)]
+    outlines = [list(map(_outline, datasets)) for datasets in (old, new)]
     tables = [pair for pair in zip(old, new, strict=False) if pair[0].version != pair[1].version]
     # Rows are read only if all else is the same, so new data costs no comparison.
     is_alike = outlines[0] == outlines[1] and all(first.rows == second.rows for first, second in tables)

@@ -123,8 +123,9 @@ def find_files(
         if isinstance(file := located[reference], str):
             return ImageInfo(problem=file)
         before = known.get(reference)
-        if before and before.stamp == file.stamp and before.location == file.path:
-            return before
+        is_same_path = before and storage.unpinned(before.location or "") == storage.unpinned(file.path)
+        if before and is_same_path and before.stamp == file.stamp:
+            return before._replace(location=file.path)
         if file.size > MAX_BYTES:
             return _too_large(file.stamp)
         content = storage.read(file.path)

@@ -21,7 +21,7 @@ _SHORTEST_NUMBER = 10**5
 _MAX_JSON_IN_JSON = 8
 _JSON_START = re.compile(r'\s*[{\["]')
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|-?\d[\d.eE+-]*|[{}\[\]]', re.DOTALL)
-_URL_OR_PATH = re.compile(r"(?:https?://|s3://|/).*|[^\s@:]*\.[A-Za-z]\w{1,4}")
+_URL_OR_PATH = re.compile(r"(?:(?:https?|s3|gs|az|hf)://|/).*|[^\s@:]*\.[A-Za-z]\w{1,4}")
 # People sign up with their mobile number as their name.
 _LOGIN_KEY = re.compile(r"(?:kakao|user|login|member|author|writer|customer|sender|seller|buyer) ?id$|아이디$")
 _MOBILE = re.compile(r"010[1-9]\d{7}")

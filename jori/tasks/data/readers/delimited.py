@@ -109,6 +109,8 @@ def _dialect(lines: Sequence[str], delimiter: str) -> tuple[tuple[bool, bool, fl
     header = _header(rows)
     first = min(rows) if header is None else header
     data = [cells for number, cells in rows.items() if header is None or number > header]
+    while header is None and all(len(cells) > 2 and not cells[-1] for cells in data):  # a delimiter ends each line
+        data = [cells[:-1] for cells in data]
     width = _width(data) if header is None else len(rows[header])
     regular = [cells for cells in data if len(cells) == width]
     counts = [sum(bool(_IMAGE_CELL.fullmatch(cells[column])) for cells in regular) for column in range(width)]

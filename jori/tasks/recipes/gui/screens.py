@@ -251,7 +251,7 @@ def _send(
     rows = load_rows(output, group)
     rows = rows.filter(rows["problem"].is_null())
     keys, references = rows["key"].to_numpy(), pc.list_flatten(rows["images"])
-    is_absolute = pc.match_substring_regex(references, "^(/|s3://)")
+    is_absolute = pc.match_substring_regex(references, f"^(/|{'|'.join(storage.SCHEMES)})")
     joined = pc.if_else(is_absolute, references, pc.binary_join_element_wise(rows["image_root"], references, "/"))
     paths = joined.combine_chunks().dictionary_encode()
     hashes = [xxhash.xxh32_intdigest(posixpath.normpath(path).encode()) >> 16 for path in paths.dictionary.to_pylist()]

@@ -218,13 +218,14 @@ def _locate_entry(meta: str, name: str, annotation: str, root: str) -> _MetaEntr
     """Its trainer resolves paths from where it is started: beside the meta file, or a folder up."""
     beside = meta.rpartition("/")[0]
     for folder in (beside, beside.rpartition("/")[0]):
-        if folder != "s3:/" and (file := storage.stat(storage.absolute(storage.resolve(folder, annotation)))):
+        is_above_the_store = re.fullmatch(r"\w+:/|hf://datasets/[^/]+", folder)
+        if not is_above_the_store and (file := storage.stat(storage.absolute(storage.resolve(folder, annotation)))):
             return _MetaEntry(name, file, folder, root)
     return _MetaEntry(name, None, beside, root)
 
 
 _LEVEL = re.compile(r"(-l[123]|_fix|_conversations)$")
-_ANNOTATION_FOLDER = re.compile(r"((?:s3://)?[^/]*/.*[^/])/(data|datasets|annotations?|instruction_tuning)(/|$)")
+_ANNOTATION_FOLDER = re.compile(r"((?:\w+://)?[^/]*/.*[^/])/(data|datasets|annotations?|instruction_tuning)(/|$)")
 # Where the archives of Aguvis and Jedi unpack, if not under the name of their annotations.
 _PUBLISHED = {
     "guienv": "guienvs",
