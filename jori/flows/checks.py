@@ -62,6 +62,10 @@ def check_curation(flow: str, source: str | None, output: str, settings: FlowSet
 
     run = _prepare_with_source(flow, source, output, settings)
     find_earlier(run.recipe, run.output)
+    if run.settings.exclude.benchmarks:
+        from jori.tasks.evaluation.benchmark_images import check_benchmarks
+
+        check_benchmarks(run.settings.exclude.benchmarks, run.output)
     if run.recipe.has_later_steps:
         from jori.tasks.engine.plugin_signals import check_signals
 

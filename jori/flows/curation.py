@@ -8,6 +8,10 @@ from jori.tasks.engine.run import Run
 @committing
 def make_version(run: Run) -> Manifest:
     run.step = step
+    if run.settings.exclude.benchmarks:
+        from jori.tasks.evaluation.benchmark_images import read_benchmarks
+
+        run.benchmarks = step(read_benchmarks, run)
     if not run.recipe.has_later_steps:
         return run.recipe.steps(run)
 

@@ -26,6 +26,7 @@ from jori.infra.settings import (
     undotted,
 )
 from jori.schemas.base import FlowSettings, merged
+from jori.schemas.benchmarks import source_of
 from jori.schemas.manifest import Manifest
 from jori.schemas.models import EMBEDDED
 from jori.schemas.pipeline import PipelineSettings
@@ -128,7 +129,7 @@ def _resolve_steps(source: str | None, output: str, settings: PipelineSettings) 
     for step in steps:
         unnamed = _unnamed(type(step.settings), previous_version(step, output), step.given)
         unnamed.pop(("exclude", "benchmarks"), None)  # which the pipeline adds to
-        lost = benchmarks_no_longer_excluded(step, steps, output, settings)
+        lost = list(map(source_of, benchmarks_no_longer_excluded(step, steps, output, settings)))
         also_dropped: dict[Path, Any] = {("exclude", "benchmarks"): lost} if lost else {}
         if kept := _choose(step.output, step.settings, unnamed, also_dropped, step.prefix):
             curate[step.name]["settings"] = merged(kept, step.given)
@@ -183,6 +184,8 @@ def _from_here(manifest: Manifest, name: str, value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_from_here(manifest, name, item) for item in value]
+    if isinstance(value, dict):  # a benchmark
+        return value | {key: _from_here(manifest, name, value.get(key)) for key in ("source", "image_root")}
     if name == "rewrite.prompt" and value in ("recaption", "translate"):
         return value
     if name == "plugins" and not (value.lower().endswith(".py") or "/" in value):  # a module

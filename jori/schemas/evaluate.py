@@ -5,37 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.gui import BoxForm, Profile
+from jori.schemas.benchmarks import Benchmark, BoxForm, Layout, Space
+from jori.schemas.gui import Profile
 from jori.schemas.models import ModelFlowSettings, Models, Role
-
-Layout = Literal[
-    "pdf",
-    "twins",
-    "loss",
-    "mmlongbench-doc",
-    "slidevqa",
-    "choice",
-    "mmmu",
-    "muirbench",
-    "screenspot-v2",
-    "screenspot-pro",
-    "osworld-g",
-    "mmbench-gui",
-    "ui-vision",
-    "ui-vision-layout",
-]
-Space = Literal["0-1", "0-100", "0-1000", "pixels", "stated-size"]
-
-
-class Benchmark(Settings):
-    """One source to score."""
-
-    source: str = Field(description="A file, folder or glob, or a jori OUTPUT; local or s3://.")
-    name: str | None = Field(None, min_length=1, description="Its name in the scores; null names it by its layout.")
-    layout: Layout | None = Field(None, description="How to read it; null goes by its fields.")
-    image_root: str | None = Field(None, description="The folder of its images or PDFs; null looks beside its files.")
-    space: Space | None = Field(None, description="What the numbers of its boxes count; null goes by each file.")
-    box: BoxForm | None = Field(None, description="How it writes a box; null goes by each file.")
 
 
 class PointingSettings(Settings):
@@ -98,6 +70,9 @@ class EvaluateSettings(ModelFlowSettings):
     )
     trained_on: list[str] = Field(
         [], description="OUTPUTs or conversation files to search for overlap, besides those that a checkpoint names."
+    )
+    near_copies: bool = Field(
+        True, description="Also count resized and re-encoded images as overlap, which decodes every training image."
     )
     prompts: str | None = Field(None, description="A folder of prompt files that replace jori's of the same name.")
     gui: PointingSettings = PointingSettings()

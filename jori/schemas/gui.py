@@ -5,12 +5,12 @@ from typing import Literal
 from pydantic import Field
 
 from jori.schemas.base import Settings
+from jori.schemas.benchmarks import BoxForm
 from jori.schemas.models import Role
 from jori.schemas.recipe import ModelRecipeSettings, RecipeModels
 
 Profile = Literal["ui-venus", "gta1", "qwen3-vl"]
 Domain = Literal["mobile", "desktop", "web"]
-BoxForm = Literal["xyxy", "xywh"]
 
 
 class Verifier(Role):

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from jori.schemas.base import Settings
 from jori.schemas.models import Role
-from jori.schemas.recipe import DedupSettings, ModelRecipeSettings, RecipeModels
+from jori.schemas.recipe import DedupSettings, ExcludeSettings, ModelRecipeSettings, RecipeModels
 
 BasicType = Literal["structure", "specific_text", "table_or_figure", "list_or_count"]
 ReasoningType = Literal["integration", "comparison", "cause", "calculation"]
@@ -84,11 +84,12 @@ class EduSettings(Settings):
     scorer: Scorers = Scorers()
 
 
-class ExcludeSettings(Settings):
+class ExcludeDocuments(ExcludeSettings):
     """Keeping test documents out of training data."""
 
-    benchmarks: list[str] = Field([], description="Output folders of the benchmark flow.")
-    threshold: float = Field(0.8, ge=0.3, le=1, description="A document this similar to one of theirs goes too.")
+    threshold: float = Field(
+        0.8, ge=0.3, le=1, description="A document this similar to one in an OUTPUT of the benchmark flow goes too."
+    )
 
 
 class ItemSettings(Settings):
@@ -104,7 +105,7 @@ class DocumentSettings(ModelRecipeSettings):
     render: RenderSettings = RenderSettings()
     markdown: MarkdownSettings = MarkdownSettings()
     pii: ShownNumbers = ShownNumbers()
-    exclude: ExcludeSettings = ExcludeSettings()
+    exclude: ExcludeDocuments = ExcludeDocuments()
     dedup: DedupSettings = DedupSettings()
     chunks: ChunkSettings = ChunkSettings()
     questions: QuestionSettings = QuestionSettings()

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from jori.schemas.base import Settings
+from jori.schemas.benchmarks import Benchmark
 from jori.schemas.models import ModelFlowSettings, Models, Role
 
 
@@ -26,6 +27,15 @@ def _as_names(names: Any) -> Any:
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
+class ExcludeSettings(Settings):
+    """Keeping benchmarks out of training data."""
+
+    benchmarks: Annotated[list[Benchmark | str], BeforeValidator(_as_names)] = Field(
+        [],
+        description="Files that evaluate reads, or OUTPUTs. A row goes if it has a near copy of one of their images.",
+    )
+
+
 class RecipeSettings(ModelFlowSettings):
     # The settings that act only on the rows of `kept`, in a version that is derived from the recipe's own.
     AFTER_KEPT: ClassVar[tuple[str, ...]] = ("plugins", "signals")
@@ -35,6 +45,7 @@ class RecipeSettings(ModelFlowSettings):
         {}, description="The bounds of signals such as a plugin's, as signals.NAME.min and signals.NAME.max."
     )
     models: RecipeModels = RecipeModels()
+    exclude: ExcludeSettings = ExcludeSettings()
 
     @property
     def declared_signals(self) -> dict[str, dict[Literal["min", "max"], float | None]]:

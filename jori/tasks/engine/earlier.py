@@ -37,7 +37,7 @@ class EarlierFile(NamedTuple):
     output: str
     name: str
     digest: str  # equal digests mean equal rows
-    tokens: Mapping[str, str]  # that stand for personal data in it
+    tokens: Mapping[str, str | None]  # that stand for personal data in it
 
     @property
     def path(self) -> str:
@@ -159,10 +159,10 @@ def _send(scratch: str, partitions: int, load: Callable[[Signed], pa.Table], fil
     )
 
 
-def masked_alike(text: str, tokens: Mapping[str, str]) -> str:
+def masked_alike(text: str, tokens: Mapping[str, str | None]) -> str:
     """A stored text as today's masking would leave it with the default tokens, whatever was masked in it then."""
     for kind, token in tokens.items():
-        if token.strip() and token != DEFAULT_TOKENS[kind]:
+        if token and token.strip() and token != DEFAULT_TOKENS[kind]:
             text = text.replace(token, DEFAULT_TOKENS[kind])
     return mask_record([text], None, DEFAULT_TOKENS)[0][0].decode()
 

@@ -27,7 +27,10 @@ SPARED_SECONDS = 24 * 3600
 _FILES_AT_ONCE = 1000  # a run that starts waits for as many
 _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
-_STEPS = ("signals", "images", "pages", "questions", "screenshots", "studies", "samples", "earlier", "copies")
+_STEPS = (
+    *("signals", "images", "pages", "questions", "screenshots", "studies", "samples"),
+    *("earlier", "copies", "fingerprints", "benchmark_pages"),
+)
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
 _DEEPEST_PART = 4  # folders below an ablation: runs/VARIANT/SEED/train
 _RECENTLY_USED = "was replaced, or tried, less than a day ago"

@@ -29,6 +29,7 @@ from jori.tasks.data.fields import as_id
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.readers.formats import is_image_file
 from jori.tasks.data.readers.records import BadRow, Record
+from jori.tasks.engine.exclude import checked_uses, exclude_rows
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.row_groups import RowGroup, group_rows
 from jori.tasks.engine.row_images import check_row_images, image_verdict, load_rows_with_images, store_embedded
@@ -87,6 +88,8 @@ def make_version(recipe: "Recipe", run: Run) -> Manifest:
     version = recipe.version_id(run, images.digest)
     if made := versions.finished(run.output, version):
         return made
+    if run.benchmarks:
+        groups = run.step(exclude_rows, run, groups, checked_uses)
     computed = run.step(process_samples, run, measuring, groups)
     written = run.step(write_samples, run, version, groups, computed)
     return run.step(recipe.seal, run, version, written, measured._replace(shards=images.shards))
@@ -107,7 +110,7 @@ def _without_thresholds(recipe: "Recipe") -> "Recipe":
 
 def _deciding_settings(measuring: "Recipe") -> Any:
     left_out = measuring.settings.OPERATIONAL | dict.fromkeys(
-        ("plugins", "signals", "limit", "shard_mb", "images"), True
+        ("plugins", "signals", "limit", "shard_mb", "images", "exclude"), True
     )
     return measuring.settings.model_dump(mode="json", exclude=left_out, warnings=False)
 
@@ -220,9 +223,9 @@ def process_samples(run: Run, measuring: "Recipe", groups: Sequence[RowGroup]) -
 
 def _load_samples(output: str, group: RowGroup, start: int, stop: int) -> Iterator[Sample]:
     table = load_rows_with_images(output, group)[start:stop]
-    for batch in table.select(["id", "problem", "images", "content"]).to_batches(1024):
+    for batch in table.select(["id", "problem", "images", "content", "benchmark_overlap"]).to_batches(1024):
         for row in batch.to_pylist():
-            if not row["problem"] and not image_verdict(row["images"]):
+            if not row["problem"] and not image_verdict(row["images"], row["benchmark_overlap"]):
                 content = orjson.loads(row["content"])
                 paths = [storage.resolve(output, image["location"]) for image in row["images"]]
                 images = Images(paths, [image["hash"] for image in row["images"]])
@@ -259,7 +262,9 @@ def _write_group(rules: Sequence[Rule], group: RowGroup, computed: Computed, slo
     for source in load_rows_with_images(slot.output, group).to_pylist():
         content, row = orjson.loads(source["content"] or "{}"), None
         verdict = (
-            {"stage": "read", "reason": source["problem"]} if source["problem"] else image_verdict(source["images"])
+            {"stage": "read", "reason": source["problem"]}
+            if source["problem"]
+            else image_verdict(source["images"], source["benchmark_overlap"])
         )
         if verdict is None:
             value, reason, detail, spent = outcomes[source["id"]]

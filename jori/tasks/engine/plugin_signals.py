@@ -24,9 +24,9 @@ from jori.schemas.manifest import Manifest, Stage, StoredRule
 from jori.schemas.models import Role
 from jori.schemas.tables import VERDICT
 from jori.tasks.data.image_hashes import recorded_hash
-from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.engine import publish
-from jori.tasks.engine.lookup import read_columns, read_row_range, row_count
+from jori.tasks.engine.kept import TableFiles, read_table, slots_of, without_rejected
+from jori.tasks.engine.lookup import read_row_range, row_count
 from jori.tasks.engine.per_sample import as_number
 from jori.tasks.engine.plugins import Signal, plugin_signals_of, with_default_bounds
 from jori.tasks.engine.recipe import Recipe
@@ -44,7 +44,7 @@ from jori.tasks.engine.rules import (
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.samples import Images, Sample, messages_of_row, text_of_row
 from jori.tasks.engine.shards import with_columns
-from jori.tasks.engine.tables import FileSlot, Written, file_slots, join_written, write_tables
+from jori.tasks.engine.tables import FileSlot, Written, join_written, write_tables
 from jori.tasks.engine.usage import estimate, usage
 from jori.tasks.engine.user_steps import Computed, Outcome, SampleGroup, UserStep, run_user_steps
 
@@ -111,15 +111,8 @@ def apply_signals(run: Run, plan: PluginSignals, base: Manifest) -> Manifest:
         return made
     lineage = versions.read_lineage(run.output, base.version)
     assert lineage
-    # By the number of a file, and then by its table.
-    files: dict[int, dict[str, tuple[str, str]]] = {}
-    for digest, file in lineage.files.items():
-        *_, table, name = file.split("/")
-        files.setdefault(int(name.partition(".")[0]), {})[table] = file, digest
-    names = [next(iter(files[n].values()))[1].partition("-")[0] if n in files else "" for n in range(max(files) + 1)]
-    slots = [slot for slot in file_slots(run, version, names) if slot.number in files]
-
-    paths = [f"{run.output}/{files[slot.number]['kept'][0]}" if "kept" in files[slot.number] else "" for slot in slots]
+    slots, files = slots_of(run, version, lineage.files)
+    paths = [f"{run.output}/{tables['kept'][0]}" if "kept" in tables else "" for tables in files]
     counts = storage.overlapped(run.output, lambda path: row_count(path) if path else 0, paths)
     groups = [
         SampleGroup(slot.name, count, partial(_load_samples, run.output, path))
@@ -138,7 +131,7 @@ def apply_signals(run: Run, plan: PluginSignals, base: Manifest) -> Manifest:
             signals.parts.extend(rewritten.parts)
             signals.entries.extend(rewritten.entries)
     write = partial(_write_files, run.recipe, plan)
-    parts = run.runner.map("write", write, slots, [files[slot.number] for slot in slots], computed)
+    parts = run.runner.map("write", write, slots, files, computed)
     specs = {name: spec._replace(traits=base.tables[name].traits) for name, spec in run.recipe.tables.items()}
     written = join_written(run.output, version, parts, specs)
 
@@ -200,17 +193,8 @@ def _passing_samples(
     return itertools.compress(samples, stages.is_null().to_pylist())
 
 
-def _write_files(
-    recipe: Recipe, plan: PluginSignals, slot: FileSlot, files: Mapping[str, tuple[str, str]], computed: Computed
-) -> Written:
-    """`files` has the base version's file of each table, with its digest."""
-
-    def read(table: str) -> pa.Table:
-        present = table in files
-        return (
-            read_columns(f"{slot.output}/{files[table][0]}") if present else recipe.tables[table].schema.empty_table()
-        )
-
+def _write_files(recipe: Recipe, plan: PluginSignals, slot: FileSlot, files: TableFiles, computed: Computed) -> Written:
+    read = partial(read_table, recipe, slot.output, files)
     bill = Counter[str]()
     signals = apply_rules(_with_signals(read("signals"), plan.steps, computed, bill), plan.rules)
     tables = {}
@@ -219,15 +203,7 @@ def _write_files(
         signals = _with_failures(signals, REWRITE_STAGE, "", outcomes, bill)
         tables["kept"] = _rewritten(read("kept"), outcomes)
     tables["signals"] = signals
-    if len(verdicts := signals.filter(pc.is_in(signals["stage"], pa.array([PLUGIN_STAGE, REWRITE_STAGE])))):
-        kept = tables["kept"] if plan.rewrite else read("kept")
-        is_rejected = pc.is_in(kept["id"], verdicts["id"].combine_chunks())
-        gone = kept.filter(is_rejected)
-        tables |= {"kept": kept.filter(pc.invert(is_rejected)), "rejected": _rejected(read("rejected"), signals, gone)}
-        if type(recipe).drop_dependents is not Recipe.drop_dependents:
-            tables = recipe.drop_dependents({name: read(name) for name in files.keys() - tables.keys()} | tables, gone)
-        order = pc.sort_indices(pc.index_in(tables["rejected"]["id"], signals["id"].combine_chunks()))
-        tables["rejected"] = tables["rejected"].take(order)
+    tables = without_rejected(recipe, slot.output, files, tables, [PLUGIN_STAGE, REWRITE_STAGE])
 
     written = write_tables(slot, tables, bill, computed.entries)
     written.reasons = count_reasons(signals.select(["stage", "reason"]))
@@ -272,13 +248,3 @@ def _rewritten(kept: pa.Table, outcomes: Mapping[str, Outcome]) -> pa.Table:
     earlier = kept[ORIGINAL].combine_chunks() if ORIGINAL in kept.column_names else pa.nulls(len(kept), old.type)
     original = pc.if_else(pc.and_(new.is_valid(), earlier.is_null()), old, earlier)
     return with_columns(kept, messages=pc.if_else(new.is_valid(), new, old), **{ORIGINAL: original})
-
-
-def _rejected(earlier: pa.Table, signals: pa.Table, gone: pa.Table) -> pa.Table:
-    """The earlier rejected rows and those that have just left `kept`."""
-    all_ids = signals["id"].combine_chunks()
-    rows = itertools.chain.from_iterable(batch.to_pylist() for batch in gone.to_batches(1024))
-    excerpts = pa.array([default_excerpt([text_of_row(row)]) for row in rows], pa.string())
-    new = with_columns(signals.take(pc.index_in(gone["id"], all_ids)), excerpt=excerpts)
-    new = new.select([name for name in earlier.column_names if name in new.column_names])
-    return pa.concat_tables([earlier, new], promote_options="default")

@@ -20,6 +20,9 @@ def version_id(run: Run, *other_inputs: Any) -> str:
     # Where it is unset, a setting that came later leaves the ids of earlier versions as they are.
     if isinstance(dedup := settings.get("dedup"), dict) and dedup.get("against") == []:
         del dedup["against"]
+    if settings.get("exclude") == {"benchmarks": []}:
+        del settings["exclude"]
+    other_inputs += (run.benchmarks.digest,) if run.benchmarks else ()
     return fingerprint(run.flow, settings, run.source.root, run.source.stamps, other_inputs)[: versions.ID_LENGTH]
 
 

@@ -20,7 +20,7 @@ from jori.schemas.recipe import RecipeSettings, SampleSettings
 from jori.tasks.data.prompts import Prompts, load_prompts
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine import publish
-from jori.tasks.engine.rules import Rule, funnel
+from jori.tasks.engine.rules import EXCLUDE_STAGE, Rule, funnel
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured
 from jori.tasks.engine.tables import TableSpec, Written
@@ -70,6 +70,14 @@ class Recipe(Generic[SettingsType]):
     def stages(self) -> Mapping[str, str]:
         """The stages of the funnel in order, each with the unit that it counts."""
         return _per_sample().stages_of(self.rules())
+
+    @property
+    def excludes_after(self) -> str | None:
+        """The stage after which its steps reject the rows that overlap `run.benchmarks`, unless `stages` has `exclude`.
+
+        None is after the last. If its steps do not look for those rows, `seal` takes them out of `kept`.
+        """
+        return "images" if type(self).steps is Recipe.steps else None
 
     @property
     def tables(self) -> Mapping[str, TableSpec]:
@@ -148,6 +156,15 @@ class Recipe(Generic[SettingsType]):
         settings = self.settings
         return bool(settings.plugins or settings.signals or settings.declared_signals or self.rewrite())
 
+    @property
+    def funnel_stages(self) -> Mapping[str, str]:
+        """Its `stages`, and `exclude` if there are benchmarks to exclude."""
+        if EXCLUDE_STAGE in self.stages or not self.settings.exclude.benchmarks:
+            return self.stages
+        stages = list(self.stages.items())
+        place = list(self.stages).index(self.excludes_after) if self.excludes_after else len(stages) - 1
+        return dict([*stages[: place + 1], (EXCLUDE_STAGE, stages[place][1]), *stages[place + 1 :]])
+
     @cached_property
     def models(self) -> dict[str, Role]:
         return choose_roles(self.settings.models, self.roles)
@@ -177,7 +194,13 @@ class Recipe(Generic[SettingsType]):
         """Writes the version's report and manifest. `fields` are further ones of the manifest."""
         from jori.tasks.engine.report.page import write_report  # workers need no Jinja
 
-        manifest = publish.new_manifest(run, version, funnel(self.stages, written.reasons), written.tables)
+        if run.benchmarks and not run.benchmarks.is_searched_for:
+            from jori.tasks.engine.kept import exclude_from_kept
+
+            written = exclude_from_kept(run, version, written)
+        if run.benchmarks:
+            written.entries += run.benchmarks.entries
+        manifest = publish.new_manifest(run, version, funnel(self.funnel_stages, written.reasons), written.tables)
         rules = [StoredRule(**rule._asdict()) for rule in self.rules()]
         manifest = manifest.model_copy(update={"rules": rules, "usage": usage(written.bill, self.models), **fields})
         # The same version serves runs with any plugin signals.

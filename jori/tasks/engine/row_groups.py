@@ -74,6 +74,7 @@ class RowGroup(NamedTuple):
     renamed: Inbox
     seed: int
     highest_draw: int = 2**64 - 1
+    overlaps: Inbox | None = None  # with the benchmarks to exclude
 
     @property
     def name(self) -> str:
@@ -119,8 +120,17 @@ def redraw(draw: int, purpose: int) -> int:
 
 
 def load_rows(output: str, group: RowGroup) -> pa.Table:
-    """With their rising `key`, their unique `id` and their `draw`."""
+    """With their rising `key`, their unique `id`, their `draw`, and the detail of any `benchmark_overlap`."""
     table = load_signals(output, group.shards)
     ids = pc.coalesce(values_at(table["key"].to_numpy(), gather(group.renamed), "id"), table["id"])
-    drawn = draws(ids, group.seed)
-    return with_columns(table, id=ids, draw=drawn).filter(drawn <= np.uint64(group.highest_draw))
+    drawn, overlap = draws(ids, group.seed), overlap_details(table["key"].to_numpy(), group.overlaps)
+    table = with_columns(table, id=ids, draw=drawn, benchmark_overlap=overlap)
+    return table.filter(drawn <= np.uint64(group.highest_draw))
+
+
+def overlap_details(keys: np.ndarray, overlaps: Inbox | None) -> pa.ChunkedArray:
+    """For each of the rising `keys`, the `detail` of its first image among `overlaps`, or null."""
+    if overlaps is None:
+        return pa.chunked_array([pa.nulls(len(keys), pa.string())])
+    found = gather(overlaps).sort_by([("key", "ascending"), ("number", "ascending")])
+    return values_at(keys, found.take(np.unique(found["key"].to_numpy(), return_index=True)[1]), "detail")

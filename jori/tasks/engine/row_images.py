@@ -18,6 +18,7 @@ from jori.tasks.data.images.private import stripped
 from jori.tasks.data.readers.records import Record
 from jori.tasks.engine.images import CheckedImages, check_images, explain, load_image_facts
 from jori.tasks.engine.row_groups import RowGroup, load_rows
+from jori.tasks.engine.rules import OVERLAP_VERDICT
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured, reread_shards, with_columns
 
@@ -67,13 +68,13 @@ def load_rows_with_images(output: str, group: RowGroup) -> pa.Table:
     return with_columns(table, images=pa.ListArray.from_arrays(offsets, images))
 
 
-def image_verdict(images: Sequence[Image]) -> dict[str, Any] | None:
-    """The stage, reason and detail of a row with an image that cannot be used."""
+def image_verdict(images: Sequence[Image], benchmark_overlap: str | None = None) -> dict[str, Any] | None:
+    """The stage, reason and detail of a row with an image that cannot be used, or is a benchmark's."""
     for number, image in enumerate(images, 1):
         if problem := image["problem"]:
             detail = f"Image {number} ({(image['reference'] or 'embedded')[:200]}): {problem}."
             return {"stage": "images", "reason": _REASONS.get(problem, problem), "detail": detail}
-    return None
+    return OVERLAP_VERDICT | {"detail": benchmark_overlap} if benchmark_overlap else None
 
 
 def store_embedded(

@@ -12,6 +12,8 @@ from pydantic import BaseModel
 from jori.schemas.manifest import Manifest, Stage
 
 PLUGIN_STAGE, REWRITE_STAGE = "signals", "rewrite"
+EXCLUDE_STAGE = "exclude"
+OVERLAP_VERDICT = {"stage": EXCLUDE_STAGE, "reason": "benchmark_overlap"}
 Reasons = Counter[tuple[str | None, str | None]]  # rows by stage and reason; both are None for the kept
 ONLY_UNIT = ""  # stands for the unit of a recipe that counts one thing throughout
 

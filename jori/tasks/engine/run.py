@@ -20,6 +20,7 @@ from jori.schemas.models import ModelFlowSettings, Role
 from jori.tasks.data.readers.sources import Source
 
 if TYPE_CHECKING:
+    from jori.tasks.engine.exclude import BenchmarkImages
     from jori.tasks.engine.recipe import Recipe
 
 Result = TypeVar("Result")
@@ -82,6 +83,7 @@ class Run(Generic[AnySettings]):
     hosting: Hosting = field(default_factory=Hosting)
     step: Step = operator.call  # inside a flow, it makes the call a Prefect task
     recipe: "Recipe" = field(init=False)  # only in a curation flow
+    benchmarks: "BenchmarkImages | None" = None  # to exclude
     reply_scope: str = ""  # of an evaluation whose replies last only until it finishes
 
     @property

@@ -22,6 +22,7 @@ from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import draws
 from jori.tasks.engine.rules import (
+    EXCLUDE_STAGE,
     ONLY_UNIT,
     PLUGIN_STAGE,
     REWRITE_STAGE,
@@ -118,7 +119,10 @@ def tune(recipe: Recipe, output: str, manifest: Manifest) -> Tuned:
     later = [stage.name for stage in manifest.stages if stage.name in _LATER_STAGES]
     plugins = _PluginVerdicts(output, manifest, rules) if later else None
     recipe.forecast(forecast := Forecast(recipe, output, _base_of(output, manifest) if later else manifest, plugins))
-    stages = funnel(recipe.stages, forecast.reasons)
+    stages = funnel(recipe.funnel_stages, forecast.reasons)
+    is_excluded_last = stages[-1].name == EXCLUDE_STAGE and EXCLUDE_STAGE not in recipe.stages
+    if is_excluded_last and recipe.settings != forecast.before:
+        forecast.unknown.append("Only the rows that this version would have kept were compared with the benchmarks.")
     if plugins is None:
         return Tuned(stages, forecast.unknown)
 

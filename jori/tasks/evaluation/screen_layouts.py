@@ -10,7 +10,7 @@ import numpy as np
 from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.infra.storage import File
-from jori.schemas.evaluate import Benchmark
+from jori.schemas.benchmarks import Benchmark
 from jori.tasks.data.coordinates import evidence as coordinates
 from jori.tasks.data.coordinates.evidence import BOX_FORMS, SCALES, STATED_SIZE, Contradiction, Labels
 from jori.tasks.data.documents import read_picture

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
-from jori.schemas.evaluate import Benchmark, EvaluateSettings
+from jori.schemas.benchmarks import Benchmark
+from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.sources import Source, find_tables
@@ -24,7 +25,7 @@ def list_inputs(source: str, output: str, settings: EvaluateSettings) -> list[In
     if storage.absolute(source) not in [storage.absolute(benchmark.source) for benchmark in listed]:
         reading = settings.model_dump(include={"layout", "image_root", "space", "box"})
         listed.insert(0, Benchmark(source=source, **reading))
-    return [_input(benchmark, output, settings) for benchmark in listed]
+    return [find_input(benchmark, output, settings) for benchmark in listed]
 
 
 def find_benchmarks(source: str, output: str, settings: EvaluateSettings) -> Source:
@@ -38,7 +39,7 @@ def find_benchmarks(source: str, output: str, settings: EvaluateSettings) -> Sou
     return Source(storage.absolute(source), inputs[0].found.root, parts, warnings)
 
 
-def _input(given: Benchmark, output: str, settings: EvaluateSettings) -> Input:
+def find_input(given: Benchmark, output: str, settings: EvaluateSettings) -> Input:
     source = storage.absolute(given.source)
     root = given.image_root and storage.absolute(given.image_root)
     given = given.model_copy(update={"source": source, "image_root": root})

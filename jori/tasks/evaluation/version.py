@@ -70,7 +70,7 @@ def write_report(
 _ITEMS_PER_TASK = 5000
 Row = dict[str, Any]
 
-REVISION = 1  # raise it when the same model and benchmarks give other requests or scores
+REVISION = 2  # raise it when the same model and benchmarks give other requests or scores
 
 
 def check_input(run: Run[EvaluateSettings]) -> None:
@@ -98,7 +98,7 @@ def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Ite
 def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], answers: list[Answered]) -> list[Row]:
     tasks = shares(list(zip(items, answers, strict=True)), lambda _: 1, _ITEMS_PER_TASK, run.runner.workers)
     rows = itertools.chain(*run.runner.map("score", partial(_score, setup.pointer, setup.prompts), tasks))
-    overlap, warnings = find_overlap(run.runner, items, setup.trained_on, setup.model)
+    overlap, warnings = find_overlap(run, items, setup.trained_on, setup.model)
     run.warnings += warnings
     return [row | {"overlap": overlap.get(place)} for place, row in enumerate(rows)]
 
@@ -129,7 +129,7 @@ def seal_evaluation(
         left_out=setup.suite.left_out,
     )
     write_report(run, manifest, items, rows, setup.trained_on)
-    return seal(run, manifest, files=written.files)
+    return seal(run, manifest, files=written.files, entries=run.benchmarks.entries if run.benchmarks else [])
 
 
 def find_replies(output: str, manifest: Manifest, id: str) -> list[Row]:

@@ -14,7 +14,7 @@ from jori.tasks.export.table import Kind, Row, Table
 _LEFT_OUT = "(location left out)"
 _LOCATION = re.compile(r"^(/|~|\.\.?/)|://")
 _LOCATION_SETTING = re.compile(
-    r"(^|_)(root|path|file|folder|dir|source|prediction|prompt|benchmark|scorer|plugin)s?$|^edu\.labels$"
+    r"(^|_)(root|path|file|folder|dir|source|prediction|prompt|benchmark|scorer|plugin)s?$|^edu\.labels$|^against$"
 )
 # The others say where a model runs and how it is called, which may include a key.
 _PUBLIC_ROLE_SETTINGS = ("name", "revision", "profile")

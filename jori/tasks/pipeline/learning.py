@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from jori.infra.errors import UserError
-from jori.schemas.evaluate import Benchmark, EvaluateSettings
+from jori.schemas.benchmarks import Benchmark
+from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import Ingredient, TrainingStage, TrainSettings
 from jori.tasks.engine.run import Run

@@ -9,14 +9,17 @@ from jori.infra.errors import UserError, within
 from jori.infra.settings import is_section, overridden, undotted
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings, merged
+from jori.schemas.benchmarks import Benchmark, source_of
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import RELEASED_TRAITS, Manifest, TableTraits
 from jori.schemas.pipeline import PipelineSettings, Step
+from jori.schemas.recipe import ExcludeSettings
 from jori.schemas.train import TrainSettings
 
 Schemas = Callable[..., Any]  # a flow's class of settings, by its name and the step's plugins
 Tables = Mapping[str, TableTraits]
 DeclaredTables = Callable[[str], Tables | None]  # by a flow's name; None if they are known only once it has run
+Excluded = Benchmark | str
 _NOT_CURATION = (TrainSettings, EvaluateSettings, AblationSettings, PipelineSettings)
 _TAKEN = ("train", "evaluate", "versions", "cache", "images", "pins", "checkpoints")
 
@@ -29,14 +32,7 @@ class Planned(NamedTuple):
     settings: Any
     given: dict[str, Any]  # those that the step names, or the pipeline for it
     tables: Tables | None = None
-
-    @property
-    def is_benchmark(self) -> bool:
-        return any(traits.test_only for traits in (self.tables or {}).values())
-
-    @property
-    def can_exclude(self) -> bool:
-        return hasattr(getattr(self.settings, "exclude", None), "benchmarks")
+    is_benchmark: bool = False
 
     @property
     def prefix(self) -> str:
@@ -51,14 +47,15 @@ def plan_steps(
     schemas: Schemas,
     tables: DeclaredTables = RELEASED_TRAITS.get,
 ) -> list[Planned]:
-    """Benchmarks come first, so that their documents can be kept out of the training data."""
+    """Benchmarks come first, so that they can be kept out of the training data."""
     if not settings.curate:
         raise UserError("A pipeline needs a step, such as --set curate.interleaved.source=posts/.")
     steps = []
     for name, step in settings.curate.items():
         with within(f"the step {name}"):
             planned = _plan(name, step, source, output, settings, schemas)
-        steps.append(planned._replace(tables=tables(planned.flow)))
+        declared = tables(planned.flow)
+        steps.append(planned._replace(tables=declared, is_benchmark=_is_test_set(name, declared or {}, settings)))
     if len({step.output for step in steps}) < len(steps):
         raise UserError("Two steps have one output.")
     # One list of models may serve several pipelines, so a built-in role is accepted even if no step has it.
@@ -66,6 +63,20 @@ def plan_steps(
     if unknown := sorted(settings.models.keys() - roles):
         raise UserError(f"No flow has the role models.{unknown[0]}. The roles are: {', '.join(sorted(roles))}.")
     return sorted(steps, key=lambda step: not step.is_benchmark)
+
+
+def _is_test_set(name: str, tables: Tables, settings: PipelineSettings) -> bool:
+    """By its flow, or because its questions are scored and no stage trains on it."""
+    train = settings.train
+    mixtures = [stage.mixture or train.mixture for stage in train.stages] or [train.mixture]
+    is_trained_on = not all(mixtures) or any(entry.source == name for mixture in mixtures for entry in mixture)
+    is_scored = any(entry.source == name and _is_asked(entry, tables) for entry in settings.evaluate.benchmarks)
+    return any(traits.test_only for traits in tables.values()) or (is_scored and not is_trained_on)
+
+
+def _is_asked(benchmark: Benchmark, tables: Tables) -> bool:
+    """Whether an OUTPUT's rows are questions to score. A loss is taken only on rows that training holds out."""
+    return benchmark.layout != "loss" and any(traits.evaluation_layout for traits in tables.values())
 
 
 def check_steps(settings: PipelineSettings, schemas: Schemas) -> None:
@@ -127,9 +138,7 @@ def previous_version(step: Planned, pipeline_output: str) -> Manifest | None:
 
 
 def sparing_benchmarks(step: Planned, steps: Sequence[Planned], output: str, settings: PipelineSettings) -> Any:
-    """The step's settings, with all the benchmarks whose documents it leaves out."""
-    if not step.can_exclude:
-        return step.settings
+    """The step's settings, with all the benchmarks that it leaves out."""
     benchmarks = _benchmarks_to_exclude(step, steps, settings)
     if step.settings.unnamed_settings == "keep":
         benchmarks += benchmarks_no_longer_excluded(step, steps, output, settings)
@@ -140,47 +149,54 @@ def sparing_benchmarks(step: Planned, steps: Sequence[Planned], output: str, set
     return step.settings.model_copy(update={"exclude": exclude})
 
 
-def _benchmarks_to_exclude(step: Planned, steps: Sequence[Planned], settings: PipelineSettings) -> list[str]:
-    """A step leaves out the documents of every benchmark that the pipeline makes or scores."""
+def _benchmarks_to_exclude(step: Planned, steps: Sequence[Planned], settings: PipelineSettings) -> list[Excluded]:
+    """A step leaves out every benchmark that the pipeline makes or scores."""
     if step.is_benchmark:
         return list(step.settings.exclude.benchmarks)
     made = [other.output for other in steps if other.is_benchmark]
-    scored = [
-        storage.absolute(benchmark.source)
-        for benchmark in settings.evaluate.benchmarks
-        if benchmark.source not in settings.curate
-    ]
-    return list(dict.fromkeys([*step.settings.exclude.benchmarks, *made, *filter(_is_a_benchmark, scored)]))
+    scored = (_as_excluded(entry) for entry in settings.evaluate.benchmarks if entry.source not in settings.curate)
+    return list(dict.fromkeys([*step.settings.exclude.benchmarks, *made, *filter(None, scored)]))
 
 
-def _excluded_before(step: Planned, output: str) -> list[str]:
+def _as_excluded(scored: Benchmark) -> Excluded | None:
+    source = storage.absolute(scored.source)
+    if manifest := versions.manifest_if_output(source):
+        return source if manifest.is_benchmark or _is_asked(scored, manifest.traits) else None
+    root = scored.image_root and storage.absolute(scored.image_root)
+    # Its name in the scores changes no row.
+    benchmark = scored.model_copy(update={"source": source, "image_root": root, "name": None})
+    return source if benchmark == Benchmark(source=source) else benchmark
+
+
+def _excluded_before(step: Planned, output: str) -> list[Excluded]:
     previous = previous_version(step, output)
-    return previous.settings.get("exclude", {}).get("benchmarks", []) if previous else []
+    return _entries(previous.settings.get("exclude", {}).get("benchmarks", []) if previous else [])
+
+
+def _entries(value: Any) -> list[Excluded]:
+    return ExcludeSettings(benchmarks=value).benchmarks
+
+
+def _absolute(benchmark: Excluded) -> str:
+    return storage.absolute(source_of(benchmark))
 
 
 def benchmarks_no_longer_excluded(
     step: Planned, steps: Sequence[Planned], output: str, settings: PipelineSettings
-) -> list[str]:
+) -> list[Excluded]:
     """Those that the step's last version left out and this run would not, unless the user took them off its list."""
-    if not step.can_exclude:
-        return []
-    accounted_for = set(map(storage.absolute, _benchmarks_to_exclude(step, steps, settings)))
+    accounted_for = set(map(_absolute, _benchmarks_to_exclude(step, steps, settings)))
     before = _excluded_before(step, output)
     if head := versions.read_head(output):
         old = head.manifest.settings
         if "benchmarks" in step.given.get("exclude", {}) and step.name in old["curate"]:
             listed = dotted(old["curate"][step.name]["settings"]).get("exclude.benchmarks", [])
-            accounted_for.update(map(storage.absolute, listed))
+            accounted_for.update(map(_absolute, _entries(listed)))
         # If the pipeline's folder was moved, so were the benchmarks in it.
         moved = tuple(
             f"/{part.output}"
             for part in head.manifest.parts
-            if part.is_inside and f"{output}/{part.output}" in accounted_for - set(before)
+            if part.is_inside and f"{output}/{part.output}" in accounted_for - set(map(source_of, before))
         )
-        accounted_for.update(benchmark for benchmark in before if benchmark.endswith(moved))
-    return [benchmark for benchmark in before if storage.absolute(benchmark) not in accounted_for]
-
-
-def _is_a_benchmark(source: str) -> bool:
-    manifest = versions.manifest_if_output(source)
-    return manifest is not None and manifest.is_benchmark
+        accounted_for.update(source for source in map(source_of, before) if source.endswith(moved))
+    return [benchmark for benchmark in before if _absolute(benchmark) not in accounted_for]

@@ -22,6 +22,7 @@ from tests.helpers import photo, read_table, write_jsonl
 from tests.model_server import ModelServer, error, reply
 from tests.multi_image_runs import mixed_rows, quiz, run_twins, said, write_source
 from tests.pdf_runs import pages_shown, run_pdf, script, write_pdfs
+from tests.pictures import encoded, scaled, scene
 from tests.tiny_models import tiny_model
 
 NONE = "None of the choices provided"
@@ -161,6 +162,25 @@ def test_limit_keeps_twins_together_and_overlap_is_reported(tmp_path, server):
         "0": "question",
         "3": "image",
     }
+
+
+def test_overlap_counts_resized_and_embedded_copies(tmp_path, server):
+    source, out = muirbench(tmp_path / "in", *"ACAC"), tmp_path / "out"
+    for name, image in {"0-1": scene(0), "1-1": scaled(scene(0), 0.9), "2-2": scene(2), "3-1": scene(3)}.items():
+        (source / f"{name}.jpg").write_bytes(encoded(image))
+    (tmp_path / "train").mkdir()
+    (tmp_path / "train/copy.jpg").write_bytes(encoded(scaled(scene(0), 0.5), "JPEG"))
+    turns = [{"role": "user", "content": "<image>Which in 0? «A»"}, {"role": "assistant", "content": "A"}]
+    write_jsonl(tmp_path / "train/files.jsonl", [{"images": ["copy.jpg"], "messages": turns}])
+    embedded = [{"images": [{"bytes": encoded(scene(seed), "WEBP")}], "messages": turns} for seed in (2, 9)]
+    pq.write_table(pa.Table.from_pylist(embedded), tmp_path / "train/embedded.parquet")
+
+    def overlap(*assignments):
+        evaluate(source, out, *served(server), f"trained_on=[{tmp_path}/train]", *assignments)
+        return [row["overlap"] for row in read_table(out, "replies")]
+
+    assert overlap() == ["question", "image", "image", None]
+    assert overlap("near_copies=false") == [None] * 4
 
 
 def test_gui_benchmarks_in_one_folder_each_count_in_their_own_space(tmp_path, server):

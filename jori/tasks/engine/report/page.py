@@ -134,6 +134,7 @@ def write_report(run: Run, manifest: Manifest, report: Report) -> None:
             (rule.stage, rule.reason): f"signal-{rule.signal}" for rule in [*rules, *stored_rules(manifest)]
         },
         "dedup": dedup,
+        "overlaps": summary.shown("overlaps"),
         "similarity": histogram.chart(summary.histograms[SIMILARITY], [dedup]),
         "unread": [(reason, rows, summary.shown("unread", reason)) for reason, rows in reasons["read"].items()],
     }

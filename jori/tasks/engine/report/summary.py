@@ -16,7 +16,7 @@ from jori.infra.runner import Runner, batches
 from jori.schemas.manifest import Table
 from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.report import charts as histogram
-from jori.tasks.engine.rules import Rule
+from jori.tasks.engine.rules import OVERLAP_VERDICT, Rule
 
 
 class Candidate(NamedTuple):
@@ -60,7 +60,7 @@ def best(candidates: Iterable[Candidate], size: int) -> list[Candidate]:
 
 
 SIMILARITY = "similarity of duplicates"  # which no rule judges, so no column may have this name
-_NEAREST, _DUPLICATES, _UNREAD = 3, 5, 10
+_NEAREST, _DUPLICATES, _UNREAD, _OVERLAPS = 3, 5, 10, 20
 _PICTURES_PER_ROW = 3
 _ROWS_AT_ONCE = 100_000
 _FILE_COST_IN_ROWS = 500
@@ -208,6 +208,9 @@ def _summarise_files(rules: Sequence[Rule], spec: SummarySpec, at_once: int, fil
         _summarise_rules(batch, rules)
         _summarise_duplicates(batch)
         batch.choose_by_reason("unread", _UNREAD, "read")
+        batch.choose(
+            ("overlaps", ""), _OVERLAPS, batch.where("reason", OVERLAP_VERDICT["reason"]), scores=batch.random_order
+        )
         spec.collect(batch)
         summary.add(batch.summary)
     return summary

@@ -27,6 +27,7 @@ from jori.tasks.data.coordinates.profiles import GUI_PROMPTS, PROFILES_BY_NAME
 from jori.tasks.data.prompts import fill
 from jori.tasks.data.readers.sources import Source, find_tables
 from jori.tasks.data.text.normal import nfc
+from jori.tasks.engine.exclude import exclude_rows, located_uses
 from jori.tasks.engine.models import ModelStep, ask_groups, check_servers_for_new_input
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup, draws, group_rows
@@ -73,6 +74,7 @@ class Gui(Recipe[GuiSettings]):
     revisions = {"signals": 1, "screenshots": 1, "tables": 1}
     stages = dict.fromkeys(("read", "screenshot", "label", "cross_check", "balance"), "samples")
     tables = TABLES
+    excludes_after = "read"
 
     @cached_property
     def verifiers(self) -> dict[str, Verifier]:
@@ -147,6 +149,8 @@ class Gui(Recipe[GuiSettings]):
     def steps(self, run: Run[GuiSettings]) -> Manifest:
         measured = run.step(self.read_samples, run)
         groups = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
+        if run.benchmarks:
+            groups = run.step(exclude_rows, run, groups, located_uses)
         predictions = self.find_predictions(run.output)
         joined = run.step(join_predictions, run, self.profiles, predictions, groups)
         partitions = run.step(group_by_screenshot, run, self, groups, measured.fresh, joined)
@@ -220,7 +224,7 @@ class Gui(Recipe[GuiSettings]):
         settings, decisions = self.settings, []
         columns = signals.select(["stage", "reason", *_DECIDING_SIGNALS]).to_pydict().values()
         for stage, reason, std, entropy, label, unchecked, first, second in zip(*columns, strict=True):
-            # Without statistics, the row or its screenshot could not be read.
+            # Without statistics, the row was excluded, or it or its screenshot could not be read.
             flaw = (
                 decide.Decision(stage, reason) if std is None else decide.too_plain(settings.screenshot, std, entropy)
             )

@@ -19,7 +19,7 @@ from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.report.fetch import fetch_rows
 from jori.tasks.engine.report.images import READABLE, make_thumbnails
 from jori.tasks.engine.report.summary import SignalsBatch, Summary, SummarySpec, counted, file_groups, summarise
-from jori.tasks.engine.rules import PLUGIN_STAGE
+from jori.tasks.engine.rules import EXCLUDE_STAGE, PLUGIN_STAGE
 from jori.tasks.engine.run import Run
 
 if TYPE_CHECKING:
@@ -174,8 +174,8 @@ class Amounts(NamedTuple):
 
 
 def _count_amounts(runner: Runner, output: str, manifest: Manifest) -> Amounts:
-    # A plugin may have rejected the very sample that stands for its screenshot.
-    count = partial(_count, any(stage.name == PLUGIN_STAGE for stage in manifest.stages))
+    # A plugin may have rejected the very sample that stands for its screenshot, and an excluded screenshot has none.
+    count = partial(_count, any(stage.name in (PLUGIN_STAGE, EXCLUDE_STAGE) for stage in manifest.stages))
     whole = Amounts(Counter(), defaultdict(list))
     for part in runner.map("report counts", count, file_groups(output, manifest.tables["signals"])):
         whole.questions.update(part.questions)

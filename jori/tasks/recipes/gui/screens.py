@@ -261,9 +261,10 @@ def _send(
         found = gather(inbox)
         given[name] = values_at(keys, with_columns(found, both=found.drop_columns("key").to_struct_array()), "both")
     table = with_columns(rows, fresh=np.isin(keys >> np.uint64(32), fresh), **given, bucket=buckets)
+    table = table.filter(table["benchmark_overlap"].is_null())
     table = table.select([*Sample._fields, "bucket", "image_root", "images"])
-    checked = Counter(rows["dataset"].filter(rows["unchecked"].is_null()).to_pylist())
-    return scatter(scratch, table, buckets // (_BUCKETS // count), count), checked
+    checked = Counter(table["dataset"].filter(table["unchecked"].is_null()).to_pylist())
+    return scatter(scratch, table, table["bucket"].to_numpy() // (_BUCKETS // count), count), checked
 
 
 def _prepare(

@@ -18,6 +18,7 @@ from jori.tasks.data.conversations.conversation import exchange
 from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.prompts import fill, fill_one_of
+from jori.tasks.engine.exclude import reject_overlaps
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup, load_rows, redraw
 from jori.tasks.engine.shards import values_at, with_columns
@@ -117,7 +118,7 @@ def _decided_rows(job: WriteJob) -> pa.Table:
     found.update(
         stage=pc.if_else(unread.is_valid(), "read", found["stage"]), reason=pc.coalesce(unread, found["reason"])
     )
-    table = reject_surplus(with_columns(rows, **found), job.first_surplus)
+    table = reject_surplus(reject_overlaps(with_columns(rows, **found), rows["benchmark_overlap"]), job.first_surplus)
     details = pa.array(list(_DETAILS.values())).take(pc.index_in(table["reason"], pa.array(list(_DETAILS))))
     return with_columns(table, detail=pc.coalesce(table["detail"], details))
 

@@ -15,9 +15,10 @@ from jori.schemas.lineage import Shard
 from jori.schemas.tables import IMAGE
 from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
 from jori.tasks.engine.earlier import Signed, send_earlier
+from jori.tasks.engine.exclude import BenchmarkImages, find_overlaps, reject_overlaps, uses_in_shards
 from jori.tasks.engine.images import find_repeated, load_image_facts
 from jori.tasks.engine.privacy import with_masked_references
-from jori.tasks.engine.row_groups import make_ids_unique
+from jori.tasks.engine.row_groups import make_ids_unique, overlap_details
 from jori.tasks.engine.rules import Rule, apply_rules, passing
 from jori.tasks.engine.shards import (
     first_keys,
@@ -109,6 +110,7 @@ def decide(
     shards: list[Shard],
     settings: InterleavedSettings,
     earlier: Sequence[Signed],
+    benchmarks: BenchmarkImages | None,
 ) -> list[Decided]:
     threshold = settings.dedup.threshold
     groups = group_shards(shards, runner.workers)
@@ -117,12 +119,20 @@ def decide(
     repeated = []
     if settings.images.max_repeats:
         repeated = find_repeated(runner, output, scratch, groups, text_rules(settings), settings.images.max_repeats)
+    overlaps: Sequence[Inbox | None] = [None] * len(groups)
+    if benchmarks:
+        overlaps = find_overlaps(runner, benchmarks, partial(_uses, output, text_rules(settings)), groups)
     apply = partial(_apply_rules, output, scratch, settings, repeated, partitions)
-    tables, dedup_input = zip(*runner.map("filters", apply, groups, renamed), strict=True)
+    tables, dedup_input = zip(*runner.map("filters", apply, groups, renamed, overlaps), strict=True)
 
     staying = send_earlier(runner, scratch, earlier, threshold or 1)
     duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys(groups), staying)
     return [Decided(*fields, threshold) for fields in zip(groups, tables, duplicates, strict=True)]
+
+
+def _uses(output: str, rules: Sequence[Rule], shards: list[Shard]) -> pa.Table:
+    table = load_signals(output, shards)
+    return uses_in_shards(output, shards, table["key"].to_numpy()[passing(table, rules)])
 
 
 def _apply_rules(
@@ -133,6 +143,7 @@ def _apply_rules(
     partitions: int,
     shards: list[Shard],
     renamed: Inbox,
+    overlaps: Inbox | None,
 ) -> tuple[Inbox, DedupInput]:
     table = load_signals(output, shards)
     table = with_columns(table, id=pc.coalesce(values_at(table["key"].to_numpy(), gather(renamed), "id"), table["id"]))
@@ -143,6 +154,7 @@ def _apply_rules(
     stage = pc.if_else(unread, "read", None)
     table = with_columns(table, stage=stage, reason=table["problem"], value=no_number, threshold=no_number)
     table = apply_rules(table, all_rules(settings))
+    table = reject_overlaps(table, overlap_details(table["key"].to_numpy(), overlaps))
 
     # Texts without a word all have one signature, but are not alike.
     compared = table["stage"].is_null().to_numpy() & (table["words"].to_numpy() > 0)

@@ -17,15 +17,17 @@ from jori.tasks.data.readers.sources import Source, find_source
 from jori.tasks.engine.earlier import entries_in, find_earlier, sign_earlier
 from jori.tasks.engine.images import CheckedImages, check_images, explain, with_stored_entries
 from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.row_groups import grouped
+from jori.tasks.engine.row_images import store_embedded
 from jori.tasks.engine.rules import Rule
 from jori.tasks.engine.run import Run
-from jori.tasks.engine.shards import Measured, measure_source, peek_at_source
+from jori.tasks.engine.shards import ROWS_PER_TASK, Measured, measure_source, peek_at_source
 from jori.tasks.engine.source_tables import write_from_source
 from jori.tasks.engine.tables import TableSpec
 from jori.tasks.engine.tune import Forecast, refuse_changes
 from jori.tasks.recipes.interleaved.decide import all_rules, decide, text_rules
 from jori.tasks.recipes.interleaved.measure import measuring, reader, sign_kept
-from jori.tasks.recipes.interleaved.write import build_tables
+from jori.tasks.recipes.interleaved.write import build_tables, image_sources
 
 _STAGES = ("read", "language", "repetition", "quality", "sentences", "lines", "images", "dedup", "pii")
 _OR_GO_WITHOUT = "To keep documents without images, add --set images.min_images=0."
@@ -36,6 +38,7 @@ class Interleaved(Recipe[InterleavedSettings]):
     Settings = InterleavedSettings
     revisions = {"signals": 1, "images": 1, "tables": 1}
     stages = dict.fromkeys(_STAGES, "documents")
+    excludes_after = "images"
     tables = {
         "kept": TableSpec(DOCUMENTS.with_metadata(MASKED), TableTraits(kind="documents", pii_masked=True)),
         "rejected": TableSpec(REJECTED, TableTraits(pii_masked=True)),
@@ -73,7 +76,11 @@ class Interleaved(Recipe[InterleavedSettings]):
             return made
         measured, tokens = measured._replace(shards=images.shards), self.settings.pii.tokens.model_dump()
         signed = sign_earlier(run.runner, run.output, run.output, earlier, sign_kept, self.revisions)
-        decided = run.step(decide, run.runner, run.output, run.scratch, measured.shards, self.settings, signed)
+        if run.benchmarks and images.embedded:  # Their pixels are compared before any row is written.
+            groups = grouped(run.runner, run.output, run.scratch, measured.shards, ROWS_PER_TASK, 0, None)
+            run.step(store_embedded, run, measured, groups, partial(image_sources, self.settings.columns))
+        deciding = measured.shards, self.settings, signed, run.benchmarks
+        decided = run.step(decide, run.runner, run.output, run.scratch, *deciding)
         build, depends_on = partial(build_tables, run.output, self.settings.columns, tokens), (self.revisions, tokens)
         written = run.step(write_from_source, run, version, measured, decided, self.tables, build, depends_on)
         written.entries += entries_in(run.output, signed)
@@ -101,13 +108,16 @@ class Interleaved(Recipe[InterleavedSettings]):
         return "kept" if "kept" in manifest.tables and manifest.traits["kept"].kind == "documents" else None
 
     def forecast(self, forecast: Forecast) -> None:
+        from jori.tasks.evaluation.benchmark_images import read_benchmarks_to_tune  # which workers need not import
+
         refuse_changes(_measured_by(forecast.before), _measured_by(self.settings))
         unopened = kept_unopened = unparsed = 0
         with forecast.lineage() as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
             shards = with_stored_entries(forecast.output, lineage.shards)
             earlier = find_earlier(self, forecast.output)
             signed = sign_earlier(InProcess(), forecast.output, scratch, earlier, sign_kept, self.revisions)
-            for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings, signed):
+            benchmarks = read_benchmarks_to_tune(self.settings.exclude.benchmarks, forecast.output, scratch)
+            for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings, signed, benchmarks):
                 forecast.add(signals := decided.signals())
                 unparsed += signals["words"].null_count - signals["language_score"].null_count
                 stages = signals["stage"].filter(signals["usable_images"].is_null())

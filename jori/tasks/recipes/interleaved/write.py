@@ -45,6 +45,13 @@ def build_tables(
     return tables
 
 
+def image_sources(columns: ColumnSettings, record: Record) -> list[str | bytes]:
+    """Embedded images as they are stored."""
+    assert isinstance(record.fields, dict)
+    sources = (picture.source for picture in read_document(record.fields, columns).pictures)
+    return [stripped(source) if isinstance(source, bytes) else source for source in sources]
+
+
 def _cleaned(
     document: Document, images: list[dict[str, Any]], output: str, tokens: Mapping[str, str]
 ) -> dict[str, Any]:

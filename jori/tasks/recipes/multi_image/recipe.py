@@ -15,6 +15,7 @@ from jori.infra.models.roles import is_named
 from jori.schemas.manifest import Manifest
 from jori.schemas.multi_image import MultiImageSettings
 from jori.tasks.data.readers.sources import Source, find_tables
+from jori.tasks.engine.exclude import checked_uses, exclude_rows
 from jori.tasks.engine.models import check_servers_for_new_input
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.report.page import Report
@@ -39,6 +40,7 @@ class MultiImage(Recipe[MultiImageSettings]):
     prompt_folder = Path(__file__).with_name("prompts")
     revisions = {"signals": 1, "images": 1, "tables": 1}
     tables = TABLES
+    excludes_after = "images"
 
     @property
     def roles(self) -> Sequence[str]:
@@ -71,6 +73,8 @@ class MultiImage(Recipe[MultiImageSettings]):
         version = self.version_id(run, images.digest)
         if made := versions.finished(run.output, version):
             return made
+        if run.benchmarks:
+            groups = run.step(exclude_rows, run, groups, checked_uses)
         written = run.step(self.write_twins, run, version, groups)
         return run.step(self.seal, run, version, written, measured._replace(shards=images.shards))
 

@@ -51,6 +51,7 @@ def gather_pool(run: Run[MultiImageSettings], groups: Sequence[RowGroup]) -> "Po
 
 def _offers(output: str, share: float, group: RowGroup) -> pa.Table:
     table = load_table(output, group)
+    table = table.filter(table["benchmark_overlap"].is_null())
     table = table.filter(fractions(table["draw"].to_numpy(), _OFFERING) < share)
     offers = []
     for draw, images in zip(table["draw"].to_pylist(), table["images"].to_pylist(), strict=True):

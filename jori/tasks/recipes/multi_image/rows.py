@@ -16,7 +16,7 @@ from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.report.summary import shuffled
 from jori.tasks.engine.row_groups import RowGroup
-from jori.tasks.engine.row_images import Image, load_rows_with_images
+from jori.tasks.engine.row_images import Image, image_verdict, load_rows_with_images
 from jori.tasks.engine.shards import Reader, with_columns
 
 TWIN_SUFFIX = "#twin"
@@ -88,6 +88,7 @@ class Row(NamedTuple):
     draw: int
     luck: float
     images: list[Image]
+    benchmark_overlap: str | None
     sample: Sample
 
     @property
@@ -96,7 +97,7 @@ class Row(NamedTuple):
 
     @property
     def is_usable(self) -> bool:
-        return not self.problem and not any(image["problem"] for image in self.images)
+        return not self.problem and not image_verdict(self.images, self.benchmark_overlap)
 
     @property
     def may_get_twin(self) -> bool:

@@ -94,7 +94,11 @@ def _unusable(row: Row) -> Columns:
     if row.problem:
         return _origin(row) | {"stage": "read", "reason": row.problem, "detail": row.detail}
     excerpt = default_excerpt([row.sample.turns[0].question])
-    return _origin(row) | {**(image_verdict(row.images) or {}), "images": row.images, "excerpt": excerpt}
+    return _origin(row) | {
+        **(image_verdict(row.images, row.benchmark_overlap) or {}),
+        "images": row.images,
+        "excerpt": excerpt,
+    }
 
 
 def _usable(recipe: Recipe[MultiImageSettings], row: Row, twin: Twin | None) -> Iterator[Columns]:

@@ -15,16 +15,23 @@ from jori.infra.errors import UserError
 from jori.infra.exchange import Inbox, gather, stash
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
-from jori.schemas.pdf import DocumentSettings, ExcludeSettings
+from jori.schemas.benchmarks import source_of
+from jori.schemas.pdf import DocumentSettings
+from jori.schemas.recipe import ExcludeSettings
 from jori.schemas.tables import PERMUTATIONS, SIGNATURE
 from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_factor, send_to_partitions
 from jori.tasks.engine.earlier import EarlierFile, Signed, send_earlier, sign_texts, signature_column
+from jori.tasks.engine.exclude import BenchmarkImages, find_overlaps
+from jori.tasks.engine.fingerprints import USES
 from jori.tasks.engine.lookup import read_rows
-from jori.tasks.engine.rules import Verdict
+from jori.tasks.engine.row_groups import overlap_details
+from jori.tasks.engine.rules import OVERLAP_VERDICT, Verdict
 from jori.tasks.engine.shards import ROWS_PER_TASK
 from jori.tasks.recipes.pdf.records import Document
 
 _MAX_BENCHMARK_DOCUMENTS = 100_000
+# In grey levels of a page's thumbnail. Unrelated documents share nearly empty pages, such as a "Thank you".
+_MIN_PAGE_RANGE = 16
 
 
 def minhash(text: str) -> str | None:
@@ -59,11 +66,18 @@ class _Benchmarks(NamedTuple):
 
 
 def benchmark_pages(settings: ExcludeSettings) -> tuple[str, ...]:
-    """The files of the pages to exclude."""
-    found = {output: versions.current(output) for output in map(storage.absolute, settings.benchmarks)}
+    """The files of the pages to exclude, from those benchmarks that have their documents' text."""
+    found = {
+        output: manifest
+        for output in map(storage.absolute, map(source_of, settings.benchmarks))
+        if (manifest := versions.manifest_if_output(output)) and {"documents", "pages"} <= manifest.tables.keys()
+    }
     for output, manifest in found.items():
-        if not (manifest.is_benchmark and {"documents", "pages"} <= manifest.tables.keys()):
-            raise UserError(f"exclude.benchmarks names {output}, which holds the output of the {manifest.flow} flow.")
+        if not manifest.is_benchmark:
+            raise UserError(
+                f"exclude.benchmarks names {output}, which holds the output of the {manifest.flow} flow. To drop the "
+                "documents that it has, name it in dedup.against."
+            )
     if sum(manifest.tables["documents"].rows for manifest in found.values()) > _MAX_BENCHMARK_DOCUMENTS:
         raise UserError(f"exclude.benchmarks holds over the limit of {_MAX_BENCHMARK_DOCUMENTS:,} documents.")
     return tuple(f"{output}/{name}" for output, manifest in found.items() for name in manifest.tables["pages"].files)
@@ -144,13 +158,17 @@ def filter_documents(
     settings: DocumentSettings,
     excluded: tuple[str, ...],
     earlier: Sequence[Signed],
+    benchmarks: BenchmarkImages | None,
 ) -> list[Group]:
     threshold = settings.dedup.threshold
     bundles = list(_bundles(entries))
     names = [[entries[id].name for id in bundle] for bundle in bundles]
     partitions = -(-len(entries) // ROWS_PER_TASK) * partitions_factor(threshold or 1)
+    overlaps: Sequence[Inbox | None] = [None] * len(names)
+    if benchmarks:
+        overlaps = find_overlaps(runner, benchmarks, partial(_page_uses, output), names, "Page", _MIN_PAGE_RANGE)
     apply = partial(_apply_rules, output, scratch, settings, excluded, partitions)
-    verdicts, dedup_input = zip(*runner.map("filters", apply, range(len(names)), names), strict=True)
+    verdicts, dedup_input = zip(*runner.map("filters", apply, range(len(names)), names, overlaps), strict=True)
     first_keys = np.arange(len(names), dtype=np.uint64) << np.uint64(32)
     staying = send_earlier(runner, scratch, earlier, threshold or 1)
     duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys, staying)
@@ -179,6 +197,15 @@ def _load(output: str, entries: list[str]) -> list[Document]:
     return storage.overlapped(output, lambda name: cache.get_record(output, name, Document), entries)
 
 
+def _page_uses(output: str, entries: list[str]) -> pa.Table:
+    uses = [
+        {"key": index, "number": page.number, "name": page.image, "path": f"{output}/{page.image}"}
+        for index, document in enumerate(_load(output, entries))
+        for page in document.written_pages
+    ]
+    return pa.Table.from_pylist(uses, USES)
+
+
 def _apply_rules(
     output: str,
     scratch: str,
@@ -187,11 +214,15 @@ def _apply_rules(
     partitions: int,
     number: int,
     entries: list[str],
+    overlaps: Inbox | None,
 ) -> tuple[Inbox, DedupInput]:
     verdicts, dedup_input = [], []
+    details = overlap_details(np.arange(len(entries), dtype=np.uint64), overlaps).to_pylist()
     for index, document in enumerate(_load(output, entries)):
         verdict = document.verdict or _illegible(document, settings.markdown.max_unread_share)
         verdict = verdict or _overlap(excluded, settings.exclude.threshold, document)
+        if details[index] and not verdict:
+            verdict = Verdict.model_validate(OVERLAP_VERDICT | {"detail": details[index]})
         verdicts.append(verdict and verdict.model_dump_json())
         if not verdict and document.signature and settings.dedup.threshold:
             signature = bytes.fromhex(document.signature)

@@ -126,9 +126,8 @@ class DocumentRecipe(Recipe[SettingsType]):
         while not made:  # again if a question gives a personal number away
             entries = run.step(read_documents, run, False)
             signed = sign_earlier(run.runner, run.output, run.output, earlier, sign_documents, self.revisions)
-            groups = run.step(
-                filter_documents, run.runner, run.output, run.scratch, entries, self.settings, excluded, signed
-            )
+            filters = self.settings, excluded, signed, run.benchmarks
+            groups = run.step(filter_documents, run.runner, run.output, run.scratch, entries, *filters)
             bill: Bill = Counter()
             fields = self.prepare_questions(run, version, groups, bill)
             if written := run.step(ask_questions, self, run, version, groups):
@@ -260,6 +259,8 @@ class DocumentRecipe(Recipe[SettingsType]):
 
     def _filter_again(self, forecast: Forecast, lineage: Lineage) -> Iterator[tuple[list[Document], dict[str, list]]]:
         """File by file: the documents with their new verdicts, and their rows in `signals`, a document's own first."""
+        from jori.tasks.evaluation.benchmark_images import read_benchmarks_to_tune  # which workers need not import
+
         output = forecast.output
         ids = [row["id"] for rows in forecast.signals("unit") for row in rows.to_pylist() if row["unit"] == "documents"]
         # The lineage lists documents in the order of the tables, and the same entries make the same groups.
@@ -272,7 +273,10 @@ class DocumentRecipe(Recipe[SettingsType]):
         with tempfile.TemporaryDirectory(prefix="jori") as scratch:
             earlier = find_earlier(self, output)
             signed = sign_earlier(InProcess(), output, scratch, earlier, sign_documents, self.revisions)
-            groups = filter_documents(InProcess(), output, scratch, entries, self.settings, excluded, signed)
+            benchmarks = read_benchmarks_to_tune(self.settings.exclude.benchmarks, output, scratch)
+            groups = filter_documents(
+                InProcess(), output, scratch, entries, self.settings, excluded, signed, benchmarks
+            )
             for group, signals in zip(groups, forecast.signals(*StoredReplies.COLUMNS), strict=True):
                 by_document = defaultdict(list)
                 for row in signals.to_pylist():

@@ -28,7 +28,7 @@ from jori.tasks.data.text.prompt_language import language_of
 from jori.tasks.engine.models import ModelStep, ask_groups
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup, load_rows
-from jori.tasks.engine.rules import Verdict
+from jori.tasks.engine.rules import OVERLAP_VERDICT, Verdict
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import with_columns
 from jori.tasks.engine.tables import FileSlot, Written, file_slots, join_written, tables_from_rows, write_tables
@@ -48,7 +48,7 @@ _STEP = "studies"  # the folder of the step cache, with an ImageResult per image
 _IMAGES_PER_BATCH = 200
 _SHORTEST_SIDE, _MAX_ASPECT = 28, 50
 _SETTINGS_WITHOUT_EFFECT_ON_AN_IMAGE: dict[str, Any] = {
-    **dict.fromkeys(("limit", "prompts", "shard_mb", "measures", "plugins", "signals"), True),
+    **dict.fromkeys(("limit", "prompts", "shard_mb", "measures", "plugins", "signals", "exclude"), True),
     "images": {"root"},
     "detector": {"actors"},
     "embedder": {"actors"},
@@ -131,7 +131,8 @@ def generate_and_write(run: Run[ReasoningSettings], version: str, batches: Seque
 
 
 def _entry(row: dict[str, Any]) -> str | None:
-    return None if row["problem"] or row["image_problem"] else cache.entry_name(_STEP, row["cache_key"], "0")
+    is_rejected = row["problem"] or row["image_problem"] or row["benchmark_overlap"]
+    return None if is_rejected else cache.entry_name(_STEP, row["cache_key"], "0")
 
 
 def _uncached_photos(job: tuple[Batch, FileSlot]) -> list[_Photo]:
@@ -148,6 +149,8 @@ def _write_batch(recipe: Recipe[ReasoningSettings], job: tuple[Batch, FileSlot],
     def load(row: dict[str, Any]) -> ImageResult:
         if entry := _entry(row):
             return cache.get_record(slot.output, entry, ImageResult)
+        if detail := row["benchmark_overlap"]:
+            return ImageResult(verdict=Verdict.model_validate(OVERLAP_VERDICT | {"detail": detail}))
         stage, reason = ("read", row["problem"]) if row["problem"] else ("image", row["image_problem"])
         return ImageResult(verdict=Verdict(stage=stage, reason=reason, detail=row["detail"]))
 

@@ -12,6 +12,7 @@ from jori.infra.errors import UserError, check_torch
 from jori.schemas.manifest import Estimate, Manifest
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.readers.sources import Source
+from jori.tasks.engine.exclude import exclude_rows, located_uses
 from jori.tasks.engine.models import check_servers_for_new_input
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import group_rows
@@ -52,6 +53,7 @@ class Reasoning(Recipe[ReasoningSettings]):
         | {"traces": "traces"}
     )
     tables = TABLES
+    excludes_after = "image"
 
     @property
     def roles(self) -> Sequence[str]:
@@ -84,6 +86,8 @@ class Reasoning(Recipe[ReasoningSettings]):
     def steps(self, run: Run[ReasoningSettings]) -> Manifest:
         measured = run.step(measure_source, run, photo_reader(run))
         groups = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
+        if run.benchmarks:
+            groups = run.step(exclude_rows, run, groups, located_uses)
         batches = run.step(locate_photos, run, groups)
         version = self.version_id(run, str(sum(batch.digest for batch in batches)))
         if made := versions.finished(run.output, version):
