@@ -42,6 +42,8 @@ _FILE_SETTINGS = (
     "plugins",
     "exclude.benchmarks",
     "dedup.against",
+    "blocklist.urls",
+    "blocklist.words",
     "prompts",
     "rewrite.prompt",
     "images.root",

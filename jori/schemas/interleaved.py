@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.recipe import DedupSettings, ImageSettings, PiiSettings, RecipeSettings
+from jori.schemas.recipe import DedupSettings, ImageSettings, Names, PiiSettings, RecipeSettings
 
 Share = Annotated[float | None, Field(ge=0, le=1)]
 Ratio = Annotated[float | None, Field(ge=0)]
@@ -33,6 +33,15 @@ class LanguageSettings(Settings):
     code: str = Field("ko", pattern="^[a-z]{2,3}$", description="The wanted language, as fastText names it.")
     min_score: Share = Field(0.9, description="Lowest probability of that language.")
     prefilter: bool = Field(True, description="Reject a WARC's pages unparsed if they are plainly in another language.")
+
+
+class BlocklistSettings(Settings):
+    """Your own lists. Each is a file or a folder, local or in S3."""
+
+    urls: Names = Field([], description="Lists of domains and URL prefixes, as UT1's or hosts files.")
+    words: Names = Field([], description="Lists with one word or phrase per line.")
+    max_blocked_url: Count = Field(0, description="A listed URL counts 1, so null only measures.")
+    max_blocked_words: Count = Field(0, description="Most occurrences of listed words.")
 
 
 class RepetitionSettings(Settings):
@@ -139,6 +148,7 @@ class InterleavedSettings(RecipeSettings):
     )
     columns: ColumnSettings = ColumnSettings()
     language: LanguageSettings = LanguageSettings()
+    blocklist: BlocklistSettings = BlocklistSettings()
     repetition: RepetitionSettings = RepetitionSettings()
     quality: QualitySettings = QualitySettings()
     sentences: SentenceSettings = SentenceSettings()

@@ -34,7 +34,7 @@ _OTHER_MAXIMA = ("dedup.threshold", "exclude.threshold", "cross_check.distance")
 # These are named like thresholds, but change the rows in either direction.
 _NOT_THRESHOLDS = ("chunks.max_pages", "dataset.max_pixels")
 # These name what a run's rows are compared with, which an earlier release may have had no setting for.
-_OTHER_DATA = ("exclude.benchmarks", "dedup.against")
+_OTHER_DATA = ("exclude.benchmarks", "dedup.against", "blocklist.urls", "blocklist.words")
 # Limits that leave no value in a rejected row, with the reason that they give it.
 _REASON_OF_LIMIT = {
     "max_tokens": "cut_off",

@@ -30,6 +30,7 @@ from jori.tasks.data.readers.warc_framing import (
     is_solid,
     open_frames,
 )
+from jori.tasks.data.url_list import ascii_host
 
 # An image in a chunk's attachment: the key of its URL, then its offsets, or else the key of the URL that stands for it.
 IMAGE_PLACE = struct.Struct("<4Q")
@@ -241,12 +242,7 @@ def _payload_or_nothing(record: bytes) -> bytes:
 def url_key(url: str) -> int:
     """The same for the ways in which a page and a crawler spell one address. Never 0."""
     if found := _ORIGIN.match(url):
-        host = found[1].lower()
-        if not host.isascii():
-            host = ".".join(
-                label if label.isascii() else f"xn--{label.encode('punycode').decode()}" for label in host.split(".")
-            )
-        url = f"{host}/{unquote(found[2], errors='surrogateescape')}"
+        url = f"{ascii_host(found[1].lower())}/{unquote(found[2], errors='surrogateescape')}"
     return xxhash.xxh3_64_intdigest(url.encode(errors="surrogatepass")) or 1
 
 

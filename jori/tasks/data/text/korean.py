@@ -5,6 +5,7 @@ peeled off from the right without a dictionary of stems.
 """
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -118,3 +119,33 @@ def tails() -> Tails:
         longest[last] = max(longest[last], len(form))
     may_precede = np.array([MAY_PRECEDE.get(roles & -roles, 0) for roles in range(ANY_ROLE + 1)], np.int32)
     return Tails(keys, traits, longest, may_precede)
+
+
+def _one_of(*forms: str) -> str:
+    return f"(?:{'|'.join(dict.fromkeys(' '.join(forms).split()))})"
+
+
+_PARTICLE = _one_of(
+    _PLAIN[TOPIC], _PLAIN[CASE], "께 한테서 에게서 같이 같은 이든 든 이든지 든지 이라도 라도 란 야 이야 요"
+)
+_PREDICATE = _one_of(_PLAIN[VERB], _PLAIN[VERB | LONG_STEM], "일 임 였 시켜 시켰 시킨 당하 당한 당해 당했 스러운")
+_VERB_TAIL = _one_of(
+    *(_PLAIN[role] for role in (ENDING, NOMINAL, TENSE, TENSE | LONG_STEM, AUXILIARY, LINK)),
+    _FINAL,
+    "니다 니까 서 데 자",
+)
+_AFTER_A_VOWEL = "(?:다|라고|라는|라면|라서|예요|죠|네요)"  # where the copula is dropped
+_NOUN_TAIL = (
+    f"(?:들|님|적)?(?:들)?{_PARTICLE}{{0,3}}(?:{_AFTER_A_VOWEL}|{_PREDICATE}(?:{_VERB_TAIL}|{_PARTICLE}){{0,4}})?"
+)
+# After a vowel, 일, 인 and 임 end far more loanwords than they are the copula: 애자일, 디자인, 게임.
+_NEED_A_CONSONANT = "(?:이(?!다|라|었|고|며)|은|을|과|으로|일|인|임)"
+_NEED_A_VOWEL = f"(?:가|는|를|와|나|랑|야|{_AFTER_A_VOWEL})"
+
+
+@functools.lru_cache(1 << 12)
+def is_tail(last_syllable: str, rest: str) -> bool:
+    """Whether `rest` only inflects a noun that ends in this syllable: 카지노-에서는 and 도박-했다, but not 사-과."""
+    ends_in_consonant = (ord(last_syllable) - FIRST_SYLLABLE) % 28 != 0
+    misfit = re.match(_NEED_A_VOWEL if ends_in_consonant else _NEED_A_CONSONANT, rest)
+    return not misfit and bool(re.fullmatch(_NOUN_TAIL, rest))

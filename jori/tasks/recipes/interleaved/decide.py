@@ -33,6 +33,8 @@ from jori.tasks.engine.source_tables import Decided
 # A rule's signal is named like its setting, and where no reason is given, the reason is too.
 _TEXT_RULES = {
     "language.min_score": "other_language",
+    "blocklist.max_blocked_url": None,
+    "blocklist.max_blocked_words": None,
     "repetition.max_duplicate_paragraphs": None,
     "repetition.max_duplicate_paragraph_chars": None,
     "repetition.max_duplicate_lines": None,
@@ -63,7 +65,8 @@ def text_rules(settings: InterleavedSettings) -> list[Rule]:
     for setting, reason in _TEXT_RULES.items():
         signal = "language_score" if setting == "language.min_score" else setting.partition("_")[2]
         rules.append(Rule(setting, signal, reason or signal, attrgetter(setting)(settings)))
-    return rules
+    listed = {"blocked_url": settings.blocklist.urls, "blocked_words": settings.blocklist.words}
+    return [rule for rule in rules if listed.get(rule.signal, True)]
 
 
 def all_rules(settings: InterleavedSettings) -> list[Rule]:

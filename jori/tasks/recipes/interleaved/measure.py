@@ -24,6 +24,7 @@ from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.privacy import masked_id, masked_text
 from jori.tasks.engine.shards import Reader
+from jori.tasks.recipes.interleaved.blocklists import Blocklists
 
 _BATCH_CHARS = 200_000  # a batch's arrays stay in the processor's cache
 _TOO_MANY_BAD_ROWS = 5
@@ -49,6 +50,7 @@ class _Row(NamedTuple):
     images: Sequence[dict[str, Any]] = ()
     text: str = ""
     masked_text: str | None = None  # only where it is signed in place of the text, and differs from it
+    url: str | None = None
     unparsed: bool = False
 
 
@@ -61,14 +63,20 @@ def measuring(settings: InterleavedSettings) -> Measuring:
     )
 
 
-def reader(settings: InterleavedSettings) -> Reader:
+def reader(settings: InterleavedSettings, lists: Blocklists | None = None) -> Reader:
     """Earlier OUTPUTs have only masked text, so with `dedup.against` a signature is that of the masked text."""
     how, signs_masked = measuring(settings), bool(settings.dedup.against)
-    measure = partial(measure_records, how, signs_masked=signs_masked)
-    return Reader(measure, partial(_check_opening, how.columns), (how, "masked") if signs_masked else how, rereads=True)
+    measure = partial(measure_records, how, signs_masked=signs_masked, lists=lists)
+    depends_on = (how, "masked") if signs_masked else how
+    entries = lists.entries if lists else []
+    return Reader(
+        measure, partial(_check_opening, how.columns), (depends_on, *entries) if entries else depends_on, rereads=True
+    )
 
 
-def measure_records(how: Measuring, records: Iterator[Record], signs_masked: bool = False) -> pa.Table:
+def measure_records(
+    how: Measuring, records: Iterator[Record], signs_masked: bool = False, lists: Blocklists | None = None
+) -> pa.Table:
     described: list[tuple] = []
     signals = defaultdict(list)
     # The empty batch gives a shard without rows the same columns as any other.
@@ -79,6 +87,9 @@ def measure_records(how: Measuring, records: Iterator[Record], signs_masked: boo
         signals["unparsed"].append(np.array([row.unparsed for row in batch], bool))
         for name, values in measure_texts([row.text for row in batch], how).items():
             signals[name].append(values)
+        if lists and lists.entries:
+            for name, values in lists.measure([row.url for row in batch], [row.text for row in batch]).items():
+                signals[name].append(values)
         if masked := {place: row.masked_text for place, row in enumerate(batch) if row.masked_text is not None}:
             signals["signature"][-1][list(masked)] = sign_texts(masked.values())
 
@@ -139,8 +150,8 @@ def _row(record: Record, columns: ColumnSettings, signs_masked: bool = False) ->
     id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
     images = [image_source(picture.source, picture.url, private=True) for picture in document.pictures]
     masked = masked_text(document) if signs_masked else text
-    row = _Row(id, record.file, record.row, None, None, content_hash, images, text, None if masked == text else masked)
-    return row._replace(unparsed=True) if isinstance(record.fields, Unparsed) else row
+    described = id, record.file, record.row, None, None, content_hash, images
+    return _Row(*described, text, None if masked == text else masked, document.url, isinstance(record.fields, Unparsed))
 
 
 def _unread_row(id: str | None, record: Record, bad: BadRow) -> _Row:

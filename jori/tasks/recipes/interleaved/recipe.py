@@ -25,11 +25,12 @@ from jori.tasks.engine.shards import ROWS_PER_TASK, Measured, measure_source, pe
 from jori.tasks.engine.source_tables import write_from_source
 from jori.tasks.engine.tables import TableSpec
 from jori.tasks.engine.tune import Forecast, refuse_changes
+from jori.tasks.recipes.interleaved.blocklists import list_files, load_blocklists
 from jori.tasks.recipes.interleaved.decide import all_rules, decide, text_rules
 from jori.tasks.recipes.interleaved.measure import measuring, reader, sign_kept
 from jori.tasks.recipes.interleaved.write import build_tables, image_sources
 
-_STAGES = ("read", "language", "repetition", "quality", "sentences", "lines", "images", "dedup", "pii")
+_STAGES = ("read", "language", "blocklist", "repetition", "quality", "sentences", "lines", "images", "dedup", "pii")
 _OR_GO_WITHOUT = "To keep documents without images, add --set images.min_images=0."
 
 
@@ -37,13 +38,17 @@ class Interleaved(Recipe[InterleavedSettings]):
     name = "interleaved"
     Settings = InterleavedSettings
     revisions = {"signals": 1, "images": 1, "tables": 1}
-    stages = dict.fromkeys(_STAGES, "documents")
     excludes_after = "images"
     tables = {
         "kept": TableSpec(DOCUMENTS.with_metadata(MASKED), TableTraits(kind="documents", pii_masked=True)),
         "rejected": TableSpec(REJECTED, TableTraits(pii_masked=True)),
         "signals": TableSpec(VERDICT, TableTraits(pii_masked=True)),  # followed by a column per signal
     }
+
+    @property
+    def stages(self) -> dict[str, str]:
+        has_lists = self.settings.blocklist.urls or self.settings.blocklist.words
+        return {stage: "documents" for stage in _STAGES if has_lists or stage != "blocklist"}
 
     def rules(self) -> list[Rule]:
         return all_rules(self.settings)
@@ -58,6 +63,7 @@ class Interleaved(Recipe[InterleavedSettings]):
         from jori.tasks.data.text.fasttext_file import check_language
 
         check_language("language.code", self.settings.language.code)
+        list_files(self.settings.blocklist)
         remapped = run.head is not None and run.head.manifest.settings["columns"] != self.settings.columns.model_dump()
         peek_at_source(run, reader(self.settings), even_unchanged=remapped)
 
@@ -66,10 +72,11 @@ class Interleaved(Recipe[InterleavedSettings]):
         reader(InterleavedSettings()).measure(iter(()))
 
     def steps(self, run: Run[InterleavedSettings]) -> Manifest:
-        measured = run.step(measure_source, run, reader(self.settings))
+        lists = load_blocklists(run, self.settings.blocklist)
+        measured = run.step(measure_source, run, reader(self.settings, lists))
         images = run.step(self.check_images, run, measured)
         earlier = find_earlier(self, run.output)
-        version = self.version_id(run, images.digest, *earlier.version_inputs)
+        version = self.version_id(run, images.digest, *lists.entries, *earlier.version_inputs)
         made = versions.finished(run.output, version)
         # Only writing can bring back an embedded image that has gone from OUTPUT.
         if made and not images.embedded:
@@ -83,7 +90,7 @@ class Interleaved(Recipe[InterleavedSettings]):
         decided = run.step(decide, run.runner, run.output, run.scratch, *deciding)
         build, depends_on = partial(build_tables, run.output, self.settings.columns, tokens), (self.revisions, tokens)
         written = run.step(write_from_source, run, version, measured, decided, self.tables, build, depends_on)
-        written.entries += entries_in(run.output, signed)
+        written.entries += entries_in(run.output, signed) + lists.entries
         return made or run.step(self.seal, run, version, written, measured)
 
     def check_images(self, run: Run[InterleavedSettings], measured: Measured) -> CheckedImages:
@@ -142,4 +149,5 @@ class Interleaved(Recipe[InterleavedSettings]):
 
 def _measured_by(settings: InterleavedSettings) -> dict[str, object]:
     finding = settings.images.model_dump(include={"root", "download", "download_max_mb", "allow_private_hosts"})
-    return {"preset": settings.preset, **measuring(settings)._asdict(), **finding}
+    lists = {"blocklist.urls": settings.blocklist.urls, "blocklist.words": settings.blocklist.words}
+    return {"preset": settings.preset, **measuring(settings)._asdict(), **finding, **lists}
