@@ -94,6 +94,20 @@ def test_a_rerun_is_checked_against_the_settings_that_the_output_was_made_with(r
             settings_for_run(flow, source, output, {})
 
 
+@pytest.mark.parametrize("flow", ["interleaved", "pdf"])
+def test_a_run_drops_the_rows_that_a_released_output_kept(released, tmp_path, flow):
+    folder, runs = released
+    (source, settings), earlier = runs[flow], shutil.copytree(folder / flow, tmp_path / "earlier")
+    (tmp_path / "out").mkdir()
+    shutil.move(earlier / "cache", tmp_path / "out")  # for its stored replies
+    with ModelServer(lambda call: "en, eight", models=MODELS) as server:
+        settings = [setting.replace("URL", server.url) for setting in settings]
+        result = run_flow(flow, source, tmp_path / "out", *settings, f"dedup.against={earlier}")
+    kept_before = read_table(earlier, "documents" if flow == "pdf" else "kept")
+    named = {row["duplicate_of"] for row in result.rejected} - {None}
+    assert not result.kept and named == {f"{earlier}#{row['id']}" for row in kept_before}
+
+
 def test_a_stopped_training_goes_on_to_the_losses_of_an_unbroken_one(released, capsys):
     folder, runs = released
     source, settings = runs["train"]

@@ -18,7 +18,8 @@ from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner, batches, shares
 from jori.schemas.manifest import Manifest
 from jori.schemas.tables import PERMUTATIONS, SIGNATURE
-from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
+from jori.tasks.data.pii.mask import Tokens
+from jori.tasks.data.pii.record import DEFAULT_TOKENS
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.engine.dedup import DedupInput, partitions_factor, send_to_partitions
 from jori.tasks.engine.shards import ROWS_PER_TASK, with_columns
@@ -37,7 +38,12 @@ class EarlierFile(NamedTuple):
     output: str
     name: str
     digest: str  # equal digests mean equal rows
-    tokens: Mapping[str, str | None]  # that stand for personal data in it
+    settings: Mapping[str, Any]  # of its version
+
+    @property
+    def tokens(self) -> Tokens:
+        """That stand for personal data in it."""
+        return self.settings.get("pii", {}).get("tokens", {})
 
     @property
     def path(self) -> str:
@@ -60,6 +66,7 @@ class Signed(NamedTuple):
     output: str  # that the rows are from
     store: str  # whose cache has the entry
     entry: cache.Entry
+    copies: tuple[str, str] | None = None  # the store and the entry of its images that are near copies
 
     @property
     def rows(self) -> int:
@@ -92,12 +99,11 @@ def _files(output: str, manifest: Manifest, table: str) -> list[EarlierFile]:
     if gone := set(names) - versions.files_of(output, manifest.version):
         raise UserError(f"dedup.against names {output}, whose file {min(gone)} has gone.")
     digests = {name: digest for digest, name in lineage.files.items()} if lineage else {}
-    tokens = manifest.settings.get("pii", {}).get("tokens", {})
-    return [EarlierFile(output, name, digests.get(name, name), tokens) for name in names]
+    return [EarlierFile(output, name, digests.get(name, name), manifest.settings) for name in names]
 
 
 def sign_earlier(
-    runner: Runner, output: str, store: str, earlier: Earlier, sign: Callable[[EarlierFile], pa.Table], revisions: Any
+    runner: Runner, output: str, store: str, earlier: Earlier, sign: Callable[[EarlierFile], pa.Table], depends_on: Any
 ) -> list[Signed]:
     """Signs the files that no cache has yet, into that of `store`.
 
@@ -108,7 +114,7 @@ def sign_earlier(
         for folder in ([*earlier.versions, output] if earlier.files else ())
         for key, entry in cache.finished(folder, STEP).items()
     }
-    files = {fingerprint(revisions, file.output, file.digest, file.tokens): file for file in earlier.files}
+    files = {fingerprint(depends_on, file.output, file.digest, file.tokens): file for file in earlier.files}
     lacking = [(key, file) for key, file in files.items() if key not in known]
     stats = storage.overlapped(lacking[0][1].output, lambda job: storage.stat(job[1].path), lacking) if lacking else []
     sizes = {key: stat.size if stat else 0 for (key, _), stat in zip(lacking, stats, strict=True)}
@@ -127,7 +133,8 @@ def _sign_files(
 
 def entries_in(output: str, signed: Iterable[Signed]) -> list[str]:
     """For the lineage, so that `jori gc` keeps them."""
-    return [file.entry.name for file in signed if file.store == output]
+    stored = (entry for file in signed for entry in [(file.store, file.entry.name), file.copies] if entry)
+    return [name for store, name in stored if store == output]
 
 
 def send_earlier(
@@ -159,12 +166,12 @@ def _send(scratch: str, partitions: int, load: Callable[[Signed], pa.Table], fil
     )
 
 
-def masked_alike(text: str, tokens: Mapping[str, str | None]) -> str:
-    """A stored text as today's masking would leave it with the default tokens, whatever was masked in it then."""
-    for kind, token in tokens.items():
-        if token and token.strip() and token != DEFAULT_TOKENS[kind]:
-            text = text.replace(token, DEFAULT_TOKENS[kind])
-    return mask_record([text], None, DEFAULT_TOKENS)[0][0].decode()
+def with_tokens(text: str, before: Tokens, after: Tokens) -> str:
+    """A masked text, as if it had been masked with other tokens."""
+    for kind, old in before.items():
+        if old and old.strip() and (new := after.get(kind)) is not None:
+            text = text.replace(old, new)
+    return text
 
 
 def sign_texts(texts: Iterable[str]) -> np.ndarray:

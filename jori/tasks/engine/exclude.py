@@ -23,6 +23,7 @@ from jori.tasks.engine.near_copies import find_matches
 from jori.tasks.engine.row_groups import RowGroup, load_rows
 from jori.tasks.engine.rules import OVERLAP_VERDICT, with_verdicts
 from jori.tasks.engine.run import Run
+from jori.tasks.engine.shards import with_columns
 
 
 @dataclass
@@ -49,10 +50,22 @@ def find_overlaps(
     its thumbnail spans fewer grey levels than `min_range`.
     """
     parts = fingerprint_uses(runner, benchmarks.space, "rows", uses_of, groups)
+    return overlaps_in(runner, benchmarks, parts, len(groups), noun, min_range)
+
+
+def overlaps_in(
+    runner: Runner,
+    benchmarks: BenchmarkImages,
+    parts: Sequence[Fingerprinted],
+    groups: int,
+    noun: str = "Image",
+    min_range: float = 0,
+) -> list[Inbox]:
+    """The same, for a recipe that has fingerprinted its images itself."""
     benchmarks.entries += [name for part in parts for name in part.entries]
     benchmarks.is_searched_for = True
     matches = find_matches(runner, benchmarks.space.scratch, [part.images for part in parts], benchmarks.images)
-    send = partial(_send_overlaps, benchmarks.space.scratch, benchmarks.origins, noun, min_range, len(groups))
+    send = partial(_send_overlaps, benchmarks.space.scratch, benchmarks.origins, noun, min_range, groups)
     return route(runner.map("exclude", send, parts, matches)) if parts else []
 
 
@@ -95,13 +108,13 @@ def checked_uses(output: str, group: RowGroup) -> pa.Table:
 
 
 def uses_in_shards(output: str, shards: Sequence[Shard], keys: np.ndarray) -> pa.Table:
-    """The usable images that `check_images` has found for the rows with these keys."""
+    """The usable images that `check_images` has found for the rows with these keys, with all that it knows of them."""
     facts = load_image_facts(output, shards)
     all_keys = facts["key"].to_numpy()
     facts = facts.append_column("number", pa.array(np.arange(len(facts)) - np.searchsorted(all_keys, all_keys) + 1))
     facts = facts.filter(np.isin(all_keys, keys) & facts["problem"].is_null().to_numpy())
     paths = pa.array([storage.resolve(output, location) for location in facts["location"].to_pylist()], pa.string())
-    return pa.table({"key": facts["key"], "number": facts["number"], "name": facts["hash"], "path": paths})
+    return with_columns(facts, name=facts["hash"], path=paths)
 
 
 def located_uses(output: str, group: RowGroup) -> pa.Table:

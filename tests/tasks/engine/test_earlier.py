@@ -18,6 +18,7 @@ from jori.tasks.engine.earlier import signature_column
 from tests.helpers import TEXT_ONLY, article, document, write_jsonl
 from tests.model_server import ModelServer
 from tests.pdf_runs import script, servers, write_pdfs
+from tests.pictures import encoded, scaled, scene
 from tests.plugin_runs import rows, run_here, verdicts, write_plugin
 
 
@@ -75,6 +76,32 @@ def test_a_new_version_of_an_earlier_output_gives_a_new_version(tmp_path):
     assert tuned.stages == first.manifest.stages and set(duplicates(first)) == {"a"}
     crawl(tmp_path, "old", {"x": article(2)})
     assert set(duplicates(run_here("interleaved", source, plain.path, TEXT_ONLY, against))) == {"b"}
+
+
+def test_clean_drops_a_row_only_if_an_earlier_one_has_both_its_images_and_its_text(tmp_path):
+    def clean(name, captions, *assignments):
+        (folder := tmp_path / f"{name}-source").mkdir()
+        for id, (image, _) in captions.items():
+            (folder / f"{id}.png").write_bytes(encoded(image))
+        listed = [{"id": id, "image": f"{id}.png", "caption": text} for id, (_, text) in captions.items()]
+        return run_here("clean", write_jsonl(folder / "rows.jsonl", listed), tmp_path / name, *assignments)
+
+    phone = "Call 010-2345-6789 to buy it."
+    old = {"big": (scene(1), "A lake."), "small": (scaled(scene(1), 0.6), "A pond."), "gone": (scene(2), phone)}
+    clean("old", old, "pii.tokens.phone=<tel>", "caption_prompt=Say.")
+    (tmp_path / "old-source/gone.png").unlink()
+    shutil.rmtree(tmp_path / "old/cache")
+    new = {"lake": (scaled(scene(1), 0.8), "A lake."), "pond": (scaled(scene(1), 1.2), "A pond.")}
+    new |= {"phone": (scene(2), phone), "other-text": (scene(1), "A sea."), "other-image": (scene(3), "A lake.")}
+    output = clean("new", new, f"dedup.against={tmp_path}/old")
+    earlier = {"lake": "big", "pond": "small", "phone": "gone"}
+    assert duplicates(output) == {id: f"{tmp_path}/old#{other}" for id, other in earlier.items()}
+    assert output.tune().stages == output.manifest.stages and output.tune({"dedup.against": []}).kept == 5
+
+    # Its fingerprints are cached, but its pixels can no longer be compared.
+    shutil.rmtree(tmp_path / "old-source")
+    third = clean("third", new, f"dedup.against=[{tmp_path}/old, {tmp_path}/new]")
+    assert [row["id"] for row in rows(third)] == ["pond"]
 
 
 def test_pdf_asks_nothing_about_a_document_that_an_earlier_run_kept(tmp_path):

@@ -93,6 +93,26 @@ def test_interleaved_excludes_before_dedup_and_decodes_each_image_once(tmp_path,
     assert len(decoded) == 2
 
 
+def test_clean_excludes_after_text_and_before_dedup(tmp_path, source, exclude, monkeypatch):
+    captions = {
+        "empty": ("copy", " "),
+        "a": ("copy", "A scene."),
+        "b": ("copy", "A scene."),
+        "c": ("other", "A scene."),
+    }
+    chats = [
+        multi_image_runs.chat(id, "<image>What?", text) | {"images": [f"{name}.jpg"]}
+        for id, (name, text) in captions.items()
+    ]
+    plain = run_here("clean", write_jsonl(source / "rows.jsonl", chats), tmp_path / "out")
+    decoded, decode = [], fingerprints.fingerprint_image
+    monkeypatch.setattr(fingerprints, "fingerprint_image", lambda content: decoded.append(content) or decode(content))
+    output = run_here("clean", source / "rows.jsonl", tmp_path / "out", exclude)
+    assert verdicts(output) == {"empty": ("text", "empty_answer"), "a": OVERLAP, "b": OVERLAP}
+    assert "the item q1" in excluded(output)["a"] and len(decoded) == 2  # the benchmark's
+    assert plain.tune(assignments=[exclude]).stages == output.manifest.stages
+
+
 def test_gui_asks_no_verifier_about_an_excluded_screenshot(tmp_path, source, exclude):
     samples = [gui_runs.sample(id, image=f"{id.strip('12')}.jpg") for id in ("copy1", "other", "copy2")]
     with ModelServer(gui_runs.as_told, gui_runs.MODELS) as server:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from jori.infra import cache, storage
+from jori.infra import cache
 from jori.infra.exchange import Inbox, gather, stash
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
@@ -17,18 +17,21 @@ from jori.schemas.clean import CleanSettings
 from jori.schemas.tables import IMAGE, PERMUTATIONS, REJECTED, VERDICT, extended
 from jori.tasks.data.pii.record import EXCERPT_CHARS
 from jori.tasks.engine.dedup import DedupInput, find_duplicates, fixed_width, partitions_factor, send_to_partitions
-from jori.tasks.engine.earlier import signature_column
+from jori.tasks.engine.earlier import Signed, send_earlier, signature_column
+from jori.tasks.engine.exclude import BenchmarkImages, checked_uses, overlaps_in, reject_overlaps
+from jori.tasks.engine.fingerprints import Fingerprinted
 from jori.tasks.engine.images import load_image_facts
 from jori.tasks.engine.near_copies import IMAGES, find_near_copies
 from jori.tasks.engine.privacy import with_masked_references
 from jori.tasks.engine.report.fetch import shortened
-from jori.tasks.engine.row_groups import RowGroup, load_rows
+from jori.tasks.engine.row_groups import RowGroup
 from jori.tasks.engine.row_images import image_verdict, load_rows_with_images
 from jori.tasks.engine.rules import Rule, apply_rules, with_verdicts
 from jori.tasks.engine.samples import text_of_row
 from jori.tasks.engine.shards import first_keys, partition_count, with_columns
 from jori.tasks.engine.source_tables import Decided
 from jori.tasks.engine.tables import FileSlot, Written, write_tables
+from jori.tasks.recipes.clean.earlier import stash_images
 from jori.tasks.recipes.clean.measure import TEXT_SIGNALS
 from jori.tasks.recipes.clean.rows import Layout
 
@@ -45,20 +48,45 @@ class Group(NamedTuple):
     store: str = ""  # whose cache has that entry
 
 
+def exclude_benchmarks(runner: Runner, benchmarks: BenchmarkImages, groups: Sequence[RowGroup]) -> list[RowGroup]:
+    space = benchmarks.space
+    parts = runner.map("exclude: images", partial(_stash_uses, space.output, space.scratch), range(len(groups)), groups)
+    overlaps = overlaps_in(runner, benchmarks, parts, len(groups))
+    return [group._replace(overlaps=found) for group, found in zip(groups, overlaps, strict=True)]
+
+
+def _stash_uses(output: str, scratch: str, number: int, group: RowGroup) -> Fingerprinted:
+    found = checked_uses(output, group)
+    uses = with_columns(found.select(["key", "number", "hash"]), group=np.full(len(found), number))
+    return Fingerprinted(stash(scratch, found.select(IMAGES.names)), stash(scratch, uses), [])
+
+
 def find_copies(
-    runner: Runner, output: str, scratch: str, groups: Sequence[RowGroup], revision: int, store: str
-) -> list[Group]:
-    """Among all images, whatever the thresholds, so that moving one decodes nothing again.
+    runner: Runner,
+    output: str,
+    scratch: str,
+    groups: Sequence[RowGroup],
+    earlier: Sequence[Signed],
+    revision: int,
+    store: str,
+) -> tuple[list[Group], list[Signed]]:
+    """Among all images, the earlier rows' too, whatever the thresholds, so that moving one decodes nothing again.
 
     What the cache of `output` lacks goes into that of `store`.
     """
-    key = fingerprint(revision, [([shard.looks for shard in group.shards], group[2:]) for group in groups])
-    keys, entries = [f"{key}-{number}" for number in range(len(groups))], cache.finished(output, _COPIES)
+    rows = [([shard.looks for shard in group.shards], group.seed, str(group.highest_draw)) for group in groups]
+    key, entries = fingerprint(revision, rows, [file.entry.name for file in earlier]), cache.finished(output, _COPIES)
+    keys = [f"{key}-{number}" for number in range(len(groups) + len(earlier))]
     if entries.keys() >= set(keys):
-        return [Group(group, entries[key].name, output) for group, key in zip(groups, keys, strict=True)]
-    images = runner.map("copies: images", partial(_stash_images, output, scratch), groups)
-    stored = runner.map("copies: store", partial(_store, store), keys, find_near_copies(runner, scratch, images))
-    return [Group(group, entry.name, store) for group, entry in zip(groups, stored, strict=True)]
+        store, stored = output, [entries[key] for key in keys]
+    else:
+        images = runner.map("copies: images", partial(_stash_images, output, scratch), groups)
+        images += runner.map("copies: earlier images", partial(stash_images, scratch), earlier)
+        stored = runner.map("copies: store", partial(_store, store), keys, find_near_copies(runner, scratch, images))
+    return (
+        [Group(group, entry.name, store) for group, entry in zip(groups, stored, strict=False)],
+        [file._replace(copies=(store, entry.name)) for file, entry in zip(earlier, stored[len(groups) :], strict=True)],
+    )
 
 
 def _image_facts(output: str, group: RowGroup, keys: np.ndarray) -> pa.Table:
@@ -67,10 +95,7 @@ def _image_facts(output: str, group: RowGroup, keys: np.ndarray) -> pa.Table:
 
 
 def _stash_images(output: str, scratch: str, group: RowGroup) -> Inbox:
-    facts = _image_facts(output, group, load_rows(output, group)["key"].to_numpy())
-    facts = facts.filter(facts["problem"].is_null())
-    paths = pa.array([storage.resolve(output, location) for location in facts["location"].to_pylist()], pa.string())
-    return stash(scratch, with_columns(facts, path=paths).select(IMAGES.names))
+    return stash(scratch, checked_uses(output, group).select(IMAGES.names))
 
 
 def _store(output: str, key: str, copies: Inbox) -> cache.Entry:
@@ -78,13 +103,20 @@ def _store(output: str, key: str, copies: Inbox) -> cache.Entry:
 
 
 def decide(
-    runner: Runner, output: str, scratch: str, groups: Sequence[Group], settings: CleanSettings, rules: Sequence[Rule]
+    runner: Runner,
+    output: str,
+    scratch: str,
+    groups: Sequence[Group],
+    earlier: Sequence[Signed],
+    settings: CleanSettings,
+    rules: Sequence[Rule],
 ) -> list[Decided]:
     threshold, shards = settings.dedup.threshold, [group.rows.shards for group in groups]
     partitions = partition_count([shard for some in shards for shard in some], runner.workers)
     apply = partial(_apply_rules, output, scratch, settings, rules, partitions * partitions_factor(threshold or 1))
     tables, dedup_input = zip(*runner.map("filters", apply, groups), strict=True)
-    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys(shards))
+    staying = send_earlier(runner, scratch, earlier, threshold or 1, _salted_earlier)
+    duplicates = find_duplicates(runner, scratch, dedup_input, threshold or 1, first_keys(shards), staying)
     return [Decided(*fields, threshold) for fields in zip(shards, tables, duplicates, strict=True)]
 
 
@@ -100,6 +132,7 @@ def _apply_rules(
         table, **verdicts, value=no_number, threshold=no_number, **_image_signals(facts, rows, len(table))
     )
     table = apply_rules(_with_unusable_images(table, np.unique(rows[facts["problem"].is_valid().to_numpy()])), rules)
+    table = reject_overlaps(table, table["benchmark_overlap"])
 
     compared = table["stage"].is_null().to_numpy() & np.bool_(group.copies is not None)
     copies = cache.get(group.store, group.copies) if group.copies else None
@@ -127,10 +160,22 @@ def _with_unusable_images(table: pa.Table, rows: np.ndarray) -> pa.Table:
     return with_verdicts(table, np.array(places.is_valid()), columns)
 
 
+def _originals(hashes: pa.ChunkedArray, copies: pa.Table | None) -> pa.ChunkedArray:
+    if not copies:
+        return hashes
+    return pc.coalesce(copies["original"].take(pc.index_in(hashes, copies["hash"].combine_chunks())), hashes)
+
+
+def _salted_earlier(file: Signed) -> pa.Table:
+    table = file.load()
+    lists = table["images"].combine_chunks()
+    hashes = _originals(pa.chunked_array([lists.flatten().field("hash")]), file.copies and cache.get(*file.copies))
+    signed = salted(table["signature"], table["exact_hash"].to_numpy(), hashes, lists.value_parent_indices().to_numpy())
+    return with_columns(table, signature=signature_column(signed))
+
+
 def _dedup_rows(table: pa.Table, facts: pa.Table, rows: np.ndarray, copies: pa.Table | None) -> pa.Table:
-    hashes = facts["hash"]
-    if copies:
-        hashes = pc.coalesce(copies["original"].take(pc.index_in(hashes, copies["hash"].combine_chunks())), hashes)
+    hashes = _originals(facts["hash"], copies)
     signed = salted(table["signature"], table["exact_hash"].fill_null(0).to_numpy(), hashes, rows)
     # Of rows with the same text, the one with the largest images stays, and then the earliest.
     pixels = np.bincount(rows, pc.multiply(facts["width"], facts["height"]).fill_null(0).to_numpy(), len(table))

@@ -4,26 +4,31 @@ import tempfile
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
+from typing import get_args
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError, check_torch
 from jori.infra.hashing import fingerprint
-from jori.infra.runner import InProcess
+from jori.infra.runner import InProcess, Runner
 from jori.schemas.clean import CleanSettings
 from jori.schemas.lineage import Shard
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import REJECTED
 from jori.tasks.data.conversations.reader import is_pair
 from jori.tasks.data.images.find import ANYWHERE
+from jori.tasks.data.images.near_copies import FINGERPRINT_REVISION
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.parquet import open_parquet
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.samples import find_samples
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine import publish
+from jori.tasks.engine.earlier import Earlier, Signed, entries_in, find_earlier, sign_earlier, sign_texts
+from jori.tasks.engine.exclude import BenchmarkImages
+from jori.tasks.engine.fingerprints import Workspace
 from jori.tasks.engine.images import with_stored_entries
 from jori.tasks.engine.recipe import Recipe
-from jori.tasks.engine.row_groups import group_rows, grouped
+from jori.tasks.engine.row_groups import RowGroup, group_rows, grouped
 from jori.tasks.engine.row_images import check_row_images, store_embedded
 from jori.tasks.engine.rules import Rule
 from jori.tasks.engine.run import Run
@@ -31,10 +36,11 @@ from jori.tasks.engine.shards import Measured, Reader, first_records, measure_so
 from jori.tasks.engine.tables import TableSpec, Written, file_slots, join_written
 from jori.tasks.engine.tune import Forecast
 from jori.tasks.engine.user_steps import UserStep
-from jori.tasks.recipes.clean.decide import SIGNALS, Group, decide, find_copies, write_group
+from jori.tasks.recipes.clean.decide import SIGNALS, Group, decide, exclude_benchmarks, find_copies, write_group
+from jori.tasks.recipes.clean.earlier import sign_kept
 from jori.tasks.recipes.clean.measure import reader
 from jori.tasks.recipes.clean.rewrite import rewrite_step
-from jori.tasks.recipes.clean.rows import Layout, Reading, pictures_of
+from jori.tasks.recipes.clean.rows import Kind, Layout, Reading, pictures_of
 from jori.tasks.recipes.clean.scores import score_steps
 
 _ROWS_PER_GROUP = 50_000
@@ -55,7 +61,7 @@ class Clean(Recipe[CleanSettings]):
     Settings = CleanSettings
     prompt_folder = Path(__file__).with_name("prompts")
     revisions = {"signals": 1, "images": 1, "copies": 1, "tables": 1}
-    stages = dict.fromkeys(("read", "images", "text", "dedup", "pii"), "rows")
+    stages = dict.fromkeys(("read", "images", "text", "exclude", "dedup", "pii"), "rows")
     layout = Layout()  # until `steps` has looked at the source
 
     @property
@@ -99,8 +105,6 @@ class Clean(Recipe[CleanSettings]):
 
     @staticmethod
     def warm_up() -> None:
-        from jori.tasks.engine.earlier import sign_texts
-
         sign_texts(["loads the kernels"])
 
     def steps(self, run: Run[CleanSettings]) -> Manifest:
@@ -112,19 +116,39 @@ class Clean(Recipe[CleanSettings]):
         run.warnings[:] = [mask_reference(warning, self.settings.pii.tokens.model_dump()) for warning in run.warnings]
         if images.embedded:
             run.step(store_embedded, run, measured, rows, partial(pictures_of, self._reading()), True)
-        version = publish.version_id(run, self.revisions, images.digest)
+        earlier = find_earlier(self, run.output)
+        version = publish.version_id(run, self.revisions, images.digest, *earlier.version_inputs)
         if made := versions.finished(run.output, version):
             return made
-        groups = [Group(group) for group in rows]
-        if self.settings.dedup.threshold is not None:
-            groups = run.step(
-                find_copies, run.runner, run.output, run.scratch, rows, self.revisions["copies"], run.output
-            )
-        written = run.step(self.write, run, version, groups)
+        space = Workspace(run.output, run.scratch, run.output)
+        groups, signed = run.step(self.compare_images, run.runner, space, rows, run.benchmarks, earlier)
+        written = run.step(self.write, run, version, groups, signed)
+        written.entries += entries_in(run.output, signed)
         return run.step(self.seal, run, version, written, measured._replace(shards=images.shards))
 
-    def write(self, run: Run[CleanSettings], version: str, groups: list[Group]) -> Written:
-        decided = decide(run.runner, run.output, run.scratch, groups, self.settings, self.rules())
+    def compare_images(
+        self,
+        runner: Runner,
+        space: Workspace,
+        rows: list[RowGroup],
+        benchmarks: BenchmarkImages | None,
+        earlier: Earlier,
+    ) -> tuple[list[Group], list[Signed]]:
+        """With the benchmarks', and for dedup with each other and with the earlier rows'."""
+        if benchmarks:
+            rows = exclude_benchmarks(runner, benchmarks, rows)
+        if self.settings.dedup.threshold is None:
+            return [Group(group) for group in rows], []
+        tokens = self._reading().tokens
+        depends_on = self.revisions, tokens, FINGERPRINT_REVISION
+        signed = sign_earlier(runner, space.output, space.store, earlier, partial(sign_kept, tokens), depends_on)
+        return find_copies(runner, space.output, space.scratch, rows, signed, self.revisions["copies"], space.store)
+
+    def earlier_table(self, manifest: Manifest) -> str | None:
+        return "kept" if "kept" in manifest.tables and manifest.traits["kept"].kind in get_args(Kind) else None
+
+    def write(self, run: Run[CleanSettings], version: str, groups: list[Group], earlier: list[Signed]) -> Written:
+        decided = decide(run.runner, run.output, run.scratch, groups, earlier, self.settings, self.rules())
         slots = file_slots(run, version, [group.rows.name for group in groups])
         written = run.runner.map("write", partial(write_group, self.layout), groups, decided, slots)
         return join_written(run.output, version, written, self.tables)
@@ -136,15 +160,17 @@ class Clean(Recipe[CleanSettings]):
         return self._rewrite_step
 
     def forecast(self, forecast: Forecast) -> None:
-        forecast.allow_only(*(setting for setting, _, _ in _RULES), "dedup")
+        from jori.tasks.evaluation.benchmark_images import read_benchmarks_to_tune  # which workers need not import
+
+        forecast.allow_only(*(setting for setting, _, _ in _RULES), "exclude", "dedup")
         settings, runner, output = self.settings, InProcess(), forecast.output
         with forecast.lineage() as lineage, tempfile.TemporaryDirectory(prefix="jori") as scratch:
             shards = with_stored_entries(output, lineage.shards)
             rows = grouped(runner, output, scratch, shards, _ROWS_PER_GROUP, settings.seed, settings.limit)
-            groups = [Group(group) for group in rows]
-            if settings.dedup.threshold is not None:
-                groups = find_copies(runner, output, scratch, rows, self.revisions["copies"], scratch)
-            for decided in decide(runner, output, scratch, groups, settings, self.rules()):
+            benchmarks = read_benchmarks_to_tune(settings.exclude.benchmarks, output, scratch)
+            space = Workspace(output, scratch, scratch)
+            groups, signed = self.compare_images(runner, space, rows, benchmarks, find_earlier(self, output))
+            for decided in decide(runner, output, scratch, groups, signed, settings, self.rules()):
                 forecast.add(decided.signals())
 
     @cached_property

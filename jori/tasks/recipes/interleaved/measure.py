@@ -16,10 +16,10 @@ from jori.schemas.interleaved import ColumnSettings, InterleavedSettings
 from jori.schemas.tables import LAST_IN_ANY_TIE, MASKED, PARSED, extended
 from jori.tasks.data.documents import BETWEEN_BLOCKS, canonical, joined, read_document, read_id
 from jori.tasks.data.fields import check_mapping
-from jori.tasks.data.pii.record import DEFAULT_TOKENS
+from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.records import BadRow, Record, Unparsed
-from jori.tasks.engine.earlier import EarlierFile, masked_alike, sign_texts, signature_column
+from jori.tasks.engine.earlier import EarlierFile, sign_texts, signature_column, with_tokens
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.lookup import read_columns
 from jori.tasks.engine.privacy import masked_id, masked_text
@@ -129,8 +129,10 @@ def measure_texts(texts: Sequence[str], how: Measuring) -> dict[str, np.ndarray]
 def sign_kept(file: EarlierFile) -> pa.Table:
     """The documents that an earlier run kept."""
     kept = read_columns(file.path, ["id", "texts"])
-    rows = (texts for batch in kept["texts"].chunks for texts in batch.to_pylist())
-    signatures = sign_texts(masked_alike(BETWEEN_BLOCKS.join(filter(None, texts)), file.tokens) for texts in rows)
+    texts = (BETWEEN_BLOCKS.join(filter(None, blocks.as_py())) for blocks in kept["texts"])
+    # Masked again, since that run may have masked less than this one does.
+    masked = (mask_record([with_tokens(text, file.tokens, DEFAULT_TOKENS)], None, DEFAULT_TOKENS) for text in texts)
+    signatures = sign_texts(text.decode() for (text,), _ in masked)
     ids = kept["id"].to_pylist()
     if not MASKED.items() <= (kept.schema.metadata or {}).items():
         ids = [mask_reference(id, DEFAULT_TOKENS) for id in ids]
