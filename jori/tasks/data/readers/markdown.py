@@ -1,110 +1,122 @@
-"""Markdown and MDX, with front matter."""
+"""Markdown and MDX. A post is turned into HTML, since it may hold some, and is then written as a page is.
 
-import html
-import json
-import math
+pulldown-cmark parses it. Its own HTML would not do: that escapes the paths of images, and passes on every tag.
+"""
+
 import re
-import tomllib
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterable
+from html import escape
 from typing import Any
 
-from lxml.html.defs import tags
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-from ruamel.yaml import YAML, AliasEvent, SafeConstructor, ScalarNode, YAMLError
+import pyromark
 
-from jori.infra.lenient_json import exact_integer
+from jori.tasks.data.readers.front_matter import split_front_matter
 from jori.tasks.data.readers.html import Image, blocks_of, parse_html
 from jori.tasks.data.readers.records import decoded
 
-_FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n(.*?)^(?:\1|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
-_FIELD = re.compile(r"\s*[\w-]+ *[:=]")
-# Jekyll's ways to write a path from the site's root, in an image.
+# Strikethrough is left off, since it would also take the single tildes that Korean writes for ranges and tone.
+_PARSER = pyromark.Markdown(options=pyromark.Options.ENABLE_TABLES | pyromark.Options.ENABLE_MATH)
+# Jekyll's ways to write a path from the site's root, or to another post.
 _SITE_PATH = re.compile(
-    r"""(\]\(|src=["'])(?:(?:\{\{ *site\.(?:base)?url *\}\})+|\{\{ *["']([^"'\n]+)["'] *\| *\w+_url *\}\})"""
+    r"""(\]\(|src=["'])(?:\{\{ *site\.(?:base)?url *\}\}|\{% *(?:post_url|link) [^%\n]{1,300}%\}"""
+    r"""|\{\{ *["']([^"'\n]{1,2000})["'] *\| *\w+_url *\}\})+"""
 )
-_OPENING_TAG = re.compile(r"<([a-zA-Z][\w-]*)")
-_SWALLOWING = {"script", "style", "title", "textarea", "iframe", "select", "button", "template", "head", "svg", "video"}
+_HIGHLIGHT = re.compile(r"^([ \t]*)\{%-? *(?:end)?highlight\b[^%\n]*%\}[ \t]*$", re.MULTILINE)
+_STRUCK = re.compile(r"~~(?=\S)([^~\n]+)(?<=\S)~~")
+_ATTRIBUTE_LIST = re.compile(r"\{: ?(?:[.#][a-zA-Z]|[\w-]+ ?=|toc\b)[^{}<\n]{0,300}\}")  # kramdown's {: .center}
+_TAG = re.compile(r"<(/?)([a-zA-Z][\w-]*)")
+# Any other tag, if it is not closed, is a mention such as List<String> or <script>, which a browser would lose.
+_PASSED_ON = frozenset(
+    """a abbr b big blockquote br caption center cite code col colgroup dd del details dfn div dl dt em figcaption
+    figure font h1 h2 h3 h4 h5 h6 hr i img input ins kbd label li mark ol p picture pre q s samp section small source
+    span strike strong sub summary sup table tbody td tfoot th thead tr tt u ul var wbr""".split()  # noqa: SIM905
+)
+_ELEMENTS = {"Paragraph": "p", "Heading": "h2", "BlockQuote": "blockquote", "CodeBlock": "pre", "Item": "li"}
+_ELEMENTS |= {"Table": "table", "TableHead": "tr", "TableRow": "tr", "TableCell": "td"}
+_OPENING, _CLOSING = ({name: f"<{slash}{tag}>" for name, tag in _ELEMENTS.items()} for slash in ("", "/"))
+_EMPTY = {"SoftBreak": "\n", "HardBreak": "<br>", "Rule": "<hr>"}
+_BREAKS = re.compile(r"(?:\s*<br ?/?>)+[ \t]*\n", re.IGNORECASE)
+_MAX_DEPTH = 16  # of blocks that are parsed again
 
 
 def read_markdown(content: bytes, mdx: bool) -> tuple[list[str | Image], dict[str, Any]]:
-    text = decoded(content, "post").replace("\r\n", "\n").replace("\r", "\n")
-    metadata, text = _split_front_matter(text)
-    parser = _parser(mdx)
-    tokens = parser.parse(_SITE_PATH.sub(r"\1\2", text))
-    for token in tokens:
-        if mdx and token.type == "inline" and token.level == 1 and token.content.startswith(("import ", "export ")):
-            token.children = []
-    return blocks_of(parse_html(f"<body>{parser.renderer.render(tokens, parser.options, {})}")), metadata
+    text = decoded(content, "post")
+    metadata, text = split_front_matter(text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text)
+    if "{{" in text or "{%" in text:
+        text = _HIGHLIGHT.sub(r"\1```", _SITE_PATH.sub(r"\1\2", text))
+    html = _ATTRIBUTE_LIST.sub("", _STRUCK.sub(r"\1", _as_html(text, mdx)))
+    return blocks_of(parse_html(f"<body>{html}")), metadata
 
 
-def _split_front_matter(text: str) -> tuple[dict[str, Any], str]:
-    if not (found := _FRONT_MATTER.match(text)):
-        return {}, text
-    try:
-        fields = tomllib.loads(found[2], parse_float=_number) if found[1] == "+++" else _load_yaml(found[2])
-        fields = json.loads(json.dumps(fields, default=str, skipkeys=True), parse_int=exact_integer)
-        json.dumps(fields, ensure_ascii=False).encode()  # YAML's escapes can spell half a character
-    except (YAMLError, ValueError, TypeError, RecursionError):
-        fields = found[2]
-    if isinstance(fields, dict | None):
-        return fields or {}, text[found.end() :]
-    # Fields that do not parse are still not prose. Anything else stood between two rules.
-    return ({"front_matter": found[2].strip()}, text[found.end() :]) if _FIELD.match(found[2]) else ({}, text)
+def _verbatim(text: str) -> str:
+    """Also hides it from the patterns that are applied to the HTML."""
+    return escape(text, False).replace("~~", "~&#126;").replace("{:", "{&#58;")
 
 
-def _load_yaml(text: str) -> Any:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _AsWritten
-    yaml.allow_duplicate_keys = True
-    # A few aliases can stand for gigabytes.
-    if "*" in text and any(isinstance(event, AliasEvent) for event in YAML(typ="safe", pure=True).parse(text)):
-        return text
-    return yaml.load(text)
+def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
+    pieces: list[str] = []
+    unclosed: dict[str, list[int]] = {}  # the places of the doubtful tags in this block
+    paragraph = 0
+    events: Any = iter(_PARSER.events(text))
+    for event in events:
+        if type(event) is str:
+            pieces.append(_EMPTY[event])
+            continue
+        ((kind, value),) = event.items()
+        if kind == "Text":
+            pieces.append(escape(value, False))
+        elif kind == "Start":
+            name, details = (value, None) if type(value) is str else next(iter(value.items()))
+            if name == "Image":
+                pieces.append(f'<img src="{escape(details["dest_url"])}" alt="{escape(_text_in(events))}">')
+            elif name == "CodeBlock" and mdx and details == "Indented" and depth < _MAX_DEPTH:
+                pieces.append(_as_html(_text_in(events), mdx, depth + 1))  # MDX indents what is in a component
+            elif name == "HtmlBlock":
+                # To CommonMark, all from a lone <br> to the next blank line is HTML. To Jekyll it is not.
+                breaks = _BREAKS.match(block := _text_in(events))
+                if breaks and depth < _MAX_DEPTH:
+                    block = breaks[0] + _as_html(block[breaks.end() :], mdx, depth + 1)
+                pieces.append(block)
+            elif name == "CodeBlock":
+                pieces.append(f"<pre>\n{_verbatim(_text_in(events))}</pre>")
+            elif name == "List":
+                pieces.append("<ul>" if details is None else f'<ol start="{details}">')
+            elif name in _OPENING:
+                paragraph = len(pieces)
+                pieces.append(_OPENING[name])
+        elif kind == "End":
+            name, details = (value, None) if type(value) is str else next(iter(value.items()))
+            if name == "List":
+                pieces.append("</ol>" if details else "</ul>")
+            elif name in _CLOSING:
+                for place in (place for places in unclosed.values() for place in places) if unclosed else ():
+                    pieces[place] = escape(pieces[place])
+                unclosed.clear()
+                if mdx and name == "Paragraph" and pieces[paragraph + 1].startswith(("import ", "export ")):
+                    del pieces[paragraph + 1 :]
+                pieces.append(_CLOSING[name])
+        elif kind == "InlineHtml":
+            if (tag := _TAG.match(value)) and (name := tag[2].lower()) not in _PASSED_ON:
+                if not tag[1] and not value.endswith("/>"):
+                    unclosed.setdefault(name, []).append(len(pieces))
+                elif tag[1] and unclosed.get(name):
+                    unclosed[name].pop()
+            pieces.append(value)
+        elif kind == "Code":
+            pieces.append(_verbatim(value))
+        else:
+            mark = "$$" if kind == "DisplayMath" else "$"
+            pieces.append(mark + _verbatim(value) + mark)
+    return "".join(pieces)
 
 
-def _number(written: str) -> int | float | str:
-    """01234 and 1.10 are a postcode and a version, which would change as numbers."""
-    for kind in (int, float):
-        with suppress(ValueError, OverflowError):
-            if str(number := kind(written)) == written and math.isfinite(number):
-                return number
-    return written
-
-
-class _AsWritten(SafeConstructor):
-    def number(self, node: ScalarNode) -> int | float | str:
-        return _number(self.construct_scalar(node))
-
-
-for _tag in ("int", "float", "timestamp"):
-    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsWritten.number)
-
-
-class _Parser(MarkdownIt):
-    """References are data here: none is escaped or refused."""
-
-    def normalizeLink(self, url: str) -> str:
-        return url
-
-    def validateLink(self, url: str) -> bool:
-        return True
-
-
-@cache
-def _parser(mdx: bool) -> MarkdownIt:
-    parser = _Parser("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
-    parser.add_render_rule("html_inline", _inline_html)
-    return parser.disable("code") if mdx else parser  # MDX indents what is inside a component
-
-
-def _inline_html(renderer: Any, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
-    """`List<String>` and a mention of <script> are prose, which a browser would lose."""
-    tag = tokens[index].content
-    opening = _OPENING_TAG.match(tag)
-    if not opening or tag.endswith("/>") or ((name := opening[1].lower()) in tags and name not in _SWALLOWING):
-        return tag
-    closed = any(token.content.lower() == f"</{name}>" for token in tokens[index : index + 200])
-    return tag if closed else html.escape(tag)
+def _text_in(events: Iterable[Any]) -> str:
+    """Takes the events up to the end of the element that has just started."""
+    pieces, depth = [], 1
+    for event in events:
+        ((kind, value),) = (("Text", " "),) if type(event) is str else event.items()
+        if kind not in ("Start", "End"):
+            pieces.append(value)
+        elif not (depth := depth + (1 if kind == "Start" else -1)):
+            break
+    return "".join(pieces)
