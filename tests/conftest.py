@@ -17,7 +17,7 @@ from tests.small_models import DETECTOR, EMBEDDER, LM, SIGLIP, VLM, is_cached
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tests talk to loopback only, whatever the developer's shell points at.
-for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "RAY_"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "PREFECT_", "RAY_"))]:
     del os.environ[name]
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")

@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 
 from jori.infra.errors import UserError
 from jori.infra.storage import hub_address, local
-from jori.infra.storage.base import File
+from jori.infra.storage.base import REQUESTS_AT_ONCE, File
 from jori.infra.storage.hub_address import unpinned
 from jori.schemas.serve import PASSWORD_IN_ADDRESS
 
-__all__ = ["File", "unpinned"]
+__all__ = ["REQUESTS_AT_ONCE", "File", "unpinned"]
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-REQUESTS_AT_ONCE = 32
-_MODULES = {"s3://": "s3", "hf://": "hub"}
+_MODULES = {"s3://": "s3", "gs://": "gcs_azure", "az://": "gcs_azure", "hf://": "hub"}
 SCHEMES = tuple(_MODULES)
 
 

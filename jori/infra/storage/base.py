@@ -1,5 +1,6 @@
 """What the stores share: a listed file, their errors, and retrying through an outage."""
 
+import errno
 import io
 import random
 import time
@@ -53,6 +54,7 @@ class RangeReader(io.RawIOBase):
 
 
 Result = TypeVar("Result")
+REQUESTS_AT_ONCE = 32
 OUTAGE_TIMEOUT_SECONDS = 75.0
 _FIRST_CONTACT_TIMEOUT_SECONDS = 1.0
 _RATE_LIMIT_TIMEOUT_SECONDS = 3600.0
@@ -74,6 +76,25 @@ class TransientStoreError(OSError):
 
 class StoreDown(ConnectionError):
     """It was waited for already, so nobody need try again."""
+
+
+class StampMismatch(OSError):
+    """The condition of a read or a write did not hold."""
+
+
+_ERRNOS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 507: errno.ENOSPC}
+
+
+def status_error(status: int, message: str, path: str, keys: str) -> OSError:
+    """An object store's refusal, as the error that a disk would give. `keys` names the variables that log in."""
+    if status in (409, 412):
+        return StampMismatch(errno.ESTALE, message, path)
+    # A copy can fail after its status was sent.
+    if status in (200, 408, 429) or (status >= 500 and status not in (501, 507)):
+        return TransientStoreError(errno.ECONNABORTED, f"{status} {message}", path)
+    if status in (401, 403):
+        message = f"{message.rstrip('.')}. Check {keys}, and what they may do."
+    return OSError(_ERRNOS.get(status, errno.EINVAL), message, path)
 
 
 def assume_stores_exist() -> None:

@@ -17,19 +17,23 @@ from botocore.exceptions import ConnectionError as NoConnection
 from botocore.handlers import add_expect_header
 
 from jori.infra.errors import UserError
-from jori.infra.storage.base import File, RangeReader, TransientStoreError, answered, changed_while_read, with_retries
+from jori.infra.storage.base import (
+    File,
+    RangeReader,
+    StampMismatch,
+    TransientStoreError,
+    answered,
+    changed_while_read,
+    status_error,
+    with_retries,
+)
 
 Result = TypeVar("Result")
 _CONNECTING = threading.Lock()
 _DELETES_PER_REQUEST = 1000
 _MAX_BYTES_PER_REQUEST = 1 << 30  # S3 refuses over 5 GB
 _TRIES_PER_PART = 6
-_ERRNOS = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 507: errno.ENOSPC}
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-
-
-class _StampMismatch(OSError):
-    pass
 
 
 def _connect(tries: int) -> Any:
@@ -94,14 +98,7 @@ def _as_on_disk(path: str, endpoint: str) -> Iterator[None]:
         answered.add(endpoint)
         status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
         message = error.response["Error"].get("Message") or code
-        if status in (409, 412):
-            raise _StampMismatch(errno.ESTALE, message, path) from None
-        # A copy can fail after its status was sent.
-        if status in (200, 408, 429) or (status >= 500 and status not in (501, 507)) or code == "RequestTimeout":
-            raise TransientStoreError(errno.ECONNABORTED, f"{status} {message}", path) from None
-        if status in (401, 403):
-            message = f"{message.rstrip('.')}. Check {_KEYS}, and what they may do."
-        raise OSError(_ERRNOS.get(status, errno.EINVAL), message, path) from None
+        raise status_error(408 if code == "RequestTimeout" else status, message, path, _KEYS) from None
     except (NoConnection, HTTPClientError, IncompleteReadError) as error:
         raise TransientStoreError(
             errno.ECONNABORTED, str(error).splitlines()[0].partition(' URL: "')[0], path
@@ -150,7 +147,7 @@ def open_file(file: File) -> io.RawIOBase:
     def fetch(start: int, size: int) -> bytes:
         try:
             return read(file.path, start, size, IfMatch=file.stamp)
-        except _StampMismatch:
+        except StampMismatch:
             raise changed_while_read(file) from None
 
     return RangeReader(file, fetch)
@@ -179,7 +176,7 @@ def swap(path: str, content: bytes, expected: bytes | None) -> bool:
                 return False
             condition = {"IfMatch": present.stamp}
         _request(path, put)
-    except _StampMismatch:
+    except StampMismatch:
         # An earlier try may have landed, with only its answer lost.
         return tries > 1 and read(path, 0, -1) == content
     return True
