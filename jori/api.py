@@ -50,7 +50,7 @@ def run(
 
 
 def open(output: Location) -> "Output":
-    """Opens the current version of a folder, local or s3://. It starts nothing, and runs no plugin."""
+    """Opens the current version of a folder, local or remote. It starts nothing, and runs no plugin."""
     path = storage.absolute(os.fspath(output))
     return Output(path, versions.current(path))
 

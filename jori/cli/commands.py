@@ -30,7 +30,7 @@ FlowName = Annotated[
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OnlyManifest = Annotated[bool, typer.Option("--json", help="Print only this run's manifest.")]
-OutputOption = Annotated[str, typer.Option(help="A folder, local or s3://.")]
+OutputOption = Annotated[str, typer.Option(help="A folder: local, s3://, gs:// or az://.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings, as `jori settings` prints them.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="a.b=value", help="Override one setting; may be repeated.")
@@ -59,7 +59,7 @@ def run(
     output: OutputOption,
     source: Annotated[
         str | None,
-        typer.Option(help="A file, folder or quoted glob, local or s3://. Flows that list their data need none."),
+        typer.Option(help="A file, folder or quoted glob, local or remote. Flows that list their data need none."),
     ] = None,
     config: Config = None,
     assignments: Assignments = None,

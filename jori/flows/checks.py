@@ -53,7 +53,7 @@ def prepare(flow: str, source: str | None, output: str, settings: FlowSettings) 
 
 def _prepare_with_source(flow: str, source: str | None, output: str, settings: FlowSettings) -> "Run":
     if not source:
-        raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or s3://.")
+        raise UserError(f"The {flow} flow needs --source: a file, folder or quoted glob, local or remote.")
     return prepare(flow, source, output, settings)
 
 

@@ -29,7 +29,7 @@ BoxForm = Literal["xyxy", "xywh"]
 class Benchmark(Settings):
     """One source of benchmarks."""
 
-    source: str = Field(description="A file, folder or glob, or a jori OUTPUT; local or s3://.")
+    source: str = Field(description="A file, folder or glob, or a jori OUTPUT; local or remote.")
     name: str | None = Field(None, min_length=1, description="Its name in the scores; null names it by its layout.")
     layout: Layout | None = Field(None, description="How to read it; null goes by its fields.")
     image_root: str | None = Field(None, description="The folder of its images or PDFs; null looks beside its files.")

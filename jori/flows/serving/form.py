@@ -28,10 +28,10 @@ def form_schema(settings: FlowSettings) -> Schema:
     schema = settings.model_json_schema()
     section = _for_form(schema, schema.get("$defs", {}))
     _fill_in(section, settings.model_dump(mode="json"), _decided_by_presets(type(settings)))
-    source = "A file, folder or glob, local or s3://. Flows that list their data need none."
+    source = "A file, folder or glob, local or remote. Flows that list their data need none."
     fields = {
         "source": {"type": "string", "description": source},
-        "output": {"type": "string", "description": "A folder, local or s3://."},
+        "output": {"type": "string", "description": "A folder, local or remote."},
         "settings": section,
     }
     return {

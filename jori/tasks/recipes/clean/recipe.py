@@ -186,7 +186,7 @@ class Clean(Recipe[CleanSettings]):
 
     def _images_key(self, run: Run[CleanSettings], measured: Measured, shard: Shard) -> str:
         """Only what decides which images a row has, so that other masking or another language opens none again."""
-        files = [(file.path, file.stamp) for file in measured.parts[shard.part].files]
+        files = [(storage.unpinned(file.path), file.stamp) for file in measured.parts[shard.part].files]
         place = shard.chunk, shard.piece, run.chunk_bytes
         return fingerprint(self.revisions["signals"], files, place, self.layout.kind, self.settings.columns)
 
