@@ -20,15 +20,14 @@ from jori.infra.exchange import Inbox, Outbox, gather, route, scatter, stash
 from jori.infra.runner import Runner
 from jori.tasks.data.dedup import lsh, simhash
 from jori.tasks.data.images.formats import MAX_PIXELS
-from jori.tasks.data.images.load import load_image
-from jori.tasks.data.images.near_copies import is_near_copy
+from jori.tasks.data.images.near_copies import is_near_copy, load_for_comparison
 from jori.tasks.engine.dedup import reply_by_rank, request_earlier
 
 # What each input holds. Hashes may repeat. An image without a path or a fingerprint matches only by its hash.
 IMAGES = pa.schema({"hash": pa.string(), "path": pa.string(), "fingerprint": pa.binary()})
 _MOST_PER_PARTITION, _FEWEST_PER_PARTITION = 50_000, 200
 _SAMPLE_STEP = 50
-_COMPARISONS = 3  # per image
+_COMPARISONS = 4  # per image
 _HASH_BITS = 64 - MAX_PIXELS.bit_length()
 _REFERENCE = -1  # in place of an input's number
 
@@ -185,14 +184,15 @@ def _verify(scratch: str, part: _Partition, sent_pairs: Inbox, sent_replies: Inb
     ends = np.minimum(np.append(starts[1:], len(close)), starts + _COMPARISONS)
 
     @lru_cache(_COMPARISONS + 1)
-    def pixels(path: str) -> Image.Image:
-        return load_image(storage.read(path))
+    def pixels(path: str) -> Image.Image | None:
+        return load_for_comparison(storage.read(path))
 
     matched = []
     # Images with the same nearest candidate follow one another, so that it is decoded once.
     for turn in np.argsort(reply[close[starts]], kind="stable"):
         for pair in close[starts[turn] : ends[turn]]:
-            if is_near_copy(pixels(images["path"][place[pair]].as_py()), pixels(replies["path"][reply[pair]].as_py())):
+            first, second = pixels(images["path"][place[pair]].as_py()), pixels(replies["path"][reply[pair]].as_py())
+            if first and second and is_near_copy(first, second):
                 matched.append(pair)
                 break
     rows = np.sort(np.array(matched, np.int64))

@@ -9,7 +9,7 @@ from jori.infra.runner import InProcess
 from jori.tasks.data.images.near_copies import fingerprint_image
 from jori.tasks.engine import near_copies
 from jori.tasks.engine.near_copies import IMAGES, find_matches, find_near_copies
-from tests.pictures import encoded, page, scaled, scene
+from tests.pictures import encoded, page, scaled, scene, undecodable_jpeg
 from tests.plugin_runs import Pickling
 
 
@@ -54,8 +54,8 @@ def images(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    contents, load = [], near_copies.load_image
-    monkeypatch.setattr(near_copies, "load_image", lambda content: contents.append(content) or load(content))
+    contents, load = [], near_copies.load_for_comparison
+    monkeypatch.setattr(near_copies, "load_for_comparison", lambda content: contents.append(content) or load(content))
     return contents
 
 
@@ -134,5 +134,7 @@ def test_nothing_to_compare(images):
     assert images.matches([["a"]], []) == images.matches([[]], [["a"]]) == [{}]
     images.rows["bare"] = {"hash": "a"}
     assert images.matches([["a"]], [["bare"]]) == [{"a": "a"}]
+    (images.folder / "b").write_bytes(undecodable_jpeg())
+    assert images.copies(["a", "b"]) == [{}]
     images.rows["b"]["path"] = None
     assert images.copies(["a", "b"]) == [{}]

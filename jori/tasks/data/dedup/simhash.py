@@ -17,7 +17,8 @@ _BAND_WIDTHS = (3,) * 8 + (6,) * 6 + (12,) * 4 + (24,) * 2
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _AT_ONCE = 2048
 _FLAT_RANGE = 0.25  # in grey levels
-_MOST_SHIFT, _NOISE, _RELATIVE_NOISE = 4.0, 0.6, 0.04
+# In grey levels too. A small image has fewer pixels per cell, which leaves more of its compression noise.
+_MOST_SHIFT, _NOISE, _RELATIVE_NOISE, _NOISE_TIMES_SIDE = 5.0, 1.1, 0.015, 200
 
 
 def unpack(column: pa.ChunkedArray) -> np.ndarray:
@@ -62,9 +63,10 @@ def distances(left: np.ndarray, left_rows: np.ndarray, right: np.ndarray, right_
     found = np.empty(len(left_rows), np.float32)
     for start in range(0, len(found), _AT_ONCE):
         some = slice(start, start + _AT_ONCE)
-        first, second = _levels(left[left_rows[some]]), _levels(right[right_rows[some]])
-        gap = first - second
-        allowed = _NOISE + _RELATIVE_NOISE * first.std(1)
+        pair = left[left_rows[some]], right[right_rows[some]]
+        first, second = map(_levels, pair)
+        gap, side = first - second, np.min([images[name] for images in pair for name in ("width", "height")], axis=0)
+        allowed = _NOISE + _RELATIVE_NOISE * second.std(1) + _NOISE_TIMES_SIDE / np.maximum(side, 4 * GRID)
         found[some] = np.where(np.abs(gap.mean(1)) <= _MOST_SHIFT, gap.std(1) / allowed, np.inf)
     return found
 
