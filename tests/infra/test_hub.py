@@ -45,11 +45,11 @@ def test_a_branch_is_pinned_once_and_files_are_read_by_range(hub):
 
     (file,) = storage.list_files(storage.absolute(f"{DATASET}/한 글"))
     assert file == storage.stat(f"{DATASET}@{first}/한 글/a b#1.parquet")
-    hub.bytes_sent = 0
     with storage.open_file(file) as stream:
         stream.seek(-2, io.SEEK_END)
         assert (stream.read(5), stream.read(5)) == (b"89", b"")
-    assert (storage.read(file.path, 3, 4), hub.bytes_sent) == (b"3456", 6)
+    hub.bytes_sent = 0
+    assert (storage.read(file.path, 3, 4), hub.bytes_sent) == (b"3456", 4)
     assert [storage.stat(f"{DATASET}@{first}{name}") for name in ("", "/한 글", "/no/such")] == [None] * 3
     with pytest.raises(FileNotFoundError):
         storage.read(f"{DATASET}@{first}/absent")
@@ -63,6 +63,16 @@ def test_revisions(hub, given, branch):
     hub.add("team/posts", {})
     commit = hub.repositories["team/posts"].commit({"data/a": b""}, branch)
     assert storage.absolute(f"{DATASET}@{given}/data") == f"{DATASET}@{commit}/data"
+
+
+def test_small_reads_share_requests(hub, monkeypatch):
+    monkeypatch.setattr("jori.infra.storage.hub._BLOCK_BYTES", 100)
+    content = bytes(range(250))
+    stream = storage.open_file(storage.stat(f"{DATASET}@{hub.add('team/posts', {'a': content})}/a"))
+    assert b"".join(iter(lambda: stream.read(7), b"")) == content
+    assert hub.calls["resolve"] == 3
+    stream.seek(30)
+    assert stream.read(150) == content[30:180]
 
 
 def test_many_stats_cost_few_requests_and_other_workers_none(hub):

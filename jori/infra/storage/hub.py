@@ -33,6 +33,7 @@ from jori.infra.storage.hub_address import HubAddress, parse_address
 
 Result = TypeVar("Result")
 TIMEOUT_SECONDS = 30
+_BLOCK_BYTES, _CACHED_BLOCKS = 2 << 20, 4
 _FOLDERS_LISTED_SINGLY = 8  # after that many, the folder above them all is listed whole
 _LISTING_LIFETIME_SECONDS = 30 * 86_400
 _LISTING = pa.schema({"name": pa.large_string(), "size": pa.int64(), "stamp": pa.string()})
@@ -230,7 +231,20 @@ def read(path: str, start: int, length: int) -> bytes:
 
 
 def open_file(file: File) -> io.RawIOBase:
-    return RangeReader(file, functools.partial(read, file.path))
+    """Parquet reads each column of each row group apart, and requests are rationed, so small reads share blocks."""
+
+    @functools.lru_cache(_CACHED_BLOCKS)
+    def block(number: int) -> bytes:
+        return read(file.path, number * _BLOCK_BYTES, _BLOCK_BYTES)
+
+    def fetch(start: int, size: int) -> bytes:
+        if size >= _BLOCK_BYTES:
+            return read(file.path, start, size)
+        first, offset = divmod(start, _BLOCK_BYTES)
+        content = block(first)[offset : offset + size]
+        return content if offset + size <= _BLOCK_BYTES else content + block(first + 1)[: size - len(content)]
+
+    return RangeReader(file, fetch)
 
 
 def _refuse(path: Any, *_: Any) -> NoReturn:
