@@ -140,6 +140,15 @@ def test_a_run_records_its_commit_and_the_next_measures_only_what_is_new(hub, tm
     assert [row["images"][1] for row in rows(out)] == [f"{DATASET}@{second}/images/{n}.jpg" for n in (1, 2, 3)]
 
 
+def test_images_in_a_folder_of_their_own_are_not_read_again_after_a_commit(hub, tmp_path):
+    hub.add("team/posts", {"captions.txt": b"image,caption\na.jpg,A field of noise.\n", "Images/a.jpg": photo()})
+    run_here("clean", DATASET, tmp_path / "out")
+    commit = hub.repositories["team/posts"].commit({"README.md": b"New."})
+    new_process()
+    out = run_here("clean", DATASET, tmp_path / "out")
+    assert (out.manifest.work.measured, rows(out)[0]["images"]) == (0, [f"{DATASET}@{commit}/Images/a.jpg"])
+
+
 def test_a_benchmark_is_read_from_the_hub(hub, tmp_path):
     question = {"id": "q", "question": "Which?", "options": ["cat", "dog"], "answer": "A", "image": "a.jpg"}
     commit = hub.add("team/posts", {"test.jsonl": lines(question), "a.jpg": photo()})

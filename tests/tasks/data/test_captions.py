@@ -188,6 +188,8 @@ def test_img2dataset_outputs_are_read_once(tmp_path, layout):
         "00000_stats.json": {"count": 1},
     }
     write(tmp_path, files | {f"00000/{name}": content for name, content in members.items() if layout == "files"})
+    if layout == "files":
+        write(tmp_path, {"00001.parquet": [about | {"status": "failed_to_download"}]})
     if layout == "webdataset":
         with tarfile.open(tmp_path / "00000.tar", "w") as tar:
             for name, content in members.items():

@@ -153,8 +153,8 @@ def _spellings(reference: str) -> Collection[str]:
 def _under(root: str, reference: str) -> str | None:
     if root == ANYWHERE:
         return storage.resolve("", reference)
-    if reference.startswith(f"{root}/"):
-        reference = reference[len(root) + 1 :]
+    if prefix := next(filter(reference.startswith, (f"{root}/", f"{storage.unpinned(root)}/")), None):
+        reference = reference.removeprefix(prefix)
     relative = posixpath.normpath(reference)
     if relative.startswith(("/", "../")) or relative == ".." or "://" in reference:
         return None

@@ -1,9 +1,10 @@
 """From --source to the files of a flow that takes any samples: captions, conversations, documents or bare images."""
 
 import itertools
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jori.infra import storage
 from jori.infra.errors import UserError
@@ -29,6 +30,7 @@ _TABLE = re.compile(rf"\.(csv|tsv)({PACKED})?$", re.IGNORECASE)
 _TEXT = re.compile(r"\.(txt|caption|token)$", re.IGNORECASE)
 # The layout of Hugging Face's `imagefolder`.
 _METADATA, _FILE_NAMES = re.compile(r"(^|/)metadata\.(jsonl|csv|parquet)$"), r"(.*_)?file_names?"
+_NUMBERED_TABLE = re.compile(r"(^|/)\d+\.parquet$")
 _MOST_TEXT_TABLES = 32  # any more are captions whose images have gone
 _TRIED_IMAGES = 16
 
@@ -40,8 +42,7 @@ def find_samples(source: str, output: str) -> Source:
     images = {name: file for name, file in named.items() if is_image_file(name)}
     sidecars = _sidecars(images, named)
     beside = {name for names in sidecars.values() for name in names}
-    # img2dataset writes a table of each folder's captions and URLs beside it.
-    repeats = {f"{name.rpartition('/')[0]}.parquet" for name in beside}
+    repeats = _img2dataset_tables(named, beside)
     others = [file for name, file in named.items() if name not in images and name not in beside and name not in repeats]
 
     tables, left_out = _tables(listing, others, images)
@@ -88,6 +89,14 @@ def _sidecars(images: dict[str, File], named: dict[str, File]) -> dict[str, list
     return {image: [*endings.values()] for image, endings in found.items() if is_usual or endings.keys() != {"json"}}
 
 
+def _img2dataset_tables(names: Iterable[str], sidecars: Iterable[str]) -> set[str]:
+    """It writes a table of captions and URLs beside each numbered folder, also one whose downloads all failed."""
+    folders = {posixpath.dirname(name) for name in sidecars}
+    tables = {name for name in names if _NUMBERED_TABLE.search(name)} if folders else set()
+    outputs = {posixpath.dirname(name) for name in tables if name.removesuffix(".parquet") in folders}
+    return {name for name in tables if posixpath.dirname(name) in outputs}
+
+
 def _image_parts(images: dict[str, File], sidecars: dict[str, list[str]], named: dict[str, File]) -> list[Part]:
     parts = bundles("image_files", images, sized=False)
     if not sidecars:
@@ -122,7 +131,9 @@ def _tables(listing: Listing, files: Sequence[File], images: dict[str, File]) ->
     if has_coco and any(part.images for part in parts):  # people download all annotations, and the images of one split
         parts = [part for part in parts if part.images or part.kind != "coco_captions"]
     read = set(_files(parts))
-    return sorted(parts), [file for file in (*left_out, *chosen, *texts) if file not in read]
+    return sorted(parts, key=lambda part: part.names), [
+        file for file in (*left_out, *chosen, *texts) if file not in read
+    ]
 
 
 def _kind(file: File) -> str:
@@ -179,7 +190,7 @@ def _image_folder(listing: Listing, part: Part, images: dict[str, File]) -> Imag
         found, key=lambda path: (f"{path}/".startswith(near), _has_any(path, listing, split), found[path]), default=""
     )
     # The path is absolute, so that it holds with any images.root above the images.
-    return ImageFolder(best, re.escape(field)) if best else None
+    return ImageFolder(storage.unpinned(best), re.escape(field)) if best else None
 
 
 def _has_any(path: str, listing: Listing, words: set[str]) -> bool:
