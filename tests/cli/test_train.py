@@ -23,7 +23,7 @@ from tests.tasks.training.data_inputs import chat, write_output
 from tests.train_runs import SMALL, conversations, losses, tied_model, train_here
 
 RUN = ("steps=40", "checkpoints.every=4", "checkpoints.keep=20", "workers=2")
-_ABSENT = ("ray", "prefect", "numba", "aiohttp", "boto3", "tensorboard", "peft", "trafilatura")
+_ABSENT = ("ray", "prefect", "numba", "aiohttp", "boto3", "tensorboard", "peft", "selectolax")
 
 
 @pytest.fixture(scope="module")

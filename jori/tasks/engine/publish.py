@@ -8,6 +8,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.overrides import settings_fields
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest, Stage, Table
+from jori.tasks.data.readers.formats import reader_revisions
 from jori.tasks.engine.rules import PLUGIN_STAGE
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shrinking import refuse_unexplained_loss
@@ -23,6 +24,7 @@ def version_id(run: Run, *other_inputs: Any) -> str:
     if settings.get("exclude") == {"benchmarks": []}:
         del settings["exclude"]
     other_inputs += (run.benchmarks.digest,) if run.benchmarks else ()
+    other_inputs += tuple(reader_revisions(run.source.parts))
     return fingerprint(run.flow, settings, run.source.root, run.source.stamps, other_inputs)[: versions.ID_LENGTH]
 
 

@@ -16,7 +16,7 @@ from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import batches, shares
 from jori.schemas.lineage import Shard
-from jori.tasks.data.readers.formats import MARKUP_KINDS, WARC_KINDS, read_chunks
+from jori.tasks.data.readers.formats import MARKUP_KINDS, WARC_KINDS, read_chunks, reader_revisions
 from jori.tasks.data.readers.records import Chunk, Part, Record
 from jori.tasks.engine import reading
 from jori.tasks.engine.reading import ENDLESS, ChunkRange, all_chunks, plan_reads
@@ -118,7 +118,8 @@ def measure_source(run: Run, reader: Reader) -> Measured:
         files = [(storage.unpinned(file.path), file.stamp) for file in part.files]
         files += [part.images] if part.images else []
         depends_on = (depends_on, part.language) if part.language else depends_on
-        parts[fingerprint(run.flow, revision, run.chunk_bytes, depends_on, part.names, files)] = part
+        inputs = part.names, files, *reader_revisions([part])
+        parts[fingerprint(run.flow, revision, run.chunk_bytes, depends_on, *inputs)] = part
     entries = {key: entry for key, entry in cache.finished(run.output, "signals").items() if key[:32] in parts}
     small = reading.tiny_parts(parts)
     parsed = EncryptedFolder(f"{run.scratch}/parsed") if reader.rereads else None

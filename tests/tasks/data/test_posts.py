@@ -66,7 +66,7 @@ def test_markdown(read, saved):
     assert blocks(fields) == [
         "머리\n\n굵은 글과 링크, List<String>과 <script> 태그. 이어서\n다음 줄",
         ("그림/a b.png", "고양이"),
-        '뒤\n\ndef f():\n\n    return "<b>"  # ![x](y.png)\n\n가 | 나\n1 | 2\n\n3. 셋\n  - 안쪽\n4. 넷',
+        '뒤\n\n```\ndef f():\n\n    return "<b>"  # ![x](y.png)\n```\n\n가 | 나\n1 | 2\n\n3. 셋\n  - 안쪽\n4. 넷',
         ("assets/b.png", "개"),
         ("c.png", None),
         ("https://example.com/d.png?w=1", None),
@@ -124,7 +124,7 @@ def test_html_keeps_the_post_and_its_images(read, wrapper):
         ("blog/a", "가"),
         f"설명\n\n{FIRST}",
         ("https://example.com/b?w=1", None),
-        f"{SECOND}\n\nif a:\n    b\n\n{THIRD}",
+        f"{SECOND}\n\n```\nif a:\n    b\n```\n\n{THIRD}",
     ]
 
 
@@ -217,6 +217,22 @@ def test_an_empty_post_is_a_record(read, name):
 
 def test_html_too_deep_to_read_is_not_cut_silently(read):
     assert read("<div>" * 5000 + FIRST, "a.html").reason == "invalid_html"
+
+
+def test_a_new_reader_of_markup_makes_a_new_version_of_posts_only(tmp_path, monkeypatch):
+    sources = {"a.html": f"<p>{article(1)}", "a.jsonl": json.dumps({"text": article(1)})}
+    for name, content in sources.items():
+        (tmp_path / name).write_text(content)
+
+    def kept(name):
+        return curate(tmp_path / name, tmp_path / f"out-{name}", "images.min_images=0").kept[0]["texts"]
+
+    before = {name: kept(name) for name in sources}
+    entries = set((tmp_path / "out-a.jsonl").glob("*/*/*"))
+    monkeypatch.setattr("jori.tasks.data.readers.formats.MARKUP_REVISION", -1)
+    monkeypatch.setattr("jori.tasks.data.readers.html.read_html", lambda content: ([article(2)], {}))
+    assert kept("a.html") == [article(2)] != before["a.html"]
+    assert kept("a.jsonl") == before["a.jsonl"] and set((tmp_path / "out-a.jsonl").glob("*/*/*")) == entries
 
 
 def test_a_folder_of_posts(tmp_path, monkeypatch):

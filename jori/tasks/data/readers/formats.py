@@ -22,6 +22,8 @@ _ENDINGS = {
 }
 WARC, SOLID_WARC = WARC_KINDS = "warc", "solid_warc"  # the latter is compressed as a whole, and not per record
 MARKUP_KINDS = ("posts", *WARC_KINDS)  # parsing these costs more than all else that is done with them
+# Raised when the readers of markup give other rows. Unlike a step's revision, it leaves other sources' caches valid.
+MARKUP_REVISION = 2
 # Any other kind of part is read by the module of its name, which is imported only when it is needed.
 _OTHER_READERS = {"image_files": "formats:read_image_files", "json_lists": "jsonl:read_list_files"}
 _OTHER_READERS[SOLID_WARC] = "warc:read_chunks"
@@ -31,6 +33,10 @@ KNOWN_FILES = ".jsonl and .tar (also with .gz, .zst, .bz2 or .xz), .parquet, .wa
 def format_of(name: str) -> str | None:
     """The name of a file's reader."""
     return next((kind for kind, ending in _ENDINGS.items() if ending.search(name)), None)
+
+
+def reader_revisions(parts: Iterable[Part]) -> list[int]:
+    return [MARKUP_REVISION] if any(part.kind in MARKUP_KINDS for part in parts) else []
 
 
 def stored_chunk_bytes(part: Part, chunk_bytes: int) -> int:

@@ -103,7 +103,7 @@ def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
                     unclosed[name].pop()
             pieces.append(value)
         elif kind == "Code":
-            pieces.append(_verbatim(value))
+            pieces.append(f"<code>{_verbatim(value)}</code>")
         else:
             mark = "$$" if kind == "DisplayMath" else "$"
             pieces.append(mark + _verbatim(value) + mark)
