@@ -1,7 +1,9 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PIN := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# One more than the cores, since tests with servers spend much of their time waiting.
+TEST_WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist loadfile --no-loadscope-reorder --durations 20
 VLLM_VERSION := 0.36.0
 
 .PHONY: run test test-all test-slow test-models compile lint pin settings vllm
@@ -52,8 +54,11 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+# uv takes a third of pip's time over these 200 packages. It reads none of pip's settings, such as a folder of wheels.
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS)) \
+	  --constraint constraints.txt --editable '.[all,dev]'
 	touch $@ .venv/installed
 
 .vllm/installed: requirements-vllm.txt

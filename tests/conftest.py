@@ -39,12 +39,12 @@ _HEAVY_FIXTURES = {
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Files with marked tests go first, since they take longest. The quick ones then even out xdist's workers."""
-    long_files = {item.path for item in items if item.get_closest_marker("integration")}
-    items.sort(key=lambda item: item.path not in long_files)
+    """Files with marked tests take longest, and then the trainer's. The quick ones go last and even out the workers."""
     for item in items:
         if _HEAVY_FIXTURES.intersection(item.fixturenames):
             item.add_marker("integration")
+    long_files = {item.path for item in items if item.get_closest_marker("integration")}
+    items.sort(key=lambda item: (item.path not in long_files, item.path.parent.name != "training"))
 
 
 @pytest.fixture(autouse=True)

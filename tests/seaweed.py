@@ -1,21 +1,31 @@
 """A real S3 server on loopback, for tests and benchmarks."""
 
+import itertools
 import json
+import os
+import random
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 KEY = "test"
+# Each of xdist's workers has a range of its own. The order is random, since two test runs may share a machine.
+_FIRST_PORT = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12)
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Below those that the kernel hands out, so that no other test's connection takes one before it is used."""
+    ports = []
+    while len(ports) < count:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            ports.append(port)
+    return ports
 
 
 @contextmanager
@@ -27,7 +37,7 @@ def seaweedfs(folder):
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     command = ["weed", f"-logdir={folder}", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"]
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
-    command += ["-master.volumeSizeLimitMB=256", "-volume.max=200", "-master.electionTimeout=1s"]
+    command += ["-master.volumeSizeLimitMB=256", "-volume.max=200", "-master.peers=none"]
     command += [f"-{service}.localSocket={folder}/{service}.sock" for service in ("filer", "s3")]
     command += [f"-{name}={port}" for name, port in ports.items()]
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
@@ -41,7 +51,10 @@ def seaweedfs(folder):
 
 def _wait_until_writable(endpoint):
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": KEY, "region_name": "us-east-1"}
-    client = boto3.client("s3", endpoint_url=endpoint, config=Config(retries={"max_attempts": 0}), **keys)
+    # A write that comes before the volume server has joined is held for many seconds.
+    client = boto3.client(
+        "s3", endpoint_url=endpoint, config=Config(retries={"max_attempts": 0}, read_timeout=1), **keys
+    )
     for attempt in range(300):
         try:
             client.create_bucket(Bucket=f"ready{attempt}")

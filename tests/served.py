@@ -26,13 +26,14 @@ class _Patient(httpx.HTTPTransport):
 
 
 class Served:
-    def __init__(self, folder, deployments, **environment):
+    def __init__(self, folder, deployments, plugins=(), **environment):
         self.folder, self.deployments, self.environment = folder, deployments, environment
+        self.plugins = list(plugins)
         self.port, self.report_port = free_ports(2)
         self.url, self.log = f"http://127.0.0.1:{self.port}", folder / "serve.log"
 
     def start(self, **environment):
-        (self.folder / "serve.yaml").write_text(json.dumps({"deployments": self.deployments}))
+        (self.folder / "serve.yaml").write_text(json.dumps({"deployments": self.deployments, "plugins": self.plugins}))
         command = [*JORI, "serve", "--config", "serve.yaml", f"--port={self.port}", f"--report-port={self.report_port}"]
         own = {"XDG_STATE_HOME": str(self.folder / "state"), "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
         with self.log.open("a") as log:

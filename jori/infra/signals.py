@@ -5,12 +5,13 @@ No other exception will do: Ray's waits and asyncio's callbacks lose any other t
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # `timeout`, Slurm and a closing terminal each deliver one request twice: directly, and through a parent or the group.
@@ -44,12 +45,36 @@ def handling_signals() -> Iterator[None]:
     numbers = [n for n in STOP_SIGNALS if in_main_thread and signal.getsignal(n) not in (signal.SIG_IGN, _handle)]
     previous = {number: signal.signal(number, _handle) for number in numbers}
     try:
-        yield
+        with _stopping_quietly() if previous else nullcontext():
+            yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
         if previous:
             _state.first_signal_at = None
+
+
+@contextmanager
+def _stopping_quietly() -> Iterator[None]:
+    """A KeyboardInterrupt lands on any line, also in libraries that lose it, wrap it or trip over it."""
+    on_unraisable, on_thread_failure = sys.unraisablehook, threading.excepthook
+
+    def signal_again(lost: Any) -> None:
+        if lost.exc_type is not KeyboardInterrupt:
+            return on_unraisable(lost)
+        _state.first_signal_at = None  # it landed in a finalizer, so the next one counts as the first
+        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM)).start()
+
+    sys.unraisablehook = signal_again
+    threading.excepthook = lambda failure: None if stop_requested() else on_thread_failure(failure)
+    try:
+        yield
+    except (RuntimeError, ImportError) as error:  # as from `__set_name__`, and from a native module's start
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            raise error.__cause__ from None
+        raise
+    finally:
+        sys.unraisablehook, threading.excepthook = on_unraisable, on_thread_failure
 
 
 def saved_handlers() -> Callable[[], None]:

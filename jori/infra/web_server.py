@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 from uuid import UUID
@@ -65,6 +65,10 @@ def serving_reports(
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 60
+
+        def handle(self) -> None:
+            with suppress(ConnectionError):  # a browser drops connections that it no longer needs
+                super().handle()
 
         def do_GET(self) -> None:
             if login and not hmac.compare_digest(self.headers.get("Authorization", "").encode(), login):

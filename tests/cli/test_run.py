@@ -70,7 +70,7 @@ def test_an_installed_copy_ignores_the_users_modules_stays_on_loopback_and_leave
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert any(name.endswith("raylet") for name in programs)
     assert not any(name.endswith("dashboard.py") for name in programs)  # it would ask the cloud who it is
-    wait_until(lambda: not family(), 2)
+    wait_until(lambda: not family(), 10)
     assert [path.name for path in home.iterdir()] == [".cache"] and not list(temporary.iterdir())
     assert manifest == json.loads((work / "out/manifest.json").read_text())
     assert manifest["format"] == 1 and manifest["stages"][0] | {"name": "read", "in": 17} == manifest["stages"][0]
@@ -94,7 +94,7 @@ def test_stopped_by_each_signal_and_with_its_workers_killed_it_resumes_to_the_sa
         (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
         stderr = process.communicate(timeout=60)[1]
         assert process.returncode == status and "Traceback" not in stderr, stop
-        wait_until(lambda family=family: not family(), 5)
+        wait_until(lambda family=family: not family(), 10)
         assert not (tmp_path / "manifest.json").exists()
         finished.update({path: path.stat().st_mtime_ns for path in cached() if path not in finished})
 

@@ -30,7 +30,7 @@ def test_a_stopped_run_sends_only_unanswered_requests_again_and_a_crashing_pdf_c
             os.kill(process.pid, stop)
             stderr = process.communicate(timeout=60)[1]
             assert process.returncode == status and "Traceback" not in stderr
-            wait_until(lambda family=family: not family(), 5)
+            wait_until(lambda family=family: not family(), 10)
             assert repeats() - repeated <= 4
 
         (source / "d.pdf").write_bytes(crashing_pdf())

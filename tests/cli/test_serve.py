@@ -2,7 +2,10 @@
 
 import json
 import re
+import shutil
 import signal
+import socket
+import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -15,9 +18,10 @@ from jori.infra import storage, versions
 from jori.infra.settings import load_settings
 from jori.schemas.interleaved import InterleavedSettings
 from tests.conftest import use_s3
-from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, read_result, write_jsonl
+from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, photo, read_result, write_jsonl
 from tests.model_server import ModelServer
 from tests.multi_image_runs import quiz, write_source
+from tests.plugin_runs import CAPTIONING
 from tests.processes import finish, set_flags, spawn, start, wait_until
 from tests.ray_nodes import Cluster
 from tests.served import Served
@@ -55,7 +59,8 @@ def scheduled(tmp_path_factory, store):
         "yearly": {"flow": "interleaved", "source": "posts", "output": "out/yearly", "cron": "0 0 29 2 *"},
     }
     deployments["yearly"]["timezone"] = "Asia/Seoul"
-    served = Served(folder, deployments, **SECRETS)
+    shutil.copy(CAPTIONING, folder)
+    served = Served(folder, deployments, [CAPTIONING.name], **SECRETS)
     try:
         served.start()
         yield served
@@ -176,6 +181,13 @@ def test_without_the_password_nothing_starts(served):
     assert {one.laddr.ip for one in served.family()[0].net_connections() if one.status == "LISTEN"} == {"127.0.0.1"}
 
 
+def test_a_reader_that_hangs_up_is_no_error(served):
+    with socket.create_connection(("127.0.0.1", served.report_port)) as reader:
+        reader.sendall(b"GET / HTTP/1.1\r\n")
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # a reset, as from a browser
+    assert httpx.get(f"http://127.0.0.1:{served.report_port}").status_code == 401  # the last test reads the log
+
+
 def test_a_mistake_is_the_runs_message(served):
     run = served.ask(BLOGS, settings={"dedup.treshold": 0.5}).json()
     state = served.ended(run)
@@ -195,6 +207,20 @@ def test_an_evaluation_shows_its_scores(served):
         assert served.ended(run)["type"] == "COMPLETED"
     scores = json.loads(served.artifacts(run)["evaluate-scores"])
     assert [one["value"] for one in scores if (one["group"], one["metric"]) == ("all", "accuracy")] == [0.5]
+
+
+def test_a_plugins_recipe_has_a_form_and_runs(served):
+    assert "Fewest words." in json.dumps(served.deployment("captioning/default")["parameter_openapi_schema"])
+    for width in (101, 102, 103):
+        storage.write(f"{served.folder}/photos/{width}.jpg", photo(width, 100, seed=width))
+    with ModelServer(lambda call: " ".join(["A", "red", "kite"][: call.size[0] - 100])) as server:
+        settings = {"models.default": {"url": server.url, "name": "small"}, "length": {"min_words": 2}, "workers": 1}
+        run = served.ask("captioning/default", source="photos", output="out/captions", settings=settings).json()
+        assert (state := served.ended(run))["type"] == "COMPLETED", state["message"]
+    _, kept, rejected, *_ = read_result(served.folder / "out/captions")
+    assert [row["messages"][1]["content"] for row in kept] == ["A red", "A red kite"]
+    assert [(row["id"], row["reason"]) for row in rejected] == [("101.jpg", "too_short")]
+    assert "too_short" in served.client.get(report_url(served, run, "captioning")).text
 
 
 def cancel_in_mid_run(served, output, before=bool):
@@ -285,7 +311,7 @@ def test_stopped_it_has_stored_no_secret(served, store):
         served.ask("pdf/default", output="out", settings={"models.default.api_key_env": "sk-5ecret"}).status_code == 409
     )
     served.process.send_signal(signal.SIGTERM)
-    assert served.process.wait(120) == 0
+    assert served.process.wait(120) == 0, served.log.read_text()
     served.wait(lambda: not served.family())
 
     local = [path for name in ("out", "state") for path in (served.folder / name).rglob("*") if path.is_file()]
@@ -294,4 +320,4 @@ def test_stopped_it_has_stored_no_secret(served, store):
     assert b"Reading 1 file" in b"".join(content for name, content in stored.items() if "prefect.db" in name)
     for secret in (*SECRETS.values(), "typed-5ecret", served.password.split(":")[1]):
         assert not [name for name, content in stored.items() if secret.encode() in content], secret
-    assert "Traceback" not in served.log.read_text()
+    assert "Traceback" not in (log := served.log.read_text()), log

@@ -192,10 +192,12 @@ def test_429_then_502_then_a_reply(tmp_path):
 )
 def test_an_outage_fails_the_run_and_keeps_what_was_answered(folder, failure):
     served = itertools.count()
-    with ModelServer(lambda call: echo(call) if next(served) < 10 else failure()) as server:
-        with pytest.raises(RunError, match=f"reader's server at {server.url} has not answered"):
-            ask_all(folder, server.url, numbered(50), "patience=0.3")
-        server.script, server.calls = echo, []
+    with (
+        ModelServer(lambda call: echo(call) if next(served) < 10 else failure()) as server,
+        pytest.raises(RunError, match=f"reader's server at {server.url} has not answered"),
+    ):
+        ask_all(folder, server.url, numbered(50), "patience=0.3")
+    with ModelServer(echo) as server:  # another, since the first may still be taking in requests of the failed run
         assert ask_all(folder, server.url, numbered(50)) == [one.upper() for one in numbered(50)]
         assert len(server.calls) == 40
 

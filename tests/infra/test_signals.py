@@ -1,5 +1,7 @@
 import asyncio
 import signal
+import threading
+import time
 
 import pytest
 
@@ -50,3 +52,38 @@ def test_saved_handlers_come_back_after_a_library_has_installed_its_own():
         signal.signal(signal.SIGTERM, lambda *_: None)
         restore()
         signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_that_lands_in_a_finalizer_still_stops_the_run():
+    class Interrupted:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt), handling_signals():
+        Interrupted()
+        time.sleep(60)
+
+
+def test_a_signal_that_lands_in_the_making_of_a_class_is_still_an_interrupt():
+    class Interrupted:
+        def __set_name__(self, *_):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt), handling_signals():
+        type("Model", (), {"field": Interrupted()})
+
+
+def test_a_thread_that_fails_is_reported_unless_the_run_is_stopping(monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", (reported := []).append)
+
+    def fail_in_a_thread():
+        (thread := threading.Thread(target=int, args=["x"])).start()
+        thread.join()
+
+    with pytest.raises(KeyboardInterrupt), handling_signals():
+        fail_in_a_thread()
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            fail_in_a_thread()
+    assert len(reported) == 1

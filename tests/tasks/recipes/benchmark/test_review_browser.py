@@ -159,6 +159,8 @@ def test_keys_do_nothing_until_the_verdict_is_saved(output, keys, start_review, 
     page = visit(start_review(output, "--reviewer", "kim"))
     held = []
     page.route("**/api/reviews/*", lambda route: held.append(route))
+    page.reload()  # a page that is open already may send a request before the route takes effect
+    settle(page)
     for key in ("a", "r", "ArrowRight"):
         page.keyboard.press(key)
     while not held:
