@@ -54,6 +54,14 @@ class ScreenshotSettings(Settings):
     min_entropy: float | None = Field(0.01, ge=0, le=8, description="Lowest entropy of the grey values, in bits.")
 
 
+class RepeatSettings(Settings):
+    """Samples that several datasets share."""
+
+    near_copies: bool = Field(
+        False, description="Keep one of the samples with the same instruction and label on copies of a screenshot."
+    )
+
+
 class CrossCheckSettings(Settings):
     """The second stage: two verifiers against the label."""
 
@@ -89,6 +97,7 @@ class GuiSettings(ModelRecipeSettings):
     datasets: list[Dataset] = Field(
         [], description="Several datasets, each with `files` and what differs from dataset."
     )
+    dedup: RepeatSettings = RepeatSettings()
     screenshot: ScreenshotSettings = ScreenshotSettings()
     cross_check: CrossCheckSettings = CrossCheckSettings()
     balance: BalanceSettings = BalanceSettings()

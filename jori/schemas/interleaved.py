@@ -106,6 +106,7 @@ class InterleavedImageSettings(ImageSettings):
     max_repeats: int | None = Field(
         None, ge=1, le=10**9, description="Images in more different documents, such as logos, are dropped."
     )
+    near_copies: bool = Field(False, description="For max_repeats, count resized and re-encoded copies as one image.")
 
 
 class InterleavedSettings(RecipeSettings):

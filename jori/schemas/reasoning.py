@@ -74,6 +74,7 @@ class DuplicateSettings(Settings):
     max_similarity: float | None = Field(
         0.9, ge=0, le=1, description="A question goes if its embedding is closer than this to an earlier one's."
     )
+    near_copies: bool = Field(False, description="Of the photos that are resized or re-encoded copies, use only one.")
 
 
 class ComposeSettings(Settings):

@@ -17,12 +17,12 @@ from jori.infra.runner import Runner
 from jori.schemas.lineage import Shard
 from jori.tasks.data.dedup import simhash
 from jori.tasks.data.images.find import locate_rows
-from jori.tasks.engine.fingerprints import Fingerprinted, Group, Workspace, fingerprint_uses
+from jori.tasks.engine.fingerprints import Fingerprinted, Group, fingerprint_uses
 from jori.tasks.engine.images import load_image_facts
 from jori.tasks.engine.near_copies import find_matches
 from jori.tasks.engine.row_groups import RowGroup, load_rows
 from jori.tasks.engine.rules import OVERLAP_VERDICT, with_verdicts
-from jori.tasks.engine.run import Run
+from jori.tasks.engine.run import Run, Workspace
 from jori.tasks.engine.shards import with_columns
 
 
@@ -32,7 +32,6 @@ class BenchmarkImages:
     images: list[Inbox]  # as `find_matches` takes them
     origins: Inbox  # each `hash` once, and the item that it is `of`, in words
     digest: str  # of those two columns
-    entries: list[str]  # of the step cache; each search adds its own
     is_searched_for: bool = False
 
 
@@ -62,7 +61,6 @@ def overlaps_in(
     min_range: float = 0,
 ) -> list[Inbox]:
     """The same, for a recipe that has fingerprinted its images itself."""
-    benchmarks.entries += [name for part in parts for name in part.entries]
     benchmarks.is_searched_for = True
     matches = find_matches(runner, benchmarks.space.scratch, [part.images for part in parts], benchmarks.images)
     send = partial(_send_overlaps, benchmarks.space.scratch, benchmarks.origins, noun, min_range, groups)
@@ -120,6 +118,6 @@ def uses_in_shards(output: str, shards: Sequence[Shard], keys: np.ndarray) -> pa
 def located_uses(output: str, group: RowGroup) -> pa.Table:
     """For a recipe whose rows have one image each, under their `image_root`."""
     rows = load_rows(output, group)
-    rows = locate_rows(rows.filter(rows["problem"].is_null()))
+    rows = locate_rows(rows.filter(pc.and_(rows["problem"].is_null(), rows["benchmark_overlap"].is_null())))
     rows = rows.filter(rows["image_problem"].is_null())
     return pa.table({"key": rows["key"], "number": np.ones(len(rows), int), "name": rows["file"], "path": rows["path"]})

@@ -18,6 +18,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner, batches
 from jori.tasks.data.image_hashes import content_hash
 from jori.tasks.data.images.near_copies import FINGERPRINT_REVISION, fingerprint_image
+from jori.tasks.engine.run import Workspace
 from jori.tasks.engine.shards import with_columns
 
 STEP = "fingerprints"
@@ -31,20 +32,11 @@ _IMAGES_AT_ONCE = 32
 Group = TypeVar("Group")
 
 
-class Workspace(NamedTuple):
-    """Where a search keeps its files. New cache entries go to `store`: the OUTPUT in a run, and scratch in `tune`."""
-
-    output: str
-    scratch: str
-    store: str
-
-
 class Fingerprinted(NamedTuple):
     """One partition."""
 
     images: Inbox  # the `name`, `path`, `hash` and `fingerprint` of each. A file that has gone has neither of the last.
     uses: Inbox  # the `key`, `number` and `group` of each, and the `hash` of its image
-    entries: list[str]
 
 
 def file_name(file: storage.File) -> str:
@@ -70,7 +62,10 @@ def fingerprint_uses(
         for names in overlapping[int(start) // size : -(-int(end) // size)] if prefix == step_key else ():
             names.append(entry.name)
     keys = [f"{step_key}-{start}-{start + size}" for start in range(0, _BUCKETS, size)]
-    return runner.map("fingerprints", partial(_fingerprint, space), keys, overlapping, sent)
+    measure = partial(_fingerprint, space.output, space.scratch, space.store)
+    parts, entries = zip(*runner.map("fingerprints", measure, keys, overlapping, sent), strict=True)
+    space.entries.update(*entries)
+    return list(parts)
 
 
 def _list(scratch: str, uses_of: Callable[[Group], pa.Table], group: Group) -> tuple[Inbox, int]:
@@ -89,9 +84,11 @@ def _send(scratch: str, count: int, number: int, listed: Inbox) -> Outbox:
     return scatter(scratch, uses, _buckets(uses["name"]) // (_BUCKETS // count), count)
 
 
-def _fingerprint(space: Workspace, key: str, entries: list[str], sent: Inbox) -> Fingerprinted:
+def _fingerprint(
+    output: str, scratch: str, store: str, key: str, entries: list[str], sent: Inbox
+) -> tuple[Fingerprinted, list[str]]:
     uses, (start, end) = gather(sent), map(int, key.split("-")[1:])
-    known = pa.concat_tables([_CACHED.empty_table(), *cache.get_each(space.output, entries)])
+    known = pa.concat_tables([_CACHED.empty_table(), *cache.get_each(output, entries)])
     buckets = _buckets(known["name"])
     known = _each_once(known.filter((start <= buckets) & (buckets < end)))
     images = _each_once(uses.select(["name", "path"]))
@@ -104,14 +101,14 @@ def _fingerprint(space: Workspace, key: str, entries: list[str], sent: Inbox) ->
     ]
     if new:
         known = pa.concat_tables([known, pa.Table.from_pylist(new, _CACHED)])
-        entries = [cache.put(space.store, STEP, key, "0", known).name]
+        entries = [cache.put(store, STEP, key, "0", known).name]
 
     def lookup(column: str, names: pa.ChunkedArray) -> pa.ChunkedArray:
         return known[column].take(pc.index_in(names, known["name"].combine_chunks()))
 
     images = with_columns(images, **{column: lookup(column, images["name"]) for column in ("hash", "fingerprint")})
     uses = with_columns(uses.select(["key", "number", "group"]), hash=lookup("hash", uses["name"]))
-    return Fingerprinted(stash(space.scratch, images), stash(space.scratch, uses), entries)
+    return Fingerprinted(stash(scratch, images), stash(scratch, uses)), entries
 
 
 def _each_once(table: pa.Table) -> pa.Table:

@@ -324,23 +324,37 @@ def explain(cause: str, checked: CheckedImages) -> str:
 
 
 def find_repeated(
-    runner: Runner, output: str, scratch: str, groups: list[list[Shard]], rules: Sequence[Rule], most: int
+    runner: Runner,
+    output: str,
+    scratch: str,
+    groups: list[list[Shard]],
+    rules: Sequence[Rule],
+    most: int,
+    originals: Sequence[Inbox | None],
 ) -> list[Inbox]:
-    """The `hash` of each image found in more than `most` documents that pass the rules."""
-    sent = runner.map("repeated images", partial(_send_uses, output, scratch, rules, len(groups)), groups)
+    """The `hash` of each image found in more than `most` documents that pass the rules.
+
+    With a group's `originals`, from `find_originals`, near copies count as one image.
+    """
+    sent = runner.map("repeated images", partial(_send_uses, output, scratch, rules, len(groups)), groups, originals)
     return runner.map("repeated images", partial(_count_uses, scratch, most), route(sent))
 
 
-def _send_uses(output: str, scratch: str, rules: Sequence[Rule], partitions: int, shards: list[Shard]) -> Outbox:
-    signals, looks = load_signals(output, shards), load_image_facts(output, shards)
+def _send_uses(
+    output: str, scratch: str, rules: Sequence[Rule], partitions: int, shards: list[Shard], originals: Inbox | None
+) -> Outbox:
+    signals, looks = load_signals(output, shards), gather(originals) if originals else load_image_facts(output, shards)
     rows = np.searchsorted(signals["key"].to_numpy(), looks["key"].to_numpy())
-    # Copies of summary post count once, or a popular post would lose its own photos.
-    uses = pa.table({"hash": looks["hash"], "text": signals["signature_hash"].take(rows)})
+    # Copies of one post count once, or a popular post would lose its own photos.
+    picture = looks["original" if originals else "hash"]
+    uses = pa.table({"hash": looks["hash"], "picture": picture, "text": signals["signature_hash"].take(rows)})
     uses = uses.filter(passing(signals, rules)[rows]).drop_null()
-    receivers = np.array([int(digest[:8], 16) % partitions for digest in uses["hash"].to_pylist()], np.int64)
+    receivers = np.array([int(digest[:8], 16) % partitions for digest in uses["picture"].to_pylist()], np.int64)
     return scatter(scratch, uses, receivers, partitions)
 
 
 def _count_uses(scratch: str, most: int, inbox: Inbox) -> Inbox:
-    counts = gather(inbox).group_by("hash", use_threads=False).aggregate([("text", "count_distinct")])
-    return stash(scratch, counts.filter(pc.greater(counts["text_count_distinct"], most)).select(["hash"]))
+    uses = gather(inbox)
+    counts = uses.group_by("picture", use_threads=False).aggregate([("text", "count_distinct")])
+    repeated = counts["picture"].filter(pc.greater(counts["text_count_distinct"], most))
+    return stash(scratch, pa.table({"hash": uses["hash"].filter(pc.is_in(uses["picture"], repeated)).unique()}))

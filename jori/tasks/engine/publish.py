@@ -13,14 +13,18 @@ from jori.tasks.engine.rules import PLUGIN_STAGE
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shrinking import refuse_unexplained_loss
 
+_ADDED_SETTINGS = ("dedup", "against"), ("dedup", "near_copies"), ("images", "near_copies")
+
 
 def version_id(run: Run, *other_inputs: Any) -> str:
     """`other_inputs` holds all that the rows depend on besides the source and the settings, the revisions too."""
     left_out = run.settings.OPERATIONAL | dict.fromkeys(getattr(run.settings, "AFTER_KEPT", ()), True)
     settings = run.settings.model_dump(mode="json", exclude=left_out)
     # Where it is unset, a setting that came later leaves the ids of earlier versions as they are.
-    if isinstance(dedup := settings.get("dedup"), dict) and dedup.get("against") == []:
-        del dedup["against"]
+    for section, name in _ADDED_SETTINGS:
+        if isinstance(values := settings.get(section), dict) and values.get(name) in ([], False):
+            del values[name]
+            settings = {key: value for key, value in settings.items() if key != section or value}
     if settings.get("exclude") == {"benchmarks": []}:
         del settings["exclude"]
     other_inputs += (run.benchmarks.digest,) if run.benchmarks else ()

@@ -198,8 +198,7 @@ class Recipe(Generic[SettingsType]):
             from jori.tasks.engine.kept import exclude_from_kept
 
             written = exclude_from_kept(run, version, written)
-        if run.benchmarks:
-            written.entries += run.benchmarks.entries
+        written.entries += sorted(run.workspace.entries)
         manifest = publish.new_manifest(run, version, funnel(self.funnel_stages, written.reasons), written.tables)
         rules = [StoredRule(**rule._asdict()) for rule in self.rules()]
         manifest = manifest.model_copy(update={"rules": rules, "usage": usage(written.bill, self.models), **fields})

@@ -75,6 +75,7 @@ class RowGroup(NamedTuple):
     seed: int
     highest_draw: int = 2**64 - 1
     overlaps: Inbox | None = None  # with the benchmarks to exclude
+    copies: Inbox | None = None  # the rows that repeat another
 
     @property
     def name(self) -> str:
@@ -120,11 +121,17 @@ def redraw(draw: int, purpose: int) -> int:
 
 
 def load_rows(output: str, group: RowGroup) -> pa.Table:
-    """With their rising `key`, their unique `id`, their `draw`, and the detail of any `benchmark_overlap`."""
+    """With their rising `key`, their unique `id`, their `draw`, and two details of why a row goes.
+
+    Those are `benchmark_overlap` and `near_copy`, and are null unless the recipe has searched for them.
+    """
     table = load_signals(output, group.shards)
     ids = pc.coalesce(values_at(table["key"].to_numpy(), gather(group.renamed), "id"), table["id"])
-    drawn, overlap = draws(ids, group.seed), overlap_details(table["key"].to_numpy(), group.overlaps)
-    table = with_columns(table, id=ids, draw=drawn, benchmark_overlap=overlap)
+    drawn, keys = draws(ids, group.seed), table["key"].to_numpy()
+    copy = values_at(keys, gather(group.copies), "detail") if group.copies else pa.nulls(len(keys), pa.string())
+    table = with_columns(
+        table, id=ids, draw=drawn, benchmark_overlap=overlap_details(keys, group.overlaps), near_copy=copy
+    )
     return table.filter(drawn <= np.uint64(group.highest_draw))
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from jori.infra import storage, versions
@@ -66,6 +67,16 @@ class Step(Protocol):
     def __call__(self, function: Callable[..., Result], /, *arguments: Any) -> Result: ...
 
 
+@dataclass(frozen=True)
+class Workspace:
+    """Where a search keeps its files. New cache entries go to `store`: the OUTPUT in a run, and scratch in `tune`."""
+
+    output: str
+    scratch: str
+    store: str
+    entries: set[str] = field(default_factory=set)  # that the searches have used, for the lineage
+
+
 @dataclass
 class Run(Generic[AnySettings]):
     """Lives in the driver; tasks get only the pieces that they need."""
@@ -85,6 +96,10 @@ class Run(Generic[AnySettings]):
     recipe: "Recipe" = field(init=False)  # only in a curation flow
     benchmarks: "BenchmarkImages | None" = None  # to exclude
     reply_scope: str = ""  # of an evaluation whose replies last only until it finishes
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        return Workspace(self.output, self.scratch, self.output)
 
     @property
     def chunk_bytes(self) -> int:

@@ -33,8 +33,15 @@ _BAD_INPUT = (
 _OTHER_MAXIMA = ("dedup.threshold", "exclude.threshold", "cross_check.distance")
 # These are named like thresholds, but change the rows in either direction.
 _NOT_THRESHOLDS = ("chunks.max_pages", "dataset.max_pixels")
-# These name what a run's rows are compared with, which an earlier release may have had no setting for.
-_OTHER_DATA = ("exclude.benchmarks", "dedup.against", "blocklist.urls", "blocklist.words")
+# These reject rows once they are set, and the current version may be from a release that lacked them.
+_ADDED_FILTERS = (
+    "exclude.benchmarks",
+    "dedup.against",
+    "blocklist.urls",
+    "blocklist.words",
+    "dedup.near_copies",
+    "images.near_copies",
+)
 # Limits that leave no value in a rejected row, with the reason that they give it.
 _REASON_OF_LIMIT = {
     "max_tokens": "cut_off",
@@ -72,6 +79,7 @@ _ACTING_AT = {
     "label": _GUI_LABELS,
     "cross_check": [*_GUI_LABELS, *_asking("default", "first", "second")],
     "balance": ["datasets", "dataset.domain", "dataset.name"],
+    "image": ["dedup.near_copies"],
     "objects": ["detector"],
     "caption": _asking("default", "captioner"),
     "compose": _WRITER,
@@ -171,7 +179,7 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> tuple[list[_Thre
         if was == now or (leaf in _NEVER_EXPLAINING and name not in _REASON_OF_LIMIT):
             continue
         bound = "max" if name in _OTHER_MAXIMA else leaf.partition("_")[0]
-        if ".extra." in name or (name in _OTHER_DATA and now):
+        if ".extra." in name or (name in _ADDED_FILTERS and now):
             others.append(name)
         elif (name not in old or name not in new) and leaf not in ("min", "max"):
             continue  # another release added or removed it

@@ -20,9 +20,9 @@ from jori.schemas.pdf import RenderSettings
 from jori.tasks.data.pdf.render import render_pages
 from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.engine.exclude import BenchmarkImages
-from jori.tasks.engine.fingerprints import Workspace, file_name, fingerprint_uses
+from jori.tasks.engine.fingerprints import file_name, fingerprint_uses
 from jori.tasks.engine.lookup import read_rows
-from jori.tasks.engine.run import Run
+from jori.tasks.engine.run import Run, Workspace
 from jori.tasks.evaluation.reading import read_suite
 from jori.tasks.evaluation.sources import find_input
 
@@ -53,7 +53,7 @@ def check_benchmarks(listed: Sequence[Benchmark | str], output: str) -> None:
 
 def read_benchmarks(run: Run) -> BenchmarkImages:
     files = _list_files(run.runner, run.settings.exclude.benchmarks, run.output, run.scratch, run.warnings)
-    return fingerprint_benchmarks(run.runner, Workspace(run.output, run.scratch, run.output), files)
+    return fingerprint_benchmarks(run.runner, run.workspace, files)
 
 
 def read_benchmarks_to_tune(listed: Sequence[Benchmark | str], output: str, scratch: str) -> BenchmarkImages | None:
@@ -144,9 +144,9 @@ def fingerprint_benchmarks(runner: Runner, space: Workspace, files: Sequence[Ben
     for hash, image in zip(hashes, images, strict=True):
         origins.setdefault(hash, image.of)
     table = pa.table({"hash": pa.array(origins, pa.string()), "of": pa.array(origins.values(), pa.string())})
-    entries = [*(name for _, names in rendered for name in names), *(name for part in parts for name in part.entries)]
+    space.entries.update(*(entries for _, entries in rendered))
     digest = fingerprint(list(origins.items()))
-    return BenchmarkImages(space, [part.images for part in parts], stash(space.scratch, table), digest, entries)
+    return BenchmarkImages(space, [part.images for part in parts], stash(space.scratch, table), digest)
 
 
 def _uses(images: list[tuple[int, str, str]]) -> pa.Table:

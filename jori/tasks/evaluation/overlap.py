@@ -25,7 +25,7 @@ from jori.tasks.data.images.formats import MAX_BYTES
 from jori.tasks.data.images.near_copies import fingerprint_image
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.engine.exclude import find_overlaps
-from jori.tasks.engine.fingerprints import USES, Workspace, file_name
+from jori.tasks.engine.fingerprints import USES, file_name
 from jori.tasks.engine.near_copies import find_near_copies
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.answers import words
@@ -117,17 +117,16 @@ def _find_copies(
     files = dict.fromkeys(image.file for item in items for image in item.shown if not image.page)
     if not (files and tasks and run.settings.near_copies):
         return [None] * len(tasks)
-    space = Workspace(run.output, run.scratch, run.output)
-    run.benchmarks = fingerprint_benchmarks(run.runner, space, [BenchmarkFile(file, "") for file in files])
+    benchmarks = fingerprint_benchmarks(run.runner, run.workspace, [BenchmarkFile(file, "") for file in files])
     families: dict[str, set[str]] = defaultdict(set)
-    for inbox in find_near_copies(run.runner, run.scratch, run.benchmarks.images):
+    for inbox in find_near_copies(run.runner, run.scratch, benchmarks.images):
         for row in gather(inbox).to_pylist():
             families[row["original"]].update((row["original"], row["hash"]))
     for hashes in families.values():
         pooled = [place for hash in hashes for place in places[hash]]
         places.update(dict.fromkeys(hashes, pooled))
-    buckets = np.unique(np.concatenate([_buckets(gather(inbox)["fingerprint"]) for inbox in run.benchmarks.images]))
-    return find_overlaps(run.runner, run.benchmarks, partial(_image_uses, run.scratch, buckets), tasks)
+    buckets = np.unique(np.concatenate([_buckets(gather(inbox)["fingerprint"]) for inbox in benchmarks.images]))
+    return find_overlaps(run.runner, benchmarks, partial(_image_uses, run.scratch, buckets), tasks)
 
 
 def _buckets(fingerprints: pa.ChunkedArray) -> np.ndarray:

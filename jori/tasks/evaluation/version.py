@@ -129,7 +129,7 @@ def seal_evaluation(
         left_out=setup.suite.left_out,
     )
     write_report(run, manifest, items, rows, setup.trained_on)
-    return seal(run, manifest, files=written.files, entries=run.benchmarks.entries if run.benchmarks else [])
+    return seal(run, manifest, files=written.files, entries=sorted(run.workspace.entries))
 
 
 def find_replies(output: str, manifest: Manifest, id: str) -> list[Row]:

@@ -58,7 +58,7 @@ def exclude_benchmarks(runner: Runner, benchmarks: BenchmarkImages, groups: Sequ
 def _stash_uses(output: str, scratch: str, number: int, group: RowGroup) -> Fingerprinted:
     found = checked_uses(output, group)
     uses = with_columns(found.select(["key", "number", "hash"]), group=np.full(len(found), number))
-    return Fingerprinted(stash(scratch, found.select(IMAGES.names)), stash(scratch, uses), [])
+    return Fingerprinted(stash(scratch, found.select(IMAGES.names)), stash(scratch, uses))
 
 
 def find_copies(

@@ -25,7 +25,8 @@ _ROWS = pa.schema({"id": pa.string(), "exact_hash": pa.uint64(), "images": pa.li
 
 def sign_kept(tokens: Tokens, file: EarlierFile) -> pa.Table:
     """An image that has gone or changed gets no fingerprint, and so matches only by the hash that was recorded."""
-    rows, texts = [], []
+    rows: list[dict[str, Any]] = []
+    texts = []
     for row in read_row_range(file.path, 0, row_count(file.path)):
         text, exact_hash = compared_parts(_masked_alike(row, file, tokens), file.settings.get("caption_prompt"))
         locations = list(filter(None, row["images"] or ()))

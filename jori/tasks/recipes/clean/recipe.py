@@ -25,13 +25,12 @@ from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine import publish
 from jori.tasks.engine.earlier import Earlier, Signed, entries_in, find_earlier, sign_earlier, sign_texts
 from jori.tasks.engine.exclude import BenchmarkImages
-from jori.tasks.engine.fingerprints import Workspace
 from jori.tasks.engine.images import with_stored_entries
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup, group_rows, grouped
 from jori.tasks.engine.row_images import check_row_images, store_embedded
 from jori.tasks.engine.rules import Rule
-from jori.tasks.engine.run import Run
+from jori.tasks.engine.run import Run, Workspace
 from jori.tasks.engine.shards import Measured, Reader, first_records, measure_source, opening_records, peek_at_source
 from jori.tasks.engine.tables import TableSpec, Written, file_slots, join_written
 from jori.tasks.engine.tune import Forecast
@@ -120,8 +119,7 @@ class Clean(Recipe[CleanSettings]):
         version = publish.version_id(run, self.revisions, images.digest, *earlier.version_inputs)
         if made := versions.finished(run.output, version):
             return made
-        space = Workspace(run.output, run.scratch, run.output)
-        groups, signed = run.step(self.compare_images, run.runner, space, rows, run.benchmarks, earlier)
+        groups, signed = run.step(self.compare_images, run.runner, run.workspace, rows, run.benchmarks, earlier)
         written = run.step(self.write, run, version, groups, signed)
         written.entries += entries_in(run.output, signed)
         return run.step(self.seal, run, version, written, measured._replace(shards=images.shards))

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jori.schemas.gui import BalanceSettings, GuiSettings, ScreenshotSettings
+from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.data.coordinates.conventions import Point, distance_to
 from jori.tasks.data.images.load import smart_resize
 from jori.tasks.engine.row_groups import redraw
@@ -16,6 +17,7 @@ from jori.tasks.engine.rules import with_verdicts
 
 VERIFIERS = ("first", "second")
 _FACTOR, _MIN_PIXELS = 28, 3136
+_GRID = 50
 _OVERHANG = 0.01  # the box of an element at the edge often runs a few pixels past it
 
 
@@ -58,6 +60,20 @@ def on_screen(place: Sequence[float], extent: tuple[int, int]) -> list[float] | 
     ):
         return None
     return [min(max(value, 0.0), 1.0) for value in scaled]
+
+
+def compared_content(samples: pa.Table) -> list[str]:
+    """What two samples on copies of one screenshot must share to be duplicates. Places count to a fiftieth."""
+    contents = []
+    columns = samples.select(["task", "instruction", "target", "action", "space", "max_pixels", "width", "height"])
+    for task, instruction, target, action, *space in zip(*columns.to_pydict().values(), strict=True):
+        extent = extent_of(*space)
+        places = [
+            [round(_GRID * value / extent[index % 2]) for index, value in enumerate(place)]
+            for place in (target, *marks.places(action or ""))
+        ]
+        contents.append(repr((task, instruction.casefold().split(), marks.rewrite(action or "", lambda _: ""), places)))
+    return contents
 
 
 def is_near(settings: GuiSettings, label: Sequence[float], point: Point) -> bool:

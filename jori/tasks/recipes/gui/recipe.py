@@ -29,6 +29,7 @@ from jori.tasks.data.readers.sources import Source, find_tables
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.exclude import exclude_rows, located_uses
 from jori.tasks.engine.models import ModelStep, ask_groups, check_servers_for_new_input
+from jori.tasks.engine.originals import drop_copies
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup, draws, group_rows
 from jori.tasks.engine.rules import Rule, funnel
@@ -72,9 +73,13 @@ class Gui(Recipe[GuiSettings]):
     Settings = GuiSettings
     prompt_folder = GUI_PROMPTS
     revisions = {"signals": 1, "screenshots": 1, "tables": 1}
-    stages = dict.fromkeys(("read", "screenshot", "label", "cross_check", "balance"), "samples")
     tables = TABLES
     excludes_after = "read"
+
+    @property
+    def stages(self) -> Mapping[str, str]:
+        dedup = ["dedup"] if self.settings.dedup.near_copies else []
+        return dict.fromkeys(("read", *dedup, "screenshot", "label", "cross_check", "balance"), "samples")
 
     @cached_property
     def verifiers(self) -> dict[str, Verifier]:
@@ -151,6 +156,8 @@ class Gui(Recipe[GuiSettings]):
         groups = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
         if run.benchmarks:
             groups = run.step(exclude_rows, run, groups, located_uses)
+        if self.settings.dedup.near_copies:
+            groups = run.step(drop_copies, run, groups, decide.compared_content)
         predictions = self.find_predictions(run.output)
         joined = run.step(join_predictions, run, self.profiles, predictions, groups)
         partitions = run.step(group_by_screenshot, run, self, groups, measured.fresh, joined)
@@ -224,7 +231,7 @@ class Gui(Recipe[GuiSettings]):
         settings, decisions = self.settings, []
         columns = signals.select(["stage", "reason", *_DECIDING_SIGNALS]).to_pydict().values()
         for stage, reason, std, entropy, label, unchecked, first, second in zip(*columns, strict=True):
-            # Without statistics, the row was excluded, or it or its screenshot could not be read.
+            # Without statistics, the row went before its screenshot was opened, or that could not be read.
             flaw = (
                 decide.Decision(stage, reason) if std is None else decide.too_plain(settings.screenshot, std, entropy)
             )

@@ -174,8 +174,8 @@ class Amounts(NamedTuple):
 
 
 def _count_amounts(runner: Runner, output: str, manifest: Manifest) -> Amounts:
-    # A plugin may have rejected the very sample that stands for its screenshot, and an excluded screenshot has none.
-    count = partial(_count, any(stage.name in (PLUGIN_STAGE, EXCLUDE_STAGE) for stage in manifest.stages))
+    # A plugin may have rejected the very sample that stands for its screenshot, and one that was never opened has none.
+    count = partial(_count, any(stage.name in (PLUGIN_STAGE, EXCLUDE_STAGE, "dedup") for stage in manifest.stages))
     whole = Amounts(Counter(), defaultdict(list))
     for part in runner.map("report counts", count, file_groups(output, manifest.tables["signals"])):
         whole.questions.update(part.questions)

@@ -261,7 +261,7 @@ def _send(
         found = gather(inbox)
         given[name] = values_at(keys, with_columns(found, both=found.drop_columns("key").to_struct_array()), "both")
     table = with_columns(rows, fresh=np.isin(keys >> np.uint64(32), fresh), **given, bucket=buckets)
-    table = table.filter(table["benchmark_overlap"].is_null())
+    table = table.filter(pc.and_(table["benchmark_overlap"].is_null(), table["near_copy"].is_null()))
     table = table.select([*Sample._fields, "bucket", "image_root", "images"])
     checked = Counter(table["dataset"].filter(table["unchecked"].is_null()).to_pylist())
     return scatter(scratch, table, table["bucket"].to_numpy() // (_BUCKETS // count), count), checked

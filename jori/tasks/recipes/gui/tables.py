@@ -21,6 +21,7 @@ from jori.tasks.data.prompts import fill, fill_one_of
 from jori.tasks.engine.exclude import reject_overlaps
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import RowGroup, load_rows, redraw
+from jori.tasks.engine.rules import with_verdicts
 from jori.tasks.engine.shards import values_at, with_columns
 from jori.tasks.engine.tables import FileSlot, TableSpec, Written, write_tables
 from jori.tasks.recipes.gui.decide import VERIFIERS, extent_of, on_screen, reject_surplus
@@ -118,7 +119,9 @@ def _decided_rows(job: WriteJob) -> pa.Table:
     found.update(
         stage=pc.if_else(unread.is_valid(), "read", found["stage"]), reason=pc.coalesce(unread, found["reason"])
     )
-    table = reject_surplus(reject_overlaps(with_columns(rows, **found), rows["benchmark_overlap"]), job.first_surplus)
+    table, copy = reject_overlaps(with_columns(rows, **found), rows["benchmark_overlap"]), rows["near_copy"]
+    table = with_verdicts(table, copy.is_valid().to_numpy(), {"stage": "dedup", "reason": "near_copy", "detail": copy})
+    table = reject_surplus(table, job.first_surplus)
     details = pa.array(list(_DETAILS.values())).take(pc.index_in(table["reason"], pa.array(list(_DETAILS))))
     return with_columns(table, detail=pc.coalesce(table["detail"], details))
 

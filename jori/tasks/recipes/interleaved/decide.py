@@ -17,9 +17,11 @@ from jori.tasks.engine.dedup import DedupInput, find_duplicates, partitions_fact
 from jori.tasks.engine.earlier import Signed, send_earlier
 from jori.tasks.engine.exclude import BenchmarkImages, find_overlaps, reject_overlaps, uses_in_shards
 from jori.tasks.engine.images import find_repeated, load_image_facts
+from jori.tasks.engine.originals import find_originals
 from jori.tasks.engine.privacy import with_masked_references
 from jori.tasks.engine.row_groups import make_ids_unique, overlap_details
 from jori.tasks.engine.rules import Rule, apply_rules, passing
+from jori.tasks.engine.run import Workspace
 from jori.tasks.engine.shards import (
     first_keys,
     group_shards,
@@ -108,23 +110,21 @@ def _with_images(
 
 def decide(
     runner: Runner,
-    output: str,
-    scratch: str,
+    space: Workspace,
     shards: list[Shard],
     settings: InterleavedSettings,
     earlier: Sequence[Signed],
     benchmarks: BenchmarkImages | None,
 ) -> list[Decided]:
-    threshold = settings.dedup.threshold
+    output, scratch, threshold, images = space.output, space.scratch, settings.dedup.threshold, settings.images
     groups = group_shards(shards, runner.workers)
     partitions = partition_count(shards, runner.workers) * partitions_factor(threshold or 1)
     renamed = make_ids_unique(runner, output, scratch, groups, partitions)
-    repeated = []
-    if settings.images.max_repeats:
-        repeated = find_repeated(runner, output, scratch, groups, text_rules(settings), settings.images.max_repeats)
-    overlaps: Sequence[Inbox | None] = [None] * len(groups)
-    if benchmarks:
-        overlaps = find_overlaps(runner, benchmarks, partial(_uses, output, text_rules(settings)), groups)
+    uses, none, repeated = partial(_uses, output, text_rules(settings)), [None] * len(groups), []
+    if images.max_repeats:
+        originals = find_originals(runner, space, uses, groups) if images.near_copies else none
+        repeated = find_repeated(runner, output, scratch, groups, text_rules(settings), images.max_repeats, originals)
+    overlaps = find_overlaps(runner, benchmarks, uses, groups) if benchmarks else none
     apply = partial(_apply_rules, output, scratch, settings, repeated, partitions)
     tables, dedup_input = zip(*runner.map("filters", apply, groups, renamed, overlaps), strict=True)
 

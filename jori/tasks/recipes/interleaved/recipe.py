@@ -20,7 +20,7 @@ from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import grouped
 from jori.tasks.engine.row_images import store_embedded
 from jori.tasks.engine.rules import Rule
-from jori.tasks.engine.run import Run
+from jori.tasks.engine.run import Run, Workspace
 from jori.tasks.engine.shards import ROWS_PER_TASK, Measured, measure_source, peek_at_source
 from jori.tasks.engine.source_tables import write_from_source
 from jori.tasks.engine.tables import TableSpec
@@ -83,11 +83,11 @@ class Interleaved(Recipe[InterleavedSettings]):
             return made
         measured, tokens = measured._replace(shards=images.shards), self.settings.pii.tokens.model_dump()
         signed = sign_earlier(run.runner, run.output, run.output, earlier, sign_kept, self.revisions)
-        if run.benchmarks and images.embedded:  # Their pixels are compared before any row is written.
+        # Pixels are compared before any row is written.
+        if images.embedded and (run.benchmarks or self.settings.images.near_copies):
             groups = grouped(run.runner, run.output, run.scratch, measured.shards, ROWS_PER_TASK, 0, None)
             run.step(store_embedded, run, measured, groups, partial(image_sources, self.settings.columns))
-        deciding = measured.shards, self.settings, signed, run.benchmarks
-        decided = run.step(decide, run.runner, run.output, run.scratch, *deciding)
+        decided = run.step(decide, run.runner, run.workspace, measured.shards, self.settings, signed, run.benchmarks)
         build, depends_on = partial(build_tables, run.output, self.settings.columns, tokens), (self.revisions, tokens)
         written = run.step(write_from_source, run, version, measured, decided, self.tables, build, depends_on)
         written.entries += entries_in(run.output, signed) + lists.entries
@@ -124,7 +124,8 @@ class Interleaved(Recipe[InterleavedSettings]):
             earlier = find_earlier(self, forecast.output)
             signed = sign_earlier(InProcess(), forecast.output, scratch, earlier, sign_kept, self.revisions)
             benchmarks = read_benchmarks_to_tune(self.settings.exclude.benchmarks, forecast.output, scratch)
-            for decided in decide(InProcess(), forecast.output, scratch, shards, self.settings, signed, benchmarks):
+            space = Workspace(forecast.output, scratch, scratch)
+            for decided in decide(InProcess(), space, shards, self.settings, signed, benchmarks):
                 forecast.add(signals := decided.signals())
                 unparsed += signals["words"].null_count - signals["language_score"].null_count
                 stages = signals["stage"].filter(signals["usable_images"].is_null())

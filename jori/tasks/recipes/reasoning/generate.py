@@ -50,6 +50,7 @@ _SHORTEST_SIDE, _MAX_ASPECT = 28, 50
 _SETTINGS_WITHOUT_EFFECT_ON_AN_IMAGE: dict[str, Any] = {
     **dict.fromkeys(("limit", "prompts", "shard_mb", "measures", "plugins", "signals", "exclude"), True),
     "images": {"root"},
+    "dedup": {"near_copies"},
     "detector": {"actors"},
     "embedder": {"actors"},
 }
@@ -131,7 +132,7 @@ def generate_and_write(run: Run[ReasoningSettings], version: str, batches: Seque
 
 
 def _entry(row: dict[str, Any]) -> str | None:
-    is_rejected = row["problem"] or row["image_problem"] or row["benchmark_overlap"]
+    is_rejected = row["problem"] or row["image_problem"] or row["benchmark_overlap"] or row["near_copy"]
     return None if is_rejected else cache.entry_name(_STEP, row["cache_key"], "0")
 
 
@@ -151,6 +152,8 @@ def _write_batch(recipe: Recipe[ReasoningSettings], job: tuple[Batch, FileSlot],
             return cache.get_record(slot.output, entry, ImageResult)
         if detail := row["benchmark_overlap"]:
             return ImageResult(verdict=Verdict.model_validate(OVERLAP_VERDICT | {"detail": detail}))
+        if detail := row["near_copy"]:
+            return ImageResult(verdict=Verdict(stage="image", reason="near_copy", detail=detail))
         stage, reason = ("read", row["problem"]) if row["problem"] else ("image", row["image_problem"])
         return ImageResult(verdict=Verdict(stage=stage, reason=reason, detail=row["detail"]))
 

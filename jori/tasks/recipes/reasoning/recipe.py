@@ -14,6 +14,7 @@ from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine.exclude import exclude_rows, located_uses
 from jori.tasks.engine.models import check_servers_for_new_input
+from jori.tasks.engine.originals import drop_copies
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.row_groups import group_rows
 from jori.tasks.engine.rules import Rule
@@ -88,6 +89,8 @@ class Reasoning(Recipe[ReasoningSettings]):
         groups = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
         if run.benchmarks:
             groups = run.step(exclude_rows, run, groups, located_uses)
+        if self.settings.dedup.near_copies:
+            groups = run.step(drop_copies, run, groups)
         batches = run.step(locate_photos, run, groups)
         version = self.version_id(run, str(sum(batch.digest for batch in batches)))
         if made := versions.finished(run.output, version):
