@@ -23,7 +23,7 @@ _ENDINGS = {
 WARC, SOLID_WARC = WARC_KINDS = "warc", "solid_warc"  # the latter is compressed as a whole, and not per record
 MARKUP_KINDS = ("posts", *WARC_KINDS)  # parsing these costs more than all else that is done with them
 # Raised when the readers of markup give other rows. Unlike a step's revision, it leaves other sources' caches valid.
-MARKUP_REVISION = 2
+MARKUP_REVISION = 3
 # Any other kind of part is read by the module of its name, which is imported only when it is needed.
 _OTHER_READERS = {"image_files": "formats:read_image_files", "json_lists": "jsonl:read_list_files"}
 _OTHER_READERS[SOLID_WARC] = "warc:read_chunks"

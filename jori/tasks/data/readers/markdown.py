@@ -35,7 +35,10 @@ _ELEMENTS = {"Paragraph": "p", "Heading": "h2", "BlockQuote": "blockquote", "Cod
 _ELEMENTS |= {"Table": "table", "TableHead": "tr", "TableRow": "tr", "TableCell": "td"}
 _OPENING, _CLOSING = ({name: f"<{slash}{tag}>" for name, tag in _ELEMENTS.items()} for slash in ("", "/"))
 _EMPTY = {"SoftBreak": "\n", "HardBreak": "<br>", "Rule": "<hr>"}
-_BREAKS = re.compile(r"(?:\s*<br ?/?>)+[ \t]*\n", re.IGNORECASE)
+# Lines that each hold whole elements, with something other than HTML after them.
+_WHOLE_LINES = re.compile(
+    r"(?:(?: *<(?:br|hr|img)\b[^<>\n]*>)++ *\n| *<(\w++)[^\n]*</\1>(?: *<br ?/?>)* *\n)++(?=[^<\s])", re.IGNORECASE
+)
 _MAX_DEPTH = 16  # of blocks that are parsed again
 
 
@@ -57,6 +60,7 @@ def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
     pieces: list[str] = []
     unclosed: dict[str, list[int]] = {}  # the places of the doubtful tags in this block
     paragraph = 0
+    details: Any
     events: Any = iter(_PARSER.events(text))
     for event in events:
         if type(event) is str:
@@ -72,10 +76,10 @@ def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
             elif name == "CodeBlock" and mdx and details == "Indented" and depth < _MAX_DEPTH:
                 pieces.append(_as_html(_text_in(events), mdx, depth + 1))  # MDX indents what is in a component
             elif name == "HtmlBlock":
-                # To CommonMark, all from a lone <br> to the next blank line is HTML. To Jekyll it is not.
-                breaks = _BREAKS.match(block := _text_in(events))
-                if breaks and depth < _MAX_DEPTH:
-                    block = breaks[0] + _as_html(block[breaks.end() :], mdx, depth + 1)
+                # To CommonMark, all up to the next blank line is HTML. To Jekyll, the HTML ends with its element.
+                whole = _WHOLE_LINES.match(block := _text_in(events))
+                if whole and depth < _MAX_DEPTH:
+                    block = whole[0] + _as_html(block[whole.end() :], mdx, depth + 1)
                 pieces.append(block)
             elif name == "CodeBlock":
                 pieces.append(f"<pre>\n{_verbatim(_text_in(events))}</pre>")

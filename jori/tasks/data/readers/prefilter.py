@@ -5,6 +5,7 @@ import re
 import sys
 from typing import Any
 
+import numpy as np
 import orjson
 import re2
 
@@ -46,10 +47,12 @@ def _letter(language: str) -> Any:
 
 def lacks_script(language: str, page: bytes) -> bool:
     """Whether the page has not one letter of the language's script, even in its markup or as a reference."""
-    if language not in _SCRIPTS or _letter(language).search(page):
+    # UTF-16 and ISO-2022 write other scripts with the bytes of ASCII.
+    if language not in _SCRIPTS or b"\0" in page[:4] or b"\x1b" in page:
         return False
-    # ISO-2022 writes other scripts in ASCII, after an escape.
-    if not is_utf8(page) or b"\x1b" in page:
+    codes = np.frombuffer(page, np.uint8)
+    beyond_ascii = codes[codes > 127].tobytes()
+    if not is_utf8(beyond_ascii) or _letter(language).search(beyond_ascii):
         return False
     points = {
         int(hexadecimal, 16) if hexadecimal else int(decimal) for hexadecimal, decimal in _REFERENCE.findall(page)

@@ -34,7 +34,7 @@ from jori.tasks.data.url_list import ascii_host
 
 # An image in a chunk's attachment: the key of its URL, then its offsets, or else the key of the URL that stands for it.
 IMAGE_PLACE = struct.Struct("<4Q")
-_LOCAL_READ_BYTES, _REMOTE_READ_BYTES, _JUMPING_READ_BYTES = 256 << 10, 4 << 20, 128 << 10
+_LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 256 << 10, 2 << 20
 _HTML = ("text/html", "application/xhtml+xml")
 _UNTYPED = ("", "application/octet-stream", "binary/octet-stream")
 _HTML_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head)", re.IGNORECASE)
@@ -45,9 +45,7 @@ _ORIGIN = re.compile(r"(?:https?:)?//([^/?#]*?)(?::80|:443)?(?:/|$|(?=[?#]))([^#
 
 @contextmanager
 def opened(file: storage.File, kind: str = WARC, chunk_bytes: int = 0) -> Iterator[Frames]:
-    """Without `chunk_bytes`, for reading single records."""
-    in_order = _REMOTE_READ_BYTES if storage.is_remote(file.path) else _LOCAL_READ_BYTES
-    read_bytes = in_order if chunk_bytes or kind == SOLID_WARC else _JUMPING_READ_BYTES
+    read_bytes = _REMOTE_READ_BYTES if storage.is_remote(file.path) else _LOCAL_READ_BYTES
     with storage.open_file(file) as stream:
         frames = open_frames(stream, file.size, compression(file.path), read_bytes)  # type: ignore[arg-type]
         yield inflated(frames, chunk_bytes) if kind == SOLID_WARC else frames

@@ -255,8 +255,12 @@ def open_frames(stream: BinaryIO, size: int, suffix: str | None, read_bytes: int
     """Offsets are those of the file."""
 
     def pieces(start: int) -> Iterator[bytes]:
+        """They start small, since many readers want only the file's opening or one record."""
         stream.seek(start)
-        yield from iter(partial(stream.read, read_bytes), b"")
+        length = min(2 * _PIECE_BYTES, read_bytes)
+        while piece := stream.read(length):
+            yield piece
+            length = min(4 * length, read_bytes)
 
     window = _Window(pieces, size, 2 * (_MEMBER_REACH if suffix else MAX_RECORD_BYTES) + read_bytes)
     # A browser that downloads a .warc.gz may inflate it and keep the name.

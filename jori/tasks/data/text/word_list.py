@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def _matches(
     is_entry: np.ndarray,
 ) -> list[tuple[int, int, int, int]]:
     """The text, start and end of each, and the end of the Hangul that follows it without a space."""
-    found = [(0, 0, 0, 0) for _ in range(0)]
+    found: list[Any] = [(0, 0, 0, 0) for _ in range(0)]  # empty, with a type that Numba can infer
     for text in range(len(offsets) - 1):
         stop, before = offsets[text + 1] - 1, _FREE
         for start in range(offsets[text], stop):

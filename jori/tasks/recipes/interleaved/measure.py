@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,9 @@ from jori.tasks.data.documents import BETWEEN_BLOCKS, canonical, joined, read_do
 from jori.tasks.data.fields import check_mapping
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import mask_reference
+from jori.tasks.data.readers.formats import MARKUP_KINDS, format_of
 from jori.tasks.data.readers.records import BadRow, Record, Unparsed
+from jori.tasks.data.text.prose import prose_of
 from jori.tasks.engine.earlier import EarlierFile, sign_texts, signature_column, with_tokens
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.lookup import read_columns
@@ -49,9 +51,10 @@ class _Row(NamedTuple):
     content_hash: int = LAST_IN_ANY_TIE
     images: Sequence[dict[str, Any]] = ()
     text: str = ""
-    masked_text: str | None = None  # only where it is signed in place of the text, and differs from it
+    signed: str | None = None  # the whole text, perhaps masked; only where that differs from the prose
     url: str | None = None
     unparsed: bool = False
+    prose: str = ""  # what the rules judge
 
 
 _DESCRIBED = extended(PARSED, images=pa.list_(IMAGE_SOURCE))  # a _Row, less its texts
@@ -85,13 +88,13 @@ def measure_records(
     for batch in itertools.chain([next(rows, [])], rows):
         described += [row[: len(_DESCRIBED)] for row in batch]
         signals["unparsed"].append(np.array([row.unparsed for row in batch], bool))
-        for name, values in measure_texts([row.text for row in batch], how).items():
+        for name, values in measure_texts([row.prose for row in batch], how).items():
             signals[name].append(values)
         if lists and lists.entries:
             for name, values in lists.measure([row.url for row in batch], [row.text for row in batch]).items():
                 signals[name].append(values)
-        if masked := {place: row.masked_text for place, row in enumerate(batch) if row.masked_text is not None}:
-            signals["signature"][-1][list(masked)] = sign_texts(masked.values())
+        if others := {place: row.signed for place, row in enumerate(batch) if row.signed is not None}:
+            signals["signature"][-1][list(others)] = sign_texts(others.values())
 
     columns = {
         field.name: pa.array([row[place] for row in described], field.type) for place, field in enumerate(_DESCRIBED)
@@ -151,9 +154,16 @@ def _row(record: Record, columns: ColumnSettings, signs_masked: bool = False) ->
         return _unread_row(id, record, bad)
     id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
     images = [image_source(picture.source, picture.url, private=True) for picture in document.pictures]
-    masked = masked_text(document) if signs_masked else text
+    signed = masked_text(document) if signs_masked else text
+    prose = prose_of(text) if _is_markup(record.file) else text
     described = id, record.file, record.row, None, None, content_hash, images
-    return _Row(*described, text, None if masked == text else masked, document.url, isinstance(record.fields, Unparsed))
+    unparsed = isinstance(record.fields, Unparsed)
+    return _Row(*described, text, None if signed == prose else signed, document.url, unparsed, prose)
+
+
+@lru_cache(16)
+def _is_markup(file: str) -> bool:
+    return format_of(file) in MARKUP_KINDS
 
 
 def _unread_row(id: str | None, record: Record, bad: BadRow) -> _Row:

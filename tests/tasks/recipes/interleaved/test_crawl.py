@@ -49,6 +49,16 @@ def test_images_are_taken_from_any_archive_of_the_source(tmp_path, name):
     assert _images(curate(tmp_path / "in", output, *settings), output) == _images(result, output)
 
 
+def test_archives_and_lists_in_a_bucket(bucket):
+    records = [response(f"{SITE}/{number}", page(article(number), "a.png")) for number in range(2)]
+    records.append(response(f"{SITE}/a.png", picture := photo(60, 40, "PNG"), "image/png"))
+    storage.write(f"{bucket}/in/a.warc.gz", LAYOUTS["records.warc.gz"](records))
+    storage.write(f"{bucket}/lists/spam/urls", f"{SITE}/1\n".encode())
+    result = curate(f"{bucket}/in", f"{bucket}/out", f"blocklist.urls={bucket}/lists")
+    assert result.reasons == {f"{SITE}/1": ("blocklist", "blocked_url")}
+    assert storage.read(f"{bucket}/out/{result.kept[0]['images'][1]}") == picture
+
+
 @pytest.mark.skipif(not shutil.which("wget"), reason="needs wget")
 def test_a_crawl_by_wget(tmp_path):
     (site := tmp_path / "site").mkdir()
