@@ -45,7 +45,7 @@ def reveal_scripts(page: LexborHTMLParser, scripts: Iterable[LexborNode]) -> Non
     for script in scripts:
         while (before := _element_before(script)) and before.attrs.sget("class").lower().startswith(("mathjax", "mjx")):
             before.decompose(recursive=False)
-        kind, formula = script.attrs.sget("type"), page.create_node("span")
+        kind, formula = script.attrs.sget("type"), page.create_node("mjx-container")
         if kind.startswith("math/mml"):
             formula.attrs["data-mathml"] = script.text()
         else:
@@ -86,7 +86,7 @@ def _source(node: LexborNode) -> str | None:
     if written := node.css_first("annotation[encoding*=tex i], .mq-selectable"):
         return written.text()
     if not (mathml := node.css_first("math")) and (markup := node.attrs.get("data-mathml")):
-        mathml = parse(markup.encode()).css_first("math")
+        mathml = parse(markup.encode()).document.css_first("math")
     if math := mathml or math:
         return _latex(math, 0)
     if picture := node.css_first("img[alt]"):

@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 
-from jori.tasks.data.html import phrases
+from jori.tasks.data.html import phrases, subtrees
 from jori.tasks.data.html import scanning as s
 from jori.tasks.data.html.headline import find_headline
 from jori.tasks.data.html.tree import Tree
@@ -81,13 +81,13 @@ class _Page:
         self.open = ~tree.within(self.apart)
 
     def _named(self, flags: int) -> np.ndarray:
-        return (self.names & flags) != 0
+        return (self.names & flags).astype(bool)
 
     def best_container(self) -> int:
         tree, has, apart = self.tree, self.tree.has, self.apart
         shares = np.where(self.leaves | has(s.GROUP), 1.0, _NESTED_SHARE) * ~apart
         shares[has(s.ARTICLE)] *= 0.5
-        scores = s.concentrate(tree.parent, self.prose, shares, tree.all_text)
+        scores = subtrees.concentrate(tree.parent, self.prose, shares, tree.all_text)
         open_density = tree.total(self.links * self.open) / (tree.total(tree.text * self.open) + 1)
         scores *= 1 - np.where(self.open, open_density, self.all_links / (tree.all_text + 1))
         scores *= np.where(has(s.BODY), _BODY_BOOST, np.where(has(s.MAIN), _MAIN_BOOST, 1))

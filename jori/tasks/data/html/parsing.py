@@ -1,10 +1,12 @@
 """Parses HTML as a browser does, within limits."""
 
+from typing import NamedTuple
+
 import numpy as np
 from selectolax.lexbor import LexborDocumentOptions, LexborHTMLParser
 
 from jori.tasks.data.html import scanning as s
-from jori.tasks.data.html.vocabulary import TAGS
+from jori.tasks.data.html.vocabulary import TRIES
 from jori.tasks.data.readers.records import BadRow
 
 _REFUSALS = {
@@ -14,8 +16,18 @@ _REFUSALS = {
 }
 
 
-def parse(html: bytes) -> LexborHTMLParser:
+class Page(NamedTuple):
+    """Most elements of `document` have lost their attributes; see `scanning.condense`."""
+
+    document: LexborHTMLParser
+    source: np.ndarray
+    marks: np.ndarray
+
+
+def parse(html: bytes) -> Page:
     """`html` is UTF-8."""
-    if fault := s.check_limits(np.frombuffer(html, np.uint8), TAGS):
+    source = np.frombuffer(html, np.uint8)
+    fault, condensed, marks = s.condense(source, TRIES)
+    if fault:
         raise BadRow("invalid_html", _REFUSALS[fault])
-    return LexborHTMLParser(html, options=LexborDocumentOptions.WO_EVENTS)
+    return Page(LexborHTMLParser(condensed.tobytes(), options=LexborDocumentOptions.WO_EVENTS), source, marks)

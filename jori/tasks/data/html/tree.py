@@ -6,8 +6,10 @@ import numpy as np
 from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from jori.tasks.data.html import scanning as s
+from jori.tasks.data.html import subtrees
 from jori.tasks.data.html.formulas import normalize_delimiters, reveal_scripts
-from jori.tasks.data.html.vocabulary import ATTRIBUTES, TAGS, VALUES, WORDS
+from jori.tasks.data.html.parsing import Page
+from jori.tasks.data.html.vocabulary import TRIES
 from jori.tasks.data.readers.records import BadRow
 
 _HOST = re.compile(r"(?:https?:)?//(?:(?:www|m|amp)\.)?([^/?#]+)")
@@ -18,35 +20,39 @@ _NO_CONTENT = "script, style, svg, template, iframe, noembed, noframes, xmp, pla
 class Tree:
     """The body's elements, by their number in document order. See `scanning.tabulate` for the arrays."""
 
-    def __init__(self, page: LexborHTMLParser, url: str = "") -> None:
-        body = page.body or page.create_node("body")
-        _remove_unwritten(page, body)
+    def __init__(self, page: Page, url: str = "") -> None:
+        body = page.document.body or page.document.create_node("body")
+        _remove_unwritten(page.document, body)
         self.nodes: list[LexborNode] = body.css("*")
         written = body.html or ""
         if "\\" in written and ("\\)" in written or "\\]" in written):
             normalize_delimiters(body)
         html = np.frombuffer(written.encode(), np.uint8)
         host = np.frombuffer(found[1].encode() if (found := _HOST.match(url)) else b"", np.uint8)
-        table = s.tabulate(html, len(self.nodes), host, TAGS, ATTRIBUTES, WORDS, VALUES)
+        table = s.tabulate(html, len(self.nodes), page.source, page.marks, host, TRIES)
         self.parent, self.end, self.flags, self.owner = table[: s.TEXT]
         self.text, self.internal_text, self.external_text, self.kind, self.depth = table[s.TEXT :]
         self.size = len(self.nodes)
-        self._numbers, self._last = np.arange(self.size), self.end - 1
+        self._has: dict[int, np.ndarray] = {}
         if self.end[0] != self.size or not self.end.all():
             raise BadRow("invalid_html", "The HTML has no tree that can be written out again.")
         self.all_text = self.total(self.text)
 
     def has(self, flags: int) -> np.ndarray:
-        return (self.flags & flags) != 0
+        """Whether each element has any of these flags. The array is shared."""
+        if flags not in self._has:
+            self._has[flags] = (self.flags & flags).astype(bool)
+        return self._has[flags]
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sums over each element and its descendants."""
-        running = values.cumsum()
-        return running[self._last] - running + values
+        subtrees.total(self.parent, values, sums := np.zeros(self.size, float if values.dtype == float else int))
+        return sums
 
     def within(self, marked: np.ndarray) -> np.ndarray:
         """Whether each element is marked, or is in one that is."""
-        return np.maximum.accumulate(self.end * marked) > self._numbers
+        subtrees.within(self.end, marked, inside := np.empty(self.size, bool))
+        return inside
 
     def between(self, start: int, stop: int) -> np.ndarray:
         marked = np.zeros(self.size, bool)

@@ -12,8 +12,10 @@ _BLOCKS = f"""{_HEADINGS} address article aside blockquote body caption center d
     th thead tr ul"""
 _FORMATTING = "a b big code em font i nobr s small strike strong tt u"
 _TAGS = {
-    s.VOID: "area base basefont bgsound br col embed frame hr img input keygen link meta param source track wbr",
-    s.RAW: "script style textarea title xmp iframe noembed noframes",
+    s.VOID: "area base basefont bgsound br col embed frame hr image img input keygen link meta param source track wbr",
+    s.RAW: "script style textarea title xmp iframe noembed noframes plaintext",
+    s.UNREAD: "script style iframe svg",
+    s.READ_LATER: "img image amp-img source ol td th meta link base",
     s.FORMATTING: _FORMATTING,
     s.SELF_ENDING: "option a",
     s.TABLE_PART: "table caption tbody thead tfoot tr td th",
@@ -51,8 +53,6 @@ _TAGS = {
     s.CODE: "pre code",
     s.FORMULA: "math mjx-container",
 }
-_OTHER_TAGS = "abbr acronym bdi bdo cite colgroup data del dfn ins kbd mark picture q samp"
-HTML_TAGS = frozenset(" ".join([*_TAGS.values(), _OTHER_TAGS]).split())
 _ATTRIBUTES = {
     s.CLASS: "class data-component data-testid",
     s.ID: "id",
@@ -60,6 +60,7 @@ _ATTRIBUTES = {
     s.STYLE: "style",
     s.HREF: "href",
     s.SIZE: "width height",
+    s.TYPE: "type",
     s.HIDDEN: "hidden",
     s.FORMULA: "data-tex data-latex data-math data-mathml data-formula",
 }
@@ -76,6 +77,7 @@ _VALUES = {
     s.IMAGE: ".jpg .jpeg .png .gif .webp .avif",
     s.ANCHOR: "http www.",
     s.CONTROL: "javascript:",
+    s.FORMULA: "math/",
 }
 _BODIES = " ".join(
     f"{whole}{part}*"
@@ -115,7 +117,7 @@ _WORDS = {
         rougetable""",
     s.GUTTER: "gutter lineno linenos linenodiv linenumber =lnt =ln blobnum lnnumbers",
     s.FORMULA: """=katex =katexdisplay =mathjax =mathjaxdisplay =mathjaxsvg =mathjaxchtml mwemathelement mqmathmode
-        =math =arithmatex""",
+        =math =arithmatex mathjaxpreview""",
     s.ICON: "emoji smiley emoticon icon avatar gravatar",
 }
 
@@ -138,5 +140,4 @@ def _trie(lists: Mapping[int, str], default: int) -> np.ndarray:
     return trie
 
 
-TAGS, ATTRIBUTES, VALUES = (_trie(lists, s.NAME) for lists in (_TAGS, _ATTRIBUTES, _VALUES))
-WORDS = _trie(_WORDS, s.WORD)
+TRIES = _trie(_TAGS, s.NAME), _trie(_ATTRIBUTES, s.NAME), _trie(_WORDS, s.WORD), _trie(_VALUES, s.NAME)

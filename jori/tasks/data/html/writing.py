@@ -17,6 +17,7 @@ from jori.tasks.data.html.tree import Tree
 
 _PARAGRAPHS = {"p", "h1", "h2", "h3", "h4", "h5", "h6", "pre", "blockquote", "table", "figure", "hr", "ul", "ol", "dl"}
 _NOT_PLAIN = s.BLOCK | s.IMAGE | s.STYLED | s.FORMULA | s.NOSCRIPT
+_NOT_PROSE = _NOT_PLAIN | s.CODE | s.ITEM | s.TABLE_PART
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 _ZERO_WIDTH = re.compile("[\u200b\u2060\ufeff\xad]")
 _BLANKS = " \u200c\u200d\u200e\u200f\u2800\u3164"  # they mean something only beside other characters
@@ -42,9 +43,11 @@ def write(tree: Tree, dropped: np.ndarray, frames: np.ndarray, icons: bool) -> l
 
 
 def _clean(text: str) -> str:
-    text = " ".join(text.split())
-    if not text.isprintable():
-        text = " ".join(_CONTROLS.sub(" ", _ZERO_WIDTH.sub("", text)).split())
+    text = text.strip()
+    if "  " in text or not text.isprintable():  # the only printable white space is the plain one
+        text = " ".join(text.split())
+        if not text.isprintable():
+            text = " ".join(_CONTROLS.sub(" ", _ZERO_WIDTH.sub("", text)).split())
     return text if text.strip(_BLANKS) else ""
 
 
@@ -58,9 +61,9 @@ class _Text:
         self.breaks, self.marker = 0, ""
 
     def take_line(self) -> str:
-        line = _clean("".join(self.pieces))
+        line = "".join(self.pieces)
         self.pieces.clear()
-        return line
+        return "" if line.isspace() else _clean(line)
 
     def add_line(self, line: str) -> None:
         self.lines += ("\n" * self.breaks if self.lines else "", self.marker, line)
@@ -153,6 +156,11 @@ class _Writer:
                     self._break(1)
             elif plain[child] and not flags[child] & _NOT_PLAIN:
                 pieces.append(node.text())
+            elif plain[child] and flags[child] & _NOT_PROSE == s.BLOCK and not self.in_cell:  # the commonest case
+                breaks = 2 if node.tag in _PARAGRAPHS and not self.counts else 1
+                self.text.end_line(breaks)
+                pieces.append(node.text())
+                self.text.end_line(breaks)
             else:
                 yield child
             child = self.end[child]
@@ -222,7 +230,7 @@ class _Writer:
             table.cells.append("")
         first = len(table.cells)
         table.cells.append(self.text.take_line().replace("|", "\\|"))
-        if first < _MAX_COLUMNS and node.attrs:
+        if first < _MAX_COLUMNS and len(node.attrs) > 1:  # one is its number
             table.cells += [""] * (_number(node, "colspan", _MAX_COLUMNS - first) - 1)
             if (rows := _number(node, "rowspan", 10**6)) > 1:
                 table.rows_left |= dict.fromkeys(range(first, len(table.cells)), rows)

@@ -38,7 +38,7 @@ def read_html(
 ) -> tuple[list[str | Image], dict[str, Any]]:
     """`url` and `charset` are what a crawler recorded. With a `url`, the addresses of images are absolute."""
     page = parse(_as_utf8(content, charset))
-    head = _head_fields(page)
+    head = _head_fields(page.document)
     metadata = {"title": head.get("title"), "url": head.get("canonical") or head.get("og:url")}
     tree = Tree(page, url or metadata["url"] or "")
     titles = [head[name] for name in ("title", "og:title") if name in head]
