@@ -16,8 +16,8 @@ _ESSENTIAL = {"question", "answer", "text", "wanted", "instruction", "place", "p
 _MOST_BYTES = 1 << 20
 
 
-def default_prompts(folder: Path) -> Prompts:
-    return {path.name: path.read_text("utf-8").strip() for path in sorted(folder.glob("*.txt"))}
+def default_prompts(folder: Path | str) -> Prompts:
+    return {path.name: path.read_text("utf-8").strip() for path in sorted(Path(folder).glob("*.txt"))}
 
 
 def copy_prompts(folder_of_defaults: Path | None, folder: Path) -> int:

@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +26,11 @@ from jori.tasks.data.conversations.conversation import check_turns, stored_colum
 from jori.tasks.data.conversations.reader import has_conversation, listed_images, read_conversation
 from jori.tasks.data.documents import Picture, holds_images, joined, read_document, read_picture
 from jori.tasks.data.fields import as_id
+from jori.tasks.data.images.find import ANYWHERE
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.readers.formats import is_image_file
 from jori.tasks.data.readers.records import BadRow, Record
+from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine.exclude import checked_uses, exclude_rows
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
 from jori.tasks.engine.row_groups import RowGroup, group_rows
@@ -71,16 +73,29 @@ def check_input(recipe: "Recipe", run: Run) -> None:
         raise UserError(f"The recipe {recipe.name} needs a method `process`, or steps of its own.")
     if recipe.roles and not inspect.iscoroutinefunction(recipe.process):
         raise UserError(f"{recipe.name} has model roles, so it needs `async def process(self, sample, models)`.")
-    peek_at_source(run, reader(recipe), even_unchanged=False)
+    if inspect.iscoroutinefunction(recipe.process) and not recipe.roles:
+        raise UserError(f"{recipe.name} has an async `process` but no `roles`. List its models, or use a plain `def`.")
+    _check_rules(recipe)
+    peek_at_source(run, reader(recipe, run.source), even_unchanged=False)
     if recipe.models:
         from jori.tasks.engine.models import check_servers_for_new_input
 
         check_servers_for_new_input(run, recipe.models)
 
 
+def _check_rules(recipe: "Recipe") -> None:
+    """`tune` moves a threshold by its setting, without the recipe's code. So the two must be the same."""
+    for rule in recipe.rules():
+        if (value := recipe.rule(*rule[:3]).threshold) != rule.threshold:
+            raise UserError(
+                f"The rule {rule.setting} has the threshold {rule.threshold}, but that setting is {value}. Make it "
+                "with `self.rule`, and scale the signal instead."
+            )
+
+
 def make_version(recipe: "Recipe", run: Run) -> Manifest:
     measuring = _without_thresholds(recipe)
-    measured = run.step(measure_source, run, reader(recipe))
+    measured = run.step(measure_source, run, reader(recipe, run.source))
     groups = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
     images, groups = run.step(check_row_images, run, measured, groups)
     if images.embedded:
@@ -115,12 +130,22 @@ def _deciding_settings(measuring: "Recipe") -> Any:
     return measuring.settings.model_dump(mode="json", exclude=left_out, warnings=False)
 
 
-def reader(recipe: "Recipe") -> Reader:
+def reader(recipe: "Recipe", source: Source) -> Reader:
     measuring = _without_thresholds(recipe)
-    depends_on = (
-        _deciding_settings(measuring) if any("settings" in code for code in recipe.source_of("parse")) else None
-    )
-    return Reader(partial(_parse_records, measuring), partial(_check_opening, measuring), depends_on)
+    code = "\n".join(recipe.source_of("parse"))
+    depends_on = (_deciding_settings(measuring), measuring.prompts) if "settings" in code or "prompts" in code else None
+    source_output = source.given if source.root == ANYWHERE else None
+    parse = partial(_parse_records, measuring, source_output)
+    return Reader(parse, partial(_check_opening, parse), (depends_on, source_output))
+
+
+def _as_source_record(output: str, record: Record) -> Record:
+    """A row of an OUTPUT's `kept` has its other fields as JSON, and locations that may be relative to that OUTPUT."""
+    if isinstance(row := record.fields, BadRow):
+        return record
+    own = {name: value for name, value in row.items() if name not in ("metadata", "image_info") and value is not None}
+    own["images"] = [location and storage.resolve(output, location) for location in row["images"]]
+    return record._replace(fields=orjson.loads(row.get("metadata") or "{}") | own)
 
 
 def _read(recipe: "Recipe", record: Record) -> tuple[str | None, dict[str, Any], list[Picture]]:
@@ -177,9 +202,9 @@ def _as_json(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _parse_records(recipe: "Recipe", records: Iterator[Record]) -> pa.Table:
+def _parse_records(recipe: "Recipe", source_output: str | None, records: Iterator[Record]) -> pa.Table:
     rows = []
-    for record in records:
+    for record in map(partial(_as_source_record, source_output), records) if source_output else records:
         row = {"source_file": record.file, "source_row": record.row, "content_hash": LAST_IN_ANY_TIE, "images": []}
         try:
             id, fields, pictures = _read(recipe, record)
@@ -196,9 +221,9 @@ def _parse_records(recipe: "Recipe", records: Iterator[Record]) -> pa.Table:
     return pa.Table.from_pylist(rows, _PARSED)
 
 
-def _check_opening(recipe: "Recipe", records: Iterator[Record]) -> None:
+def _check_opening(parse: Callable[[Iterator[Record]], pa.Table], records: Iterator[Record]) -> None:
     """Any fields may be a plugin's. Only a `parse` that fails at once is refused before the engines start."""
-    _parse_records(recipe, itertools.islice(records, 1))
+    parse(itertools.islice(records, 1))
 
 
 def _image_sources(recipe: "Recipe", record: Record) -> list[str | bytes]:
@@ -206,7 +231,8 @@ def _image_sources(recipe: "Recipe", record: Record) -> list[str | bytes]:
 
 
 def process_samples(run: Run, measuring: "Recipe", groups: Sequence[RowGroup]) -> list[Computed]:
-    key = fingerprint(measuring.revisions["samples"], measuring.model_key, _deciding_settings(measuring))
+    models = measuring.model_key, measuring.roles  # in their order, since `models.ask` takes the first
+    key = fingerprint(measuring.revisions["samples"], models, _deciding_settings(measuring))
     step = UserStep(PROCESS, key, measuring.process, _stored_result, roles=measuring.roles)
     sample_groups = [
         SampleGroup(

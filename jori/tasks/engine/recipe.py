@@ -183,7 +183,11 @@ class Recipe(Generic[SettingsType]):
         """A rule whose threshold is the setting of that dotted name."""
         if not (self.is_built_in() or setting.rpartition(".")[2].startswith(("min", "max"))):
             raise UserError(f"The setting of a rule must start with min or max, which {setting} does not.")
-        return Rule(setting, signal, reason, attrgetter(setting)(self.settings))
+        try:
+            threshold = attrgetter(setting)(self.settings)
+        except AttributeError:
+            raise UserError(f"A rule of {self.name} names the setting {setting}, which its Settings lack.") from None
+        return Rule(setting, signal, reason, threshold)
 
     def version_id(self, run: Run[SettingsType], *other_inputs: Any) -> str:
         return publish.version_id(run, self.revisions, self.model_key, *other_inputs)

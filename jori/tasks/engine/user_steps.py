@@ -1,8 +1,10 @@
 """Runs a plugin's code over samples. Results are cached per sample, by its content and by the code's source."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
+import pickle
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -221,9 +223,15 @@ def _compute(steps: Sequence[UserStep], task: _Task) -> _Done:
     return _finished(caches)
 
 
+def _copy(sample: Sample) -> Sample:
+    """A step may change the turns or the fields that it is given, and the next must not see that."""
+    messages, metadata = pickle.loads(pickle.dumps((sample.messages, sample.metadata)))  # quicker than deepcopy
+    return dataclasses.replace(sample, messages=messages, metadata=metadata)
+
+
 def _call(step: UserStep, samples: Sequence[Sample]) -> list[Outcome]:
     try:
-        values = list(step.call(list(samples))) if step.batch else [step.call(samples[0])]
+        values = list(step.call(list(map(_copy, samples)))) if step.batch else [step.call(_copy(samples[0]))]
         if len(values) != len(samples):
             raise TypeError(f"it returned {len(values)} values for {len(samples)} samples")
         return [Outcome(step.convert(sample, value)) for sample, value in zip(samples, values, strict=True)]
@@ -266,7 +274,7 @@ async def _ask(
     step = steps[index]
     models = Models(client, step.roles, step.name)
     try:
-        outcome = Outcome(step.convert(sample, await step.call(sample, models)))
+        outcome = Outcome(step.convert(sample, await step.call(_copy(sample), models)))
     except (Exception, SystemExit) as raised:
         error: BaseException = raised
         while isinstance(error, BaseExceptionGroup):

@@ -246,6 +246,9 @@ def test_a_recipe_without_a_model_parses_rejects_and_takes_signals(quiz):
         ('{"letters"', '{"other"', jori.UserError, "judges the signal letters, which the Result"),
         ('"min_letters", "letters"', '"suffix", "letters"', jori.UserError, "must start with min or max"),
         ('name = "quiz"', 'name = "quiz"; roles = ["writer"]', jori.UserError, "needs `async def process"),
+        ("def process", "async def process", jori.UserError, "an async `process` but no `roles`"),
+        ('"min_letters", "letters"', '"min_leters", "letters"', jori.UserError, "min_leters, which its Settings lack"),
+        ('"too_short")', '"too_short")._replace(threshold=4)', jori.UserError, "threshold 4, but that setting is 2"),
         ("def process", "def proces", jori.UserError, "needs a method `process`"),
         ('suffix: str = "?"', "suffix: str", jori.UserError, "suffix of the recipe quiz needs a default"),
     ],
@@ -253,6 +256,46 @@ def test_a_recipe_without_a_model_parses_rejects_and_takes_signals(quiz):
 def test_a_mistake_in_a_recipe_is_named(quiz, old, new, raised, message):
     with pytest.raises(raised, match=message):
         quiz(QUIZ.replace(old, new))
+
+
+def test_another_output_is_a_source(run, tmp_path):
+    first = run(source=_write_layout("parquet", tmp_path / "in"))  # whose image is stored in the OUTPUT
+    plugin = """
+    class Again(jori.Recipe):
+        name = "again"
+        def process(self, sample):
+            return jori.Result(metadata={"width": sample.images[0].width, "fields": list(sample.metadata)})
+    """
+    plugins = f"plugins={write_plugin(tmp_path / 'again.py', plugin)}"
+    (row,) = rows(run_here("again", first.path, tmp_path / "again", plugins))
+    assert (row["id"], row["messages"]) == ("a", rows(first)[0]["messages"])
+    assert json.loads(row["metadata"]) == {"lang": "en", "width": 107, "fields": ["lang"]}
+
+
+def test_another_first_role_or_another_prompt_in_parse_is_not_taken_from_the_cache(tmp_path):
+    plugin = """
+    import os
+    class Ask(jori.Recipe):
+        name, prompt_folder = "ask", os.path.dirname(__file__)
+        roles = ROLES
+        def parse(self, fields):
+            return {"text": self.prompts["question.txt"]}
+        async def process(self, sample, models):
+            reply = await models.ask("Who are you?")
+            return jori.Result([{"role": "user", "content": sample.text}, {"role": "assistant", "content": reply}])
+    """
+    source = write_jsonl(tmp_path / "in.jsonl", [{"id": "a"}])
+
+    def turns(roles, question):
+        (tmp_path / "question.txt").write_text(question)
+        file = write_plugin(tmp_path / "ask.py", plugin.replace("ROLES", repr(roles)))
+        settings = f"plugins={file}", *model(server), "models.b.name=large"
+        return [turn["content"] for turn in rows(run_here("ask", source, tmp_path / "out", *settings))[0]["messages"]]
+
+    with ModelServer(lambda call: call.model) as server:
+        assert turns(["a", "b"], "One?") == ["One?", "small"]
+        assert turns(["b", "a"], "One?") == ["One?", "large"]
+        assert turns(["b", "a"], "Two?") == ["Two?", "large"]
 
 
 def test_a_plugin_may_extend_a_built_in_recipe(tmp_path):

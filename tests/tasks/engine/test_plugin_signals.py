@@ -402,3 +402,8 @@ def test_tune_keeps_out_a_row_that_a_signal_rejected_under_its_own_name(run):
     )
     assert out.tune({"signals.spam.max": 2}).stages == out.manifest.stages
     assert [(row["id"], row["detail"]) for row in rows(out, "rejected")] == [("3", "spam: 7")]
+
+
+def test_a_signal_that_changes_its_sample_changes_no_other_signal(run):
+    plugin = "@jori.signal\ndef {}(sample):\n    sample.messages.append(1)\n    return len(sample.messages)\n"
+    assert {(row["a"], row["b"]) for row in rows(run(plugin.format("a") + plugin.format("b")), "signals")} == {(1, 1)}

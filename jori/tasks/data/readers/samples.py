@@ -6,9 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from jori.infra import storage
+from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.infra.storage import File
+from jori.schemas.manifest import Manifest
+from jori.tasks.data.images.find import ANYWHERE
 from jori.tasks.data.readers import coco_captions, delimited
 from jori.tasks.data.readers.formats import KNOWN_FILES, PACKED, format_of, is_image_file
 from jori.tasks.data.readers.records import ImageFolder, Part
@@ -36,7 +38,9 @@ _TRIED_IMAGES = 16
 
 
 def find_samples(source: str, output: str) -> Source:
-    """Any files that hold records, or else the images themselves, with the captions that lie beside them."""
+    """An OUTPUT's `kept`, any files that hold records, or else the images, with the captions that lie beside them."""
+    if manifest := versions.manifest_if_output(storage.absolute(source)):
+        return _kept_of(storage.absolute(source), manifest, output)
     listing = list_source(source, output, _is_readable, OTHER_DATA, _KNOWN_FILES)
     named = {listing.name(file): file for file in listing.files}
     images = {name: file for name, file in named.items() if is_image_file(name)}
@@ -61,6 +65,21 @@ def find_samples(source: str, output: str) -> Source:
         "To read those instead, name them with a glob."
     )
     return listing.source(parts, [warning] if left_out else [])
+
+
+def _kept_of(source: str, manifest: Manifest, output: str) -> Source:
+    if source == output:
+        raise UserError(f"The source and the output are both {output}. Name another folder as the output.")
+    if "kept" not in manifest.tables or not manifest.tables["kept"].rows:
+        raise UserError(f"{source} holds a run of {manifest.flow} with no kept rows.")
+    names = manifest.tables["kept"].files
+    files = storage.overlapped(source, storage.stat, [f"{source}/{name}" for name in names])
+    if not all(files):
+        raise UserError(f"Files of the table `kept` have gone from {source}. Run its flow again.")
+    parts = [
+        Part("parquet", (name.split("/", 2)[2],), (file,)) for name, file in zip(names, files, strict=True) if file
+    ]
+    return Source(source, ANYWHERE, parts)
 
 
 def _is_readable(name: str) -> bool:

@@ -19,8 +19,6 @@ from jori.tasks.data.images.find import ANYWHERE
 from jori.tasks.data.images.near_copies import FINGERPRINT_REVISION
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.parquet import open_parquet
-from jori.tasks.data.readers.records import Part
-from jori.tasks.data.readers.samples import find_samples
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine import publish
 from jori.tasks.engine.earlier import Earlier, Signed, entries_in, find_earlier, sign_earlier, sign_texts
@@ -73,22 +71,6 @@ class Clean(Recipe[CleanSettings]):
 
     def rules(self) -> list[Rule]:
         return [self.rule(*rule) for rule in _RULES if self.settings.text.language or rule[1] != "language_score"]
-
-    def find(self, source: str, output: str) -> Source:
-        if not (manifest := versions.manifest_if_output(source := storage.absolute(source))):
-            return find_samples(source, output)
-        if source == output:
-            raise UserError(f"The source and the output are both {output}. Name another folder as the output.")
-        if "kept" not in manifest.tables or not manifest.tables["kept"].rows:
-            raise UserError(f"{source} holds a run of {manifest.flow} with no kept rows to clean.")
-        names = manifest.tables["kept"].files
-        files = storage.overlapped(source, storage.stat, [f"{source}/{name}" for name in names])
-        if not all(files):
-            raise UserError(f"Files of the table `kept` have gone from {source}. Run its flow again.")
-        parts = [
-            Part("parquet", (name.split("/", 2)[2],), (file,)) for name, file in zip(names, files, strict=True) if file
-        ]
-        return Source(source, ANYWHERE, parts)
 
     def check(self, run: Run[CleanSettings]) -> None:
         from jori.tasks.data.text.fasttext_file import check_language
