@@ -95,6 +95,16 @@ class RewriteSettings(Settings):
         return self
 
 
+class CleanPiiSettings(PiiSettings):
+    """Masking of personal data, in everything that a run writes."""
+
+    enabled: bool = Field(True, description="Mask it. Turn this off where answers must repeat what an image says.")
+
+    @property
+    def chosen_tokens(self) -> dict[str, str | None]:
+        return {kind: token if self.enabled else None for kind, token in self.tokens}
+
+
 class CleanModels(RecipeModels):
     """The models by role. `default` fills `writer`, which rewrites, but not `judge`, which rates."""
 
@@ -115,7 +125,7 @@ class CleanSettings(SampleSettings):
     images: CleanImageSettings = CleanImageSettings()
     text: TextSettings = TextSettings()
     dedup: DedupSettings = DedupSettings()
-    pii: PiiSettings = PiiSettings()
+    pii: CleanPiiSettings = CleanPiiSettings()
     scores: ScoreSettings = ScoreSettings()
     rewrite: RewriteSettings = RewriteSettings()
     models: CleanModels = CleanModels()

@@ -17,6 +17,7 @@ _SHORT_TEXT_CHARS, _MIN_LOOP_SHARE = 2000, 0.6
 _REPEATED = re.compile(r"(.{3,200}?)\1{3,}", re.DOTALL)
 _PHRASE_CHARS, _WORD_REPEATS = 10, 7
 
+_OPENING_CHARS, _LONGEST_REFUSAL = 200, 800  # a longer reply goes on to answer after its disclaimer
 _CANNOT = r"(?:i(?: really| just| actually| currently)? (?:can ?not|can't|won't|will not|do not have the \w+ to|"
 _CANNOT += r"don't have the \w+ to|must decline to)|i(?:'m| am) (?:currently )?(?:unable|not able|not allowed) to)"
 _APOLOGY = r"(?:(?:i(?:'m| am) (?:\w+ )?)?(?:sorry|afraid)|i apologi[sz]e|apologies|unfortunately)\b"
@@ -32,7 +33,8 @@ _REFUSAL = re.compile(
             rf"{_CANNOT} (?:directly )?"
             r"(?:(?:see|view|access|open|process|analy[sz]e|interpret|describe)(?:,| or)? ){1,3}"
             rf"(?:the |this |that |these |your |any |an )?(?:attached |provided |uploaded )?{_PICTURE}{_ENDS_THERE}",
-            rf"\A(?:{_APOLOGY}[, ]*(?:but )?)?as an? (?:ai\b|artificial|(?:large )?language model|text-based)"
+            rf"\A(?=.{{0,{_OPENING_CHARS - 1}}}\Z)(?:{_APOLOGY}[, ]*(?:but )?)?"  # a longer one goes on to answer
+            r"as an? (?:ai\b|artificial|(?:large )?language model|text-based)"
             r"[^\n]{0,80}?\bi(?: can ?not| can't| do not| don't|'m unable| am unable|'m not| am not)",
             rf"\bno {_PICTURE} (?:was |is |has been )?(?:provided|attached|uploaded)",
             r"\b(?:haven't|have not|didn't|did not|forgot to) (?:provided?|attach(?:ed)?|upload(?:ed)?) "
@@ -50,7 +52,6 @@ _REFUSAL = re.compile(
 _REFUSAL_HINTS = re.compile(
     r"i(?: can| won| will| do| must| am|'m| \w+ly | just)|no |n't|not |forgot|없|어렵|못|无法|不能|申し訳"
 )
-_OPENING_CHARS, _LONGEST_REFUSAL = 200, 800  # a longer reply goes on to answer after its disclaimer
 
 _IMAGE_FILE = re.compile(r"[^\n]{1,200}\.(?:jpe?g|png|gif|webp|bmp|tiff?|heic|avif|svg)(?:\?\S*)?", re.IGNORECASE)
 _CAMERA_NAME = re.compile(
@@ -109,8 +110,11 @@ def without_thinking(text: str) -> str:
     return (_THINKING.sub("", text) if "<think>" in text else text).strip()
 
 
-def measure_answers(answers: Sequence[Answer]) -> AnswerSignals:
-    """An answer that is only context may be wrong on purpose, so it need only not be empty."""
+def measure_answers(answers: Sequence[Answer], has_tools: bool = False) -> AnswerSignals:
+    """An answer that is only context may be wrong on purpose, so it need only not be empty.
+
+    With tools, to decline what none of them can do is the lesson.
+    """
     lengths, looping, refusals, file_names = [], 0, 0, 0
     for answer in answers:
         text = without_thinking(answer.text)
@@ -118,7 +122,7 @@ def measure_answers(answers: Sequence[Answer]) -> AnswerSignals:
             lengths.append(len(text.strip("\u200b\ufeff")))
         if answer.is_learned:
             looping += loops(answer.text)
-            refusals += is_refusal(text)
+            refusals += not has_tools and is_refusal(text)
             file_names += is_file_name(text, answer.question)
     return AnswerSignals(min(lengths, default=None), looping, refusals, file_names)
 

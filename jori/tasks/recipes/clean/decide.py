@@ -138,7 +138,7 @@ def _apply_rules(
     copies = cache.get(group.store, group.copies) if group.copies else None
     dedup_input = send_to_partitions(scratch, _dedup_rows(table, facts, rows, copies).filter(compared), partitions)
     table = table.select(["key", *(name for name in SIGNALS.names if name != "duplicate_of")])
-    return stash(scratch, with_masked_references(table, settings.pii.tokens.model_dump())), dedup_input
+    return stash(scratch, with_masked_references(table, settings.pii.chosen_tokens)), dedup_input
 
 
 def _image_signals(facts: pa.Table, rows: np.ndarray, count: int) -> dict[str, pa.Array]:

@@ -77,7 +77,7 @@ def _described(reading: Reading, record: Record) -> Iterator[dict[str, Any]]:
         content_hash = xxhash.xxh3_64_intdigest(compared.encode(), exact_hash)
         yield {
             **place,
-            **(measure_answers(answers)._asdict() if answers else {}),
+            **(measure_answers(answers, bool(row.columns.get("tools")))._asdict() if answers else {}),
             "id": row.id,
             "id_suffix": row.id_suffix,
             "content_hash": content_hash,

@@ -63,10 +63,10 @@ class Clean(Recipe[CleanSettings]):
 
     @property
     def tables(self) -> Mapping[str, TableSpec]:
-        layout, masked = self.layout, TableTraits(pii_masked=True)
+        layout, masked = self.layout, TableTraits(pii_masked=self.settings.pii.enabled)
         # The other tables of a source's OUTPUT do not come along, so neither do the traits that rest on them.
         traits = layout.traits.model_dump(include={"verifiable", "group_by", "test_only"})
-        kept = TableSpec(layout.schema, TableTraits(kind=layout.kind, pii_masked=True, **traits))
+        kept = TableSpec(layout.schema, TableTraits(kind=layout.kind, pii_masked=masked.pii_masked, **traits))
         return {"kept": kept, "rejected": TableSpec(REJECTED, masked), "signals": TableSpec(SIGNALS, masked)}
 
     def rules(self) -> list[Rule]:
@@ -94,7 +94,7 @@ class Clean(Recipe[CleanSettings]):
         rows = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
         key_of = partial(self._images_key, run, measured)
         images, rows = run.step(check_row_images, run, measured, rows, True, True, key_of)
-        run.warnings[:] = [mask_reference(warning, self.settings.pii.tokens.model_dump()) for warning in run.warnings]
+        run.warnings[:] = [mask_reference(warning, self.settings.pii.chosen_tokens) for warning in run.warnings]
         if images.embedded:
             run.step(store_embedded, run, measured, rows, partial(pictures_of, self._reading()), True)
         earlier = find_earlier(self, run.output)
@@ -159,7 +159,7 @@ class Clean(Recipe[CleanSettings]):
 
     def _reading(self) -> Reading:
         settings = self.settings
-        return Reading(self.layout, settings.columns, settings.caption_prompt, settings.pii.tokens.model_dump())
+        return Reading(self.layout, settings.columns, settings.caption_prompt, settings.pii.chosen_tokens)
 
     def _reader(self) -> Reader:
         return reader(self._reading(), self.settings.text.language)

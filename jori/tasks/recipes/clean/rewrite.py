@@ -102,8 +102,6 @@ def rewrite_step(settings: CleanSettings, prompts: Prompts) -> UserStep | None:
         return None
     template = prompts[f"{name}.en.txt"] if name in BUILT_IN else read_prompt_file(name, _BLANKS)
     chosen = settings.rewrite.model_copy(update={"prompt": name if name in BUILT_IN else None})
-    rewriter = _Rewriter(
-        {"rewrite.en.txt": template}, chosen, settings.caption_prompt, settings.pii.tokens.model_dump()
-    )
+    rewriter = _Rewriter({"rewrite.en.txt": template}, chosen, settings.caption_prompt, settings.pii.chosen_tokens)
     key = fingerprint(REVISION, rewriter)
     return UserStep("rewrite", key, rewriter.rewrite, lambda _, messages: messages, roles=["writer"])

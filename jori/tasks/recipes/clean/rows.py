@@ -65,6 +65,10 @@ class Reading(NamedTuple):
     caption_prompt: str | None
     tokens: Tokens
 
+    @property
+    def masks(self) -> bool:
+        return any(token is not None for token in self.tokens.values())
+
 
 class Row(NamedTuple):
     id: str | None
@@ -81,14 +85,14 @@ def read_rows(reading: Reading, record: Record) -> list[Row]:
         if isinstance(fields, BadRow):
             raise fields
         found = list(_unmasked(reading, fields))
-        id = _safe_id(id, record.file, *found[0])
+        id = _safe_id(id, record.file, *found[0]) if reading.masks else id
         suffixes = [f"#{number}" if len(found) > 1 else None for number in range(1, len(found) + 1)]
         return [
             Row(id, suffix, masked(columns, reading.tokens), pictures)
             for suffix, (columns, pictures) in zip(suffixes, found, strict=True)
         ]
     except BadRow as bad:
-        replaced = masked_id(id, record.file, None, "")
+        replaced = masked_id(id, record.file, None, "") if reading.masks else None
         raise BadRow(bad.reason, bad.detail, replaced[0] if replaced else id) from None
 
 

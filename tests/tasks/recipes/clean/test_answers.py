@@ -3,6 +3,7 @@ import random
 import pytest
 
 from jori.tasks.recipes.clean.answers import (
+    Answer,
     answers_of,
     asks_for_description,
     is_file_name,
@@ -47,6 +48,7 @@ def test_refusals(text):
         'The sign says "Sorry, we are closed".',
         "The question cannot be answered from these pages.",
         "As an AI researcher, she stands before a whiteboard.",
+        "As an AI, I do not have favourites. " + "Visitors like the Colosseum. " * 8,
         "사진에서 강아지를 볼 수 없습니다.",
         "I'm sorry, but I can't help with naming him. " + "He wears a blue suit and stands at a lectern. " * 20,
     ],
@@ -121,5 +123,6 @@ def test_only_learned_answers_are_judged_and_thinking_is_no_answer():
 
     assert signals({"content": "I can't help with that.", "weight": 0}, {"content": "Rain."}) == (5, 0, 0, 0)
     assert signals({"content": "Rain."}, {"content": "I can't help with that."}).refusals == 1
+    assert measure_answers([Answer("Book a flight.", "I can't help with that.", True, False)], has_tools=True)[2] == 0
     assert signals({"content": "<think>It may be rain.</think>\n"}).answer_chars == 0
     assert signals({"content": "", "tool_calls": [{}]}).answer_chars is None

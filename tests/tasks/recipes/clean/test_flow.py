@@ -188,6 +188,8 @@ def test_personal_data_is_nowhere_in_the_output_and_the_rest_is_untouched(clean,
 
     (named,) = rows(clean([llava("a", "<image>", "A scene.", image="010-2345-6789.jpg")], output="named"))
     assert named["images"][0].startswith("images/")
+    unmasked = clean(records, "pii.enabled=false", output="unmasked")
+    assert rows(unmasked)[0]["id"] == "kim@example.com" and not unmasked.manifest.traits["kept"].pii_masked
     partly = clean(records, "pii.tokens.phone=null")
     assert "010-2345-6789입니다." in str(rows(partly)) and "kim@" not in str(rows(partly))
     exported(partly, "jsonl", tmp_path / "export")
