@@ -12,11 +12,11 @@ from jori.tasks.data.text.fasttext_file import MODEL_PATH
 PEER = SHARED / "peers/datatrove_interleaved.py"
 
 
-def peer_python() -> str:
+def peer_python(script: Path = PEER) -> str:
     """The peer's own environment, installed before anything is timed."""
     uv = [sys.executable, "-m", "uv"]
-    subprocess.run([*uv, "sync", "--quiet", "--compile-bytecode", "--script", PEER], check=True)
-    return subprocess.check_output([*uv, "python", "find", "--script", PEER], text=True).strip()
+    subprocess.run([*uv, "sync", "--quiet", "--compile-bytecode", "--script", script], check=True)
+    return subprocess.check_output([*uv, "python", "find", "--script", script], text=True).strip()
 
 
 def main() -> None:
