@@ -18,7 +18,7 @@ _OPENING = """<!-- Written by `make settings` from jori/schemas. Change it there
 # Settings
 
 Give these with `--set` or in a `--config` file, as [Commands](commands.md#settings) describes. `jori settings FLOW`
-prints them as such a file. Each flow also takes those of [every flow](#every-flow). The six curation flows take
+prints them as such a file. Each flow also takes those of [every flow](#every-flow). The curation flows take
 those of [every recipe](#every-recipe), and all but `interleaved` those of
 [recipes that call models](#recipes-that-call-models). `null` turns a threshold off."""
 _SHARED = {

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from jori.schemas.clean import RATINGS
 from tests import gui_runs, multi_image_runs, pdf_runs, reasoning_runs
 from tests.helpers import article, document, photo, write_jsonl
 from tests.tiny_models import tiny_model
@@ -57,6 +58,7 @@ def _reasoning(call):
 
 
 SCRIPTS = dict.fromkeys(("pdf", "benchmark", "pipeline"), pdf_runs.script()) | {
+    "clean": lambda call: dict.fromkeys(RATINGS, 4) if call.schema else "옮긴 글",
     "gui": _gui,
     "reasoning": _reasoning,
     "multi-image": multi_image_runs.script(),
@@ -94,6 +96,8 @@ def write_inputs(folder):
     for base in (folder, folder / "bucket"):
         pdf_runs.write_pdfs(base / "pdfs", a=1, b=1)
         pdf_runs.write_pdfs(base / "held-out-pdfs", c=1)
+    shutil.copytree(folder / "photos", folder / "captioned")
+    (folder / "captioned/a.txt").write_text("Grey noise.")
     gui_runs.write_samples(folder / "aguvis", [gui_runs.sample(f"s{n}") for n in range(4)])
     for name, file in (("mantis", "train.json"), ("data", "mantis.json")):
         chats = [

@@ -237,6 +237,10 @@ def _gpus_given():
     return RayRunner(None).map("gpus", lambda _: ray.get_gpu_ids(), [0]), cluster_gpus(1)
 
 
+def _seen_by_actors():
+    return RayRunner(None).map_on_actors("score", lambda task: (task, os.environ["CUDA_VISIBLE_DEVICES"]), range(5))
+
+
 @pytest.fixture
 def driver():
     """A process of its own, since Ray reads its token once."""
@@ -255,6 +259,7 @@ def test_nodes_that_cannot_do_the_work_are_refused_by_name(nodes, driver, tmp_pa
     with workers(nodes, 1, "--num-gpus=1"):
         driver(_connect, nodes.environment).result()
         assert driver(_gpus_given).result() == ([[]], 1)
+        assert driver(_seen_by_actors).result() == [(task, "0") for task in range(5)]
         busy = driver(_keep_busy)
         with workers(nodes, 1, PYTHONPATH=str(other.parent)):
             with pytest.raises(UserError, match=f"{named}has another version of jori"):

@@ -57,6 +57,7 @@ def _commands_say_what_to_install(folder):
         ("Training", "run", "train", "--source", questions),
         ("Training", "run", "ablation"),
         ("Training", "run", "pipeline", "--set", f"curate.interleaved.source={examples}/interleaved"),
+        ("Scoring", "run", "clean", "--source", examples / "captions.jsonl", "--set=scores.image_text_match=true"),
         ("A checkpoint", "run", "evaluate", "--source", questions, f"--set=models.default.name={folder}"),
         ("url=embedded", "run", "pdf", "--source", examples / "pdf", *checked),
         ("url=embedded", "run", "benchmark", "--source", examples / "benchmark", *checked),
@@ -84,10 +85,12 @@ def _only_the_detector_is_missed(folder):
             run_reasoning(write_photos(folder / "bare", objects=None), folder / "refused", server, *no_embedder)
 
 
-def _the_rest_works():
+def _the_rest_works(folder):
     import jori.flows
     from jori.flows.catalog import FLOWS, load
+    from tests.plugin_runs import run_here
 
+    assert len(run_here("clean", ROOT / "examples/captions.jsonl", folder / "cleaned").table()) == 9
     for flow in FLOWS:
         assert _jori("settings", flow) == (0, "")
         for field in PARTS if flow not in TRAINING else ():
@@ -103,4 +106,4 @@ if __name__ == "__main__":
     sys.meta_path[:] = map(_PlainInstall, sys.meta_path)
     _commands_say_what_to_install(Path(sys.argv[1]))
     _only_the_detector_is_missed(Path(sys.argv[1]))
-    _the_rest_works()
+    _the_rest_works(Path(sys.argv[1]))
