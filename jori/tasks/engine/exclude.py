@@ -30,6 +30,7 @@ from jori.tasks.engine.shards import with_columns
 class BenchmarkImages:
     space: Workspace
     images: list[Inbox]  # as `find_matches` takes them
+    pages: list[Inbox]  # likewise, those of PDFs
     origins: Inbox  # each `hash` once, and the item that it is `of`, in words
     digest: str  # of those two columns
     is_searched_for: bool = False
@@ -62,15 +63,17 @@ def overlaps_in(
 ) -> list[Inbox]:
     """The same, for a recipe that has fingerprinted its images itself."""
     benchmarks.is_searched_for = True
-    matches = find_matches(runner, benchmarks.space.scratch, [part.images for part in parts], benchmarks.images)
+    search = partial(find_matches, runner, benchmarks.space.scratch, [part.images for part in parts])
+    found = [search(benchmarks.images), *([search(benchmarks.pages, of_pages=True)] if benchmarks.pages else [])]
+    matches = list(zip(*found, strict=True))
     send = partial(_send_overlaps, benchmarks.space.scratch, benchmarks.origins, noun, min_range, groups)
     return route(runner.map("exclude", send, parts, matches)) if parts else []
 
 
 def _send_overlaps(
-    scratch: str, origins: Inbox, noun: str, min_range: float, groups: int, part: Fingerprinted, sent: Inbox
+    scratch: str, origins: Inbox, noun: str, min_range: float, groups: int, part: Fingerprinted, sent: Sequence[Inbox]
 ) -> Outbox:
-    uses, matches = gather(part.uses), gather(sent)
+    uses, matches = gather(part.uses), pa.concat_tables(map(gather, sent))
     if min_range and len(matches):
         images = gather(part.images)
         thumbnails = simhash.unpack(images["fingerprint"].take(pc.index_in(matches["hash"], images["hash"])))

@@ -20,7 +20,7 @@ from jori.infra.exchange import Inbox, Outbox, gather, route, scatter, stash
 from jori.infra.runner import Runner
 from jori.tasks.data.dedup import lsh, simhash
 from jori.tasks.data.images.formats import MAX_PIXELS
-from jori.tasks.data.images.near_copies import is_near_copy, load_for_comparison
+from jori.tasks.data.images.near_copies import is_near_copy, is_same_page, load_for_comparison
 from jori.tasks.engine.dedup import reply_by_rank, request_earlier
 
 # What each input holds. Hashes may repeat. An image without a path or a fingerprint matches only by its hash.
@@ -60,12 +60,17 @@ def find_near_copies(runner: Runner, scratch: str, images: Sequence[Inbox]) -> l
     return route(runner.map("copies: expand", partial(_expand, scratch, len(images), "original"), search.parts, chosen))
 
 
-def find_matches(runner: Runner, scratch: str, images: Sequence[Inbox], references: Sequence[Inbox]) -> list[Inbox]:
-    """For each input, the `hash` and `match` of its images that equal a reference or are near copies of one."""
+def find_matches(
+    runner: Runner, scratch: str, images: Sequence[Inbox], references: Sequence[Inbox], of_pages: bool = False
+) -> list[Inbox]:
+    """For each input, the `hash` and `match` of its images that equal a reference or are near copies of one.
+
+    With `of_pages`, the references are rendered pages, and other renderings of them match too.
+    """
     if not images:
         return []
     search, pairs = _candidates(runner, scratch, images, references)
-    edges = _verified(search, pairs)
+    edges = _verified(search, pairs, of_pages)
     return route(runner.map("copies: expand", partial(_expand, scratch, len(images), "match"), search.parts, edges))
 
 
@@ -160,7 +165,7 @@ def _send_pairs(scratch: str, bounds: np.ndarray, pairs: np.ndarray) -> Outbox:
     return scatter(scratch, pa.table({"pair": pairs}), lsh.owners(lsh.split_pairs(pairs)[0], bounds), len(bounds) - 1)
 
 
-def _verified(search: _Search, pairs: list[Inbox]) -> list[Inbox]:
+def _verified(search: _Search, pairs: list[Inbox], of_pages: bool = False) -> list[Inbox]:
     """For each partition, at most one `pair` per image, rising, with the `hash` of the image that it copies."""
     runner, scratch, parts, bounds = search
     ranks = runner.map("copies: request", partial(request_earlier, scratch, bounds), range(len(parts)), pairs)
@@ -168,17 +173,18 @@ def _verified(search: _Search, pairs: list[Inbox]) -> list[Inbox]:
     replies = runner.map(
         "copies: reply", partial(reply_by_rank, scratch, len(parts)), images, first_ranks, route(ranks)
     )
-    return runner.map("copies: verify", partial(_verify, scratch), parts, pairs, route(replies))
+    return runner.map("copies: verify", partial(_verify, scratch, of_pages), parts, pairs, route(replies))
 
 
-def _verify(scratch: str, part: _Partition, sent_pairs: Inbox, sent_replies: Inbox) -> Inbox:
+def _verify(scratch: str, of_pages: bool, part: _Partition, sent_pairs: Inbox, sent_replies: Inbox) -> Inbox:
     pairs = lsh.distinct(gather(sent_pairs)["pair"].to_numpy())
     later, earlier = lsh.split_pairs(pairs)
     images, replies = gather(part.images), gather(sent_replies)  # both in order of rank
     place, reply = later - part.first_rank, np.searchsorted(replies["rank"].to_numpy(), earlier)
     fingerprints = simhash.unpack(images["fingerprint"]), simhash.unpack(replies["fingerprint"])
     distances = simhash.distances(fingerprints[0], place, fingerprints[1], reply)
-    close = np.flatnonzero(distances <= 1)
+    is_copy, max_distance = (is_same_page, np.inf) if of_pages else (is_near_copy, 1)
+    close = np.flatnonzero(distances <= max_distance)
     close = close[np.lexsort((distances[close], place[close]))]
     starts = np.flatnonzero(lsh.run_starts(place[close]))
     ends = np.minimum(np.append(starts[1:], len(close)), starts + _COMPARISONS)
@@ -192,7 +198,7 @@ def _verify(scratch: str, part: _Partition, sent_pairs: Inbox, sent_replies: Inb
     for turn in np.argsort(reply[close[starts]], kind="stable"):
         for pair in close[starts[turn] : ends[turn]]:
             first, second = pixels(images["path"][place[pair]].as_py()), pixels(replies["path"][reply[pair]].as_py())
-            if first and second and is_near_copy(first, second):
+            if first and second and is_copy(first, second):
                 matched.append(pair)
                 break
     rows = np.sort(np.array(matched, np.int64))

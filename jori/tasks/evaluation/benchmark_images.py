@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from jori.infra import cache, storage, versions
 from jori.infra.errors import UserError, within
-from jori.infra.exchange import gather, stash
+from jori.infra.exchange import Inbox, gather, stash
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import InProcess, Runner, batches, shares
 from jori.infra.storage import File
@@ -132,21 +132,31 @@ def fingerprint_benchmarks(runner: Runner, space: Workspace, files: Sequence[Ben
         for file, item, is_pdf in files
         if not is_pdf
     ]
-    images += [page for pages, _ in rendered for page in pages]
+    pages = [page for its_pages, _ in rendered for page in its_pages]
+    space.entries.update(*(entries for _, entries in rendered))
 
+    origins: dict[str | None, str] = {}
+    references = [
+        _fingerprint(runner, space, *listed, origins) for listed in (("benchmarks", images), ("pages", pages))
+    ]
+    table = pa.table({"hash": pa.array(origins, pa.string()), "of": pa.array(origins.values(), pa.string())})
+    digest = fingerprint(list(origins.items()))
+    return BenchmarkImages(space, references[0], references[1], stash(space.scratch, table), digest)
+
+
+def _fingerprint(
+    runner: Runner, space: Workspace, purpose: str, images: Sequence[_Image], origins: dict[str | None, str]
+) -> list[Inbox]:
+    """Adds each new hash to `origins`, with the first image that has it."""
     numbered = ((key, image.name, image.path) for key, image in enumerate(images))
-    parts = fingerprint_uses(runner, space, "benchmarks", _uses, list(batches(numbered, lambda _: 1, _IMAGES_PER_TASK)))
+    parts = fingerprint_uses(runner, space, purpose, _uses, list(batches(numbered, lambda _: 1, _IMAGES_PER_TASK)))
     hashes: list[str | None] = [None] * len(images)
     for part in parts:
         for key, hash in zip(*gather(part.uses).select(["key", "hash"]).to_pydict().values(), strict=True):
             hashes[key] = hash
-    origins: dict[str | None, str] = {}
     for hash, image in zip(hashes, images, strict=True):
         origins.setdefault(hash, image.of)
-    table = pa.table({"hash": pa.array(origins, pa.string()), "of": pa.array(origins.values(), pa.string())})
-    space.entries.update(*(entries for _, entries in rendered))
-    digest = fingerprint(list(origins.items()))
-    return BenchmarkImages(space, [part.images for part in parts], stash(space.scratch, table), digest)
+    return [part.images for part in parts]
 
 
 def _uses(images: list[tuple[int, str, str]]) -> pa.Table:

@@ -5,6 +5,7 @@ import os
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pypdfium2
 import pytest
 
 from jori.flows.catalog import declared_tables, settings_class
@@ -160,6 +161,19 @@ def test_pdf_excludes_a_document_with_a_page_of_a_benchmarks_pdf(tmp_path, monke
     monkeypatch.setattr(benchmark_images, "render_pages", None)  # since its pages are cached
     assert excluded(output)["held"].startswith("Page 3 is a near copy of page 2 of report.pdf in the item")
     assert {row["document"] for row in rows(output, "pages")} == {"free"}
+
+
+def test_a_page_of_a_benchmarks_pdf_is_known_at_any_resolution(tmp_path, source, shared):
+    """The renderer snaps the letters of real fonts to its pixels, and those of the made-up PDFs not."""
+    pdfs = {"same": "ko_press_1page.pdf", "other": "ko_press_hongbo.pdf"}
+    for id, name in pdfs.items():
+        with pypdfium2.PdfDocument(shared / "data/pdf" / name) as pdf:
+            pdf[0].render(1.5).to_pil().save(source / f"{id}.jpg")
+    item = {"doc_id": pdfs["same"], "question": "How?", "answer": "3", "answer_format": "Int", "evidence_pages": "[1]"}
+    benchmark = {"source": str(write_jsonl(tmp_path / "samples.jsonl", [item])), "image_root": f"{shared}/data/pdf"}
+    captions = write_jsonl(source / "rows.jsonl", [{"id": id, "image": f"{id}.jpg", "caption": "Text."} for id in pdfs])
+    output = run_here("clean", captions, tmp_path / "out", settings={"exclude.benchmarks": [benchmark]})
+    assert verdicts(output) == {"same": OVERLAP}
 
 
 PER_SAMPLE = """

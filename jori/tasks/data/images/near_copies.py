@@ -26,6 +26,7 @@ _COMPARED_PIXELS = 16_000_000
 _TELLING_SIDE, _MOST_SHRINKING = 32, 4
 _EDGE_STEP, _NOISE_PERCENTILE = 16, 90
 _MOST_NOISE, _MOST_RELATIVE_NOISE = 10, 0.05
+_PAGE_SIDE, _MIN_PAGE_CORRELATION = 192, 0.94
 
 
 class _Tolerance(NamedTuple):
@@ -107,6 +108,17 @@ def is_near_copy(first: Image.Image, second: Image.Image) -> bool:
         if gap[..., 0].max() > tolerance.luma + tolerance.luma_per_noise * noise or gap.max() > tolerance.chroma:
             return False
     return True
+
+
+def is_same_page(first: Image.Image, second: Image.Image) -> bool:
+    """Also for a page that was rendered at another size or by another program, which moves and thickens its letters.
+
+    It goes by where the words begin and end, so it also accepts a page that differs only in some digits.
+    """
+    lumas = (np.asarray(_resized(image, _PAGE_SIDE, _PAGE_SIDE).convert("L"), np.float32) for image in (first, second))
+    left, right = (np.diff(luma).ravel() for luma in lumas)
+    is_alike = left @ right > _MIN_PAGE_CORRELATION * np.linalg.norm(left) * np.linalg.norm(right)
+    return bool(is_alike) or is_near_copy(first, second)
 
 
 def _noise(left: np.ndarray, right: np.ndarray) -> float:
