@@ -5,6 +5,7 @@ https://doi.org/10.1145/509907.509965). Unlike the signs of DCT coefficients, th
 or an almost empty page as for a photo.
 """
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -13,7 +14,9 @@ import pyarrow as pa
 from jori.tasks.data.images.near_copies import GRID, LAYOUT
 
 # In bytes. Narrow bands find rough copies. Wide ones tell apart the pages of one template, which crowd the narrow ones.
-_BAND_WIDTHS = (3,) * 8 + (6,) * 6 + (12,) * 4 + (24,) * 2
+# They follow one another around the hash, so the widest share bits with the others.
+_BAND_WIDTHS = (3,) * 8 + (6,) * 4 + (12,) * 4 + (24,) * 4 + (48,) * 6 + (96,) * 3
+_HASH_BYTES = 288
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _AT_ONCE = 2048
 _FLAT_RANGE = 0.25  # in grey levels
@@ -39,19 +42,19 @@ def _projections() -> np.ndarray:
     cosines = np.cos(np.pi * np.outer(steps, steps + 0.5) / GRID)
     # Pictures have most of their energy in a few low frequencies, which unweighted would decide every bit.
     weights = np.minimum(np.hypot(*np.meshgrid(steps, steps)), GRID / 2)
-    spectra = np.random.RandomState(0).standard_normal((8 * sum(_BAND_WIDTHS), GRID, GRID)) * weights
+    spectra = np.random.RandomState(0).standard_normal((8 * _HASH_BYTES, GRID, GRID)) * weights
     patterns = (cosines.T @ spectra @ cosines).reshape(len(spectra), -1)
     return np.round(patterns.T * (255 / np.abs(patterns).max())).astype(np.float32)
 
 
 def band_keys(fingerprints: np.ndarray) -> np.ndarray:
     """(images, bands) bucket keys."""
-    hashes = np.empty((len(fingerprints), sum(_BAND_WIDTHS)), np.uint8)
+    hashes = np.empty((len(fingerprints), _HASH_BYTES), np.uint8)
     for start in range(0, len(hashes), _AT_ONCE):
         cells = fingerprints["cells"][start : start + _AT_ONCE].astype(np.float32)
         hashes[start : start + _AT_ONCE] = np.packbits((cells - cells.mean(1)[:, None].round()) @ _projections() > 0, 1)
     keys = np.tile(np.arange(1, len(_BAND_WIDTHS) + 1, dtype=np.uint64)[:, None] * _MIX, len(hashes))
-    for band, column in zip(np.repeat(range(len(keys)), _BAND_WIDTHS), hashes.T, strict=True):
+    for band, column in zip(np.repeat(range(len(keys)), _BAND_WIDTHS), itertools.cycle(hashes.T.copy())):
         keys[band] ^= column
         keys[band] *= _MIX
         keys[band] ^= keys[band] >> np.uint64(32)
