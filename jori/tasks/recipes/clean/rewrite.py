@@ -17,7 +17,7 @@ from jori.tasks.engine.samples import Models, Reject, Sample
 from jori.tasks.engine.user_steps import UserStep
 from jori.tasks.recipes.clean.answers import is_refusal, loops
 from jori.tasks.recipes.clean.rows import CAPTION_PROMPTS, masked
-from jori.tasks.recipes.clean.scores import caption_of
+from jori.tasks.recipes.clean.scores import caption_of, quoted
 
 REVISION = 1
 BUILT_IN = ("recaption", "translate")
@@ -81,7 +81,9 @@ class _Rewriter(NamedTuple):
     async def _ask(self, sample: Sample, models: Models, text: str, question: str) -> str:
         settings = self.settings
         language = self._language() or _LANGUAGES.get(language_of(text), "the language of the existing text")
-        prompt = fill(self.prompts, "rewrite", "en", text=text, question=question or "(none)", language=language)
+        prompt = fill(
+            self.prompts, "rewrite", "en", text=quoted(text), question=question or "(none)", language=language
+        )
         images = sample.images[: _SHOWN_IMAGES * settings.show_images]
         reply = await models.ask(prompt, images, max_tokens=settings.max_tokens, temperature=settings.temperature)
         if is_refusal(reply) and not is_refusal(text):

@@ -118,8 +118,15 @@ async def _judge(prompts: Prompts, sample: Sample, models: Models) -> dict[str, 
     text = _transcript(sample.messages) or sample.text
     if len(sample.images) > _JUDGED_IMAGES or len(text) > _JUDGED_CHARS:
         return {}
-    ratings = await models.ask(fill(prompts, "judge", "en", text=text), sample.images, schema=Ratings, max_tokens=200)
+    ratings = await models.ask(
+        fill(prompts, "judge", "en", text=quoted(text)), sample.images, schema=Ratings, max_tokens=200
+    )
     return ratings.model_dump(exclude=set() if sample.images else {"image_dependence"})
+
+
+def quoted(text: str) -> str:
+    """So that a row cannot end the part of a prompt that holds it."""
+    return text.replace("</sample-text", "< /sample-text")
 
 
 def _transcript(messages: Sequence[dict[str, Any]]) -> str:
