@@ -72,7 +72,7 @@ def main() -> None:
     shutil.rmtree(work, ignore_errors=True)
     output = work / "output"
 
-    def by_jori(name: str, source: Path, *flags: str) -> None:
+    def by_jori(name: str, source: Path, *flags: str, count: int = count) -> None:
         seconds = run_jori(source, output, *flags).seconds
         show(name, count, json.loads((output / "manifest.json").read_text())["tables"]["kept"]["rows"], seconds)
 
@@ -98,12 +98,12 @@ def main() -> None:
     by_peer("datatrove, WARC to Parquet, no filter", few, "datatrove", archives, work / "peer")
     if options.posts:
         originals = [path.read_bytes() for path in sorted(options.posts.rglob("*.md"))]
-        posts = write_files(work / "posts", copies(originals, PARAGRAPH), count, "md")
-        by_jori("jori, Markdown posts, whole run", posts, *TEXT_ONLY)
+        posts = write_files(work / "posts", copies(originals, PARAGRAPH), 2 * count, "md")
+        by_jori("jori, Markdown posts, whole run", posts, *TEXT_ONLY, count=2 * count)
         if options.before:
             os.environ["PYTHONPATH"] = str(options.before.resolve())
             warm_up(work)
-            by_jori("the earlier jori, the same posts", posts, *TEXT_ONLY)
+            by_jori("the earlier jori, the same posts", posts, *TEXT_ONLY, count=2 * count)
     shutil.rmtree(work)
 
 

@@ -58,7 +58,7 @@ def kind_of(file: storage.File) -> str:
         if is_solid(frames):
             return SOLID_WARC
         if not frames.has_any():
-            raise UserError(f"{file.path} is not a WARC, or is cut short before its first whole record.")
+            raise UserError(f"{file.path} is not a WARC, or is cut short or damaged from its start.")
         return WARC
 
 
