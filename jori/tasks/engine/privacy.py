@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +11,7 @@ import xxhash
 
 from jori.infra.hashing import fingerprint
 from jori.tasks.data.documents import BETWEEN_BLOCKS, Document, Picture, joined, normalised
-from jori.tasks.data.pii.mask import digit_runs
+from jori.tasks.data.pii.mask import Tokens, digit_runs
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import SUSPECT, Reference, holds_personal_data, mask_reference
 from jori.tasks.data.pii.rule import digits_of
@@ -89,7 +89,7 @@ def _may_repeat_a_value(id: str, document: Document, text: str) -> bool:
 _is_personal_file = functools.lru_cache(16)(holds_personal_data)
 
 
-def with_masked_references(signals: pa.Table, tokens: Mapping[str, str]) -> pa.Table:
+def with_masked_references(signals: pa.Table, tokens: Tokens) -> pa.Table:
     mask = functools.partial(mask_reference, tokens=tokens)
     lists = signals["images"].combine_chunks()
     references = lists.values.field("reference")

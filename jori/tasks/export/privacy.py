@@ -3,10 +3,11 @@
 import functools
 import hmac
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from jori.infra import storage
+from jori.tasks.data.pii.mask import Tokens
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import Reference, mask_reference
 from jori.tasks.export.table import Kind, Row, Table
@@ -71,7 +72,7 @@ def row_scrubber(output: str, table: Table) -> Callable[[Row], Row]:
     return functools.partial(_masked_again, table.kind, tokens, hmac.digest(secret, b"ids", "sha256"))
 
 
-def _masked_again(kind: Kind, tokens: Mapping[str, str], key: bytes, row: Row) -> Row:
+def _masked_again(kind: Kind, tokens: Tokens, key: bytes, row: Row) -> Row:
     """Changes nothing in a row that this jori has masked."""
     for column in ("id", "duplicate_of"):
         if (id := row.get(column)) and (masked := mask_reference(id, DEFAULT_TOKENS)) != id:
@@ -86,7 +87,7 @@ def _masked_again(kind: Kind, tokens: Mapping[str, str], key: bytes, row: Row) -
     return _without_locations(kind, row)
 
 
-def _masked_document(tokens: Mapping[str, str], row: Row) -> Row:
+def _masked_document(tokens: Tokens, row: Row) -> Row:
     fields = [row["url"] and Reference(row["url"]), row["metadata"]]
     fields += [info and [info["alt"], info["metadata"]] for info in row["image_info"]]
     texts, (url, metadata, *about) = mask_record(list(filter(None, row["texts"])), fields, tokens)

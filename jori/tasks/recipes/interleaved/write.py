@@ -1,6 +1,6 @@
 """Builds the kept and rejected rows from their source, masked."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import orjson
@@ -11,6 +11,7 @@ from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.data.documents import BETWEEN_BLOCKS, Document, Picture, read_document
 from jori.tasks.data.images.find import store_image
 from jori.tasks.data.images.private import stripped
+from jori.tasks.data.pii.mask import Tokens
 from jori.tasks.data.pii.record import excerpt, mask_record
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.engine.privacy import blocks_and_fields
@@ -19,7 +20,7 @@ from jori.tasks.engine.privacy import blocks_and_fields
 def build_tables(
     output: str,
     columns: ColumnSettings,
-    tokens: Mapping[str, str],
+    tokens: Tokens,
     records: Iterator[Record],
     signals: pa.Table,
     wanted: Collection[str],
@@ -52,9 +53,7 @@ def image_sources(columns: ColumnSettings, record: Record) -> list[str | bytes]:
     return [stripped(source) if isinstance(source, bytes) else source for source in sources]
 
 
-def _cleaned(
-    document: Document, images: list[dict[str, Any]], output: str, tokens: Mapping[str, str]
-) -> dict[str, Any]:
+def _cleaned(document: Document, images: list[dict[str, Any]], output: str, tokens: Tokens) -> dict[str, Any]:
     """Mask, drop unusable images, and merge the texts that they stood between."""
     blocks, fields = blocks_and_fields(document)
     masked, (metadata, about, url) = mask_record([block for block in blocks if isinstance(block, str)], fields, tokens)
