@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from selectolax.lexbor import LexborHTMLParser
 
 from jori.tasks.data.html import scanning
 from jori.tasks.data.readers.html import blocks_of, parse_html, read_html
@@ -292,3 +293,16 @@ def test_the_table_of_elements_is_the_parsers_tree():
         numbers = {node.mem_id: number for number, node in enumerate(tree.nodes)}
         assert tree.parent.tolist()[1:] == [numbers[node.parent.mem_id] for node in tree.nodes[1:]], html
         assert all(blocks_of(tree)) and all(read_html(html.encode())[0])
+
+
+def test_condensing_changes_no_text():
+    pieces = ["<p class=a>", "</p>", "<b style='a>b'>", "</b>", "<a href=/a/>", "</a>", "<td id=b>", "<table>", "<li>"]
+    pieces += ["<!-- <p> -->", "<script>if (a<b) '<p>'</script>", "<style>p>b{}</style >", "<svg><g d='a'/>글</svg>"]
+    pieces += ["<script><!-- write('<script>a</script>') --></script>", "<script>'<!--'</script>", "<body class=c>"]
+    pieces += ["<textarea><p class=a></textarea>", "< ", "가", "b", "&amp;"]
+    rng = random.Random(0)
+    for _ in range(1000):
+        html = "<body>" + "".join(rng.choices(pieces, k=rng.randrange(20)))
+        whole = LexborHTMLParser(html)
+        whole.strip_tags(["script", "style", "svg"])
+        assert parse_html(html).nodes[0].text() == whole.body.text(), html

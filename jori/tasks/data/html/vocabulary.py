@@ -98,7 +98,7 @@ _WORDS = {
         alsoread pagination pager paging prevnext nextprev navbar navigation sharedaddy addthis* addtoany* sharethis*
         wpl yarpp* anothercategory postbtn oglink sticker authorbio* authorbox* authorinfo* aboutauthor abouttheauthor
         bio popup noprint nocontent cta footer login werbung anzeige* publicidad* tagcloud taglist""",
-    s.SHARE: """ad ads share* sharing social* sns like likes follow reaction* rating vote* print toolbar btn
+    s.SHARE: """ad ads share* sharing social* sns like likes follow reaction* rating postratings vote* print toolbar btn
         button*""",
     s.DOUBTFUL: """nav menu sidebar* side aside rail =widget =widgets widgetarea teaser* toc tags more next prev
         previous banner modal overlay links tools actions subscription search masthead hot rank* latest recent
