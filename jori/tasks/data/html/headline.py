@@ -22,6 +22,7 @@ class Headline(NamedTuple):
 def find_headline(tree: Tree, titles: list[str], site: str, unlikely: np.ndarray) -> Headline | None:
     """The heading most like one of the titles, or else the first <h1> that is no link."""
     keys, site = [key for title in titles if (key := _key(title))], _key(site)
+    letters = "".join(keys)
     longest = 3 * max(map(len, keys), default=40) + 20
     home = tree.has(s.HOME)
     fits = (tree.all_text <= longest) & ((tree.all_text > longest // 16) | tree.has(s.H1))
@@ -29,8 +30,11 @@ def find_headline(tree: Tree, titles: list[str], site: str, unlikely: np.ndarray
     linked = tree.within(tree.has(s.INTERNAL)) | (tree.total(tree.internal_text) > 0)
     best, found = 0.0, None
     for element in candidates.nonzero()[0][:_MAX_CANDIDATES].tolist():
-        text, flags = _key(tree.nodes[element].text()), int(tree.flags[element])
-        if not text or text == site:
+        written, flags = tree.nodes[element].text().strip(), int(tree.flags[element])
+        middle = len(written) // 2
+        if not flags & s.H1 and _key(written[middle : middle + 8]) not in letters:  # most are teasers
+            continue
+        if not (text := _key(written)) or text == site:
             continue
         overlap = max((_overlap(text, key) for key in keys), default=0)
         if overlap < _MIN_OVERLAP and (not flags & s.H1 or linked[element]):

@@ -21,7 +21,7 @@ PREFIX, WORD, NAME = 256, 257, 258  # where a match has to end: anywhere, with a
 _BITS = (1 << bit for bit in range(63))
 # How the parser treats a tag.
 VOID, RAW, FORMATTING, SELF_ENDING, TABLE_PART, SCOPE, BOUNDARY, FOREIGN, MERGED, ONLY_HTML = islice(_BITS, 10)
-PASSED, LIST, IN_TABLE, UNREAD, READ_LATER = islice(_BITS, 5)
+PASSED, LIST, IN_TABLE, UNREAD, READ_LATER, IDLE = islice(_BITS, 6)
 # What a tag is.
 BLOCK, HEADING, H1, GROUP, IMAGE, ANCHOR, CONTROL, TABLE, CELL, PARAGRAPH, FORM, ARTICLE = islice(_BITS, 12)
 NOSCRIPT, STYLED, QUOTE, ITEM, NOTE = islice(_BITS, 5)
@@ -264,6 +264,13 @@ def _raw_text_end(html: np.ndarray, at: int, name: int, length: int) -> int:
         at += 1
 
 
+@helper
+def _is_blank(html: np.ndarray, start: int, stop: int) -> bool:
+    while start < stop and html[start] <= _SPACE:
+        start += 1
+    return start == stop
+
+
 @routine
 def _write_number(number: int, out: np.ndarray, length: int) -> int:
     """Writes ` n=NUMBER `, lowest digit first."""
@@ -302,7 +309,7 @@ def condense(html: np.ndarray, tries: tuple[np.ndarray, ...]) -> tuple[int, np.n
     """The limit that a page breaks, the page without what is never read, and the marks that stand for attributes.
 
     Scripts, styles, drawings, comments and attributes are most of a page. A tag keeps only `n`, the number of its mark,
-    unless its attributes are read later.
+    unless its attributes are read later. An IDLE tag goes altogether if its attributes say nothing.
 
     The limits bound what the standard's tree building is quadratic in. That is followed roughly here, and an element
     stays open in case of doubt.
@@ -311,7 +318,7 @@ def condense(html: np.ndarray, tries: tuple[np.ndarray, ...]) -> tuple[int, np.n
     out, marks = np.empty(4 * size + 32, np.uint8), np.empty((size // 4 + 2, _HREF_END + 1), np.int64)
     known, stack = np.zeros((_KNOWN_CLASSES, 2), np.int64), np.zeros((3, MAX_DEPTH + 1), np.int64)
     names, kinds, unclosed_before = stack[0], stack[1], stack[2]
-    fault = at = copied = length = depth = unclosed = reopened = drawing = drawing_start = 0
+    fault = at = copied = length = depth = unclosed = reopened = drawing = drawing_start = last_kind = last_end = 0
     marked = 1
     while not fault:
         opening = _find(html, at, _LT)
@@ -333,23 +340,31 @@ def condense(html: np.ndarray, tries: tuple[np.ndarray, ...]) -> tuple[int, np.n
         if at >= size:
             break
         fault = TOO_MANY_ATTRIBUTES if attributes > MAX_ATTRIBUTES else fault
+        if kind & last_kind & BLOCK and not kinds[depth] & CODE and _is_blank(html, last_end, opening):
+            length, copied = _copy(html, copied, last_end, out, length), opening
+        can_go = opening > 0 and html[opening - 1] != _LT and html[opening - 1] != _AMPERSAND
         self_closing, at = html[at - 1] == _SLASH, at + 1
+        last_kind, last_end = kind, at
         if not closes:
             while kind & ONLY_HTML and kinds[depth] & FOREIGN:
                 depth, drawing = depth - 1, 0
-            kind |= (mark[_FLAGS] | kinds[depth]) & FORMULA
+            kind |= (mark[_FLAGS] | kinds[depth]) & (FORMULA | CODE)
             if kinds[depth] & FOREIGN:  # within SVG and MathML, a tag's name has no effect
                 kind = kind & (BOUNDARY | FORMULA) | (0 if kind & BOUNDARY else FOREIGN)
         if kind & RAW and not closes:
             text_end = _raw_text_end(html, at, name, name_end - start)
             at = min(_find(html, text_end, _GT) + 1, size)
-            if kind & UNREAD and not kind & FORMULA and (not opening or html[opening - 1] != _LT):
+            if kind & UNREAD and not kind & FORMULA and can_go:
                 length, copied = _copy(html, copied, opening, out, length), at
             continue
         if kind & UNREAD and not kind & FORMULA and not closes and not self_closing:  # a drawing
             length, copied = _copy(html, copied, opening, out, length), opening
             drawing, drawing_start = depth + 1, length
-        if attributes and not closes:
+        if mark[_FLAGS] or kind & (FORMULA | CODE) or not can_go or drawing:
+            kind &= ~IDLE
+        if kind & IDLE and not closes:
+            length, copied = _copy(html, copied, opening, out, length), at
+        elif attributes and not closes:
             length, copied = _copy(html, copied, name_end, out, length), name_end
             # The parser copies an unclosed formatting tag into each paragraph, but at most three that are equal.
             if kind & (READ_LATER | FORMULA) or mark[_FLAGS] or not kind & (FORMATTING | MERGED) or kind & ANCHOR:
@@ -367,6 +382,8 @@ def condense(html: np.ndarray, tries: tuple[np.ndarray, ...]) -> tuple[int, np.n
             if ended == drawing and closes and (not drawing_start or out[drawing_start - 1] != _LT):
                 length, copied = drawing_start, at
             drawing = 0
+        if ended and closes and kind & kinds[ended] & IDLE:
+            length, copied = _copy(html, copied, opening, out, length), at
         if ended:
             depth = ended - 1
             unclosed = unclosed_before[ended] if kind & TABLE_PART else unclosed

@@ -123,8 +123,8 @@ class _Writer:
         elif flags & s.BLOCK:
             return self._block(index)
         elif (tag := node.tag) == "br":
-            self._break(1)
-            self.text.breaks = min(self.text.breaks + (self.text.breaks == 1 and self._after_break(index)), 2)
+            self._break(0)
+            self.text.breaks = min(self.text.breaks + (not self.in_cell), 2)
         elif tag in ("sup", "sub"):
             return self._script(index, "^" if tag == "sup" else "_")
         elif flags & s.NOSCRIPT or (tag == "button" and not self._is_in_sentence(index)):
@@ -170,12 +170,6 @@ class _Writer:
             self.text.pieces.append(" ")
         else:
             self.text.end_line(breaks)
-
-    def _after_break(self, index: int) -> bool:
-        before = self.nodes[index].prev
-        if before and before.is_text_node and not _clean(before.text()):
-            before = before.prev
-        return before is None or before.tag == "br"
 
     def _is_in_sentence(self, index: int) -> bool:
         flags = self.flags[self.tree.parent[index]]
