@@ -6,10 +6,15 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from jori.schemas.base import Settings
 from jori.schemas.captions import CaptionColumns
+from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.models import Role
 from jori.schemas.recipe import DedupSettings, ImageSettings, PiiSettings, RecipeModels, SampleSettings
 
 Count = Annotated[int | None, Field(ge=0, le=10**9)]
+# Each row gets one mark per image, so any in the request are left out.
+Request = Annotated[
+    str, BeforeValidator(lambda text: text.replace(IMAGE_MARK, "").strip() if isinstance(text, str) else text)
+]
 SignalName = Annotated[str, Field(pattern="^[a-z][a-z0-9_]{0,63}$")]
 
 MATCH = "image_text_match"
@@ -117,7 +122,7 @@ class CleanSettings(SampleSettings):
     AFTER_KEPT: ClassVar[tuple[str, ...]] = (*SampleSettings.AFTER_KEPT, "scores", "rewrite", "prompts")
 
     columns: CaptionColumns = CaptionColumns()
-    caption_prompt: str | None = Field(
+    caption_prompt: Request | None = Field(
         None,
         min_length=1,
         description="The request that a caption answers in training; null asks for a description in its language.",

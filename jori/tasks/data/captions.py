@@ -1,6 +1,7 @@
 """The one reader of captions. docs/captions.md lists the layouts and the fields."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jori.tasks.data.readers.records import BadRow, Record, decoded
 MAX_CAPTIONS = 10_000
 _LISTED_FIELDS = 30
 _TEXT_OF_ENTRY = ("raw", "caption", "text")
+_WEB_URL = re.compile("https?://", re.IGNORECASE)
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[\w+/=\s]{40}")
 
 
@@ -112,6 +114,8 @@ def _read(rest: dict[str, Any], mapped: dict[str, str]) -> Caption | None:
     question = _text(given["question"]) if has_question else None
     if sum(map(len, texts)) + len(question or "") > MAX_CHARS:
         raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
+    if not url and len(pictures) == 1 and isinstance(source := pictures[0].source, str) and _WEB_URL.match(source):
+        url = source  # once the image is downloaded, nothing else says where it came from
     return Caption(texts, pictures, url or None, _metadata(rest), question)
 
 
@@ -191,4 +195,8 @@ def _metadata(rest: dict[str, Any]) -> dict[str, Any]:
     if isinstance(inner, dict) and inner.keys() & metadata.keys() <= {"metadata"}:
         del metadata["metadata"]
         metadata |= {name: value for name, value in inner.items() if value is not None}
+    # img2dataset copies each image's EXIF here, so the place would outlive its removal from the image.
+    if "GPS" in str(metadata.get("exif")) and isinstance(tags := parsed(metadata["exif"]), dict):
+        tags = {name: value for name, value in tags.items() if "GPS" not in str(name)}
+        metadata["exif"] = json.dumps(tags, ensure_ascii=False) if isinstance(metadata["exif"], str) else tags
     return metadata

@@ -216,6 +216,8 @@ SPOKEN = (
     rf"|일(?:오팔팔|오칠칠|오사사|오구구|육사사|육팔팔|팔구구){SPOKEN_GAP}?{SPOKEN_DIGIT}{{4}}"
 )
 SERVICE_PREFIX = "^(?:15(?:22|33|44|51|55|66|77|88|99)|16(?:00|44|6[0168]|70|88)|18(?:00|11|33|55|66|77|99))"
+CALL_BEFORE = r"(?i)\b(?:call|contact|reach|dial|text)(?:ing|ed)?\b[^.\n]*$"
+LATITUDE_AND_LONGITUDE = r"^\+\d\d?\.\d{3,}[ -]\d{1,3}\.\d{3,}$"
 US_POSTCODE = r"^\d{5}-\d{4}$"
 
 
@@ -267,7 +269,7 @@ def validate_international(candidate: Candidate) -> Span | None:
     if not 9 <= len(digits_of(value)) <= 15 or is_fragment(candidate) or candidate.before(1).isdigit():
         return None
     # A signed number.
-    is_plain = value[1:].isdigit() or value.count(b".") == 1
+    is_plain = value[1:].isdigit() or value.count(b".") == 1 or contains(LATITUDE_AND_LONGITUDE, value)
     return None if is_plain and label_of(candidate) != "phone" else candidate.span("phone")
 
 
@@ -287,9 +289,11 @@ def validate_service(candidate: Candidate) -> Span | None:
 
 
 def validate_local(candidate: Candidate) -> Span | None:
-    if is_fragment(candidate) or is_quantity(candidate) or label_of(candidate) != "phone":
+    if is_fragment(candidate) or is_quantity(candidate):
         return None
-    return candidate.span("phone")
+    value, label = candidate.value, label_of(candidate)
+    is_american = value.startswith(b"(") or (len(value) == 12 and contains(CALL_BEFORE, candidate.before(40)))
+    return candidate.span("phone") if label == "phone" or (is_american and label != OTHER) else None
 
 
 def validate_spoken(candidate: Candidate) -> Span | None:
@@ -347,6 +351,8 @@ DIGIT_COUNTS = {
     "passport": range(9, 10),
     "phone": range(10, 13),
 }
+# Four coordinates in pixels are grouped like a card.
+BOX_BEFORE = r"(?i)(?:<\|?(?:box|quad|rect|points?)\w*\|?>|\bbbox\w*|\bbounding box|\bcoordinates|좌표)[\s\"':=(\[]*$"
 CARD_ISSUER = r"^(?:(?:4\d|5[1-5]|2[2-7]|35|6[025]|94)\d{14}|3[47]\d{13}|36\d{12})$"
 
 
@@ -357,7 +363,7 @@ def passes_luhn(digits: bytes) -> bool:
 
 def validate_card(candidate: Candidate) -> Span | None:
     value = candidate.value
-    if is_fragment(candidate):
+    if is_fragment(candidate) or (b" " in value and contains(BOX_BEFORE, candidate.before(24))):
         return None
     label = label_of(candidate)
     if label in ("card", "account"):

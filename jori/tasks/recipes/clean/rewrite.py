@@ -15,7 +15,8 @@ from jori.tasks.data.prompts import Prompts, fill, read_prompt_file
 from jori.tasks.data.text.prompt_language import language_of
 from jori.tasks.engine.samples import Models, Reject, Sample
 from jori.tasks.engine.user_steps import UserStep
-from jori.tasks.recipes.clean.answers import is_refusal, loops
+from jori.tasks.recipes.clean.answers import loops
+from jori.tasks.recipes.clean.refusals import is_refusal
 from jori.tasks.recipes.clean.rows import CAPTION_PROMPTS, masked
 from jori.tasks.recipes.clean.scores import caption_of, quoted
 
@@ -88,7 +89,7 @@ class _Rewriter(NamedTuple):
         reply = await models.ask(prompt, images, max_tokens=settings.max_tokens, temperature=settings.temperature)
         if is_refusal(reply) and not is_refusal(text):
             raise Reject("refusal", "The writer declined to rewrite it.")
-        if loops(reply):
+        if loops(reply, question) and not loops(text, question):
             raise Reject("loop", "The rewritten text repeats itself.")
         if _placeholders(reply) != _placeholders(text):
             raise Reject("changed_coordinates", "The rewritten text has other boxes, points or placeholders.")

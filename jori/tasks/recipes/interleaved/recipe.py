@@ -37,7 +37,7 @@ _OR_GO_WITHOUT = "To keep documents without images, add --set images.min_images=
 class Interleaved(Recipe[InterleavedSettings]):
     name = "interleaved"
     Settings = InterleavedSettings
-    revisions = {"signals": 1, "images": 1, "tables": 1}
+    revisions = {"signals": 2, "images": 1, "tables": 1}
     excludes_after = "images"
     tables = {
         "kept": TableSpec(DOCUMENTS.with_metadata(MASKED), TableTraits(kind="documents", pii_masked=True)),

@@ -7,10 +7,10 @@ from jori.tasks.recipes.clean.answers import (
     answers_of,
     asks_for_description,
     is_file_name,
-    is_refusal,
     loops,
     measure_answers,
 )
+from jori.tasks.recipes.clean.refusals import is_refusal
 from tests.helpers import article
 
 
@@ -31,6 +31,16 @@ from tests.helpers import article
         "죄송하지만 그 요청은 도와드릴 수 없습니다.",
         "저는 이미지를 볼 수 없습니다.",
         "抱歉，我无法回答这个问题。",
+        "**I'm sorry,\nbut I can't assist with that.**",
+        "I'm unable to identify people in images.",
+        "I don't see an image attached. Could you upload it?",
+        "I'm just a language model, so I can't help you with that.",
+        "I do not feel comfortable describing this image.",
+        "Sorry, I can't describe it, since there is no image attached.",
+        "이미지가 첨부되지 않았습니다. 이미지를 업로드해 주세요.",
+        "해당 요청은 도와드릴 수 없습니다.",
+        "作为一个AI语言模型，我无法查看图片。",
+        "画像を見ることができません。",
     ],
 )
 def test_refusals(text):
@@ -50,6 +60,17 @@ def test_refusals(text):
         "As an AI researcher, she stands before a whiteboard.",
         "As an AI, I do not have favourites. " + "Visitors like the Colosseum. " * 8,
         "사진에서 강아지를 볼 수 없습니다.",
+        "Unfortunately, I cannot provide the exact time because there is no clock in the image.",
+        "I'm sorry, I can't provide the brand; the logo is blurred.",
+        "I cannot answer this question. The document does not contain that information.",
+        "I can't help with identifying the person, but he wears a red jacket.",
+        "I can't see any images or logos on the shirt.",
+        "No photo is attached to the passport form.",
+        'The product page shows "No image uploaded".',
+        "I can't help falling in love",
+        "죄송하지만 이미지에 가격이 나와 있지 않아 답변드릴 수 없습니다.",
+        "벽에서 그림을 볼 수 없습니다.",
+        "抱歉，图片中没有价格信息，无法回答。",
         "I'm sorry, but I can't help with naming him. " + "He wears a blue suit and stands at a lectern. " * 20,
     ],
 )
@@ -72,6 +93,13 @@ def test_a_phrase_that_fills_most_of_an_answer_is_a_loop_and_prose_is_none():
         "no no no no, stop it",
     ):
         assert not loops(text)
+    assert loops("!" * 64, "What is it?")
+
+
+@pytest.mark.parametrize("item", ["red, ", "Not applicable\n", "click(100,200)\n", "CCO"])
+def test_a_short_list_of_equal_items_may_answer_a_question_but_is_no_caption(item):
+    assert not loops(item * 8, "What comes in order?")
+    assert loops(item * 8, "Describe the image.") and loops(item * 30, "What comes in order?")
 
 
 @pytest.mark.parametrize(
@@ -84,6 +112,8 @@ def test_a_phrase_that_fills_most_of_an_answer_is_a_loop_and_prose_is_none():
         ("000000391895.jpg", "What is the dog doing?", True),
         ("holiday.png", "Which file is selected?", False),
         ("The window shows a folder whose only file is a picture named holiday.png", "Describe the image.", False),
+        ("550e8400-e29b-41d4-a716-446655440000", "What is the order's ID?", False),
+        ("report.png", "Which attachment is the largest?", False),
         ("Photo 51", "Describe the image.", False),
         ("20240301", "What is the date?", False),
     ],
@@ -125,4 +155,6 @@ def test_only_learned_answers_are_judged_and_thinking_is_no_answer():
     assert signals({"content": "Rain."}, {"content": "I can't help with that."}).refusals == 1
     assert measure_answers([Answer("Book a flight.", "I can't help with that.", True, False)], has_tools=True)[2] == 0
     assert signals({"content": "<think>It may be rain.</think>\n"}).answer_chars == 0
+    for nothing in ("\u200b \u200b", "<|im_end|>", "<think>Hm.</think><answer> </answer>"):
+        assert signals({"content": nothing}).answer_chars == 0
     assert signals({"content": "", "tool_calls": [{}]}).answer_chars is None

@@ -217,6 +217,19 @@ def test_embedded_images_with_several_captions_are_stored_once_and_survive_gc(tm
     assert output.tune().stages == output.manifest.stages and len(list((tmp_path / "out/cache/copies").iterdir())) == 1
 
 
+def test_an_image_mark_in_the_caption_prompt_hides_no_duplicate(clean, tmp_path):
+    records = [{"id": "a", "image": "0.jpg", "caption": "A field."}]
+    first = clean(records, "caption_prompt=<image> Caption it.")
+    assert rows(first)[0]["messages"][0]["content"] == "<image>\nCaption it."
+    assert verdicts(clean(records, f"dedup.against=[{first.path}]", output="next")) == {"a": ("dedup", "duplicate")}
+
+
+def test_the_place_in_img2datasets_exif_is_not_carried(clean):
+    exif = json.dumps({"Image Make": "Canon", "GPS GPSLatitude": "[37, 33, 59]"})
+    (row,) = rows(clean([{"image": "0.jpg", "caption": "A field.", "exif": exif}]))
+    assert json.loads(row["metadata"]) == {"exif": '{"Image Make": "Canon"}'}
+
+
 def test_preference_pairs_stay_pairs(clean, tmp_path):
     def pair(id, chosen, rejected):
         sides = {"chosen": {"from": "gpt", "value": chosen}, "rejected": {"from": "gpt", "value": rejected}}
