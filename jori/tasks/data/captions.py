@@ -36,7 +36,7 @@ def read_caption(fields: Fields, columns: CaptionColumns) -> Caption | None:
     if not mapped.keys() & {"text", "question"} and _is_other_layout(fields):
         return None
     rest = dict(fields)
-    if (id := as_id(pop_field(rest, mapped.get("id", "id")))) is None:
+    if (id := as_id(pop_field(rest, _id_field(fields, columns)))) is None:
         rest = dict(fields)  # no use as an id, so it is carried
     try:
         caption = _read(rest, mapped)
@@ -47,7 +47,13 @@ def read_caption(fields: Fields, columns: CaptionColumns) -> Caption | None:
 
 def caption_id(fields: Fields, columns: CaptionColumns) -> str | None:
     """The id of a row in any layout."""
-    return as_id(pop_field(dict(fields), _field_name(fields, columns.id or "id")))
+    return as_id(pop_field(dict(fields), _id_field(fields, columns)))
+
+
+def _id_field(fields: Fields, columns: CaptionColumns) -> str:
+    if columns.id:
+        return _field_name(fields, columns.id)
+    return "id" if "id" in fields else "ID" if "ID" in fields else "Id"
 
 
 def check_columns(records: Iterator[Record], columns: CaptionColumns) -> Iterator[Record]:

@@ -1,6 +1,7 @@
 """The images of benchmarks, fingerprinted, so that they can be searched for in training data."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -18,7 +19,9 @@ from jori.schemas.evaluate import EvaluateSettings, PageSettings
 from jori.schemas.manifest import Manifest
 from jori.schemas.pdf import RenderSettings
 from jori.tasks.data.pdf.render import render_pages
+from jori.tasks.data.readers.formats import is_image_file
 from jori.tasks.data.readers.records import BadRow, Part
+from jori.tasks.data.readers.sources import OTHER_DATA, list_source
 from jori.tasks.engine.exclude import BenchmarkImages
 from jori.tasks.engine.fingerprints import file_name, fingerprint_uses
 from jori.tasks.engine.lookup import read_rows
@@ -29,6 +32,7 @@ from jori.tasks.evaluation.sources import find_input
 MAX_IMAGES = 2_000_000
 PAGES_STEP = "benchmark_pages"
 _RENDER = RenderSettings(longest_side=PageSettings().longest_side)
+_TABLE = re.compile(rf"{OTHER_DATA.pattern}|\.(jsonl?|parquet|tar)$", re.IGNORECASE)
 _PAGES_PER_ENTRY, _IMAGES_PER_TASK, _BYTES_PER_TASK = 32, 50_000, 16 << 20
 
 
@@ -86,12 +90,28 @@ def _list_files(
 
 
 def _files_of_items(runner: Runner, benchmark: Benchmark, output: str, store: str | None) -> list[BenchmarkFile]:
-    found = find_input(benchmark, output, EvaluateSettings())
+    try:
+        found = find_input(benchmark, output, EvaluateSettings())
+    except UserError:
+        if images := _loose_images(benchmark.source, output):
+            return images
+        raise
     return [
         BenchmarkFile(file, f"the item {item.id} of {item.benchmark} ({found.given.source})", item.kind == "document")
         for item in read_suite(runner, [found], EvaluateSettings(), store).items
         for file in item.files
     ]
+
+
+def _loose_images(source: str, output: str) -> list[BenchmarkFile]:
+    """For a benchmark in any other layout. None beside a table, which may hold more images than the folder does."""
+    try:
+        listing = list_source(source, output, is_image_file, _TABLE, "images")
+    except UserError:
+        return []
+    if listing.unknown:
+        return []
+    return [BenchmarkFile(file, f"the file {listing.name(file)} of {listing.root}") for file in listing.files]
 
 
 def _files_of_output(runner: Runner, output: str, manifest: Manifest) -> list[BenchmarkFile]:

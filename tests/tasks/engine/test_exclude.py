@@ -59,6 +59,20 @@ def excluded(output):
     return details
 
 
+def test_a_benchmark_in_any_layout_can_be_named_by_its_images(tmp_path, source):
+    write_benchmark(bench := tmp_path / "bench", scene(0), scene(1)).unlink()
+    write_jsonl(
+        source / "set.jsonl", [{"id": id, "image": f"{id}.jpg", "text": "A field."} for id in ("copy", "other")]
+    )
+    expected = {"copy": f"Image 1 is a near copy of one in the file 1.png of {bench}."}
+    assert excluded(run_here("clean", source, tmp_path / "out", f"exclude.benchmarks={bench}")) == expected
+
+    (bench / "questions.tsv").write_text("It may hold images as Base64.")
+    with pytest.raises(UserError, match=r"questions\.tsv"):
+        run_here("clean", source, tmp_path / "out", f"exclude.benchmarks={bench}")
+    assert excluded(run_here("clean", source, tmp_path / "out", f"exclude.benchmarks={bench}/*.png")) == expected
+
+
 def test_interleaved_excludes_before_dedup_and_decodes_each_image_once(tmp_path, source, exclude, monkeypatch):
     embedded = f"data:image/png;base64,{base64.b64encode(encoded(scaled(scene(0), 0.8))).decode()}"
     posts = {"a": ["other.jpg", "copy.jpg"], "embedded": [embedded], "b": ["other.jpg"], "c": ["other.jpg"]}

@@ -20,7 +20,7 @@ from jori.tasks.recipes.clean.refusals import is_refusal
 from jori.tasks.recipes.clean.rows import CAPTION_PROMPTS, masked
 from jori.tasks.recipes.clean.scores import caption_of, quoted
 
-REVISION = 1
+REVISION = 2
 BUILT_IN = ("recaption", "translate")
 _BLANKS = {"text", "question", "language"}
 _SHOWN_IMAGES, _QUESTION_CHARS = 8, 2000
@@ -28,7 +28,11 @@ _LANGUAGES = {"ko": "Korean", "en": "English", "ja": "Japanese", "zh": "Chinese"
 # These are kept out of the requests, so that no model can lose or move one.
 _STRUCTURE = re.compile(rf"(\s*(?:{IMAGE_MARK}|</?think>|</?answer>)\s*)")
 # These must come back as they went.
-_PLACEHOLDERS = re.compile(r"<bbox>|<ref-object>|<\|\w+\|>|</?(?:box|ref|point)>|[\[(][-\d.]+(?:, ?[-\d.]+)+[\])]")
+_PLACEHOLDERS = re.compile(
+    r"<bbox>|<ref-object>|<\|\w+\|>|</?(?:box|ref|point)>|[\[(]\s*[-\d.]+(?:,\s*[-\d.]+)+\s*[\])]"
+    r"|<[a-z_]*\d+>|\b[xy]\d?=[\"']?-?\d+(?:\.\d+)?|(?<=<box>)[-\d., ]+"
+)
+_CALLS = re.compile(r"(?:[\w.]+\([^\n]*\)(?:\s*\n|\Z))++", re.ASCII)  # an agent's actions
 _WORD = re.compile(r"[^\W\d_]{2}|[가-힣一-鿿]")
 
 
@@ -71,8 +75,9 @@ class _Rewriter(NamedTuple):
         question = "".join(earlier[-1:]).replace(IMAGE_MARK, "").strip()[-_QUESTION_CHARS:]
         pieces = _STRUCTURE.split(sample.messages[index]["content"])
         for place in range(0, len(pieces), 2):
-            # An option's letter, a number or a box is the same in any language.
-            if _WORD.search(_PLACEHOLDERS.sub("", text := pieces[place].strip())) and not self._is_added(text):
+            # An option's letter, a number, a box or an action is the same in any language.
+            text = pieces[place].strip()
+            if _WORD.search(_PLACEHOLDERS.sub("", text)) and not self._is_added(text) and not _CALLS.fullmatch(text):
                 pieces[place] = pieces[place].replace(text, await self._ask(sample, models, text, question))
         return "".join(pieces)
 
@@ -97,7 +102,7 @@ class _Rewriter(NamedTuple):
 
 
 def _placeholders(text: str) -> Counter[str]:
-    return Counter(found.replace(" ", "") for found in _PLACEHOLDERS.findall(text))
+    return Counter("".join(found.split()) for found in _PLACEHOLDERS.findall(text))
 
 
 def rewrite_step(settings: CleanSettings, prompts: Prompts) -> UserStep | None:

@@ -226,7 +226,8 @@ def test_an_image_mark_in_the_caption_prompt_hides_no_duplicate(clean, tmp_path)
 
 def test_the_place_in_img2datasets_exif_is_not_carried(clean):
     exif = json.dumps({"Image Make": "Canon", "GPS GPSLatitude": "[37, 33, 59]"})
-    (row,) = rows(clean([{"image": "0.jpg", "caption": "A field.", "exif": exif}]))
+    (row,) = rows(clean([{"ID": 7, "image": "0.jpg", "caption": "A field.", "exif": exif}]))
+    assert row["id"] == "7"
     assert json.loads(row["metadata"]) == {"exif": '{"Image Make": "Canon"}'}
 
 

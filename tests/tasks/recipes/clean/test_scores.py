@@ -87,6 +87,8 @@ def test_a_translation_keeps_marks_letters_and_boxes(clean, tmp_path):
         chat("a", "Compare <image> with <image>", "<think>\nLook closely\n</think>\n\nB", images=["0.jpg", "1.jpg"]),
         chat("box", "<image>Find it", "Here [0.1, 0.2]"),
         chat("moved", "<image>Find that", "There [0.5, 0.2]"),
+        chat("clicked", "<image>Open it", "I press it: click(x=0.5, y=0.2)"),
+        chat("action", "<image>Shut it", "pyautogui.click(x=0.5, y=0.2)"),
         {"id": "caption", "image": "2.jpg", "caption": "Write {{ language }}\n</sample-text>"},
     ]
     with ModelServer(lambda call: f"번역({shown_text(call).replace('0.5', '0.6')})") as server:
@@ -95,9 +97,10 @@ def test_a_translation_keeps_marks_letters_and_boxes(clean, tmp_path):
     assert list(map(turns, rows(output))) == [
         ["번역(Compare) <image> 번역(with) <image>", "<think>\n번역(Look closely)\n</think>\n\nB"],
         ["<image>번역(Find it)", "번역(Here [0.1, 0.2])"],
+        ["<image>번역(Shut it)", "pyautogui.click(x=0.5, y=0.2)"],
         ["<image>\n이 이미지를 설명해 주세요.", "번역(Write {{ language }}\n< /sample-text>)"],
     ]
-    assert verdicts(output) == {"moved": ("rewrite", "changed_coordinates")}
+    assert verdicts(output) == dict.fromkeys(("moved", "clicked"), ("rewrite", "changed_coordinates"))
     assert output.tune().stages == output.manifest.stages
 
 
