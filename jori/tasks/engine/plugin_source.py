@@ -25,7 +25,7 @@ _SCALARS = (str, bytes, int, float, type(None), PurePath)
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _IMPORT = ast.Import | ast.ImportFrom
 _REFLECTION = {"globals", "eval", "exec", "__subclasses__"}  # code that has these may use anything in its file
-_IMPORT_LINE = re.compile(rb"^[ \t]*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
+_IMPORT_LINE = re.compile(rb"^[ \t]*(?:from +(\w+)[\w.]* +import\b|import +([\w., ]+))", re.MULTILINE)
 
 
 def data_key(value: Any) -> str | None:

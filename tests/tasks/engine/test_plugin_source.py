@@ -22,7 +22,7 @@ class Other(jori.Recipe):
         def prompt(self): return EDIT
     def process(self, sample): return EDIT
 """
-# EDIT stands for a number that changes. So does the one in data.txt, and the one in deep.py, which helper.py imports.
+# EDIT stands for a number that changes. So does the one in data.txt, and the one in deep.py, which helper.py leads to.
 EDITS = {
     "registry": f"ALL = []\ndef add(f):\n    ALL.append(f)\n@add\ndef one(): return EDIT{SIGNAL}ALL[0]()",
     "dispatch": "import functools\n@functools.singledispatch\ndef f(x): pass\n"
@@ -51,7 +51,8 @@ def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(plugins, "recipes", {})
-    (tmp_path / "helper.py").write_text("import os, deep as d\nf = d.f")
+    (tmp_path / "helper.py").write_text("from middle import f")
+    (tmp_path / "middle.py").write_text("import os, deep as d\nf = d.f")
 
     def load(source, number=1):
         (tmp_path / "data.txt").write_text(str(number))
@@ -60,7 +61,7 @@ def load(tmp_path, monkeypatch):
         return plugins.load_plugins([str(write_plugin(tmp_path / "plugin.py", source))])[0]
 
     yield load
-    for name in ("helper", "deep"):
+    for name in ("helper", "middle", "deep"):
         sys.modules.pop(name, None)
 
 
