@@ -32,7 +32,7 @@ def timed(*command: object, status: int = 0) -> Timing:
         while process.poll() is None:
             with suppress(psutil.Error, OSError):
                 family = [process, *psutil.Process(process.pid).children(recursive=True)]
-                peak = max(peak, *(_peak_kib(member.pid) for member in family))
+                peak = max(peak, *(peak_kib(member.pid) for member in family))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
         seconds = time.perf_counter() - start
@@ -42,7 +42,7 @@ def timed(*command: object, status: int = 0) -> Timing:
         return Timing(seconds, peak * 1024 / 1e6, stdout.read())
 
 
-def _peak_kib(pid: int) -> int:
+def peak_kib(pid: int) -> int:
     """The kernel's own high-water mark, so no peak between two looks is missed."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next((int(line.split()[1]) for line in lines if line.startswith("VmHWM")), 0)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pyarrow.dataset
     from PIL.Image import Image
 
+    from jori.tasks.engine.recipe import Recipe
     from jori.tasks.engine.rules import Rule
     from jori.tasks.export.write import Exported
 
@@ -133,18 +134,13 @@ class Output:
 
         `assignments` are further settings in the form that `--set` takes.
         """
-        from jori.flows.unnamed_settings import command_for, load_named_plugins
-        from jori.infra.settings import given_settings, overridden
-        from jori.tasks.engine.tune import stored_recipe, tune
+        from jori.flows.unnamed_settings import command_for
+        from jori.tasks.engine.tune import tune
 
         self.refuse_unless_curated("thresholds to tune")
-        flow, file, settings = self.manifest.flow, Path(config) if config else None, _as_mapping(settings)
-        has_code = load_named_plugins(file, assignments, settings) or flow in FLOWS
-        recipe = load(flow, "recipe") if has_code or flow in installed_recipes() else stored_recipe(self.manifest)
-        layers = [given_settings(recipe.Settings, file, assignments), settings]
-        chosen = overridden(recipe.Settings, self.manifest.settings, layers)
-        stages, unknown = tune(recipe(chosen), self.path, self.manifest)
-        return Tuning(stages, self.manifest.stages, unknown, command_for(self.path, self.manifest, chosen))
+        recipe = recipe_of(self.manifest, _as_mapping(settings), Path(config) if config else None, assignments)
+        stages, unknown = tune(recipe, self.path, self.manifest)
+        return Tuning(stages, self.manifest.stages, unknown, command_for(self.path, self.manifest, recipe.settings))
 
     def export(
         self,
@@ -219,6 +215,21 @@ class Tuning:
 
     def _repr_html_(self) -> str:
         return _funnel_html(repr(self)[1:-1], self.stages, [*self.unknown, self.command])
+
+
+def recipe_of(
+    manifest: Manifest, settings: Mapping[str, Any], file: Path | None = None, assignments: Sequence[str] = ()
+) -> "Recipe":
+    """A version's recipe, with these changes to its settings. It loads no plugin but those that they name."""
+    from jori.flows.unnamed_settings import load_named_plugins
+    from jori.infra.settings import given_settings, overridden
+    from jori.tasks.engine.tune import stored_recipe
+
+    flow = manifest.flow
+    has_code = load_named_plugins(file, assignments, settings) or flow in FLOWS
+    recipe = load(flow, "recipe") if has_code or flow in installed_recipes() else stored_recipe(manifest)
+    layers = [given_settings(recipe.Settings, file, assignments), settings]
+    return recipe(overridden(recipe.Settings, manifest.settings, layers))
 
 
 def _funnel_html(title: str, stages: Sequence[Stage], notes: Sequence[str]) -> str:

@@ -36,7 +36,8 @@ _INSTALLED = "cli/test_run.py::test_an_installed_copy_ignores_the_users_modules_
 ELSEWHERE = {
     "pip install .": _INSTALLED,
     "jori serve ": "cli/test_serve.py::test_a_schedule_redoes_only_what_is_new",
-    "jori review ": "tasks/recipes/benchmark/test_reviews.py::test_a_review_from_start_to_ctrl_c",
+    "jori review ": "view/test_review.py::test_a_review_from_start_to_ctrl_c",
+    "jori view ": "view/test_pages.py::test_the_command_serves_until_ctrl_c_and_only_with_its_token",
     "prefect deployment run ": _BY_PARAM,
     "torchrun ": "cli/test_train.py::test_killed_twice_on_ray_it_gives_the_losses_of_an_unbroken_run",
     "make docker/.env": "test_docker.py::test_every_secret_is_required_and_made_at_random_once",

@@ -217,15 +217,26 @@ def gc(
     print_sweep(sweep, delete)
 
 
+_LOOPBACK_PORT = typer.Option(metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 takes a free one.")
+
+
+@app.command()
+def view(output: Output, port: Annotated[int, _LOOPBACK_PORT] = 8764) -> None:
+    """Serve a local page to search and read every record, try thresholds and compare versions."""
+    from jori.view.server import serve_output
+
+    serve_output(jori.open(output).path, port)
+
+
 @app.command()
 def review(
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A benchmark's output folder.", show_default=False)],
     reviewer: Annotated[str | None, typer.Option(metavar="NAME", help="Who reviews; otherwise the page asks.")] = None,
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 takes a free one.")] = 8765,
+    port: Annotated[int, _LOOPBACK_PORT] = 8765,
 ) -> None:
     """Serve a local page on which people accept or reject a benchmark's items."""
     from jori.infra import storage
-    from jori.tasks.recipes.benchmark.review_server import serve_reviews
+    from jori.view.server import serve_reviews
 
     serve_reviews(storage.absolute(output), port, reviewer)
 
@@ -247,7 +258,8 @@ def serve(
     from jori.flows.serving.config import plan_deployments, read_serve_config
     from jori.infra.prefect_server import served_prefect
     from jori.infra.run_process import RunProcess
-    from jori.infra.web_server import listen, serving_reports, url_of
+    from jori.infra.web_server import listen, url_of
+    from jori.view.reports import serving_reports
 
     if report_url and (not report_url.startswith(("http://", "https://")) or set(report_url) & set("@?# ()")):
         raise UserError("--report-url must look like http://host:4201, with no password or query.")

@@ -32,7 +32,7 @@ def rows_with_ids(
                 continue
             present = file.read_row_group(group, [key], use_threads=False)[key].combine_chunks()
             places = pc.indices_nonzero(pc.is_in(present, wanted)).to_pylist()
-            rows += _rows_at(file, group, places, columns) if places else []
+            rows += rows_at(file, group, places, columns) if places else []
     return rows
 
 
@@ -79,7 +79,7 @@ def _may_hold(group: pq.RowGroupMetaData, key: str, ids: Collection[str]) -> boo
     return any(lowest <= id <= highest for id in ids)
 
 
-def _rows_at(file: pq.ParquetFile, group: int, places: list[int], columns: Sequence[str] | None) -> list[dict]:
+def rows_at(file: pq.ParquetFile, group: int, places: list[int], columns: Sequence[str] | None) -> list[dict]:
     """Unpacking text is most of the cost, so this stops after the last wanted row."""
     size = max(file.metadata.row_group(group).num_rows // _BATCHES_PER_GROUP, 64)
     rows, start = [], 0

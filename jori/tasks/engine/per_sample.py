@@ -33,6 +33,7 @@ from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.engine.exclude import checked_uses, exclude_rows
 from jori.tasks.engine.images import IMAGE_SOURCE, image_source
+from jori.tasks.engine.reread import StoredVersion, mask_tokens, masked_content
 from jori.tasks.engine.row_groups import RowGroup, group_rows
 from jori.tasks.engine.row_images import check_row_images, image_verdict, load_rows_with_images, store_embedded
 from jori.tasks.engine.rules import Rule, apply_rules
@@ -194,6 +195,13 @@ def _read_layout(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Picture]]
     images = [picture.source for picture in pictures]
     metadata = {name: value for name, value in others.items() if not holds_images(value, images)}
     return content | {"url": url, "metadata": metadata}, pictures
+
+
+def reread_sample(recipe: "Recipe", stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
+    """As it was before `process`."""
+    content = _read(recipe, stored.source_record(signals))[1]
+    text = {"messages": content["messages"]} if "messages" in content else {"texts": [content.get("text", "")]}
+    return masked_content(text | {"metadata": content["metadata"]}, mask_tokens(stored.manifest))
 
 
 def _as_json(value: Any) -> Any:

@@ -28,10 +28,12 @@ from jori.tasks.engine.usage import estimate_by_rows, usage
 
 if TYPE_CHECKING:
     from jori.tasks.engine.report.page import Report
+    from jori.tasks.engine.reread import Span, StoredVersion
     from jori.tasks.engine.tune import Forecast
     from jori.tasks.engine.user_steps import UserStep
 
 SettingsType = TypeVar("SettingsType", bound=RecipeSettings)
+_WITHOUT_EFFECT_ON_ROWS = ("report", "forecast", "reread", "marks")
 _NOT_PLUGINS = ("jori", "typing", "builtins", "abc")
 
 
@@ -128,6 +130,17 @@ class Recipe(Generic[SettingsType]):
     def forecast(self, forecast: "Forecast") -> None:
         """For `jori tune`: decides the rows of a version again under these settings, by the code that a run uses."""
         forecast.reapply(self.rules())
+
+    def reread(self, stored: "StoredVersion", signals: Mapping[str, Any]) -> dict[str, Any]:
+        """For `jori view`: what the tables lack of a rejected row, such as its `texts`, its `messages` or replies.
+
+        It must be masked. `signals` is the row in that table. A `UserError` says why it cannot be had.
+        """
+        return _per_sample().reread_sample(self, stored, signals) if type(self).steps is Recipe.steps else {}
+
+    def marks(self, stored: "StoredVersion", signals: Mapping[str, Any], signal: str, text: str) -> list["Span"]:
+        """For `jori view`: the stretches of a row's text, or of one of its answers, that a signal counted."""
+        return []
 
     def signals(self) -> list["UserStep"]:
         """Costly signals, which are computed for the rows of `kept` just as a plugin's are.
@@ -232,7 +245,7 @@ class Recipe(Generic[SettingsType]):
 
     def _revisions_by_source(self) -> dict[str, int]:
         members = [name for name in dir(type(self)) if not name.startswith("__") and name != "Settings"]
-        whole = self.source_of("__init__", *(name for name in members if name not in ("report", "forecast")))
+        whole = self.source_of("__init__", *(name for name in members if name not in _WITHOUT_EFFECT_ON_ROWS))
         revisions = dict(self.revisions)
         sources = dict.fromkeys(revisions, whole)
         if type(self).steps is Recipe.steps:

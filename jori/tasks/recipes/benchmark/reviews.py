@@ -31,6 +31,20 @@ class Review(NamedTuple):
     note: str
 
 
+class Seen(NamedTuple):
+    """A reviewer's verdict on an item, as one of their tabs shows it."""
+
+    accepted: bool | None = None
+    note: str = ""
+
+
+class ChangedElsewhere(Exception):
+    """Nothing was saved, since the reviewer has meanwhile given the `stored` verdict."""
+
+    def __init__(self, stored: Seen) -> None:
+        self.stored = stored
+
+
 class _Verdict(BaseModel):
     model_config = ConfigDict(strict=True)
 
@@ -54,43 +68,73 @@ def reviewer_name(typed: str) -> str:
     return name
 
 
+def person(name: str) -> str:
+    """What all names of one reviewer have in common: `Kim`, `kim.` and `k im` are one person's."""
+    name = reviewer_name(name)
+    return "".join(letter for letter in name if unicodedata.category(letter)[0] not in "PZ") or name
+
+
 def standing(reviews: Sequence[Review]) -> Literal["accepted", "rejected", "pending"]:
     """One rejection drops an item, and two different reviewers must accept it."""
     if not all(review.accepted for review in reviews):
         return "rejected"
-    reviewers = {reviewer_name(review.reviewer) for review in reviews}
+    reviewers = {person(review.reviewer) for review in reviews}
     return "accepted" if len(reviewers) >= _ACCEPTANCES_NEEDED else "pending"
 
 
 def read_reviews(output: str) -> dict[str, list[Review]]:
     """By review key: one entry per reviewer, sorted by reviewer."""
-    listed = storage.list_files(f"{output}/reviews", lambda name: bool(_FILE_NAME.fullmatch(name)))
-    reviews = defaultdict(list)
-    for file in storage.overlapped(output, lambda file: _parse(output, file.path, storage.read(file.path)), listed):
+    reviews: dict[str, dict[str, Review]] = defaultdict(dict)
+    for file in _read_files(output):
+        by = person(file.reviewer)
         for key, verdict in file.verdicts.items():
-            reviews[key].append(Review(file.reviewer, verdict.accepted, verdict.note))
-    return {key: sorted(entries) for key, entries in reviews.items()}
+            # An earlier release took two spellings for two people. Of their verdicts, a rejection stands.
+            if by not in reviews[key] or not verdict.accepted:
+                reviews[key][by] = Review(file.reviewer, verdict.accepted, verdict.note)
+    return {key: sorted(entries.values()) for key, entries in reviews.items()}
 
 
-def save_review(output: str, key: str, review: Review) -> None:
-    """Takes the place of this reviewer's earlier verdict on the item, if any."""
+def _read_files(output: str, ending: str = "") -> list[_File]:
+    listed = storage.list_files(
+        f"{output}/reviews", lambda name: name.endswith(ending) and bool(_FILE_NAME.fullmatch(name))
+    )
+    return storage.overlapped(output, lambda file: _parse(output, file.path, storage.read(file.path)), listed)
+
+
+def save_review(output: str, key: str, review: Review, seen: Seen | None = None) -> None:
+    """Takes the place of this reviewer's earlier verdict on the item, unless that is another than they have `seen`."""
     if len(review.note) > MAX_NOTE_LENGTH:
         raise UserError(f"A note can have at most {MAX_NOTE_LENGTH:,} characters.")
-    _replace(output, key, reviewer_name(review.reviewer), _Verdict(accepted=review.accepted, note=review.note))
+    _replace(output, key, review.reviewer, _Verdict(accepted=review.accepted, note=review.note), seen)
 
 
-def withdraw_review(output: str, key: str, reviewer: str) -> None:
-    _replace(output, key, reviewer_name(reviewer), None)
+def withdraw_review(output: str, key: str, reviewer: str, seen: Seen | None = None) -> None:
+    _replace(output, key, reviewer, None, seen)
 
 
-def _replace(output: str, key: str, reviewer: str, verdict: _Verdict | None) -> None:
+def _replace(output: str, key: str, reviewer: str, verdict: _Verdict | None, seen: Seen | None) -> None:
     if not re.fullmatch("[0-9a-f]{32}", key):
         raise ValueError(f"{key!r} is not a review key")
+    files = [file for file in _read_files(output, f"/{key[:2]}.json") if key in file.verdicts]
+    own = [file for file in files if person(file.reviewer) == person(reviewer)]
+    # The verdict that `read_reviews` gives is the one replaced, and any under other spellings go.
+    own = [file for file in reversed(own) if not file.verdicts[key].accepted] + [
+        file for file in own if file.verdicts[key].accepted
+    ]
+    _replace_in_file(output, key, own[0].reviewer if own else reviewer_name(reviewer), verdict, seen)
+    for file in own[1:]:
+        _replace_in_file(output, key, file.reviewer, None, None)
+
+
+def _replace_in_file(output: str, key: str, reviewer: str, verdict: _Verdict | None, seen: Seen | None) -> None:
     path = _path(output, key, reviewer)
     # One person may have two tabs or two servers open.
     for _ in range(_MOST_TRIES):
         before = storage.read(path) if storage.stat(path) else None
         verdicts = {} if before is None else _parse(output, path, before).verdicts
+        stored = Seen(**verdicts[key].model_dump()) if key in verdicts else Seen()
+        if seen is not None and seen != stored and verdicts.get(key) != verdict:
+            raise ChangedElsewhere(stored)
         if verdict is None:
             verdicts.pop(key, None)
         else:

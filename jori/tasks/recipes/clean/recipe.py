@@ -1,10 +1,11 @@
 """Checks, deduplicates and masks a set of captions or conversations, and may score and rewrite what stays."""
 
+import re
 import tempfile
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError, check_torch
@@ -25,6 +26,7 @@ from jori.tasks.engine.earlier import Earlier, Signed, entries_in, find_earlier,
 from jori.tasks.engine.exclude import BenchmarkImages
 from jori.tasks.engine.images import with_stored_entries
 from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.reread import Span, StoredVersion
 from jori.tasks.engine.row_groups import RowGroup, group_rows, grouped
 from jori.tasks.engine.row_images import check_row_images, store_embedded
 from jori.tasks.engine.rules import Rule
@@ -33,11 +35,12 @@ from jori.tasks.engine.shards import Measured, Reader, first_records, measure_so
 from jori.tasks.engine.tables import TableSpec, Written, file_slots, join_written
 from jori.tasks.engine.tune import Forecast
 from jori.tasks.engine.user_steps import UserStep
+from jori.tasks.recipes.clean.answers import is_file_name, is_refusal, loops, without_thinking
 from jori.tasks.recipes.clean.decide import SIGNALS, Group, decide, exclude_benchmarks, find_copies, write_group
 from jori.tasks.recipes.clean.earlier import sign_kept
 from jori.tasks.recipes.clean.measure import reader
 from jori.tasks.recipes.clean.rewrite import rewrite_step
-from jori.tasks.recipes.clean.rows import Kind, Layout, Reading, pictures_of
+from jori.tasks.recipes.clean.rows import Kind, Layout, Reading, pictures_of, read_rows
 from jori.tasks.recipes.clean.scores import score_steps
 
 _ROWS_PER_GROUP = 50_000
@@ -138,6 +141,21 @@ class Clean(Recipe[CleanSettings]):
 
     def rewrite(self) -> UserStep | None:
         return self._rewrite_step
+
+    def reread(self, stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
+        record, self.layout = stored.source_record(signals), _layout_of(stored.source)
+        rows = read_rows(self._reading(), record)
+        # A record with several captions gives a row for each, whose id ends in its number.
+        return rows[int(re.findall(r"#(\d+)", signals["id"])[-1]) - 1 if len(rows) > 1 else 0].columns
+
+    def marks(self, stored: StoredVersion, signals: Mapping[str, Any], signal: str, text: str) -> list[Span]:
+        answer = without_thinking(text)
+        counted = {
+            "looping_answers": loops(text),
+            "refusals": is_refusal(answer),
+            "file_names": is_file_name(answer, ""),
+        }
+        return [(0, len(text))] if counted.get(signal) else []
 
     def forecast(self, forecast: Forecast) -> None:
         from jori.tasks.evaluation.benchmark_images import read_benchmarks_to_tune  # which workers need not import

@@ -155,10 +155,14 @@ def _row(record: Record, columns: ColumnSettings, signs_masked: bool = False) ->
     id, content_hash = masked_id(id, record.file, document, text) or (id, content_hash)
     images = [image_source(picture.source, picture.url, private=True) for picture in document.pictures]
     signed = masked_text(document) if signs_masked else text
-    prose = prose_of(text) if _is_markup(record.file) else text
+    prose = judged_text(record.file, text)
     described = id, record.file, record.row, None, None, content_hash, images
     unparsed = isinstance(record.fields, Unparsed)
     return _Row(*described, text, None if signed == prose else signed, document.url, unparsed, prose)
+
+
+def judged_text(file: str, text: str) -> str:
+    return prose_of(text) if _is_markup(file) else text
 
 
 @lru_cache(16)

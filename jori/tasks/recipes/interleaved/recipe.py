@@ -1,7 +1,9 @@
 """Filters, deduplicates and masks interleaved image-text documents."""
 
 import tempfile
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import pyarrow.compute as pc
 
@@ -11,12 +13,14 @@ from jori.infra.runner import InProcess
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
+from jori.tasks.data.documents import read_document
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.formats import WARC_KINDS
 from jori.tasks.data.readers.sources import Source, find_source
 from jori.tasks.engine.earlier import entries_in, find_earlier, sign_earlier
 from jori.tasks.engine.images import CheckedImages, check_images, explain, with_stored_entries
 from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.reread import Span, StoredVersion
 from jori.tasks.engine.row_groups import grouped
 from jori.tasks.engine.row_images import store_embedded
 from jori.tasks.engine.rules import Rule
@@ -25,10 +29,10 @@ from jori.tasks.engine.shards import ROWS_PER_TASK, Measured, measure_source, pe
 from jori.tasks.engine.source_tables import write_from_source
 from jori.tasks.engine.tables import TableSpec
 from jori.tasks.engine.tune import Forecast, refuse_changes
-from jori.tasks.recipes.interleaved.blocklists import list_files, load_blocklists
+from jori.tasks.recipes.interleaved.blocklists import Blocklists, list_files, load_blocklists
 from jori.tasks.recipes.interleaved.decide import all_rules, decide, text_rules
-from jori.tasks.recipes.interleaved.measure import measuring, reader, sign_kept
-from jori.tasks.recipes.interleaved.write import build_tables, image_sources
+from jori.tasks.recipes.interleaved.measure import judged_text, measuring, reader, sign_kept
+from jori.tasks.recipes.interleaved.write import build_tables, image_sources, masked_whole
 
 _STAGES = ("read", "language", "blocklist", "repetition", "quality", "sentences", "lines", "images", "dedup", "pii")
 _OR_GO_WITHOUT = "To keep documents without images, add --set images.min_images=0."
@@ -113,6 +117,20 @@ class Interleaved(Recipe[InterleavedSettings]):
 
     def earlier_table(self, manifest: Manifest) -> str | None:
         return "kept" if "kept" in manifest.tables and manifest.traits["kept"].kind == "documents" else None
+
+    def reread(self, stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
+        fields = stored.source_record(signals).fields
+        assert isinstance(fields, dict)
+        return masked_whole(read_document(fields, self.settings.columns), self.settings.pii.tokens.model_dump())
+
+    def marks(self, stored: StoredVersion, signals: Mapping[str, Any], signal: str, text: str) -> list[Span]:
+        from jori.tasks.recipes.interleaved.marks import find_marks  # Numba takes a while to import
+
+        def count_blocked(texts: list[str]) -> Any:
+            *_, words = (name for name in stored.lineage.entries if name.startswith("cache/lists/"))
+            return Blocklists(stored.output, None, words).measure([], texts)["blocked_words"]
+
+        return find_marks(signal, text, judged_text(signals["source_file"], text), self.settings, count_blocked)
 
     def forecast(self, forecast: Forecast) -> None:
         from jori.tasks.evaluation.benchmark_images import read_benchmarks_to_tune  # which workers need not import

@@ -53,6 +53,19 @@ def image_sources(columns: ColumnSettings, record: Record) -> list[str | bytes]:
     return [stripped(source) if isinstance(source, bytes) else source for source in sources]
 
 
+def masked_whole(document: Document, tokens: Tokens) -> dict[str, Any]:
+    """With a null in `texts` for each of its images, usable or not."""
+    blocks, fields = blocks_and_fields(document)
+    masked, (metadata, about, url) = mask_record([block for block in blocks if isinstance(block, str)], fields, tokens)
+    texts, alts = iter(masked), (alt for alt, _ in about)
+    return {
+        "texts": [next(texts).decode() if isinstance(block, str) else None for block in blocks],
+        "image_info": [None if isinstance(block, str) else {"alt": next(alts)} for block in blocks],
+        "url": url,
+        "metadata": metadata,
+    }
+
+
 def _cleaned(document: Document, images: list[dict[str, Any]], output: str, tokens: Tokens) -> dict[str, Any]:
     """Mask, drop unusable images, and merge the texts that they stood between."""
     blocks, fields = blocks_and_fields(document)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +20,7 @@ from jori.tasks.engine.exclude import checked_uses, exclude_rows
 from jori.tasks.engine.models import check_servers_for_new_input
 from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.report.page import Report
+from jori.tasks.engine.reread import StoredVersion
 from jori.tasks.engine.row_groups import RowGroup, group_rows, load_rows
 from jori.tasks.engine.row_images import check_row_images, store_embedded
 from jori.tasks.engine.run import Run
@@ -89,6 +91,11 @@ class MultiImage(Recipe[MultiImageSettings]):
 
     def report(self, run: Run[MultiImageSettings], manifest: Manifest) -> Report:
         return twins_report(run, manifest)
+
+    def reread(self, stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
+        from jori.tasks.engine.per_sample import reread_sample  # which workers need not import
+
+        return {} if signals["twin"] else reread_sample(self, stored, signals)
 
     def forecast(self, forecast: Forecast) -> None:
         """A row's twin is the same at every share that draws it, so a lower share is exact."""

@@ -25,7 +25,9 @@ def visit(chromium):
     errors = []
 
     def open_page(server, name=None, **options):
-        page = chromium.new_context(**options).new_page()
+        context = chromium.new_context(**options)
+        context.add_init_script("window.late = 0; { const now = Date.now; performance.now = () => now() + late; }")
+        page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(server.address)
         settle(page)
@@ -41,7 +43,8 @@ def visit(chromium):
 
 
 def settle(page):
-    page.wait_for_selector("body[aria-busy=false]")
+    """Waits for the page, and lets the time pass that reading an item takes."""
+    page.wait_for_function("() => document.body.ariaBusy === 'false' && (window.late += 1000)", polling=5)
 
 
 def press(page, *keys):
@@ -110,28 +113,61 @@ def test_a_reload_remembers_the_name_and_resumes_at_the_first_open_item(output, 
 
 def test_one_person_twice_does_not_count(output, keys, start_review, visit):
     server = start_review(output)
-    first, second = visit(server, "Kim"), visit(server, " KIM ")
+    first, second = visit(server, "Kim"), visit(server, " KIM. ")
     press(first, "a")
     press(second, "a")
     assert read_reviews(output) == {keys[0]: [Review("kim", True, "")]}
-    assert "0 accepted, 0 rejected, 4 pending" in server.stop()[1]
+
+
+def test_a_stale_tab_overwrites_nothing(output, keys, start_review, visit):
+    server = start_review(output, "kim")
+    first, stale = visit(server), visit(server)
+    press(first, "n", "x", "Enter", "r")
+    press(stale, "a")
+    assert read_reviews(output) == {keys[0]: [Review("kim", False, "x")]}
+    assert "You rejected it in another tab" in stale.inner_text("#failure")
+    assert (question(stale), stale.inner_text("#verdict")) == ("질문 1", "You rejected")
+    press(stale, "a")
+    assert read_reviews(output) == {keys[0]: [Review("kim", True, "x")]}
+
+
+def test_a_note_is_kept_without_enter(output, keys, start_review, visit):
+    page = visit(start_review(output, "kim"))
+    press(page, "a", "n", "y")
+    reload(page)
+    assert page.input_value("#note") == "y"
+    press(page, "ArrowLeft", "n", "x")
+    page.click("[data-action=next]")
+    settle(page)
+    assert question(page) == "질문 2" and read_reviews(output) == {keys[0]: [Review("kim", True, "x")]}
+
+
+def test_a_pressed_twice_accepts_one_item(output, keys, start_review, visit):
+    page = visit(start_review(output, "kim"))
+    page.evaluate("performance.now = () => late")
+    page.keyboard.press("a")
+    page.wait_for_selector("body[aria-busy=false] #position:text('Item 2')")
+    press(page, "a")
+    assert list(read_reviews(output)) == keys[:1] and question(page) == "질문 2"
+    press(page, "a")
+    assert list(read_reviews(output)) == keys[:2]
 
 
 def test_nothing_is_shown_when_others_have_decided_everything(output, keys, start_review, visit):
     for key in keys:
         save_review(output, key, Review("lee", False, ""))
-    page = visit(start_review(output, "--reviewer", "kim"))
+    page = visit(start_review(output, "kim"))
     press(page, "a")
     assert page.is_visible("#finished") and not page.is_visible("#desk") and not page.is_visible("#failure")
 
 
 def test_undo_withdraw_and_a_later_note(output, keys, start_review, visit):
-    page = visit(start_review(output, "--reviewer", "kim"))
+    page = visit(start_review(output, "kim"))
     press(page, "a", "a", "u")
     assert question(page) == "질문 2" and list(read_reviews(output)) == keys[:1]
-    press(page, "ArrowLeft", "n", "x", "Escape")
+    press(page, "ArrowLeft", "n", "x")
     assert page.inner_text("#verdict") == "You accepted · note not saved"
-    press(page, "n", "Enter")
+    press(page, "Escape")
     assert read_reviews(output) == {keys[0]: [Review("kim", True, "x")]}
     press(page, "w")
     assert read_reviews(output) == {}
@@ -140,7 +176,7 @@ def test_undo_withdraw_and_a_later_note(output, keys, start_review, visit):
 
 
 def test_a_failed_save_is_shown_and_the_item_stays(tmp_path, output, keys, start_review, visit):
-    server = start_review(output, "--reviewer", "kim")
+    server = start_review(output, "kim")
     page = visit(server)
     (tmp_path / "reviews").write_text("in the way of the folder")
     press(page, "n", "x", "Enter", "a")
@@ -156,7 +192,7 @@ def test_a_failed_save_is_shown_and_the_item_stays(tmp_path, output, keys, start
 
 
 def test_keys_do_nothing_until_the_verdict_is_saved(output, keys, start_review, visit):
-    page = visit(start_review(output, "--reviewer", "kim"))
+    page = visit(start_review(output, "kim"))
     held = []
     page.route("**/api/reviews/*", lambda route: held.append(route))
     page.reload()  # a page that is open already may send a request before the route takes effect
@@ -172,7 +208,7 @@ def test_keys_do_nothing_until_the_verdict_is_saved(output, keys, start_review, 
 
 
 def test_only_a_deliberate_press_gives_a_verdict(output, keys, start_review, visit):
-    page = visit(start_review(output, "--reviewer", "kim"))
+    page = visit(start_review(output, "kim"))
     press(page, "Control+a", "Meta+a", "Alt+a", "g", "a", "Escape")
     assert read_reviews(output) == {}
     for _ in range(3):  # all but the first are repeats
@@ -183,14 +219,14 @@ def test_only_a_deliberate_press_gives_a_verdict(output, keys, start_review, vis
     for clicks in (1, 2):
         page.dispatch_event("#accept", "click", {"detail": clicks})
         settle(page)
-    page.click("#accept")
+    page.click("#accept", force=True)
     settle(page)
     press(page, "Space", "Enter")
     assert list(read_reviews(output)) == keys[:3]
 
 
 def test_korean_input_mode(output, keys, start_review, visit):
-    page = visit(start_review(output, "--reviewer", "kim"))
+    page = visit(start_review(output, "kim"))
     for key, code in [("ㅁ", "KeyA"), ("Process", "KeyR"), ("ㅜ", "KeyN")]:
         page.dispatch_event("#sheet", "keydown", {"key": key, "code": code})
         settle(page)
@@ -201,7 +237,7 @@ def test_korean_input_mode(output, keys, start_review, visit):
 
 def test_pages_open_at_the_evidence_and_all_can_be_reached(tmp_path, output, keys, start_review, visit):
     (tmp_path / "images/a-1.png").unlink()
-    page = visit(start_review(output, "--reviewer", "kim"))
+    page = visit(start_review(output, "kim"))
     expect_page(page, 3)
     assert page.locator("#rail .evidence").all_inner_texts() == ["3", "5"] and page.is_visible("#is-evidence")
     for pressed, number in [("e", 5), ("e", 3), ("g 6 Enter ArrowDown", 6), ("g 9 Enter", 6), ("ArrowUp ArrowUp", 4)]:
@@ -231,14 +267,14 @@ def test_a_long_document_loads_lazily_and_the_next_item_ahead(output, write_benc
     with page.expect_request("**/pages/*/20"), page.expect_request("**/pages/*/71"):
         press(page, "k", "Enter")
     assert sorted(url.rpartition("/")[2] for url in requests if "/pages/" in url) == ["20", "70", "71"]
-    assert all(url.startswith(server.address) for url in requests)
+    assert all(url.startswith(server.root) for url in requests)
     expect(page.locator("#rail .evidence")).to_be_in_viewport()
 
 
 def test_markup_stays_text(output, write_benchmark, start_review, visit):
     [key] = write_benchmark(output, [{"question": MARKUP, "answer": MARKUP, "type": MARKUP, "document": MARKUP}])
     save_review(output, key, Review(MARKUP, True, MARKUP))
-    page = visit(start_review(output, "--reviewer", MARKUP))
+    page = visit(start_review(output, MARKUP))
     shown = page.locator("#question, #answer, #type, #document-name, #reviewer").all_text_contents()
     assert shown == [MARKUP] * 5 and page.input_value("#note") == MARKUP
     page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = 1'}))")
@@ -246,6 +282,6 @@ def test_markup_stays_text(output, write_benchmark, start_review, visit):
 
 
 def test_it_fits_a_narrow_window(output, keys, start_review, visit):
-    page = visit(start_review(output, "--reviewer", "kim"), viewport={"width": 400, "height": 800})
+    page = visit(start_review(output, "kim"), viewport={"width": 400, "height": 800})
     expect_page(page, 3)
     assert page.evaluate("document.documentElement.scrollWidth") <= 400

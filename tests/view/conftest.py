@@ -1,10 +1,4 @@
-import re
-import signal
-import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +7,10 @@ import pytest
 from jori.infra import storage, versions
 from jori.schemas.manifest import Manifest, Table, Work
 from jori.tasks.recipes.benchmark.recipe import ITEMS
+from jori.view.review import load_benchmark
+from jori.view.server import viewing
 from tests.helpers import photo
+from tests.viewing import Server
 
 
 @pytest.fixture
@@ -46,26 +43,14 @@ def write_benchmark():
     return write
 
 
-class ReviewServer(NamedTuple):
-    process: subprocess.Popen
-    address: str
-
-    def stop(self):
-        """Ctrl-C. Gives the exit status and what it printed last."""
-        self.process.send_signal(signal.SIGINT)
-        printed = self.process.communicate(timeout=60)[0]
-        return self.process.returncode, printed
-
-
 @pytest.fixture
 def start_review():
-    """Starts `jori review` on a free port."""
-
-    def start(output, *options):
-        command = [Path(sys.executable).with_name("jori"), "review", str(output), "--port", "0", *options]
-        process = running.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        running.callback(process.kill)
-        return ReviewServer(process, re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0])
-
+    """The application as `jori review` starts it, in this process."""
     with ExitStack() as running:
+
+        def start(output, reviewer=None):
+            stack = running.enter_context(ExitStack())
+            address = stack.enter_context(viewing(str(output), 0, load_benchmark(str(output)), reviewer))
+            return Server(address, stack.close)
+
         yield start

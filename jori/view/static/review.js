@@ -3,15 +3,26 @@
 import {$, goTo, nextEvidence, prefetchDocument, scrollBy, showDocument, turnBy, zoomBy} from "./review_pages.js";
 
 const TIMEOUT_MS = 60_000;
+// No one reads an item in less, so a verdict that soon after another is the same press, made twice.
+const READING_MS = 600;
 const NAME_SLOT = "jori-reviewer";
 
 // An entry is {key, accepted, note} as saved, `accepted` being null while it is open, and maybe an unsaved `draft` note.
 let reviewer, entries, skipped, position, undoable;
 let prefetched = new Map();
-let busy = false;
+let busy = false, decidedAt = -Infinity;
 
 const count = number => number.toLocaleString("en");
 const isOpen = entry => entry.accepted === null;
+// A note outlasts its tab until it is saved with a verdict.
+const draftSlot = entry => `jori-note ${entry.key} ${reviewer}`;
+const hasNewNote = () => !$("desk").hidden && !isOpen(entries[position]) && $("note").value !== entries[position].note;
+
+function setDraft(entry, draft) {
+  entry.draft = draft;
+  if (draft === undefined) localStorage.removeItem(draftSlot(entry));
+  else localStorage.setItem(draftSlot(entry), draft);
+}
 
 async function ask(path, options) {
   const reply = await fetch(`api/${path}`, {...options, signal: AbortSignal.timeout(TIMEOUT_MS)}).catch(() => {
@@ -38,7 +49,8 @@ async function exclusively(work) {
   }
 }
 
-function askName() {
+async function askName() {
+  await saveNote();
   for (const id of ["desk", "tally", "reviewer", "finished"]) $(id).hidden = true;
   $("welcome").hidden = false;
   $("name").value = reviewer ?? "";
@@ -49,6 +61,7 @@ function askName() {
 async function begin(name) {
   ({reviewer, entries, skipped} = await ask(`queue?${new URLSearchParams({reviewer: name})}`));
   undoable = [];
+  for (const entry of entries) entry.draft = localStorage.getItem(draftSlot(entry)) ?? undefined;
   // The tab's own memory comes first, in case two people share a browser.
   for (const memory of [sessionStorage, localStorage]) memory.setItem(NAME_SLOT, reviewer);
   $("reviewer").textContent = reviewer;
@@ -69,6 +82,7 @@ function nextOpen(after) {
 async function show(index) {
   const entry = entries[index];
   if (!entry) return;
+  if (index !== position) await saveNote();
   const item = await prefetched.get(entry.key) ?? await ask(`items/${entry.key}`);
   position = index;
   $("desk").hidden = false;
@@ -108,16 +122,32 @@ function drawVerdict() {
   $("reject").setAttribute("aria-pressed", entry.accepted === false);
 }
 
+// The server refuses it if another tab has changed the verdict that this one shows.
+function send(entry, accepted, note) {
+  const body = JSON.stringify({reviewer, accepted, note, seen: [entry.accepted, entry.note]});
+  return ask(`reviews/${entry.key}`, {method: "PUT", body, keepalive: true});
+}
+
 async function save(index, {accepted, note}) {
   const entry = entries[index];
   $("status").textContent = "Saving…";
   try {
-    await ask(`reviews/${entry.key}`, {method: "PUT", body: JSON.stringify({reviewer, accepted, note})});
+    const {stored} = await send(entry, accepted, note);
+    if (stored) {
+      Object.assign(entry, stored);
+      if (index === position) $("note").value = entry.draft ?? entry.note;
+      drawProgress();
+      drawVerdict();
+      const there = isOpen(entry) ? "withdrew your verdict on" : entry.accepted ? "accepted" : "rejected";
+      throw new Error(`You ${there} it in another tab${entry.note && `, noting “${entry.note}”`}. To change that, decide again.`);
+    }
   } catch (error) {
     $("status").textContent = "Not saved";
     throw new Error(`Your verdict on item ${count(index + 1)} was not saved. ${error.message}`);
   }
   Object.assign(entry, {accepted, note});
+  setDraft(entry, undefined);
+  if (index === position && accepted !== null) $("note").value = note;
   const outcome = accepted === null ? "open again" : accepted ? "accepted" : "rejected";
   $("status").textContent = `Saved: item ${count(index + 1)} ${outcome}`;
   drawProgress();
@@ -132,9 +162,19 @@ async function record(accepted) {
   undoable.push({index: position, before});
 }
 
+async function saveNote() {
+  if (hasNewNote()) await record(entries[position].accepted);
+}
+
 async function decide(accepted) {
+  if (performance.now() - decidedAt < READING_MS) return;
   await record(accepted);
   await show(nextOpen(position));
+  decidedAt = performance.now();
+  for (const id of ["accept", "reject"]) {
+    $(id).setAttribute("aria-disabled", true);
+    setTimeout(() => $(id).removeAttribute("aria-disabled"), READING_MS);
+  }
 }
 
 async function undo() {
@@ -143,7 +183,7 @@ async function undo() {
   await save(index, before);
   undoable.pop();
   // A note typed for an undone verdict stays for the next one.
-  entries[index].draft = isOpen(before) ? before.draft : undefined;
+  setDraft(entries[index], isOpen(before) ? before.draft : undefined);
   await show(index);
 }
 
@@ -178,11 +218,7 @@ const ONCE_A_PRESS = new Set(["accept", "reject", "withdraw", "undo"]);
 function onFieldKey(event) {
   // An Enter that ends a Korean syllable is the input method's.
   if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
-  const entry = entries[position];
   if (event.target === $("page")) goTo(event.key === "Enter" ? Number($("page").value) : undefined);
-  else if (event.key === "Enter" && !isOpen(entry) && $("note").value !== entry.note) {
-    exclusively(() => record(entry.accepted));
-  }
   $("sheet").focus();
 }
 
@@ -207,8 +243,17 @@ document.addEventListener("click", event => {
 });
 
 $("note").addEventListener("input", () => {
-  entries[position].draft = $("note").value;
+  setDraft(entries[position], $("note").value);
   drawVerdict();
+});
+
+// A button that takes the focus does the saving itself, and must not find the page busy.
+$("note").addEventListener("blur", event => {
+  if (hasNewNote() && !event.relatedTarget?.matches("[data-action]")) exclusively(saveNote);
+});
+
+addEventListener("pagehide", () => {
+  if (hasNewNote()) send(entries[position], entries[position].accepted, $("note").value);
 });
 
 $("welcome").addEventListener("submit", event => {

@@ -1,0 +1,56 @@
+"""Serves the images that records name. An address holds a key and no path, and the pixels go without metadata."""
+
+import hmac
+import secrets
+import threading
+
+from cachetools import LRUCache
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from jori.infra import storage
+from jori.infra.errors import RunError
+from jori.tasks.data.images.formats import MAX_BYTES
+from jori.tasks.data.images.load import clean_image, thumbnail
+
+_SIDES = {"small": 320, "medium": 1400}
+_REMEMBERED = 200_000
+_decoding = threading.Semaphore(3)  # a decoded image may take 300 MB
+
+
+class ShownImages:
+    """The paths of the images that pages have shown, by key. No other file can be asked for."""
+
+    def __init__(self) -> None:
+        self._paths: LRUCache[str, str] = LRUCache(_REMEMBERED)
+        self._secret, self._lock = secrets.token_bytes(), threading.Lock()
+
+    def address(self, path: str) -> str:
+        key = hmac.digest(self._secret, path.encode(), "sha256").hex()[:32]
+        with self._lock:
+            self._paths[key] = path
+        return f"/images/{key}"
+
+    def respond(self, request: Request) -> Response:
+        with self._lock:
+            path = self._paths.get(request.path_params["key"])
+        if path is None:
+            raise HTTPException(404, "No page has shown this image since jori started. Open its record again.")
+        try:
+            return image_response(path, _SIDES.get(request.query_params.get("size", "")))
+        except (RunError, OSError):  # their messages name the file
+            raise HTTPException(404, "This image has gone, or cannot be decoded.") from None
+
+
+def image_response(path: str, side: int | None = None) -> Response:
+    if (file := storage.stat(path)) and file.size > MAX_BYTES:
+        raise RunError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB.")
+    content = storage.read(path)
+    try:
+        with _decoding:
+            content, extension = (thumbnail(content, side), "jpg") if side else clean_image(content)
+    except Exception:  # Pillow raises a dozen unrelated types on bad data.
+        raise RunError(f"{path} is not a readable image.") from None
+    media_type = "image/jpeg" if extension == "jpg" else f"image/{extension}"
+    return Response(content, media_type=media_type, headers={"Cache-Control": "private, max-age=3600"})
