@@ -84,7 +84,7 @@ class TableReader:
         files = np.searchsorted(self.starts, places, side="right") - 1
 
         def read(number: int) -> dict[int, Row]:
-            start, found = int(self.starts[number]), {}
+            start, found = int(self.starts[number]), dict[int, Row]()
             inside = sorted({place for place, file in zip(places, files, strict=True) if file == number})
             with self._open(number) as file:
                 for group in range(file.num_row_groups):
