@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
 from jori.schemas.captions import CaptionColumns
+from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations.reader import MAX_IMAGES, QUESTION_FIELDS, has_conversation, refuse_unsupported
 from jori.tasks.data.documents import MAX_CHARS, Picture, read_picture
 from jori.tasks.data.fields import Fields, as_id, first_of, has_field, is_blank, parsed, pop_field
@@ -28,6 +29,13 @@ class Caption(NamedTuple):
     metadata: dict[str, Any]  # every other field
     question: str | None = None
     id: str | None = None
+
+    def metadata_of(self, index: int) -> dict[str, Any]:
+        """Without the `caption_info` of the other texts."""
+        info = self.metadata.get("caption_info")
+        if isinstance(info, list) and len(info) == len(self.texts):
+            return self.metadata | {"caption_info": info[index : index + 1]}
+        return self.metadata
 
 
 def read_caption(fields: Fields, columns: CaptionColumns) -> Caption | None:
@@ -117,12 +125,19 @@ def _read(rest: dict[str, Any], mapped: dict[str, str]) -> Caption | None:
     for name in text_fields:  # img2dataset repeats the caption in its JSON
         if is_blank(value := rest.get(name)) or (isinstance(value, str) and value.strip() == texts[0].strip()):
             rest.pop(name, None)
+    if not has_question:
+        texts = [_without_outer_marks(text) for text in texts]
     question = _text(given["question"]) if has_question else None
     if sum(map(len, texts)) + len(question or "") > MAX_CHARS:
         raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
     if not url and len(pictures) == 1 and isinstance(source := pictures[0].source, str) and _WEB_URL.match(source):
         url = source  # once the image is downloaded, nothing else says where it came from
     return Caption(texts, pictures, url or None, _metadata(rest), question)
+
+
+def _without_outer_marks(text: str) -> str:
+    """Sets for pre-training write the image's place into the caption: "<image>\\nA dog."."""
+    return text.strip().removeprefix(IMAGE_MARK).removesuffix(IMAGE_MARK).strip() if IMAGE_MARK in text else text
 
 
 def _is_empty(value: Any) -> bool:

@@ -144,7 +144,7 @@ def _apply_rules(
 def _image_signals(facts: pa.Table, rows: np.ndarray, count: int) -> dict[str, pa.Array]:
     """Those of each row's worst image. `rows` gives the row of each image."""
     width, height, contrast = (facts[name].to_numpy().astype(float) for name in ("width", "height", "contrast"))
-    shorter = np.minimum(width, height)
+    shorter = np.where(width * height > 0, np.minimum(width, height), np.nan)  # a broken image has no size
     measured = (np.fmin, shorter), (np.fmax, np.maximum(width, height) / np.maximum(shorter, 1)), (np.fmin, contrast)
     signals = {}
     for name, (worst, values) in zip(_IMAGE_SIGNALS, measured, strict=True):

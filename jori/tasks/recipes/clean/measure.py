@@ -15,6 +15,7 @@ from jori.infra.runner import batches
 from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.tables import LAST_IN_ANY_TIE, PARSED, SIGNATURE, extended
 from jori.tasks.data.captions import check_columns
+from jori.tasks.data.conversations.reader import has_conversation
 from jori.tasks.data.images.near_copies import FINGERPRINT_REVISION
 from jori.tasks.data.readers.records import BadRow, Record
 from jori.tasks.data.text.normal import nfc
@@ -28,7 +29,7 @@ from jori.tasks.recipes.clean.rows import CAPTION_PROMPTS, Layout, Reading, read
 TEXT_SIGNALS = (*AnswerSignals._fields, "language_score")
 _ROWS_AT_ONCE = 2000
 _LANGUAGE_CHARS, _MIN_LANGUAGE_LETTERS = 2000, 15
-_SENTENCE_MARKS = re.compile(r"[.,!?;:。？！]+(?=\s|$)")
+_SENTENCE_MARKS = re.compile(r"(?<![.,!?;:。？！])[.,!?;:。？！]++(?=\s|$)")
 # MinHash passes over these, yet an answer with another number, sign or box is another answer.
 _NUMBERS_AND_SYMBOLS = re.compile(r"-?\d+|[^\w\s.,!?;:'\"“”‘’()*。，？！-]")
 _NOT_PROSE = re.compile(r"```.*?(?:```|\Z)|<[^<>\n]{1,40}>|https?://\S+|\[[A-Z_]+\]|[\d_]+", re.DOTALL)
@@ -126,6 +127,11 @@ def _language_scores(texts: Iterable[str], language: str) -> pa.Array:
     return pa.array(score_language(tokens.pack(prose), language), mask=is_too_short)
 
 
+def _lacks_a_mapping(fields: dict[str, Any], bad: BadRow) -> bool:
+    """A VQA table has a question that is recognised, and its answers under a name that is not."""
+    return bad.reason == "unknown_layout" or (bad.reason == "no_answer" and not has_conversation(fields))
+
+
 def _check_opening(reading: Reading, records: Iterator[Record]) -> None:
     """A file that opens with nothing but rows in no known layout is the wrong file, or needs its columns mapped."""
     unknown: list[Record] = []
@@ -133,7 +139,7 @@ def _check_opening(reading: Reading, records: Iterator[Record]) -> None:
         try:
             read_rows(reading, record)
         except BadRow as bad:
-            if bad.reason == "unknown_layout" and isinstance(record.fields, dict):
+            if isinstance(record.fields, dict) and _lacks_a_mapping(record.fields, bad):
                 unknown.append(record)
                 continue
             if isinstance(record.fields, BadRow):
@@ -143,5 +149,6 @@ def _check_opening(reading: Reading, records: Iterator[Record]) -> None:
         raise UserError(
             f"{unknown[0].file} holds neither captions nor conversations in a layout that jori knows. Its fields are: "
             f"{', '.join(map(str, list(fields)[:30]))}. Name them with --set columns.image=FIELD and --set "
-            "columns.text=FIELD. For documents, use `jori run interleaved`."
+            "columns.text=FIELD, and for questions and answers also --set columns.question=FIELD. "
+            "For documents, use `jori run interleaved`."
         )

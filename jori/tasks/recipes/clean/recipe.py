@@ -60,7 +60,7 @@ class Clean(Recipe[CleanSettings]):
     name = "clean"
     Settings = CleanSettings
     prompt_folder = Path(__file__).with_name("prompts")
-    revisions = {"signals": 2, "images": 1, "copies": 1, "tables": 1}
+    revisions = {"signals": 3, "images": 1, "copies": 1, "tables": 2}
     stages = dict.fromkeys(("read", "images", "text", "exclude", "dedup", "pii"), "rows")
     layout = Layout()  # until `steps` has looked at the source
 

@@ -87,10 +87,13 @@ def read_rows(reading: Reading, record: Record) -> list[Row]:
         found = list(_unmasked(reading, fields))
         id = _safe_id(id, record.file, *found[0]) if reading.masks else id
         suffixes = [f"#{number}" if len(found) > 1 else None for number in range(1, len(found) + 1)]
-        return [
+        rows = [
             Row(id, suffix, masked(columns, reading.tokens), pictures)
             for suffix, (columns, pictures) in zip(suffixes, found, strict=True)
         ]
+        if reading.layout.kind == "preferences" and rows[0].columns["chosen"] == rows[0].columns["rejected"]:
+            raise BadRow("no_pair", "The chosen and the rejected reply are equal once they are masked.")
+        return rows
     except BadRow as bad:
         replaced = masked_id(id, record.file, None, "") if reading.masks else None
         raise BadRow(bad.reason, bad.detail, replaced[0] if replaced else id) from None
@@ -112,9 +115,9 @@ def _unmasked(reading: Reading, fields: dict[str, Any]) -> Iterator[tuple[dict[s
     if layout.of_output:
         yield _from_output(layout, fields)
     elif layout.kind == "conversations" and (caption := read_caption(fields, reading.columns)):
-        for text in caption.texts:
+        for index, text in enumerate(caption.texts):
             messages = _caption_turns(caption, text, reading.caption_prompt)
-            yield {"messages": messages, "url": caption.url, "metadata": caption.metadata}, caption.pictures
+            yield {"messages": messages, "url": caption.url, "metadata": caption.metadata_of(index)}, caption.pictures
     else:
         conversation, columns = _read_turns(layout.kind, fields)
         metadata = unread_fields(fields, conversation, text_of_row(columns))

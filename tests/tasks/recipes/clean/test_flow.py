@@ -231,6 +231,24 @@ def test_the_place_in_img2datasets_exif_is_not_carried(clean):
     assert json.loads(row["metadata"]) == {"exif": '{"Image Make": "Canon"}'}
 
 
+def test_each_caption_of_a_record_has_its_own_details_and_no_image_mark(clean):
+    sentences = [{"raw": "<image>\nA field.", "sentid": 1}, {"raw": "An <image> tag.", "sentid": 2}]
+    kept = rows(clean([{"image": "0.jpg", "sentences": sentences}]))
+    assert [row["messages"][1]["content"] for row in kept] == ["A field.", "An <image> tag."]
+    assert [json.loads(row["metadata"]) for row in kept] == [{"caption_info": [{"sentid": n}]} for n in (1, 2)]
+
+
+def test_a_pair_whose_sides_differ_only_in_personal_data_is_none(clean):
+    pair = llava("a", "<image>\nWhose?", chosen="kim@example.com", rejected="lee@example.com")
+    assert verdicts(clean([pair])) == {"a": ("read", "no_pair")}
+
+
+def test_a_file_that_is_no_image_has_no_size(clean, data):
+    (data / "page.jpg").write_text("<html>Not found</html>")
+    output = clean([{"image": name, "caption": "A field."} for name in ("0.jpg", "page.jpg")])
+    assert [row["shorter_side"] is None for row in rows(output, "signals")] == [False, True]
+
+
 def test_preference_pairs_stay_pairs(clean, tmp_path):
     def pair(id, chosen, rejected):
         sides = {"chosen": {"from": "gpt", "value": chosen}, "rejected": {"from": "gpt", "value": rejected}}
@@ -272,6 +290,7 @@ def test_another_flows_kept_rows_keep_their_columns_and_their_meaning(tmp_path):
     ("records", "settings", "message"),
     [
         ([{"picture_of": "0.jpg", "words": "A cat."}], [], "Its fields are: picture_of, words. Name them"),
+        ([{"image": "0.jpg", "question": "What?", "answers": ["A cat."]}], [], "also --set columns.question"),
         ([{"image": "0.jpg", "caption": "A cat."}], ["columns.text=titel"], "has no field titel"),
         ([{"image": "0.jpg", "caption": "A cat."}], ["text.language=xx"], "text.language cannot be"),
         ([{"image": "0.jpg", "caption": "A cat."}], ["signals.image_text_match.min=0"], "must be turned on"),
