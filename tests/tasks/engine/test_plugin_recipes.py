@@ -73,7 +73,7 @@ def test_the_example_captions_a_folder_of_images(run, photos):
     assert row["images"] == [str(photos / "5.jpg")] and out.image(row["images"][0]).size == (105, 64)
     assert [(line.role, line.model, line.calls) for line in out.manifest.usage] == [("captioner", "small", 14)]
     page = Path(out.report).read_text()
-    assert "Histogram of words" in page and "word0 word1 word2 word3" in page and page.count("data:image/jpeg") > 6
+    assert "Histogram of words" in page and "word0 word1 word2 word3" in page and page.count("data:image/webp") > 6
     assert "The reply stopped short" in page.partition('id="process"')[2]
 
 

@@ -1,4 +1,5 @@
 import base64
+import re
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def test_embedded_images_are_shown_from_either_store(tmp_path, folder):
     uri = "data:image/jpeg;base64," + base64.b64encode(photo()).decode()
     source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("a", article(1), [uri])])
     page = page_of(folder, curate(source, folder).manifest)
-    assert '<img src="data:image/jpeg' in page and article(1)[:30] in page
+    assert '<img src="data:image/webp' in page and article(1)[:30] in page
 
 
 def test_images_that_have_gone_or_spoiled_do_not_fail_the_page(tmp_path):
@@ -52,6 +53,18 @@ def test_images_that_have_gone_or_spoiled_do_not_fail_the_page(tmp_path):
     (source.parent / "spoiled.jpg").write_bytes(photo()[:700])
     page = written_again(tmp_path / "out", manifest)
     assert "cannot be opened" in page and "<img" not in page
+
+
+def test_the_forecast_of_a_rule_allows_for_the_stages_that_its_rows_never_reached(tmp_path):
+    """One post in four has its image, among the short ones as among the long."""
+    posts = [document(n, article(n, 3 if n < 20 else 12), ["gone.jpg" if n % 4 else "a.jpg"]) for n in range(40)]
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", posts)
+    (source.parent / "a.jpg").write_bytes(photo())
+    strict = curate(source, tmp_path / "out", "quality.min_words=250")
+    page = page_of(tmp_path / "out", strict.manifest).partition('id="rule-quality.min_words"')[2]
+    gained = len(curate(source, tmp_path / "out", "quality.min_words=null").kept) - len(strict.kept)
+    assert abs(int(re.search(r"more kept without it<dd>about (\d+)", page)[1]) - gained) <= 1 and gained == 5
+    assert "At most 20, which break no other rule but have yet to pass images." in page
 
 
 def test_a_run_that_keeps_nothing_has_a_page(tmp_path):

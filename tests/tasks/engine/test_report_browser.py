@@ -65,9 +65,17 @@ def test_personal_data_stays_masked(opened):
 
 def test_pictures_load_and_nothing_else_is_requested(opened):
     widths = opened.page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert set(widths) == {160, 28, 27, 5}
+    assert {width for width in widths if width < 240} == {28, 27, 5} and max(widths) >= 300
     assert [url for url in opened.requests if not url.startswith("data:")] == [opened.page.url]
     assert opened.errors == []
+
+
+def test_a_picture_is_large_enough_to_judge_and_the_keyboard_enlarges_it(opened):
+    figure = opened.page.locator("#near-quality\\.min_words .passes figure").first
+    assert figure.locator("img").bounding_box()["width"] == pytest.approx(240, abs=1)
+    figure.get_by_role("checkbox").press("Space")
+    assert figure.locator("img").bounding_box()["width"] > 250
+    figure.get_by_role("checkbox").press("Space")
 
 
 def test_the_policy_forbids_scripts_and_other_files(opened, tmp_path):

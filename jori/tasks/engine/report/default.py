@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from jori.infra.runner import Runner
 from jori.schemas.manifest import Manifest
-from jori.tasks.data.pii.record import default_excerpt
+from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.engine.report import images
-from jori.tasks.engine.report.fetch import duplicate_pairs, fetch_rows, shortened
+from jori.tasks.engine.report.fetch import duplicate_pairs, fetch_rows, shortened, without_middle
 from jori.tasks.engine.report.images import make_thumbnails
 from jori.tasks.engine.report.page import TEMPLATES, Report, nearest_rows, signals_of
 from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, Summary, SummarySpec, summarise
@@ -15,7 +15,7 @@ from jori.tasks.engine.rules import PLUGIN_STAGE, REWRITE_STAGE, Rule
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.samples import messages_of_row
 
-_EXCERPT_CHARS, _BLOCK_CHARS, _BLOCKS = 300, 400, 7
+_EXCERPT_CHARS, _BLOCK_CHARS, _BLOCKS = 3000, 1000, 12
 _COLUMNS = (
     "id",
     "excerpt",
@@ -42,8 +42,9 @@ def fetch_contents(runner: Runner, output: str, manifest: Manifest, rows: Iterab
 def _content(row: dict[str, Any]) -> Content:
     if "messages" in row:
         turns = [f"{message['role']}: {message['content']}" for message in messages_of_row(row)]
-        shown: list[str | Picture] = [shortened(turn, _BLOCK_CHARS) for turn in turns[:_BLOCKS]]
-        return Content(default_excerpt(turns), shown, len(turns) - len(shown))
+        shown: list[str | Picture] = [without_middle(turn, _BLOCK_CHARS) for turn in turns[:_BLOCKS]]
+        masked = b"\n\n".join(mask_record(turns, None, DEFAULT_TOKENS)[0]).decode()
+        return Content(without_middle(masked, _EXCERPT_CHARS), shown, len(turns) - len(shown))
     if "texts" not in row:
         return Content(row.get("excerpt") or "", [], 0)
     places = list(zip(row["texts"], row["images"], row["image_info"], strict=True))

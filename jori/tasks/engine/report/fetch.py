@@ -63,3 +63,13 @@ def _fetch(
 
 def shortened(text: str, chars: int) -> str:
     return text if len(text) <= chars else text[:chars] + "…"
+
+
+def without_middle(text: str, chars: int) -> str:
+    """For a question or an answer, whose options or result come last."""
+    left_out = len(text) - chars
+    return (
+        text
+        if left_out <= 0
+        else f"{text[: chars // 3]}\n[{left_out:,} more characters]\n{text[chars // 3 + left_out :]}"
+    )

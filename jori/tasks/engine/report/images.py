@@ -15,7 +15,7 @@ from PIL import Image
 from jori.infra import storage
 from jori.infra.runner import Runner, batches, by_turns
 from jori.tasks.data.images.formats import MAX_BYTES
-from jori.tasks.data.images.load import load_image, thumbnail
+from jori.tasks.data.images.load import load_image, open_image
 from jori.tasks.engine.report.summary import Candidate, Picture
 
 SHOWN = 6
@@ -59,30 +59,30 @@ def summarise_images(
     return counts, shortlists
 
 
-_SMALL_SIDE, _READABLE_SIDE, _READABLE_BYTES = 160, 1100, 80_000
 _JPEG_DISCOUNT = 5  # JPEG decodes straight to a smaller size
 
 
 class Size(NamedTuple):
     encode: Callable[[bytes], bytes]
-    format: str
     showings: int  # the page holds a picture's bytes each time that it shows it
     pixels: int  # to decode
     pictures_per_task: int
 
 
-def _readable(data: bytes) -> bytes:
-    image, side = load_image(data), _READABLE_SIDE
+def _webp(data: bytes, side: int, most_bytes: int, quality: int) -> bytes:
+    size = open_image(data).size
+    image = load_image(data, max(1, side * min(size) // max(size)))
     while True:
         image.thumbnail((side, side), Image.Resampling.HAMMING)
-        image.save(file := io.BytesIO(), "WEBP", quality=25, method=0)
-        if file.tell() <= _READABLE_BYTES:
+        image.save(file := io.BytesIO(), "WEBP", quality=quality, method=0)
+        if file.tell() <= most_bytes:
             return file.getvalue()
-        side = int(max(image.size) * 0.95 * (_READABLE_BYTES / file.tell()) ** 0.5)
+        side = int(max(image.size) * 0.95 * (most_bytes / file.tell()) ** 0.5)
 
 
-SMALL = Size(partial(thumbnail, side=_SMALL_SIDE), "jpeg", 200, 20_000_000, 32)
-READABLE = Size(_readable, "webp", 48, 200_000_000, 8)  # for pages and screenshots
+SMALL = Size(partial(_webp, side=512, most_bytes=32_000, quality=40), 200, 60_000_000, 32)
+# For pages and screenshots.
+READABLE = Size(partial(_webp, side=1100, most_bytes=80_000, quality=25), 48, 200_000_000, 8)
 
 
 def make_thumbnails(
@@ -123,6 +123,6 @@ def _data_uri(size: Size, path: str) -> str | None:
         file = storage.stat(path)
         if file is None or file.size > MAX_BYTES:
             return None
-        return f"data:image/{size.format};base64," + base64.b64encode(size.encode(storage.read(path))).decode()
+        return "data:image/webp;base64," + base64.b64encode(size.encode(storage.read(path))).decode()
     except Exception:  # Pillow raises a dozen unrelated types on bad data, and no picture is worth a run.
         return None

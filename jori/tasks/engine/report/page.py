@@ -60,11 +60,37 @@ def _environment(folder: Path) -> jinja2.Environment:
     return environment
 
 
+class Gain(NamedTuple):
+    """How many more rows would be kept without a rule."""
+
+    at_most: int  # those that it rejected, and that break no other rule
+    expected: int
+    stages_ahead: list[str]  # that they have yet to pass, and that have rejected others
+
+
+def _gain(manifest: Manifest, rules: Sequence[Rule], summary: Summary, rule: Rule) -> Gain:
+    """Where the freed rows have not been judged, they are taken to fare like the rows that have."""
+    freed, judged = summary.tallies["freed"][rule.setting], {(other.stage, other.reason) for other in rules}
+    place = [stage.name for stage in manifest.stages].index(rule.stage)
+    expected, ahead = float(freed), []
+    for stage in manifest.stages[place + 1 :] if freed else ():
+        lost = sum(
+            count * summary.tallies["unmeasured"][rule.setting, stage.name, reason] / freed
+            if (stage.name, reason) in judged
+            else count
+            for reason, count in stage.reasons.items()
+        )
+        if lost and stage.unit == manifest.stages[place].unit:
+            expected *= 1 - lost / stage.entered
+            ahead.append(stage.name)
+    return Gain(freed, round(expected), ahead)
+
+
 class Threshold(NamedTuple):
     rule: Rule
     breaking: int
-    breaking_alone: int
     rejected: int
+    gain: Gain
     breaks: list[Row]
     passes: list[Row]
 
@@ -81,7 +107,7 @@ def signals_of(manifest: Manifest, rules: Sequence[Rule], summary: Summary) -> l
     thresholds = defaultdict(list)
     for rule in rules:
         rejected = reasons[rule.stage].get(rule.reason, 0)
-        counts = summary.tallies["breaking"][rule.setting], summary.tallies["breaking_alone"][rule.setting], rejected
+        counts = summary.tallies["breaking"][rule.setting], rejected, _gain(manifest, rules, summary, rule)
         # Each example costs a row group, so a rule that rejected nothing gets only the nearest.
         sides = [summary.shown(side, rule.setting)[: None if rejected else 1] for side in ("breaks", "passes")]
         thresholds[rule.signal].append(Threshold(rule, *counts, *sides))

@@ -226,13 +226,17 @@ def _summarise_rules(batch: SignalsBatch, rules: Sequence[Rule]) -> None:
         summary.histograms[signal] = histogram.count(values, breaks)
     for rule, breaks in broken.items():
         summary.tallies["breaking"][rule.setting] = int(breaks.sum())
-        summary.tallies["breaking_alone"][rule.setting] = int((breaks & alone).sum())
+        decided = batch.where("stage", rule.stage) & batch.where("reason", rule.reason)
+        freed = decided & breaks & alone
+        summary.tallies["freed"][rule.setting] = int(freed.sum())
+        for other in rules if freed.any() else ():
+            unmeasured = np.isnan(signals[other.signal][freed].astype(float))
+            summary.tallies["unmeasured"][rule.setting, other.stage, other.reason] = int(unmeasured.sum())
         if rule.threshold is not None:
             values = signals[rule.signal]
             distances = np.abs(values.astype(float) - rule.threshold)
             passes = ~breaks & ~np.isnan(distances)
             # First the rows whose verdict this threshold decides.
-            decided = batch.where("stage", rule.stage) & batch.where("reason", rule.reason)
             for side, among, first in (("breaks", breaks, decided), ("passes", passes, kept)):
                 tiers = among & first, among & ~first
                 batch.choose((side, rule.setting), _NEAREST, *tiers, scores=distances, values=values)

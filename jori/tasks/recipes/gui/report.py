@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _OUTCOMES = ("A", "C", "A/C", "B", "D", "unverified")
 _EXAMPLES_PER_OUTCOME, _EXAMPLES_PER_REASON = 4, 3
 _POINTS = ("first_point", "second_point")
-_SHOWN = ("id", "dataset", "task", "instruction", "target", "type", "first_point", "second_point", "distance")
+_SHOWN = ("id", "dataset", "task", "instruction", "action", "target", "type", "first_point", "second_point", "distance")
 
 
 def gui_report(run: Run, manifest: Manifest) -> "Report":
@@ -47,7 +47,8 @@ def gui_report(run: Run, manifest: Manifest) -> "Report":
         for reason, count in stage.reasons.items()
         if reason not in thresholds
     ]
-    groups = [*examples.values(), nearest_rows(manifest, rules, summary)]
+    unchecked = summary.shown("unchecked")
+    groups = [*examples.values(), unchecked, nearest_rows(manifest, rules, summary)]
     wanted = [("signals", row.file, row.id) for rows in groups for row in rows]
     pictures = [[picture for row in rows for picture in row.pictures] for rows in groups]
     readable = make_thumbnails(runner, output, pictures, READABLE)
@@ -57,6 +58,7 @@ def gui_report(run: Run, manifest: Manifest) -> "Report":
         "unchecked": summary.tallies["unchecked"],
         "shares": shares_by_dataset(summary),
         "examples": examples,
+        "unchecked_examples": unchecked,
         "unusable": unusable,
         "samples": fetch_rows(runner, output, manifest, wanted, _SHOWN, _masked),
         "pictures": readable | make_thumbnails(runner, output, others),
@@ -65,7 +67,7 @@ def gui_report(run: Run, manifest: Manifest) -> "Report":
 
 
 def _masked(sample: dict[str, Any]) -> dict[str, Any]:
-    return sample | {"instruction": default_excerpt([sample["instruction"] or ""])}
+    return sample | {name: default_excerpt([sample.get(name) or ""]) for name in ("instruction", "action")}
 
 
 class Shares(NamedTuple):
@@ -94,6 +96,8 @@ def _collect(batch: SignalsBatch) -> None:
     for name in _OUTCOMES:
         among = pc.equal(outcome, name).fill_null(False).to_numpy()
         batch.choose(("outcome", name), _EXAMPLES_PER_OUTCOME, among, scores=batch.random_order)
+    unseen = batch.where("stage", None) & outcome.is_null().to_numpy()
+    batch.choose(("unchecked", ""), _EXAMPLES_PER_OUTCOME, unseen, scores=batch.random_order)
     for stage in ("screenshot", "label"):
         batch.choose_by_reason(stage, _EXAMPLES_PER_REASON, stage)
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +80,7 @@ GUI_SIGNALS = extended(
     **_SAMPLE,
     images=pa.list_(IMAGE),
     opens_image=pa.bool_(),
+    action=pa.string(),
     std=pa.float64(),
     entropy=pa.float64(),
     audited=pa.bool_(),
@@ -139,7 +141,9 @@ def instructions_to_translate(share: float, job: WriteJob) -> list[str]:
 def write_group(recipe: Recipe[GuiSettings], job: WriteJob, translations: Sequence[Translated] = ()) -> Written:
     korean = {translation.instruction: translation.korean for translation in translations}
     table = _decided_rows(job).combine_chunks()
-    table = with_columns(table, images=_images(table), duplicate_of=pa.nulls(len(table), pa.string()))
+    table = with_columns(
+        table, images=_images(table), action=_actions(table), duplicate_of=pa.nulls(len(table), pa.string())
+    )
     rejected = table.filter(table["stage"].is_valid())
     excerpts = [text and default_excerpt([text]) for text in rejected["instruction"].to_pylist()]
     tables = {
@@ -162,11 +166,22 @@ def _images(table: pa.Table) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, fields.to_struct_array().combine_chunks())
 
 
+def _actions(table: pa.Table) -> pa.Array:
+    """With their places from 0 to 1. Null where the screenshot's size is not known."""
+    actions: list[str | None] = [None] * len(table)
+    known = pc.and_(table["action"].is_valid(), table["width"].is_valid()).to_numpy()
+    columns = table.select(["action", "space", "max_pixels", "width", "height"]).filter(known).to_pydict().values()
+    for index, action, *space in zip(np.flatnonzero(known), *columns, strict=True):
+        with suppress(ValueError):  # a screenshot that is too thin to be resized, and so was rejected
+            actions[index] = _in_unit_space(action, extent_of(*space))
+    return pa.array(actions, pa.string())
+
+
 def _conversations(recipe: Recipe[GuiSettings], kept: pa.Table, korean: Mapping[str, str | None]) -> pa.Table:
     columns: dict[str, list[Any]] = {"messages": [], "instruction": [], "language": [], "writer": []}
     share = recipe.settings.translate.share
-    names = ["draw", "task", "instruction", "target", "action", "space", "max_pixels", "width", "height"]
-    for draw, task, instruction, target, action, *space in zip(*kept.select(names).to_pydict().values(), strict=True):
+    names = ["draw", "task", "instruction", "target", "action"]
+    for draw, task, instruction, target, action in zip(*kept.select(names).to_pydict().values(), strict=True):
         translated = korean.get(instruction) if _is_translated(share, draw, instruction) else None
         text = translated or instruction
         language = "ko" if HANGUL.search(text) else "en"
@@ -174,7 +189,7 @@ def _conversations(recipe: Recipe[GuiSettings], kept: pa.Table, korean: Mapping[
             values, answer = {"place": marks.mark(target)}, marks.unmarked(text)
         else:
             values = {"instruction": marks.unmarked(text)}
-            answer = _in_unit_space(action, extent_of(*space)) if action else marks.mark(target) if target else ""
+            answer = action or (marks.mark(target) if target else "")
             task = "grounding_box" if task == "grounding" and len(target) == 4 else task
         answer = answer or fill(recipe.prompts, "not_on_screen", language)
         columns["messages"].append(

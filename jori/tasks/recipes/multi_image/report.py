@@ -1,7 +1,7 @@
 """The report of the multi-image flow, and whether the options of its questions give the answers away."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jori.infra.runner import Runner
+from jori.infra.runner import Runner, by_turns
 from jori.schemas.manifest import Manifest
 from jori.schemas.multi_image import METHODS
-from jori.tasks.engine.report.fetch import fetch_rows, shortened
-from jori.tasks.engine.report.images import make_thumbnails
+from jori.tasks.engine.report.fetch import fetch_rows, without_middle
+from jori.tasks.engine.report.images import SMALL, make_thumbnails
 from jori.tasks.engine.report.page import Report
 from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, SummarySpec, summarise
 from jori.tasks.engine.run import Run
@@ -59,7 +59,8 @@ def warnings_about(hits: Mapping[str, float]) -> list[str]:
 
 
 _PER_METHOD, _PER_REASON = 4, 3
-_MOST_PICTURES, _MOST_CHARS = 8, 1500
+_MOST_PICTURES, _MOST_CHARS = 64, 4500
+_THUMBNAILS = SMALL._replace(showings=400)  # a pair shows most pictures twice
 _LATER_STAGES = ("images", "twin", "verify")
 
 
@@ -96,7 +97,7 @@ def twins_report(run: Run, manifest: Manifest) -> Report:
         name: {reason: summary.shown(name, reason) for reason in reasons.get(name, ())} for name in _LATER_STAGES
     }
     kept = {method: rows for method in METHODS if (rows := summary.shown("kept", method))}
-    twins = [row for rows in (*kept.values(), *rejected["verify"].values()) for row in rows]
+    twins = list(by_turns([*kept.values(), *rejected["verify"].values()]))
     pairs = _pairs(runner, output, manifest, twins)
     unmade = [("rejected", row.file, row.id) for rows in rejected["twin"].values() for row in rows]
     values = {
@@ -108,9 +109,14 @@ def twins_report(run: Run, manifest: Manifest) -> Report:
         "rejected": rejected,
         "pairs": pairs,
         "excerpts": fetch_rows(runner, output, manifest, unmade, ("id", "excerpt")),
-        "thumbnails": make_thumbnails(runner, output, [side.pictures for pair in pairs.values() for side in pair]),
+        "thumbnails": make_thumbnails(runner, output, _whole_pairs_first(pairs.values()), _THUMBNAILS),
     }
     return Report(Path(__file__).with_name("report.html.jinja"), summary, values)
+
+
+def _whole_pairs_first(pairs: Iterable[tuple[Side, Side]]) -> list[list[Picture]]:
+    """A twin can be judged only with all its images, so the budget goes to one pair after another."""
+    return [[picture for pair in pairs for side in pair for picture in side.pictures]]
 
 
 def _pairs(runner: Runner, output: str, manifest: Manifest, twins: list[Row]) -> dict[str, tuple[Side, Side]]:
@@ -125,7 +131,7 @@ def _pairs(runner: Runner, output: str, manifest: Manifest, twins: list[Row]) ->
         question, answer = said[2 * turn - 2 : 2 * turn] or (texts[id]["excerpt"], None)
         images = signals[id]["images"]
         pictures = list(map(Picture.of, images[:_MOST_PICTURES]))
-        answer = answer and shortened(answer, _MOST_CHARS)
-        return Side(id, shortened(question, _MOST_CHARS), answer, pictures, len(images), signals[id])
+        answer = answer and without_middle(answer, _MOST_CHARS)
+        return Side(id, without_middle(question, _MOST_CHARS), answer, pictures, len(images), signals[id])
 
     return {row.id: (side(signals[row.id]["counterpart"], signals[row.id]["turn"]), side(row.id, 1)) for row in twins}

@@ -147,6 +147,17 @@ def test_an_instruction_stays_text_and_is_masked(page):
     assert page.locator("script, [onerror]").count() == 0 and page.evaluate("window.ran") is None
 
 
+def test_an_action_is_shown_with_its_sample_and_masked(chromium, tmp_path):
+    def step(id, action):
+        turns = [{"from": "human", "value": f"<image>Open {id} 0.9/0.9 0.9/0.1 now"}, {"from": "gpt", "value": action}]
+        return {"id": id, "image": "s.png", "conversations": turns}
+
+    rows = [step("click", "pyautogui.click(x=0.25, y=0.5)"), step("type", "pyautogui.write(message='010-2345-6789')")]
+    page = open_report(chromium, write_samples(tmp_path / "in", rows), tmp_path / "out")
+    assert page.locator("#type-D .action").inner_text() == "click(<point>0.25, 0.5</point>)"
+    assert re.fullmatch(r"\w+\(.*\[PHONE\].*\)", page.locator("#not-checked .action").inner_text())
+
+
 def test_unusable_samples_are_named(page):
     assert "missing.png" in page.locator("#unusable-missing").inner_text()
     assert "one.jsonl:11" in page.locator("#unusable").inner_text()

@@ -197,7 +197,7 @@ def test_show_tune_report_and_every_export_work(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert f"counterpart: {id}" in shown and twin["messages"][1]["content"] in shown
     report = (output / result.manifest.report).read_text()
-    assert report.count("data:image/jpeg") > 30 and "&lt;image&gt;" in report and 'id="twins-delete_option"' in report
+    assert report.count("data:image/webp") > 30 and "&lt;image&gt;" in report and 'id="twins-delete_option"' in report
 
     for share, exact in ((0.2, True), (1, False)):
         assert exit_status(["tune", str(output), "--set", f"share={share}", "--json"]) == 0
@@ -214,3 +214,13 @@ def test_the_summary_counts_the_originals_too(tmp_path, capsys):
     result = run_twins(write_source(tmp_path / "in", mixed_rows(20)), tmp_path / "out")
     print_funnel(str(tmp_path / "out"), result.manifest)
     assert f" twins ({len(result.kept)} rows in all) in version" in capsys.readouterr().out
+
+
+def test_the_report_shows_a_long_questions_options_and_every_image(tmp_path):
+    question = "Which animal is in the tenth image? " + "Look closely. " * 500
+    source = write_source(tmp_path / "in", [quiz("long", ["a cat", "a dog", "a yak", "an emu"], "A", question, 11)])
+    result = run_twins(source, tmp_path / "out", "share=1")
+    pair = (tmp_path / "out" / result.manifest.report).read_text().partition('id="twins"')[2]
+    assert pair.count("tenth image") == pair.count("more characters]") == 2
+    assert sum(pair.count(option) for option in ("a cat", "a dog", "a yak", "an emu")) >= 7
+    assert pair.count("<img") == sum(len(row["images"]) for row in result.kept) > 20
