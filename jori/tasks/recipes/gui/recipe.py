@@ -72,7 +72,7 @@ class Gui(Recipe[GuiSettings]):
     name = "gui"
     Settings = GuiSettings
     prompt_folder = GUI_PROMPTS
-    revisions = {"signals": 1, "screenshots": 1, "tables": 1}
+    revisions = {"signals": 1, "screenshots": 1, "tables": 2}
     tables = TABLES
     excludes_after = "read"
 
