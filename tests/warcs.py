@@ -48,6 +48,12 @@ def _in_blocks(records):
     return b"".join(gzipped(whole[start : start + 3000]) for start in range(0, len(whole), 3000))
 
 
+def _in_halves(records):
+    """The standard for zstd lets a record take several frames."""
+    halves = [half for one in records[1:] for half in (one[:-20], one[-20:])]
+    return b"".join(map(zstd.compress, [*records[:1], *halves]))
+
+
 # By a file name with the right ending.
 LAYOUTS = {
     "plain.warc": b"".join,
@@ -57,6 +63,7 @@ LAYOUTS = {
     "joined.warc.gz": lambda records: gzipped(records[0]) + gzipped(b"".join(records[1:])),
     "inflated.warc.gz": b"".join,
     "records.warc.zst": lambda records: b"".join(map(zstd.compress, records)),
+    "halves.warc.zst": _in_halves,
     "whole.warc.zst": lambda records: zstd.compress(b"".join(records)),
     "dictionary.warc.zst": _with_dictionary,
 }

@@ -43,6 +43,12 @@ MATHML = "<msup><mi>x</mi><mn>2</mn></msup>"
     [
         ("10<sup>3</sup>, 2<sup>-10</sup>, H<sub>2</sub>O", "10^3, 2^{-10}, H_2O"),
         ("e<sup>x<sup>2</sup></sup>", "e^{x^2}"),
+        ("2<sup>3</sup>5, x<sup>a</sup>b, 2<sup>a</sup>, 10 <sup>-3</sup>", "2^{3}5, x^{a}b, 2ª, 10 ^{-3}"),
+        ('10<span style="vertical-align: super">3</span> x<span style="vertical-align:sub">1</span>', "10^3 x_1"),
+        (r"a\[0\] \(group\)", r"a\[0\] \(group\)"),
+        ('<math><mfrac linethickness="0"><mi>n</mi><mi>k</mi></mfrac></math>', r"${n \atop k}$"),
+        ("<math><msup><mrow><mi>a</mi><mi>b</mi></mrow><mn>2</mn></msup></math>", "${ab}^{2}$"),
+        ("<math><mmultiscripts><mi>C</mi><mprescripts/><none/><mn>14</mn></mmultiscripts></math>", "${}^{14}C$"),
         (
             '1<sup>st</sup> A<sup>®</sup> b<sup><a href="#n">4</a></sup> c<a href="#n"><sup>5</sup></a>',
             "1st A® b[4] c[5]",
@@ -106,6 +112,8 @@ def test_formulas_keep_their_value(html, text):
         ('<picture><!-- a --><source srcset="s.webp 300w, full.webp 900w"><img src="s.jpg"></picture>', "full.webp"),
         ('<figure><div><img src="blur.jpg"></div><noscript><img src="full.jpg"></noscript></figure>', "full.jpg"),
         ('<noscript><img src="full.jpg"></noscript><img data-src="full.jpg">', "full.jpg"),
+        ('<img src="data:image/gif;base64,AA" data-own-script="full.jpg">', "full.jpg"),
+        ('<figure class="image-popup"><img src="full.jpg"></figure>', "full.jpg"),
         ('<a href="/attachment"><img src="full.jpg"></a>', "full.jpg"),
         (r'<img src="full.jpg" alt="C:\temp\photo.jpg">', "full.jpg"),
     ],
@@ -128,8 +136,10 @@ def test_pictures_that_differ_all_stay():
         ('<caption>표</caption><tr><th class="date">1일<td><a href="/a">가</a>', "표\n1일 | 가"),
         ("<tr><td><p>a</p><p>b</p>", "a\n\nb"),
         ("<tr><td><pre>1\n2</pre><td><pre>a\n  b</pre>", "```\na\n  b\n```"),
+        ('<tr><td class="rating">5<td class="comment">good<td class="rank">1', "5 | good | 1"),
+        ('<tr><td>a<td class="share"><a href="/s">s</a><td>c', "a | | c"),
     ],
-    ids=["blocks", "spans", "picture", "named", "layout", "line numbers"],
+    ids=["blocks", "spans", "picture", "named", "layout", "line numbers", "named columns", "dropped cell"],
 )
 def test_a_table_row_is_a_line(rows, text):
     assert in_article(f"<table>{rows}</table>") == text
@@ -166,6 +176,7 @@ def test_code_is_fenced(html, text):
         '<div><h3><a href="/2">다음 날의 기록</a></h3><a href="/2"><img src="t.png"></a><p>요약입니다</p></div>',
         '<ul><li><a href="https://blog.example/2">둘째 글</a><li><a href="/3">셋째 글</a></ul>',
         '<p class="post-meta">2024. 1. 15. 홍길동</p>',
+        '<img src="t.gif" style="width: 1px; height: 1px">',
         "<noscript>자바스크립트를 켜세요</noscript>",
     ],
 )
@@ -181,6 +192,12 @@ def test_furniture_and_what_is_not_seen_go(html):
         ('<p>우리가 처음 만난 날은 <span class="date">어제</span>였다</p>', "우리가 처음 만난 날은 어제였다"),
         ('<h2 id="related-work"><a href="#related-work">관련 연구</a></h2>', "관련 연구"),
         ('<ul><li><a href="https://other.example/a">참고 문헌</a></ul>', "- 참고 문헌"),
+        ("<p><time>10:00</time> 출발</p>", "10:00 출발"),
+        ('<div hidden="until-found">접힌 절</div>', "접힌 절"),
+        (
+            "".join(f'<section id="{name}"><h2>{name}</h2>글</section>' for name in ("method", "related-work", "end")),
+            "method\n\n글\n\nrelated-work\n\n글\n\nend\n\n글",
+        ),
         ('<div class="has-sidebar md:hidden tag-ads">내용</div>', "내용"),
         ('<div class="social-embed"><blockquote>인용<footer>저자</footer></blockquote></div>', "인용\n저자"),
         (
@@ -219,6 +236,49 @@ def test_the_headline_lead_and_cover_are_found_apart_from_the_body():
     <p>{OTHER[0]}</p><figure><img src="cover"><figcaption>정상</figcaption></figure></div>"""
     blocks = page(f'<h1><a href="/">블로그</a></h1>{opening}<div class="entry-content">{PROSE}</div>')
     assert blocks == [f"뒷산 산책 기록\n\n{OTHER[0]}", ("cover",), f"정상\n\n{TEXT}"]
+
+
+def test_a_short_post_outweighs_furniture_that_is_longer():
+    post = '<div><h3>뒷산 산책 기록</h3><div class="post-body"><p>힘들다 그냥</p></div></div>'
+    assert page(f'{post}<div class="recommend"><div><p>{OTHER[0][:40]}</p></div></div>') == [
+        "뒷산 산책 기록\n\n힘들다 그냥"
+    ]
+
+
+def test_a_thread_keeps_all_its_posts():
+    post = '<article><a class="author" href="/u">회원</a><div><div class="text">{}</div></div></article>'
+    posts = [PROSE, "저도 가 봤어요.", OTHER[0]]
+    thread = f"<h1>뒷산 산책 기록</h1><div>{''.join(map(post.format, posts))}</div>"
+    assert page(thread) == [f"뒷산 산책 기록\n\n{TEXT}\n\n{posts[1]}\n{posts[2]}"]
+
+
+@pytest.mark.parametrize(
+    ("codec", "label", "text"),
+    [
+        ("cp949", "x-windows-949", "똠방각하"),
+        ("cp949", "utf-8", PARAGRAPHS[0]),
+        ("cp949", "iso-8859-1", PARAGRAPHS[0]),
+        ("cp949", "", PARAGRAPHS[0]),
+        ("utf-16", "", "한국어"),
+        ("cp932", "Windows-31J", "日本語①"),
+        ("iso2022_jp", "iso-2022-jp", "日本語"),
+        ("cp874", "windows-874", "ภาษาไทย"),
+        ("cp1254", "iso-8859-9", "“Türkçe ğ”"),
+        ("cp1252", "us-ascii", "“café”"),
+        ("cp1252", "iso-8859-1", "Größe, Füße, übermäßig süß " * 20 + "à côté"),
+    ],
+    ids=lambda value: value[:13],
+)
+def test_a_charset_is_read_as_a_browser_reads_it(codec, label, text):
+    assert read_html(f'<meta charset="{label}"><p>{text}</p>'.encode(codec))[0] == [text]
+
+
+@pytest.mark.parametrize(
+    ("codec", "text"), [("gbk", "今天的天气很好我们一起去公园散步吧"), ("cp1251", "Сегодня хорошая погода")]
+)
+def test_an_undeclared_charset_is_not_taken_for_korean(codec, text):
+    with pytest.raises(BadRow, match="not UTF-8"):
+        read_html(f"<p>{text * 9}</p>".encode(codec))
 
 
 def test_a_closing_notice_goes():

@@ -16,6 +16,8 @@ def read(text, mdx=False):
     [
         (r"$a_{i} * b_{j} * c$ 와 $$x \\ \{y\} < 1$$", r"$a_{i} * b_{j} * c$ 와 $$x \\ \{y\} < 1$$"),
         ("$5 *and* $6", "$5 and $6"),
+        ("2*3*4, 1~~3명과 4~~5명", "2*3*4, 1~~3명과 4~~5명"),
+        ("글[^1]\n\n[^1]: https://a.example", "글[1]\n\n[1] https://a.example"),
         ("~입니다~ 1~2 ~~지움~~ `~~a~~`", "~입니다~ 1~2 지움 ~~a~~"),
         ('[글]({{ site.baseurl }}{% post_url 2017-a %}){:target="_blank"} `{: .a}` {:.2f}', "글 {: .a} {:.2f}"),
         ("Map<K, V>와 <Foo>안</Foo>과 <T>, <title>\n\n뒤</title>", "Map<K, V>와 안과 <T>, <title>\n\n뒤"),

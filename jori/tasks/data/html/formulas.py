@@ -12,6 +12,7 @@ from jori.tasks.data.html.parsing import parse
 _SOURCE_ATTRIBUTES = ("data-tex", "data-latex", "data-math", "data-formula", "alttext")
 _DELIMITED = re.compile(r"\$\$(.*)\$\$|\\\[(.*)\\\]|\$(.*)\$|\\\((.*)\\\)")
 _BRACKETED = re.compile(r"\\\((?:[^\\]|\\[^()])++\\\)|\\\[(?:[^\\]|\\[^][])++\\\]")
+_HAS_MATH = re.compile(r"[\\^_=+<>(]|^[^\W\d]$")
 _STYLE = re.compile(r"\{\\(?:display|text)style (.*)\}")
 _DISPLAY = "[display=block], [display=true], [class*=display i]:not([class*=style]), [class*=math-block]"
 _RENDERERS = re.compile(
@@ -37,6 +38,8 @@ _LAYOUTS = {
     "msubsup": "{0}_{{{1}}}^{{{2}}}",
     "munderover": "{0}_{{{1}}}^{{{2}}}",
 }
+_COMPOUNDS = ("mrow", "msup", "mfrac")
+_NO_LINE = re.compile(r"0[.0]*[a-z]*")  # as in a binomial coefficient
 _MAX_DEPTH = 100  # below it, only the text is read
 
 
@@ -60,7 +63,12 @@ def normalize_delimiters(body: LexborNode) -> None:
     code = {node.mem_id for node in body.css("pre, code, pre > *, code > *, code > * > *, textarea")}
     for node in [node for node in body.traverse(include_text=True) if "\\" in (node.text_content or "")]:
         if node.parent and node.parent.mem_id not in code:
-            node.replace_with(_BRACKETED.sub(lambda found: _delimit(found[0], False), node.text()))
+            node.replace_with(_BRACKETED.sub(_if_formula, node.text()))
+
+
+def _if_formula(found: re.Match[str]) -> str:
+    """Escaped brackets, as in a regular expression, stay as they are."""
+    return _delimit(found[0], False) if _HAS_MATH.search(found[0][2:-2].strip()) else found[0]
 
 
 def _element_before(node: LexborNode) -> LexborNode | None:
@@ -141,6 +149,16 @@ def _latex(node: LexborNode, depth: int) -> str:
         parts = [part for part in parts if part != "√"]
     if tag == "mover" and len(parts) == 2 and parts[1] in _ACCENTS:
         return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
+    if tag == "mfrac" and len(parts) == 2 and _NO_LINE.fullmatch(attributes.get("linethickness") or ""):
+        return f"{{{parts[0]} \\atop {parts[1]}}}"
+    if (
+        tag in ("msup", "msubsup")
+        and parts
+        and len(parts[0]) > 1
+        and children[0].tag in _COMPOUNDS
+        and parts[0][-1] not in ")]|"
+    ):
+        parts[0] = f"{{{parts[0]}}}"
     if tag in _LAYOUTS and len(parts) == (3 if "{2}" in _LAYOUTS[tag] else 2):
         return _LAYOUTS[tag].format(*parts)
     text = "".join(parts)
@@ -156,8 +174,20 @@ def _latex(node: LexborNode, depth: int) -> str:
         case "mfenced":
             left, right = (attributes.get(side, mark) or "" for side, mark in (("open", "("), ("close", ")")))
             return left.translate(_ESCAPES) + ",".join(parts) + right.translate(_ESCAPES)
+        case "mspace":
+            return "\\ "
+        case "mmultiscripts" if parts:
+            tags = [child.tag for child in children]
+            split = tags.index("mprescripts") if "mprescripts" in tags else len(parts)
+            before = _scripts(parts[split + 1 :])
+            return ("{}" + before if before else "") + parts[0] + _scripts(parts[1:split])
         case "mtr" | "mlabeledtr":
             return " & ".join(parts)
         case "mtable":
             return "\\begin{matrix}" + " \\\\ ".join(parts) + "\\end{matrix}"
     return text
+
+
+def _scripts(parts: list[str]) -> str:
+    """Subscripts and superscripts by turns."""
+    return "".join(f"{'_^'[place % 2]}{{{part}}}" for place, part in enumerate(parts) if part)

@@ -15,10 +15,12 @@ _LAZY = (
 _SETS = ("data-lazy-srcset", "data-srcset", "srcset")
 _CANDIDATE = re.compile(r"([^\s,](?:\S*[^\s,])?)(?:,+(?!\S)|\s+(?:(\d{1,6}(?:\.\d+)?)([wx]))?[^,]*|$)")
 _PLACEHOLDER = re.compile(
-    r"(?:^|/)(?:img_|lazy[_-])?(?:blank|spacer|pixel|transparent|placeholder|loading|lazy|lazyload|1x1|clear|grey)\.(?:gif|png|svg)",
+    r"(?:img_|lazy[_-])?(?:blank|spacer|pixel|transparent|placeholder|loading|lazy|lazyload|1x1|clear|grey)\.(?:gif|png|svg)",
     re.IGNORECASE,
 )
 _PLACEHOLDER_CHARS = 400
+_PIXEL_STYLE = re.compile(r"(?<![\w-])(?:width|height): ?[012](?:px|;|$)")
+_PICTURE_FILE = re.compile(r"[^\s{\"?]{1,2000}\.(?:jpe?g|png|gif|webp|avif)(?:\?\S*)?", re.IGNORECASE)
 _PIXELS = {"0", "1", "2", "0px", "1px"}
 
 
@@ -30,10 +32,11 @@ class Image(NamedTuple):
 def image_of(node: LexborNode, attributes: dict[str, str | None]) -> Image | None:
     """None for a tracking pixel, and for an image without an address."""
     values = {name: value.strip() for name, value in attributes.items() if value}
-    lazy = next((values[name] for name in _LAZY if _is_address(values.get(name, ""))), "")
+    lazy = next((values[name] for name in _LAZY if name in values and _is_address(values[name])), "")
     source = lazy or values.get("src", "")
     is_pixel = values.get("width") in _PIXELS and values.get("height", "1") in _PIXELS
-    has_picture = bool(lazy) or (_is_address(source) and not is_pixel and not _PLACEHOLDER.search(source[-200:]))
+    is_pixel = is_pixel or ("style" in values and len(_PIXEL_STYLE.findall(values["style"])) > 1)
+    has_picture = bool(lazy) or (_is_address(source) and not is_pixel and not _is_placeholder(source))
     sets = [values[name] for name in _SETS if name in values]
     if (parent := node.parent) and parent.tag == "picture" and not (sets and has_picture):
         others = (child.attributes for child in islice(parent.iter(), 32) if child.is_element_node)
@@ -45,6 +48,9 @@ def image_of(node: LexborNode, attributes: dict[str, str | None]) -> Image | Non
         size, address = max((found for text in sets for found in _candidates(text, shown)), default=(0, ""))
         if address and (not has_picture or size > max(shown, 1) or size == shown > 1):
             return Image(address, values.get("alt") or None)
+    if not has_picture and not is_pixel:  # each script for lazy loading has an attribute of its own
+        names = (name for name in values if name.startswith("data-") and _PICTURE_FILE.fullmatch(values[name]))
+        source = next((values[name] for name in names if not _is_placeholder(values[name])), source)
     return Image(source, values.get("alt") or None) if source and (lazy or not is_pixel) else None
 
 
@@ -53,7 +59,12 @@ def is_decoration(image: Image, attributes: dict[str, str | None], is_small: boo
     if image.source.startswith("data:"):
         return len(image.source) < _PLACEHOLDER_CHARS or image.source.startswith("data:image/svg")
     # The width and height of a lazy image may be those of its placeholder.
-    return (is_small and attributes.keys().isdisjoint(_LAZY)) or bool(_PLACEHOLDER.search(image.source[-200:]))
+    return (is_small and attributes.keys().isdisjoint(_LAZY)) or _is_placeholder(image.source)
+
+
+def _is_placeholder(source: str) -> bool:
+    name = source.partition("?")[0].rpartition("/")[2]
+    return bool(_PLACEHOLDER.match(name) or ("?" in source and _PLACEHOLDER.match(source.rpartition("/")[2])))
 
 
 def _is_address(value: str) -> bool:

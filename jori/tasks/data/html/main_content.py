@@ -38,8 +38,10 @@ def select(tree: Tree, titles: list[str], site: str) -> tuple[np.ndarray, np.nda
     core = page.best_container()
     root = page.widen(core)
     tree.flags[tree.around(core)] &= ~s.NOSCRIPT  # it is the page for readers without scripts
-    chosen = tree.between(root, tree.end[root]) | page.opening(root) | page.pictures_beside(root)
-    dropped = tree.within(page.furniture_in(root, core)) | (tree.total(chosen) == 0)
+    posts = page.thread(core)
+    chosen = tree.between(root, tree.end[root]) | page.opening(root) | page.pictures_beside(root) | tree.within(posts)
+    furniture = page.furniture_in(root, core) & (tree.total(posts) == 0)
+    dropped = tree.within(furniture) | (tree.total(chosen) == 0)
     page.drop_lines(dropped, chosen)
     page.drop_empty_headings(dropped)
     return dropped, ~chosen
@@ -56,6 +58,8 @@ class _Page:
         self.in_caption = tree.within(has(s.CAPTION) & (tree.all_text < 4 * _ARTICLE))
         self.pictures = self.images & ~has(s.ICON) & ~self.in_link
         self.all_pictures = tree.total(self.pictures)
+        # An editor gives all of an article's paragraphs one place in the same kinds of elements.
+        self.kinds = 31 * tree.kind + 17 * tree.kind[tree.parent] + tree.depth
 
         plain = tree.text - self.links
         weight = np.minimum(np.maximum(plain / _SENTENCE, _SHORTEST_WEIGHT), 1) * (self.links < 0.6 * tree.text)
@@ -63,7 +67,9 @@ class _Page:
 
         # A word within a sentence is no furniture, whatever its class.
         in_sentence = ~self.blocks & (plain[tree.owner[tree.parent]] > 20) & ~(self.in_caption & has(s.CREDIT))
+        in_sentence |= has(s.BYLINE) & ~self.blocks & (has(s.PARAGRAPH | s.ITEM) & (plain > 3))[tree.parent]
         self.names = np.where(in_sentence, 0, tree.flags)
+        self.names[self._sections()] = 0
         self.long_paragraphs = tree.total((plain > _PARAGRAPH) & (self.links < plain / 4))
         # An article's own section may be named after the advertisements or the buttons in it.
         self.names[(self.long_paragraphs > 1) & (self.all_links < 0.1 * tree.all_text)] &= ~s.SHARE
@@ -83,6 +89,30 @@ class _Page:
     def _named(self, flags: int) -> np.ndarray:
         return (self.names & flags).astype(bool)
 
+    def _sections(self) -> list[int]:
+        """Those like their neighbours but for an id such as "related-work", which a generator made of the heading."""
+        tree = self.tree
+        sections = (self.headings[1:] & (tree.parent[1:] == np.arange(tree.size - 1))).nonzero()[0]
+        sections = sections[self.all_links[sections] < _DOUBTFUL_LINKS * tree.all_text[sections]]
+        kinds = zip(tree.parent[sections].tolist(), tree.kind[sections].tolist(), strict=True)
+        named = list(zip(sections.tolist(), kinds, tree.has(s.NAMED)[sections].tolist(), strict=True))
+        unnamed = Counter(kind for _, kind, is_named in named if not is_named)
+        return [section for section, kind, is_named in named if is_named and unnamed[kind] > 1]
+
+    def thread(self, core: int) -> np.ndarray:
+        """A forum's posts, if `core` is one. They are alike, have a byline each, and share the headline."""
+        tree, none = self.tree, np.zeros(self.tree.size, bool)
+        posts = self.kinds == self.kinds[core]
+        if np.count_nonzero(posts) == 1:
+            return none
+        posts &= (2 * self.all_links < tree.all_text) & (self.kinds[tree.parent] == self.kinds[tree.parent[core]])
+        posts &= ~tree.within(self.hidden & ~tree.around(core))
+        counts = tree.total(posts)
+        frames = (counts == 1) & (counts[tree.parent] > 1)
+        has_header = tree.total(tree.has(s.BYLINE) & ~tree.within(posts)) > 0
+        is_thread = (frames & has_header).sum() >= max(2, 0.8 * counts[0]) and not (frames & self.holds_headline).any()
+        return posts if is_thread else none
+
     def best_container(self) -> int:
         tree, has, apart = self.tree, self.tree.has, self.apart
         shares = np.where(self.leaves | has(s.GROUP), 1.0, _NESTED_SHARE) * ~apart
@@ -90,6 +120,7 @@ class _Page:
         scores = subtrees.concentrate(tree.parent, self.prose, shares, tree.all_text)
         open_density = tree.total(self.links * self.open) / (tree.total(tree.text * self.open) + 1)
         scores *= 1 - np.where(self.open, open_density, self.all_links / (tree.all_text + 1))
+        scores = np.sqrt(np.maximum(scores, 0))  # so that length alone does not outweigh a name or a place
         scores *= np.where(has(s.BODY), _BODY_BOOST, np.where(has(s.MAIN), _MAIN_BOOST, 1))
         # Nothing is ruled out, since some pages hide or misname all that they have.
         scores[tree.within((self.furniture | has(s.NOTE)) & apart)] *= _IN_FURNITURE
@@ -111,15 +142,13 @@ class _Page:
         holds_core = tree.around(core)
         self.open = ~tree.within(self.apart & ~holds_core)
         open_prose = self.prose * self.open
-        # An editor gives all of an article's paragraphs one place in the same kinds of elements.
-        kinds = 31 * tree.kind + 17 * tree.kind[tree.parent] + tree.depth
-        typical = kinds[core + open_prose[core : tree.end[core]].argmax()]
+        typical = self.kinds[core + open_prose[core : tree.end[core]].argmax()]
         path = holds_core.nonzero()[0][::-1]
         prose, alike, links, text = (
             tree.total(values)[path].tolist()
             for values in (
                 open_prose,
-                open_prose * (kinds == typical),
+                open_prose * (self.kinds == typical),
                 tree.internal_text * self.open,
                 tree.text * self.open,
             )
@@ -134,7 +163,8 @@ class _Page:
             is_clean = cost < _MAX_GAIN_LINKS * gain and not flags[root] & (s.ARTICLE | s.BODY)
             is_large = gain > _MIN_GAIN * prose[root] and (not misses or (flags[step] & s.ARTICLE and titled[step]))
             is_free = not (cost or misses or titled[root]) and path[step]
-            if (continues and not flags[root] & s.ARTICLE) or (is_clean and (is_large or is_free)):
+            is_scant = text[root] < min(_SENTENCE, text[step]) and not titled[root] and cost < gain and path[step]
+            if is_scant or (continues and not flags[root] & s.ARTICLE) or (is_clean and (is_large or is_free)):
                 root, misses = step, 0
             elif text[step] > text[step - 1] and (misses := misses + 1) > 2:
                 break
@@ -178,6 +208,9 @@ class _Page:
         no_quote = tree.total(tree.has(s.QUOTE)) == 0  # an embedded post is a quotation amid links
         dropped = self._named_furniture(prose, thumbnails > 0, no_quote) | self._bylines()
         dropped |= self._teasers(internal, in_site_link, thumbnails) & no_quote
+        # A table's cells are named after their column, such as "rating" or "comment".
+        values = tree.has(s.CELL) & self.leaves & (tree.all_text < _PARAGRAPH) & (self.all_links == 0)
+        dropped &= ~tree.within(values)
         # What holds most of the article is misnamed.
         open_prose = (self.prose * self.open)[root : tree.end[root]].sum()
         dropped &= (prose <= max(prose[root] / 2, open_prose)) | self.comments

@@ -24,7 +24,7 @@ VOID, RAW, FORMATTING, SELF_ENDING, TABLE_PART, SCOPE, BOUNDARY, FOREIGN, MERGED
 PASSED, LIST, IN_TABLE, UNREAD, READ_LATER, IDLE = islice(_BITS, 6)
 # What a tag is.
 BLOCK, HEADING, H1, GROUP, IMAGE, ANCHOR, CONTROL, TABLE, CELL, PARAGRAPH, FORM, ARTICLE = islice(_BITS, 12)
-NOSCRIPT, STYLED, QUOTE, ITEM, NOTE = islice(_BITS, 5)
+NOSCRIPT, STYLED, LOWERED, QUOTE, ITEM, NOTE = islice(_BITS, 6)
 # What a tag, a class, an id or another attribute says about an element.
 UNSEEN, HIDDEN, FURNITURE, COMMENTS, DOUBTFUL, BYLINE, SHARE, CREDIT, BODY, MAIN, TITLE, CAPTION = islice(_BITS, 12)
 LEAD, CODE, GUTTER, FORMULA, ICON, LARGE, STATE = islice(_BITS, 7)
@@ -199,10 +199,12 @@ def _value_flags(html: np.ndarray, start: int, stop: int, action: int, values: n
         state, flags = 1, 0
         for at in range(start, stop + 1):
             if at == stop or html[at] == _SEMICOLON or html[at] == _BANG:
-                state, flags = 1, flags | values[state, NAME] & (HIDDEN | GUTTER)
+                state, flags = 1, flags | values[state, NAME] & (HIDDEN | GUTTER | STYLED | LOWERED)
             elif html[at] > _SPACE:
                 state = values[state, html[at]]
         return flags
+    if action & HIDDEN and _look_up(html, start, stop, values) & STATE:  # a folded section
+        return 0
     if action & SIZE:
         pixels = 0
         while start < stop and _ZERO <= html[start] <= _NINE:

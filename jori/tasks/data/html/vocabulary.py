@@ -45,6 +45,7 @@ _TAGS = {
     s.ARTICLE: "article",
     s.NOSCRIPT: "noscript",
     s.STYLED: "br sup sub button source",
+    s.LOWERED: "sub",
     s.UNSEEN: "title select textarea datalist rp rt video audio canvas object map dialog",
     s.FURNITURE: "nav footer",
     s.NOTE: "aside",
@@ -67,6 +68,9 @@ _ATTRIBUTES = {
 }
 _VALUES = {
     s.HIDDEN: "display:none visibility:hidden left:-9999px left:-10000px text-indent:-9999px",
+    s.STATE: "until-found",
+    s.STYLED: "vertical-align:super vertical-align:sub",
+    s.LOWERED: "vertical-align:sub",
     s.GUTTER: "user-select:none",
     s.FURNITURE: "navigation banner contentinfo search dialog alertdialog menu menubar toolbar tooltip",
     s.NOTE: "complementary",
@@ -75,7 +79,7 @@ _VALUES = {
     s.BODY: "articlebody reviewbody",
     s.MAIN: "main",
     s.TITLE: "headline canonical og:title og:url og:site_name",
-    s.IMAGE: ".jpg .jpeg .png .gif .webp .avif",
+    s.IMAGE: ".jpg .jpeg .png .gif .webp .avif .svg",
     s.ANCHOR: "http www.",
     s.CONTROL: "javascript:",
     s.FORMULA: "math/",
@@ -98,12 +102,12 @@ _WORDS = {
         sponsor outbrain taboola promo promos popular* trending mostread* mostviewed* morestories readnext readalso
         alsoread pagination pager paging prevnext nextprev navbar navigation sharedaddy addthis* addtoany* sharethis*
         wpl yarpp* anothercategory postbtn oglink sticker authorbio* authorbox* authorinfo* aboutauthor abouttheauthor
-        bio popup noprint nocontent cta footer login werbung anzeige* publicidad* tagcloud taglist""",
+        bio noprint nocontent cta footer login werbung anzeige* publicidad* tagcloud taglist""",
     s.SHARE: """ad ads share* sharing social* sns like likes follow reaction* rating postratings vote* print toolbar btn
         button*""",
     s.DOUBTFUL: """nav menu sidebar* side aside rail =widget =widgets widgetarea teaser* toc tags more next prev
         previous banner modal overlay links tools actions subscription search masthead hot rank* latest recent
-        similar""",
+        similar popup""",
     s.BYLINE: """byline* author* writer date dateline timestamp time pubdate published publishdate posted updated meta
         metadata postmeta* entrymeta* postinfo articleinfo tags categories category readingtime readtime profile
         avatar disclaimer disclosure kicker eyebrow""",
@@ -111,7 +115,7 @@ _WORDS = {
     s.BODY: f"{_BODIES} contentbody bodytext bodycopy markdownbody",
     s.MAIN: "=post =entry =article =content =main =story hentry maincontent",
     s.TITLE: "title* headline* subject tit",
-    s.CAPTION: "caption* figure imagemeta imagedesc* imgdesc*",
+    s.CAPTION: "caption* thumbcaption figure imagemeta imagedesc* imgdesc*",
     s.LEAD: """lead lede standfirst dek deck intro* summary subtitle subhead* excerpt abstract chapo perex teasertext
         epigraph bajada vorspann""",
     s.CODE: """codeview colorscriptercodetable filelinecontainer =syntaxhighlighter highlighttable lntable
@@ -119,6 +123,8 @@ _WORDS = {
     s.GUTTER: "gutter lineno linenos linenodiv linenumber =lnt =ln blobnum lnnumbers",
     s.FORMULA: """=katex =katexdisplay =mathjax =mathjaxdisplay =mathjaxsvg =mathjaxchtml mwemathelement mqmathmode
         =math =arithmatex mathjaxpreview""",
+    s.STYLED: "=sup =superscript =subscript",
+    s.LOWERED: "=subscript",
     s.ICON: "emoji smiley emoticon icon avatar gravatar",
 }
 

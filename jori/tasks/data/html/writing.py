@@ -21,7 +21,9 @@ _NOT_PROSE = _NOT_PLAIN | s.CODE | s.ITEM | s.TABLE_PART
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 _ZERO_WIDTH = re.compile("[\u200b\u2060\ufeff\xad]")
 _BLANKS = " \u200c\u200d\u200e\u200f\u2800\u3164"  # they mean something only beside other characters
-_ORDINALS = {"st", "nd", "rd", "th", "er", "re", "ère", "e", "ème", "o", "a", "º", "ª"}
+_ORDINALS = {"st", "nd", "rd", "th", "er", "re", "ère", "ème", "º", "ª"}
+_RAISED = {"e": "ᵉ", "o": "º", "a": "ª"}  # an ordinal's ending, or an exponent
+_SIGNED = re.compile(r"[-+−–]?\d+")
 _SIGNS = {"®", "™", "©", "TM", "°", "*", "**", "†", "‡"}
 _SCRIPT_CHARS = 24  # a longer <sup> is small print
 _CELL_CHARS = 1000  # a table with a longer cell lays out a page
@@ -125,8 +127,8 @@ class _Writer:
         elif (tag := node.tag) == "br":
             self._break(0)
             self.text.breaks = min(self.text.breaks + (not self.in_cell), 2)
-        elif tag in ("sup", "sub"):
-            return self._script(index, "^" if tag == "sup" else "_")
+        elif tag in ("sup", "sub") or (tag == "span" and flags & s.STYLED):
+            return self._script(index, "_" if flags & s.LOWERED else "^")
         elif flags & s.NOSCRIPT or (tag == "button" and not self._is_in_sentence(index)):
             self._pictures_only(index, tag == "noscript")
         else:
@@ -154,6 +156,8 @@ class _Writer:
             if self.dropped[child]:
                 if flags[child] & s.BLOCK and not flags[child] & s.HIDDEN:
                     self._break(1)
+                    if flags[child] & s.CELL and self.table:  # the cells after it stay in their columns
+                        self._end_cell(self.table, node)
             elif plain[child] and not flags[child] & _NOT_PLAIN:
                 pieces.append(node.text())
             elif plain[child] and flags[child] & _NOT_PROSE == s.BLOCK and not self.in_cell:  # the commonest case
@@ -294,15 +298,20 @@ class _Writer:
         script, before = _clean(written), "".join(pieces[max(start - 4, 0) : start])[-1:]
         if not script or len(script) > _SCRIPT_CHARS or script in _SIGNS or script[0] == "[":
             return
-        if mark == "^" and script in _ORDINALS and before.isdecimal():
+        if mark == "^" and (script in _ORDINALS or script in _RAISED) and before.isdecimal():
+            pieces[start:] = [written.replace(script, _RAISED.get(script, script))]
             return
         parent = int(self.tree.parent[index])
         holds_link = self.end[index] > index + 1 and self.flags[index + 1] & s.ANCHOR
         is_link = self.flags[parent] & s.ANCHOR and self.end[parent] - parent == 2 and self._text_of(parent) == script
         if mark == "^" and (holds_link or is_link):
             pieces[start:] = [f"[{script}]"]  # a footnote
-        elif before.strip() or script.isdecimal():
-            pieces[start:] = [mark + (script if len(script) == 1 else f"{{{script}}}"), " " * written[-1].isspace()]
+        elif before.strip() or _SIGNED.fullmatch(script):
+            following = self.nodes[index].next
+            after = (following.text_content or "")[:1] if following else ""
+            runs_on = after.isdecimal() or ((script + after).isalpha() and "a" <= after <= "z")
+            is_clear = len(script) == 1 and not runs_on
+            pieces[start:] = [mark + (script if is_clear else f"{{{script}}}"), " " * written[-1].isspace()]
 
     def _text_of(self, index: int) -> str:
         return _clean(self.nodes[index].text())

@@ -15,14 +15,15 @@ from jori.tasks.data.readers.html import Image, blocks_of, parse_html
 from jori.tasks.data.readers.records import decoded
 
 # Strikethrough is left off, since it would also take the single tildes that Korean writes for ranges and tone.
-_PARSER = pyromark.Markdown(options=pyromark.Options.ENABLE_TABLES | pyromark.Options.ENABLE_MATH)
+_OPTIONS = pyromark.Options.ENABLE_TABLES | pyromark.Options.ENABLE_MATH | pyromark.Options.ENABLE_FOOTNOTES
+_PARSER = pyromark.Markdown(options=_OPTIONS)
 # Jekyll's ways to write a path from the site's root, or to another post.
 _SITE_PATH = re.compile(
     r"""(\]\(|src=["'])(?:\{\{ *site\.(?:base)?url *\}\}|\{% *(?:post_url|link) [^%\n]{1,300}%\}"""
     r"""|\{\{ *["']([^"'\n]{1,2000})["'] *\| *\w+_url *\}\})+"""
 )
 _HIGHLIGHT = re.compile(r"^([ \t]*)\{%-? *(?:end)?highlight\b[^%\n]*%\}[ \t]*$", re.MULTILINE)
-_STRUCK = re.compile(r"~~(?=\S)([^~\n]+)(?<=\S)~~")
+_STRUCK = re.compile(r"~~(?!(?<=\d~~)\d)(?=\S)([^~\n]+)(?<=\S)~~")  # 1~~3 is a range
 _ATTRIBUTE_LIST = re.compile(r"\{: ?(?:[.#][a-zA-Z]|[\w-]+ ?=|toc\b)[^{}<\n]{0,300}\}")  # kramdown's {: .center}
 _TAG = re.compile(r"<(/?)([a-zA-Z][\w-]*)")
 # Any other tag, if it is not closed, is a mention such as List<String> or <script>, which a browser would lose.
@@ -59,7 +60,8 @@ def _verbatim(text: str) -> str:
 def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
     pieces: list[str] = []
     unclosed: dict[str, list[int]] = {}  # the places of the doubtful tags in this block
-    paragraph = 0
+    paragraph, label = 0, ""
+    products: list[bool] = []  # for each open emphasis, whether it is that of 2*3*4
     details: Any
     events: Any = iter(_PARSER.events(text))
     for event in events:
@@ -87,11 +89,19 @@ def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
                 pieces.append("<ul>" if details is None else f'<ol start="{details}">')
             elif name in _OPENING:
                 paragraph = len(pieces)
-                pieces.append(_OPENING[name])
+                pieces.append(_OPENING[name] + label)
+                label = ""
+            elif name == "FootnoteDefinition":
+                label = f"[{escape(details)}] "
+            elif name == "Emphasis":
+                products.append(bool(pieces) and pieces[-1][-1:].isdecimal())
+                pieces.append("*" * products[-1])
         elif kind == "End":
             name, details = (value, None) if type(value) is str else next(iter(value.items()))
             if name == "List":
                 pieces.append("</ol>" if details else "</ul>")
+            elif name == "Emphasis":
+                pieces.append("*" * products.pop())
             elif name in _CLOSING:
                 for place in (place for places in unclosed.values() for place in places) if unclosed else ():
                     pieces[place] = escape(pieces[place])
@@ -106,6 +116,8 @@ def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
                 elif tag[1] and unclosed.get(name):
                     unclosed[name].pop()
             pieces.append(value)
+        elif kind == "FootnoteReference":
+            pieces.append(f"[{escape(value)}]")
         elif kind == "Code":
             pieces.append(f"<code>{_verbatim(value)}</code>")
         else:

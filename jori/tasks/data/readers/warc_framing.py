@@ -157,7 +157,7 @@ def _record_length(opening: bytes) -> int | None:
 
 
 class _Members(Frames):
-    """Gzip members or zstd frames. The standard puts one record in each, but any number is read."""
+    """Gzip members or zstd frames. The standard puts one record in each, or in a few, but any number is read."""
 
     reach = _MEMBER_REACH
 
@@ -188,6 +188,22 @@ class _Members(Frames):
                 return None
         return self.window.after_padding(position - len(member.unused_data))
 
+    def _inflate_record(self, start: int) -> Generator[bytes, None, int | None]:
+        """Likewise, but goes on into the next members for as long as they continue the first record."""
+        opening, size = b"", 0
+        while True:
+            pieces = self.inflate(start)
+            try:
+                while True:
+                    yield (piece := next(pieces))
+                    opening, size = opening + piece[: _HEAD_BYTES - len(opening)], size + len(piece)
+            except StopIteration as ended:
+                start = ended.value
+            if start is None or size >= (_record_length(opening) or 0):
+                return start
+            if next(self.inflate(start), _SIGNATURE).startswith(_SIGNATURE):
+                return start
+
     def inflate_all(self) -> Iterator[bytes]:
         start: int | None = self._first
         while start is not None and self.window.get(start, 1):
@@ -201,7 +217,7 @@ class _Members(Frames):
         if (length := _record_length(opening)) is None:
             return True
         if len(opening) < length:
-            frame = self._frame_at(self._first)
+            frame = self._collect(self._first, self.inflate(self._first))
             return not (frame and frame.is_whole and len(frame.content) < length)
         return not opening[length:].lstrip(_PADDING).startswith(_SIGNATURE)
 
@@ -212,7 +228,7 @@ class _Members(Frames):
     def _inside(self, frame: _Frame) -> Frames:
         if frame.is_whole:
             return Frames(_Window(lambda start: iter([frame.content[start:]]), len(frame.content), MAX_RECORD_BYTES))
-        return Frames(_Window(lambda _: self.inflate(frame.start), math.inf, 3 * MAX_RECORD_BYTES))
+        return Frames(_Window(lambda _: self._inflate_record(frame.start), math.inf, 3 * MAX_RECORD_BYTES))
 
     def _records_in(self, frame: _Frame, following: bytes) -> Iterator[RawRecord | Damage]:
         length = _record_length(frame.content[:_HEAD_BYTES]) or math.inf
@@ -226,7 +242,10 @@ class _Members(Frames):
                 yield RawRecord(frame.start, record.offset, *record[2:4], record.following or following)
 
     def _read(self, start: int) -> _Frame | None:
-        pieces, size = self.inflate(start), 0
+        return self._collect(start, self._inflate_record(start))
+
+    def _collect(self, start: int, pieces: Generator[bytes, None, int | None]) -> _Frame | None:
+        size = 0
         held: list[bytes] = []
         while True:
             try:
