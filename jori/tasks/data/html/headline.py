@@ -3,9 +3,8 @@
 import re
 from typing import NamedTuple
 
-import numpy as np
-
 from jori.tasks.data.html import scanning as s
+from jori.tasks.data.html.scoring import Elements
 from jori.tasks.data.html.tree import Tree
 
 _NOT_LETTERS = re.compile(r"\W+")
@@ -19,15 +18,13 @@ class Headline(NamedTuple):
     matches_title: bool
 
 
-def find_headline(tree: Tree, titles: list[str], site: str, unlikely: np.ndarray) -> Headline | None:
+def find_headline(tree: Tree, page: Elements, titles: list[str], site: str) -> Headline | None:
     """The heading most like one of the titles, or else the first <h1> that is no link."""
     keys, site = [key for title in titles if (key := _key(title))], _key(site)
     letters = "".join(keys)
     longest = 3 * max(map(len, keys), default=40) + 20
-    home = tree.has(s.HOME)
     fits = (tree.all_text <= longest) & ((tree.all_text > longest // 16) | tree.has(s.H1))
-    candidates = tree.has(s.HEADING | s.TITLE) & fits & ~tree.within(home) & (tree.total(home) == 0)
-    linked = tree.within(tree.has(s.INTERNAL)) | (tree.total(tree.internal_text) > 0)
+    candidates = tree.has(s.HEADING | s.TITLE) & fits & ((page.outer | page.inner) & s.HOME == 0)
     best, found = 0.0, None
     for element in candidates.nonzero()[0][:_MAX_CANDIDATES].tolist():
         written, flags = tree.nodes[element].text().strip(), int(tree.flags[element])
@@ -36,14 +33,16 @@ def find_headline(tree: Tree, titles: list[str], site: str, unlikely: np.ndarray
             continue
         if not (text := _key(written)) or text == site:
             continue
+        linked = page.outer[element] & s.INTERNAL or page.all_internal[element] > 0
+        unlikely = page.is_unlikely[element]
         overlap = max((_overlap(text, key) for key in keys), default=0)
-        if overlap < _MIN_OVERLAP and (not flags & s.H1 or linked[element]):
+        if overlap < _MIN_OVERLAP and (not flags & s.H1 or linked):
             continue
         score = overlap if overlap >= _MIN_OVERLAP else 0.2
         score *= 1.5 if flags & s.H1 else 1.2 if flags & s.HEADING else 1
-        score *= (0.5 if unlikely[element] else 1) * (0.8 if linked[element] else 1)
+        score *= (0.5 if unlikely else 1) * (0.8 if linked else 1)
         if score > best:
-            best, found = score, Headline(element, overlap >= _MIN_OVERLAP and not unlikely[element])
+            best, found = score, Headline(element, overlap >= _MIN_OVERLAP and not unlikely)
     return found
 
 

@@ -21,16 +21,3 @@ def within(end: np.ndarray, marked: np.ndarray, inside: np.ndarray) -> None:
     for element in range(len(end)):
         reach = max(reach, end[element] * marked[element])
         inside[element] = reach > element
-
-
-@kernel
-def concentrate(parent: np.ndarray, prose: np.ndarray, share: np.ndarray, text: np.ndarray) -> np.ndarray:
-    """Each element's own prose, and a `share` of each child's. A wrapper around one child loses none of it."""
-    scores, best, passed = prose.copy(), np.zeros(len(prose)), np.zeros(len(prose))
-    for element in range(len(prose) - 1, 0, -1):
-        above = parent[element]
-        passed[element] = max(scores[element], best[element])
-        if share[element]:
-            scores[above] += share[element] * passed[element]
-            best[above] = max(best[above], passed[element] * (1.0 if text[element] == text[above] else 0.8))
-    return scores

@@ -29,35 +29,27 @@ class Tree:
             normalize_delimiters(body)
         html = np.frombuffer(written.encode(), np.uint8)
         host = np.frombuffer(found[1].encode() if (found := _HOST.match(url)) else b"", np.uint8)
-        table = s.tabulate(html, len(self.nodes), page.source, page.marks, host, TRIES)
+        self.table = table = s.tabulate(html, len(self.nodes), page.source, page.marks, host, TRIES)
         self.parent, self.end, self.flags, self.owner = table[: s.TEXT]
         self.text, self.internal_text, self.external_text, self.kind, self.depth = table[s.TEXT :]
         self.size = len(self.nodes)
-        self._has: dict[int, np.ndarray] = {}
         if self.end[0] != self.size or not self.end.all():
             raise BadRow("invalid_html", "The HTML has no tree that can be written out again.")
         self.all_text = self.total(self.text)
 
     def has(self, flags: int) -> np.ndarray:
-        """Whether each element has any of these flags. The array is shared."""
-        if flags not in self._has:
-            self._has[flags] = (self.flags & flags).astype(bool)
-        return self._has[flags]
+        """Whether each element has any of these flags."""
+        return (self.flags & flags).astype(bool)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sums over each element and its descendants."""
-        subtrees.total(self.parent, values, sums := np.zeros(self.size, float if values.dtype == float else int))
+        subtrees.total(self.parent, values, sums := np.zeros(self.size, int))
         return sums
 
     def within(self, marked: np.ndarray) -> np.ndarray:
         """Whether each element is marked, or is in one that is."""
         subtrees.within(self.end, marked, inside := np.empty(self.size, bool))
         return inside
-
-    def between(self, start: int, stop: int) -> np.ndarray:
-        marked = np.zeros(self.size, bool)
-        marked[start:stop] = True
-        return marked
 
     def around(self, element: int) -> np.ndarray:
         """Whether each element is this one or an ancestor of it."""
