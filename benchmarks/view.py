@@ -37,7 +37,7 @@ def main(rows: int = 1_000_000) -> None:
     source, output = (work_folder() / f"view-{name}-{rows}" for name in ("source", "output"))
     if not (output / "manifest.json").exists():
         write_posts(source, rows)
-        print(f"Made the output in {run_jori(source, output, *TEXT_ONLY).seconds:.0f} s")
+    print(f"The output was up to date after {run_jori(source, output, *TEXT_ONLY, fresh=False).seconds:.0f} s")
     last = f"blog-{(rows - 1) % _FILES}/post-{rows - 1}"
     steps = {
         "the first page": "",

@@ -9,6 +9,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 
@@ -19,6 +20,7 @@ from jori.infra import versions
 from jori.infra.errors import UserError
 from jori.infra.settings import given_settings, overridden
 from jori.tasks.training.held_out_loss import HeldOutLoss
+from jori.view.server import viewing
 from tests.helpers import read_table
 from tests.make_released_outputs import MODELS, run_subflows
 from tests.model_server import ModelServer
@@ -26,6 +28,7 @@ from tests.pdf_runs import run_flow
 from tests.reasoning_runs import WithScriptedLocalModels
 from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
 from tests.train_runs import losses, train_here
+from tests.viewing import crawl
 
 pytestmark = pytest.mark.integration
 
@@ -54,6 +57,20 @@ def without_nulls(value):
     if isinstance(value, dict):
         return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("name", [*FLOWS, "trained", "ablation"])
+def test_an_output_can_be_viewed(released, name):
+    with (
+        viewing(str(released[0] / name)) as address,
+        httpx.Client(base_url=address.partition("?")[0], timeout=120) as client,
+    ):
+        client.get(address)
+        answers = crawl(client, per_kind=1)
+    refused = [address.split("/")[1] for address, answer in answers.items() if answer.status_code != 200]
+    assert refused == (["reports"] if name == "interleaved" else [])  # which has unmasked ids
+    assert (name in FLOWS) == any(address.startswith("/record?") for address in answers)
+    assert not any(b"Only the start of this" in answer.content for answer in answers.values())
 
 
 @pytest.mark.parametrize("flow", FLOWS)

@@ -84,6 +84,7 @@ def make_app(
         Mount("/parts/{part:int}", routes=pages),
         Mount("/review", routes=review.ROUTES),
         Mount("/static", StaticFiles(packages=[("jori.view", "static")])),
+        Route("/favicon.ico", Response(status_code=204)),
         Route("/images/{key}", images.respond),
     ]
     failures = dict.fromkeys((HTTPException, UserError, RunError, OSError), _failure)

@@ -15,6 +15,7 @@ from jori.view.visit import Visit
 
 MAX_CHARS = 300_000
 _TURN_COLUMNS = {"messages": "", "chosen": "chosen", "rejected": "rejected", "original_messages": "before the rewrite"}
+_LABEL = re.compile(r"\[[^\n]{1,14}\]")
 _PLAIN_TEXTS = ("markdown", "instruction", "caption", "excerpt")
 _PLACES = {"target": "label", "first_point": "first verifier", "second_point": "second verifier"}
 TEXT_COLUMNS = ("texts", "messages", "question", *_PLAIN_TEXTS)
@@ -130,6 +131,7 @@ def content_of(visit: Visit, signals: Row, row: Row) -> Content:
                 has_marks = turn["role"] != "assistant" and name == "messages"
                 parts = split_at_marks(turn["content"]) if has_marks else [turn["content"]]
                 blocks = [picture() if part is None else Text(part.strip("\n")) for part in parts if part != "\n"]
+                blocks = list(_with_labels_as_captions(blocks))
                 blocks += [Text(str(call["function"])) for call in turn.get("tool_calls") or ()]
                 sections.append(Section(", ".join(filter(None, (turn["role"], note))), turn["role"], blocks))
     else:
@@ -137,6 +139,15 @@ def content_of(visit: Visit, signals: Row, row: Row) -> Content:
         sections = [Section(name, "", [Text(columns[name])]) for name in shown]
         shown.add("messages")
     return Content(sections, [*pictures, *dropped], shown | {"texts", "images", "image_info"})
+
+
+def _with_labels_as_captions(blocks: list[Text | Picture]) -> Iterator[Text | Picture]:
+    """So that the pages of a document, each after its number, can stand in a row."""
+    for block, following in itertools.zip_longest(blocks, blocks[1:]):
+        if isinstance(block, Text) and isinstance(following, Picture) and _LABEL.fullmatch(block.text):
+            following.name = f"{block.text} {following.name}"
+        else:
+            yield block
 
 
 def _are_turns(value: Any) -> bool:
@@ -165,8 +176,10 @@ def mark_differences(sections: Sequence[Section], others: Sequence[Section]) -> 
         return ((word.span(), (before[0], word[0])) for before, word in itertools.pairwise([*words[:1], *words]))
 
     known = {pair for section in others for text in section.texts for _, pair in pairs(text)}
-    for text in itertools.chain.from_iterable(section.texts for section in sections):
-        text.spans = [span for span, pair in pairs(text) if pair not in known]
+    for role, text in [(section.role, text) for section in sections for text in section.texts]:
+        spans = [span for span, pair in pairs(text) if pair not in known]
+        # In a turn that is another one altogether, marks would only be in the way.
+        text.spans = [] if role and 2 * sum(end - start for start, end in spans) > len(text.text) else spans
 
 
 def plain_text(row: Row) -> str:

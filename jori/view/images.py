@@ -15,6 +15,11 @@ from jori.tasks.data.images.formats import MAX_BYTES
 from jori.tasks.data.images.load import clean_image, thumbnail
 
 _SIDES = {"small": 320, "medium": 1400}
+_HEADERS = {
+    "Cache-Control": "private, max-age=3600",
+    # A browser centres and zooms an image that it shows alone with styles of its own.
+    "Content-Security-Policy": "default-src 'none'; img-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'",
+}
 _REMEMBERED = 200_000
 _decoding = threading.Semaphore(3)  # a decoded image may take 300 MB
 
@@ -53,4 +58,4 @@ def image_response(path: str, side: int | None = None) -> Response:
     except Exception:  # Pillow raises a dozen unrelated types on bad data.
         raise RunError(f"{path} is not a readable image.") from None
     media_type = "image/jpeg" if extension == "jpg" else f"image/{extension}"
-    return Response(content, media_type=media_type, headers={"Cache-Control": "private, max-age=3600"})
+    return Response(content, media_type=media_type, headers=_HEADERS)

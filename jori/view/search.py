@@ -12,16 +12,15 @@ from jori.view.tables import FILES_AT_ONCE, TableReader
 from jori.view.version import Version
 
 _SECONDS_PER_REQUEST = 0.5
+_remembering = threading.Lock()
 _NOT_TEXT = {"images", "image_info", "source_file", "stage", "reason", "unit", "duplicate_of", "role"}
 
 
 class Search:
     def __init__(self, version: Version, table: str, phrase: str) -> None:
         self._table, self._phrase = version.table(table), phrase
-        # A record's rows lie in the files of one name, one in each table.
         others = ("kept", "rejected", "problems") if table == "signals" else ()
-        tables = [self._table, *(version.table(name) for name in others if name in version.manifest.tables)]
-        self._files = [(reader, {_base(name): n for n, name in enumerate(reader.names)}) for reader in tables]
+        self._tables = [self._table, *(version.table(name) for name in others if name in version.manifest.tables)]
         self.matches = np.zeros(self._table.rows, bool)
         self._files_done, self._lock = 0, threading.Lock()
 
@@ -32,14 +31,16 @@ class Search:
     def advance(self) -> None:
         deadline = time.monotonic() + _SECONDS_PER_REQUEST
         with self._lock, ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-            while self.share_done < 1 and time.monotonic() < deadline:
+            while self.share_done < 1:
                 numbers = range(len(self._table.names))[self._files_done : self._files_done + FILES_AT_ONCE]
                 self._files_done += len(list(pool.map(self._search_file, numbers)))
+                if time.monotonic() >= deadline:
+                    break
 
     def _search_file(self, number: int) -> None:
-        name, ids = _base(self._table.names[number]), []
-        for reader, numbers in self._files:
-            ids += self._matching_ids(reader, numbers[name]) if name in numbers else []
+        name, ids = self._table.base_name(number), []
+        for reader in self._tables:
+            ids += self._matching_ids(reader, reader.numbers_by_name[name]) if name in reader.numbers_by_name else []
         start, end = self._table.starts[number : number + 2]
         found = pc.is_in(self._table.column("id")[start:end], pa.chunked_array(ids, pa.string()).combine_chunks())
         self.matches[start:end] = found.to_numpy(zero_copy_only=False)
@@ -56,7 +57,6 @@ class Search:
         elif pa.types.is_list(values.type):
             found[values.value_parent_indices().to_numpy()[self._holds(values.flatten())]] = True
         else:
-            # Arrow's search that ignores case uses RE2, and is several times faster than its plain one.
             found |= pc.match_substring(values, self._phrase, ignore_case=True).fill_null(False).to_numpy(False)
         return found
 
@@ -71,13 +71,10 @@ def _holds_text(field: pa.Field) -> bool:
     return pa.types.is_string(field.type) or pa.types.is_large_string(field.type)
 
 
-def _base(name: str) -> str:
-    return name.rpartition("/")[2]
-
-
 def search(version: Version, table: str, phrase: str) -> Search:
     """Goes on from where the last request for the same phrase stopped."""
-    found = version.searches.get((table, phrase)) or Search(version, table, phrase)
-    version.searches[table, phrase] = found
+    with _remembering:
+        found = version.searches.get((table, phrase)) or Search(version, table, phrase)
+        version.searches[table, phrase] = found
     found.advance()
     return found

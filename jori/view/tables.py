@@ -25,6 +25,7 @@ Row = dict[str, Any]
 MAX_ROWS = 30_000_000
 FILES_AT_ONCE = 4
 _COLUMNS_AT_ONCE = 8  # joining their pieces takes their size again
+_BYTES_WORTH_A_REQUEST, _MOST_WHOLE_BYTES = 500_000, 16 << 20
 _REPEATING = ("source_file", "stage", "reason", "unit")  # held as dictionaries
 
 
@@ -37,6 +38,7 @@ class TableReader:
             )
         self._output, self.names, self.rows = output, table.files, table.rows
         self._columns: dict[str, pa.Array] = {}
+        self._ids: dict[int, pa.Array] = {}  # by file
         self._footers: dict[int, tuple[storage.File, pq.FileMetaData]] = {}
         self._lock = threading.Lock()
 
@@ -72,16 +74,34 @@ class TableReader:
             found = pc.is_in(column, wanted)
         return found.to_numpy(zero_copy_only=False)
 
-    def places_of(self, ids: Collection[str]) -> dict[str, int]:
-        places = np.flatnonzero(self.is_in("id", list(ids))) if ids and self.rows else np.array([], int)
-        return (
-            dict(zip(self.column("id").take(places).to_pylist(), places.tolist(), strict=True)) if len(places) else {}
-        )
+    def places_of(self, ids: Collection[str], names: Collection[str] | None = None) -> dict[str, int]:
+        """With `names`, it opens only the files of these base names."""
+        if names is None:
+            pieces = [(0, self.column("id"))] if ids else []
+        else:
+            numbers = [self.numbers_by_name[name] for name in names if name in self.numbers_by_name]
+            pieces = list(zip(self.starts[numbers].tolist(), self._map(self._ids_in, numbers), strict=True))
+        found = {}
+        for start, column in pieces:
+            places = pc.indices_nonzero(pc.is_in(column, pa.array(list(ids), column.type)))
+            found |= dict(zip(column.take(places).to_pylist(), (start + n for n in places.to_pylist()), strict=True))
+        return found
+
+    def file_at(self, place: int) -> int:
+        return int(np.searchsorted(self.starts, place, side="right")) - 1
+
+    def base_name(self, number: int) -> str:
+        """A record's rows lie in the files of one name, one in each table."""
+        return self.names[number].rpartition("/")[2]
+
+    @cached_property
+    def numbers_by_name(self) -> dict[str, int]:
+        return {self.base_name(number): number for number in range(len(self.names))}
 
     def take(self, places: Sequence[int], columns: Sequence[str] | None = None) -> list[Row]:
         """Columns that the table lacks are passed over."""
         wanted = columns and [name for name in columns if name in self.schema.names]
-        files = np.searchsorted(self.starts, places, side="right") - 1
+        files = list(map(self.file_at, places))
 
         def read(number: int) -> dict[int, Row]:
             start, found = int(self.starts[number]), dict[int, Row]()
@@ -95,12 +115,22 @@ class TableReader:
                     start = end
             return found
 
-        rows = {place: row for some in self._map(read, set(files.tolist())) for place, row in some.items()}
+        rows = {place: row for some in self._map(read, set(files)) for place, row in some.items()}
         return [rows[place] for place in places]
 
     def _read_file(self, columns: Sequence[str], number: int) -> pa.Table:
-        with self._open(number, [name for name in columns if name in _REPEATING]) as file:
-            return file.read(columns, use_threads=False)
+        file, footer = self._footer(number)
+        # From a bucket, each column of each row group would be a request of its own.
+        is_whole = file.size < min(footer.num_row_groups * len(columns) * _BYTES_WORTH_A_REQUEST, _MOST_WHOLE_BYTES)
+        dictionaries = [name for name in columns if name in _REPEATING]
+        with storage.open_file(storage.preloaded(file) if is_whole else file) as stream:
+            parquet = pq.ParquetFile(stream, metadata=footer, read_dictionary=dictionaries, pre_buffer=False)
+            return parquet.read(columns, use_threads=False)
+
+    def _ids_in(self, number: int) -> pa.Array:
+        if number not in self._ids:
+            self._ids[number] = self._read_file(["id"], number)["id"].combine_chunks()
+        return self._ids[number]
 
     def batches(self, number: int, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         with self._open(number) as file:
@@ -115,10 +145,10 @@ class TableReader:
         return self._footers[number]
 
     @contextmanager
-    def _open(self, number: int, dictionaries: Sequence[str] | None = None) -> Iterator[pq.ParquetFile]:
+    def _open(self, number: int) -> Iterator[pq.ParquetFile]:
         file, footer = self._footer(number)
         with storage.open_file(file) as stream:
-            yield pq.ParquetFile(stream, metadata=footer, read_dictionary=dictionaries, pre_buffer=False)
+            yield pq.ParquetFile(stream, metadata=footer, pre_buffer=False)
 
     def _map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE if storage.is_remote(self._output) else FILES_AT_ONCE) as pool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,11 +62,12 @@ def changed_thresholds(visit: Visit) -> dict[str, float | None]:
 
 
 def _number(setting: str, text: str) -> float | None:
-    try:
-        value = float(text) if text else None
-        return None if value is None else int(value) if value == int(value) else value
-    except (ValueError, OverflowError):
-        raise UserError(f"{setting} must be a number, or empty to turn it off.") from None
+    if not text:
+        return None
+    with suppress(ValueError):
+        if abs(value := float(text)) < 1e15:
+            return int(value) if value.is_integer() else value
+    raise UserError(f"{setting} must be a number under 1e15, or empty to turn it off.")
 
 
 def find_crossing(version: Version, changed: Thresholds) -> Crossing:

@@ -93,7 +93,10 @@ class Version:
         return list(map(self._masked_row, rows)) if self.needs_masking else rows
 
     def rows_by_id(self, table: str, ids: Collection[str], columns: Sequence[str] | None = None) -> dict[str, Row]:
-        places = self.table(table).places_of(ids)
+        places = judged = self.signals.places_of(ids)
+        if table != "signals":  # a row without signals, such as a page, may be in any file
+            names = {self.signals.base_name(self.signals.file_at(place)) for place in judged.values()}
+            places = self.table(table).places_of(ids, names if judged.keys() >= set(ids) else None)
         return dict(zip(places, self.rows(table, list(places.values()), columns), strict=True))
 
     def shown(self, reference: object) -> str:

@@ -1,5 +1,6 @@
 from contextlib import ExitStack
 
+import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,7 +11,7 @@ from jori.tasks.recipes.benchmark.recipe import ITEMS
 from jori.view.review import load_benchmark
 from jori.view.server import viewing
 from tests.helpers import photo
-from tests.viewing import Server
+from tests.viewing import Server, make_outputs
 
 
 @pytest.fixture
@@ -52,5 +53,29 @@ def start_review():
             stack = running.enter_context(ExitStack())
             address = stack.enter_context(viewing(str(output), 0, load_benchmark(str(output)), reviewer))
             return Server(address, stack.close)
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def outputs(tmp_path_factory):
+    """A folder with an output of every recipe, made once for all tests. None of them may change it."""
+    folder = tmp_path_factory.mktemp("outputs")
+    make_outputs(folder)
+    return folder
+
+
+@pytest.fixture
+def browse():
+    """Serves an output in this process, and gives a client that has its token."""
+    with ExitStack() as running:
+
+        def start(output):
+            address = running.enter_context(viewing(str(output)))
+            client = running.enter_context(
+                httpx.Client(base_url=address.partition("?")[0], follow_redirects=True, timeout=120)
+            )
+            client.get(address)
+            return client
 
         yield start

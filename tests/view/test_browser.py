@@ -1,12 +1,185 @@
-"""The review page as people use it, in Chromium."""
+"""The application as people use it, in one Chromium: the pages of `jori view`, and then the review page."""
+
+from contextlib import ExitStack
+from urllib.parse import urlencode
 
 import pytest
 
+import jori
 from jori.tasks.recipes.benchmark.reviews import Review, read_reviews, save_review, standing
+from jori.view import search
+from jori.view.server import viewing
+from tests.plugin_runs import rows
+from tests.viewing import MARKUP, REPEATED
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
-MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1><b>글</b>"
+
+@pytest.fixture(scope="module")
+def tab(chromium):
+    context = chromium.new_context(permissions=["clipboard-read", "clipboard-write"])
+    yield context.new_page()
+    context.close()
+
+
+@pytest.fixture
+def look(tab, outputs):
+    """Opens a page of an output. No page may raise, break its policy or ask another server."""
+    faults, roots = [], []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda message: faults.append(message.text),
+        "request": lambda request: request.url.startswith((*roots, "data:")) or faults.append(request.url),
+    }
+
+    def open_page(name, path="", **query):
+        root, _, token = running.enter_context(viewing(str(outputs / name))).partition("?")
+        roots.append(root)
+        tab.goto(f"{root}{path}?{urlencode(query)}&{token}")
+        return tab
+
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    with ExitStack() as running:
+        for event, listener in listeners.items():
+            tab.on(event, listener)
+            running.callback(tab.remove_listener, event, listener)
+        yield open_page
+        tab.goto("about:blank")
+    assert faults == []
+
+
+def ids(page, within=""):
+    return page.locator(f"{within} .cards .id").all_inner_texts()
+
+
+def test_search_filter_and_pages_by_keyboard_each_with_its_address(look):
+    page = look("posts", "records")
+    first = ids(page)
+    with page.expect_navigation():
+        page.keyboard.press("n")
+    assert "page=2" in page.url and ids(page)[0] == "post-25" and len(first) == 25
+    page.click(".facet a:has-text('b.jsonl')")
+    page.click(".facet a:has-text('too_few_words')")
+    page.select_option("[name=signal]", "words")
+    page.fill("[name=high]", "100")
+    page.keyboard.press("Enter")
+    expect(page.locator(".cards .id")).to_have_text(["short"])
+    page.reload()
+    assert page.locator(".chip.on").count() == 3
+    for key in ("j", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("h1")).to_have_text("short")
+    for phrase, selector, found in (("구독과", ".snippet mark", "구독과"), ("post-7", "h1", "post-7")):
+        page.wait_for_load_state()
+        page.keyboard.press("/")
+        page.keyboard.type(phrase)
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        expect(page.locator(selector).first).to_have_text(found)
+
+
+def test_a_long_search_finishes_by_itself(look, monkeypatch):
+    monkeypatch.setattr(search, "FILES_AT_ONCE", 1)
+    monkeypatch.setattr(search, "_SECONDS_PER_REQUEST", 0)
+    expect(look("posts", "records", q="post-").locator("h1")).to_have_text("56 rows")
+
+
+def test_a_rejected_document_is_whole_with_its_cause_marked(look):
+    page = look("posts", "record", id="repeats")
+    assert page.inner_text("article .text").endswith("맨 끝의 줄입니다.")
+    assert page.locator(".text mark").all_inner_texts() == [REPEATED] * 8
+    page.click("#signals a:text-is('short_lines')")
+    expect(page.locator(".text mark").last).to_have_text("맨 끝의 줄입니다.")
+
+
+def test_a_duplicate_stands_beside_its_original(look, outputs):
+    [id] = [row["id"] for row in rows(jori.open(outputs / "posts"), "rejected") if row["duplicate_of"]]
+    page = look("posts", "record", id=id)
+    left, right = (side.bounding_box() for side in page.locator(".pair article").all())
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
+    assert page.locator(".pair mark").all_inner_texts() == ["덧붙인 말"]
+
+
+def test_a_picture_opens_at_full_size(look):
+    page = look("posts", "record", id="post-5")
+    page.click("figure a")
+    expect(page.locator("img")).to_have_js_property("naturalWidth", 1600)
+
+
+def test_points_boxes_and_replies(look, outputs):
+    page = look("gui", "record", id="s1")
+    expect(page.locator("figure img")).to_have_js_property("naturalWidth", 96)
+    image = page.locator("figure img").bounding_box()
+    for kind, place in {"target": (0.5, 0.5), "first_point": (0.1, 0.9)}.items():
+        dot = page.locator(f"g.{kind} circle").bounding_box()
+        x, y = dot["x"] + dot["width"] / 2 - image["x"], dot["y"] + dot["height"] / 2 - image["y"]
+        assert (x / image["width"], y / image["height"]) == pytest.approx(place, abs=0.03)
+    [photo, *_] = rows(jori.open(outputs / "reasoning"), "signals")
+    assert (
+        look("reasoning", "record", id=photo["id"]).locator("article g.object rect").count()
+        == len(photo["objects"])
+        > 0
+    )
+    [chunk, *_] = rows(jori.open(outputs / "pdf"))
+    replies = look("pdf", "record", id=chunk["id"]).inner_text("#replies")
+    assert chunk["question"] in replies and chunk["check"] in replies
+
+
+def test_a_threshold_is_dragged(look, outputs):
+    page = look("posts", "thresholds")
+    slider = page.locator("[id='quality.min_words'] [type=range]")
+    slider.scroll_into_view_if_needed()
+    box = slider.bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"], steps=3)
+    page.mouse.up()
+    dragged = int(slider.input_value())
+    page.keyboard.press("ArrowRight")
+    words = int(page.input_value("[name='quality.min_words']"))
+    assert words > dragged > 250
+    tuning = jori.open(outputs / "posts").tune({"quality.min_words": words})
+    expect(page.locator("#command")).to_have_text(tuning.command)
+    expect(page.locator("#exact")).to_contain_text(
+        f"{tuning.kept} {tuning.kept - tuning.kept_now} from", timeout=60_000
+    )
+    assert page.url.endswith(f"thresholds?quality.min_words={words}")
+    page.click("text=Copy")
+    expect(page.locator("[data-copy]")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == tuning.command
+    page.click("#lost h3 a")
+    expect(page.locator("h1")).to_have_text(f"{tuning.kept_now - tuning.kept} rows")
+
+
+def test_two_versions_side_by_side(look, outputs):
+    signals = rows(jori.open(outputs / "posts"), "signals")
+    went = [row["id"] for row in signals if row["reason"] == "too_few_words" and row["words"] >= 50]
+    page = look("posts", "versions")
+    page.click("text=Compare >> nth=-1")
+    expect(page.locator("h1")).to_have_text(f"0 rows came, {len(went)} went")
+    assert page.locator("#settings td").all_inner_texts() == ["quality.min_words", "50", "250"]
+    assert page.inner_text("#went .tag") == "quality · too_few_words"
+    page.click("#went h2 a")
+    expect(page.locator(".cards .id")).to_have_text(went)
+
+
+def test_users_text_stays_text_and_every_page_fits_a_narrow_window(look):
+    page = look("posts", "record", id=MARKUP)
+    assert page.inner_text("h1") == MARKUP and page.inner_text("article .text").endswith(MARKUP)
+    assert page.inner_text("#fields").count(MARKUP) == 2
+    page.set_viewport_size({"width": 400, "height": 800})
+    root = page.url.partition("record")[0]
+    for path in (
+        "",
+        "record?id=post-5",
+        "thresholds?quality.min_words=999",
+        "versions",
+        "compare",
+        "records?q=<script>",
+    ):
+        page.goto(root + path)
+        assert page.evaluate("[document.documentElement.scrollWidth, window.ran]") == [400, None], path
+    assert ids(page) == [MARKUP] and page.inner_text(".snippet mark") == "<script>"
 
 
 @pytest.fixture
@@ -22,10 +195,10 @@ def keys(output, write_benchmark):
 @pytest.fixture
 def visit(chromium):
     """Opens the page in a browser profile of its own, and gives the name if there is one to give."""
-    errors = []
+    errors, contexts = [], []
 
     def open_page(server, name=None, **options):
-        context = chromium.new_context(**options)
+        contexts.append(context := chromium.new_context(**options))
         context.add_init_script("window.late = 0; { const now = Date.now; performance.now = () => now() + late; }")
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
@@ -37,7 +210,7 @@ def visit(chromium):
         return page
 
     yield open_page
-    for context in chromium.contexts:
+    for context in contexts:
         context.close()
     assert errors == []
 

@@ -199,7 +199,8 @@ def _read_layout(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Picture]]
 
 def reread_sample(recipe: "Recipe", stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
     """As it was before `process`."""
-    content = _read(recipe, stored.source_record(signals))[1]
+    record, source = stored.source_record(signals), stored.source
+    content = _read(recipe, _as_source_record(source.given, record) if source.root == ANYWHERE else record)[1]
     text = {"messages": content["messages"]} if "messages" in content else {"texts": [content.get("text", "")]}
     return masked_content(text | {"metadata": content["metadata"]}, mask_tokens(stored.manifest))
 

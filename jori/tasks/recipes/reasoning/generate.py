@@ -44,7 +44,7 @@ from jori.tasks.recipes.reasoning.context import (
 )
 from jori.tasks.recipes.reasoning.tables import TABLES, image_rows
 
-_STEP = "studies"  # the folder of the step cache, with an ImageResult per image
+STEP = "studies"  # the folder of the step cache, with an ImageResult per image
 _IMAGES_PER_BATCH = 200
 _SHORTEST_SIDE, _MAX_ASPECT = 28, 50
 _SETTINGS_WITHOUT_EFFECT_ON_AN_IMAGE: dict[str, Any] = {
@@ -82,7 +82,7 @@ def locate_photos(run: Run[ReasoningSettings], groups: Sequence[RowGroup]) -> li
     share = 2.0 ** round(math.log2(settings.measures.images / total)) if settings.measures.images else 0
     measured_below = min(share, 1) * (groups[0].highest_draw + 1)
     relevant = settings.model_dump(mode="json", exclude=settings.OPERATIONAL | _SETTINGS_WITHOUT_EFFECT_ON_AN_IMAGE)
-    step_key = fingerprint(recipe.revisions["signals"], recipe.revisions[_STEP], recipe.model_key, relevant)
+    step_key = fingerprint(recipe.revisions["signals"], recipe.revisions[STEP], recipe.model_key, relevant)
     located = run.runner.map("images", partial(_locate, run.output, run.scratch, step_key, measured_below), groups)
     return [batch for batches in located for batch in batches]
 
@@ -115,7 +115,7 @@ def generate_and_write(run: Run[ReasoningSettings], version: str, batches: Seque
 
     async def generate(client: Client, photo: _Photo) -> None:
         result = await _process_photo(client, recipe, photo)
-        await in_store(run.output, cache.put_record, run.output, _STEP, photo.cache_key, "0", result)
+        await in_store(run.output, cache.put_record, run.output, STEP, photo.cache_key, "0", result)
 
     step = ModelStep[tuple[Batch, FileSlot], _Photo, None, Written](
         "reasoning",
@@ -133,7 +133,7 @@ def generate_and_write(run: Run[ReasoningSettings], version: str, batches: Seque
 
 def _entry(row: dict[str, Any]) -> str | None:
     is_rejected = row["problem"] or row["image_problem"] or row["benchmark_overlap"] or row["near_copy"]
-    return None if is_rejected else cache.entry_name(_STEP, row["cache_key"], "0")
+    return None if is_rejected else cache.entry_name(STEP, row["cache_key"], "0")
 
 
 def _uncached_photos(job: tuple[Batch, FileSlot]) -> list[_Photo]:

@@ -1,9 +1,9 @@
 """Turns photos into hard visual problems, long reasoning traces and preference pairs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ from jori.tasks.engine.exclude import exclude_rows, located_uses
 from jori.tasks.engine.models import check_servers_for_new_input
 from jori.tasks.engine.originals import drop_copies
 from jori.tasks.engine.recipe import Recipe
+from jori.tasks.engine.reread import StoredVersion
 from jori.tasks.engine.row_groups import group_rows
 from jori.tasks.engine.rules import Rule
 from jori.tasks.engine.run import Run
@@ -25,6 +26,7 @@ from jori.tasks.engine.usage import estimate_by_rows
 from jori.tasks.recipes.reasoning.context import needs_embedder, threshold_verdict
 from jori.tasks.recipes.reasoning.generate import generate_and_write, locate_photos
 from jori.tasks.recipes.reasoning.report import reasoning_report
+from jori.tasks.recipes.reasoning.reread import reread_reasoning
 from jori.tasks.recipes.reasoning.sources import find_photo_files, photo_reader
 from jori.tasks.recipes.reasoning.tables import TABLES, problem_of_trace, without_dependents
 
@@ -104,6 +106,9 @@ class Reasoning(Recipe[ReasoningSettings]):
     def estimate(self, run: Run[ReasoningSettings], trial: Manifest, measured: Measured | None) -> Estimate:
         assert measured
         return estimate_by_rows(trial, measured.shards, measure=self.settings.measures.images)
+
+    def reread(self, stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
+        return reread_reasoning(stored, signals)
 
     def forecast(self, forecast: Forecast) -> None:
         rules = self.rules()
