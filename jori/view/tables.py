@@ -81,7 +81,7 @@ class TableReader:
         else:
             numbers = [self.numbers_by_name[name] for name in names if name in self.numbers_by_name]
             pieces = list(zip(self.starts[numbers].tolist(), self._map(self._ids_in, numbers), strict=True))
-        found = {}
+        found: dict[str, int] = {}
         for start, column in pieces:
             places = pc.indices_nonzero(pc.is_in(column, pa.array(list(ids), column.type)))
             found |= dict(zip(column.take(places).to_pylist(), (start + n for n in places.to_pylist()), strict=True))
