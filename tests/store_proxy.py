@@ -22,6 +22,7 @@ class Proxy(ThreadingHTTPServer):
     def mend(self):
         self.down, self.read_only, self.busy_share = False, False, 0.0
         self.loses_answer = lambda request: False  # though the store has done what was asked
+        self.quirk = lambda request, body: None  # may change its headers, or give a status and an error's code
         self.faults = Counter()
 
     def handle_error(self, request, client_address):
@@ -40,6 +41,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(503, {"Content-Length": len(_SLOW_DOWN)}, _SLOW_DOWN)
         if proxy.read_only and self.command not in ("GET", "HEAD"):
             return self.answer(403, {"Content-Length": len(_DENIED)}, _DENIED)
+        if refusal := proxy.quirk(self, body):
+            content = f"<Error><Code>{refusal[1]}</Code><Message>{refusal[1]}</Message></Error>".encode()
+            return self.answer(refusal[0], {"Content-Length": len(content)}, content)
         with closing(HTTPConnection(proxy.target)) as store:
             store.request(self.command, self.path, body, dict(self.headers))
             reply = store.getresponse()

@@ -1,7 +1,9 @@
 """The S3 store, configured by the usual AWS_* variables and files."""
 
+import base64
 import errno
 import functools
+import hashlib
 import io
 import itertools
 import threading
@@ -33,6 +35,8 @@ _CONNECTING = threading.Lock()
 _DELETES_PER_REQUEST = 1000
 _MAX_BYTES_PER_REQUEST = 1 << 30  # S3 refuses over 5 GB
 _TRIES_PER_PART = 6
+# The last two are a 409: another write of that key was under way, which may yet fail.
+_TRANSIENT_CODES = ("RequestTimeout", "ConditionalRequestConflict", "OperationAborted")
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
 
@@ -56,7 +60,14 @@ def _connect(tries: int) -> Any:
 def _new_client() -> Any:
     client = _connect(tries=1)
     client.meta.events.unregister("before-call.s3", add_expect_header)  # it costs each write a second round trip
+    client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
     return client
+
+
+def _add_md5(request: Any, **_: Any) -> None:
+    """boto3 now sends a CRC32 in its place, which older MinIO and others do not take."""
+    digest = hashlib.md5(request.body, usedforsecurity=False).digest()
+    request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def arrow_filesystem() -> Any:
@@ -98,7 +109,7 @@ def _as_on_disk(path: str, endpoint: str) -> Iterator[None]:
         answered.add(endpoint)
         status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
         message = error.response["Error"].get("Message") or code
-        raise status_error(408 if code == "RequestTimeout" else status, message, path, _KEYS) from None
+        raise status_error(408 if code in _TRANSIENT_CODES else status, message, path, _KEYS) from None
     except (NoConnection, HTTPClientError, IncompleteReadError) as error:
         raise TransientStoreError(
             errno.ECONNABORTED, str(error).splitlines()[0].partition(' URL: "')[0], path
@@ -162,7 +173,28 @@ def write(path: str, content: bytes | memoryview, durable: bool) -> None:
 
 
 def swap(path: str, content: bytes, expected: bytes | None) -> bool:
-    condition, tries = {"IfNoneMatch": "*"}, 0
+    if expected is None:
+        return _put_if(path, content, IfNoneMatch="*")
+    try:
+        present = stat(path)
+        if present is None or read(path, 0, -1, IfMatch=present.stamp) != expected:
+            return False
+    except StampMismatch:
+        return False
+    return _replace(present, content) is not None
+
+
+def _replace(file: File, content: bytes) -> str | None:
+    """The ETag in the form that the store took, or None if the file has changed."""
+    if _put_if(file.path, content, IfMatch=file.stamp):
+        return file.stamp
+    # Ceph and DigitalOcean Spaces match an ETag only without its quotes.
+    bare, now = file.stamp.strip('"'), stat(file.path)
+    return bare if now and now.stamp == file.stamp and _put_if(file.path, content, IfMatch=bare) else None
+
+
+def _put_if(path: str, content: bytes, **condition: str) -> bool:
+    tries = 0
 
     def put(client: Any) -> None:
         nonlocal tries
@@ -170,11 +202,6 @@ def swap(path: str, content: bytes, expected: bytes | None) -> bool:
         client.put_object(**_address(path), **condition, Body=content)
 
     try:
-        if expected is not None:
-            present = stat(path)
-            if present is None or read(path, 0, -1, IfMatch=present.stamp) != expected:
-                return False
-            condition = {"IfMatch": present.stamp}
         _request(path, put)
     except StampMismatch:
         # An earlier try may have landed, with only its answer lost.
@@ -187,9 +214,19 @@ def check_writable(folder: str) -> None:
     bucket, prefix = _address(f"{folder}/").values()
     _request(folder, lambda client: client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=1))
     probe = f"{folder}/.{uuid.uuid4().hex}"
-    write(probe, b"", False)
-    with suppress(PermissionError):  # a run can do without deleting
-        delete([probe])
+    write(probe, b"first", False)
+    try:
+        first = stat(probe)
+        stale = first and _replace(first, b"second")
+        if not stale or _put_if(probe, b"third", IfMatch=stale) or _put_if(probe, b"fourth", IfNoneMatch="*"):
+            message = (
+                "The store does not honour If-Match and If-None-Match on writes, which keep one run from overwriting "
+                "another's version. Upgrade it, or use another store or a disk."
+            )
+            raise OSError(errno.ENOTSUP, message, folder)
+    finally:
+        with suppress(PermissionError):  # a run can do without deleting
+            delete([probe])
 
 
 def link(source: str, target: str) -> None:
