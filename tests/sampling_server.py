@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 import threading
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == "/collective_rpc" and body["method"] == "reload_weights":
             self.server.reload(body["kwargs"]["weights_path"])
         content = json.dumps(self.server.complete(body)).encode() if is_chat else b""
+        if self.path == "/reset_prefix_cache":
+            content = json.dumps({"success": next(self.server.resets)}).encode()
         self.send_response(200 if is_chat or self.server.dev_mode else 404)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -35,6 +38,7 @@ class _Server(HTTPServer):
     def __init__(self, folder, dev_mode):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.paths, self.heads, self.dev_mode = f"http://127.0.0.1:{self.server_port}", [], [], dev_mode
+        self.resets = itertools.repeat(True)  # whether each succeeds
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
 

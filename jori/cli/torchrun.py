@@ -40,12 +40,13 @@ def train(
 
     from jori.infra.signals import LocalStopRequests, print_if_possible
     from jori.tasks.training.loop import print_step, run_rank
-    from jori.tasks.training.mesh import join_mesh
+    from jori.tasks.training.mesh import describe_devices, join_mesh
     from jori.tasks.training.preparation import begin, reserved_training
     from jori.tasks.training.version import commit_training
 
     # One rank prepares, so that all train on the same versions. If it fails, torchrun stops the others.
-    first = join_mesh(settings.parallel, settings.packs_a_step).rank == 0
+    mesh = join_mesh(settings.parallel, settings.packs_a_step)
+    first = mesh.rank == 0
     with ExitStack() as stack:
         shared = [stack.enter_context(reserved_training(source, output, settings))[0] if first else None]
         if shared[0]:
@@ -54,6 +55,8 @@ def train(
         run = shared[0]
         assert run is not None
         if not run.finished:
+            if first:
+                print_if_possible(describe_devices(mesh.size, on_gpus=mesh.device.type == "cuda"))
             try:
                 run_rank(run.job, partial(print_step, run.job), LocalStopRequests(announce=first))
             except KeyboardInterrupt:

@@ -86,13 +86,11 @@ def check_evaluation(flow: str, source: str | None, output: str, settings: Evalu
 def check_mesh(settings: TrainSettings) -> None:
     check_installed(settings, "ray", "pandas")  # Ray Train imports pandas
 
-    import torch
-
-    from jori.tasks.training.mesh import count_ranks
+    from jori.tasks.training.mesh import count_gpus, count_ranks
 
     # Another cluster's GPUs are known only once it is joined.
     if is_private() or settings.parallel.data:
-        count_ranks(settings, torch.cuda.device_count() if is_private() else 0)
+        count_ranks(settings, count_gpus() if is_private() else 0)
 
 
 def check_training(flow: str, source: str | None, output: str, settings: TrainSettings) -> Checked:

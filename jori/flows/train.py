@@ -4,11 +4,12 @@ from functools import partial
 
 from jori.flows.skeleton import announce, step
 from jori.infra.cluster import cluster
+from jori.infra.progress import console
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.job import Job
 from jori.tasks.training.loop import print_step, run_rank
-from jori.tasks.training.mesh import count_ranks
+from jori.tasks.training.mesh import count_ranks, describe_devices
 from jori.tasks.training.preparation import begin, reserved_training
 from jori.tasks.training.version import commit_training
 
@@ -28,5 +29,6 @@ def train_on_cluster(job: Job, alive: str) -> None:
 
         runner.require([alive, *job.places])
         parallel = job.settings.parallel
-        ranks = count_ranks(job.settings, cluster_gpus((parallel.data or 1) * parallel.sequence))
+        ranks = count_ranks(job.settings, gpus := cluster_gpus((parallel.data or 1) * parallel.sequence))
+        console.print(describe_devices(ranks, on_gpus=gpus > 0))
         run_ranks(runner, partial(run_rank, job), ranks, partial(print_step, job))

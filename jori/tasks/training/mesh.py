@@ -76,10 +76,31 @@ def count_ranks(settings: TrainSettings, gpus: int) -> int:
     return data * sequence
 
 
+def count_gpus() -> int:
+    """On this machine. torch counts cards through NVML, which also sees those whose driver is too old for it."""
+    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            raise UserError(
+                f"This machine has {count} GPU(s), which torch {torch.__version__} cannot use: "
+                f"{str(error).partition('. ')[0].strip().rstrip('.')}. Update the driver, or install a torch that is "
+                "built for its CUDA version. To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+            ) from None
+    return count
+
+
+def describe_devices(ranks: int, on_gpus: bool) -> str:
+    if on_gpus:
+        return f"Training on {ranks} GPU(s)"
+    why = "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no CUDA"
+    return f"Training on the CPU, in {ranks} process(es): {why}"
+
+
 def join_mesh(parallel: ParallelSettings, packs_a_step: int) -> Mesh:
     """Under torchrun, Ray or neither. Neighbouring ranks share a pack, since they talk the most."""
     device = torch.device("cpu")
-    if torch.cuda.is_available():
+    if count_gpus():
         if "PYTORCH_ALLOC_CONF" not in os.environ:  # packs of ever new lengths would fragment the memory
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
         if not dist.is_initialized():  # the launcher on Ray has chosen the device already

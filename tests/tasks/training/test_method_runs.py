@@ -2,14 +2,18 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 
+from jori.flows.checks import check_mesh
+from jori.infra.errors import RunError, UserError
+from jori.schemas.train import GrpoSettings, TrainSettings
 from jori.tasks.training import loop
 from jori.tasks.training.held_out_loss import HeldOutLoss
-from jori.tasks.training.methods import dpo
+from jori.tasks.training.methods import dpo, sampling
 from tests.helpers import read_table, write_jsonl
 from tests.sampling_server import sampling_server
 from tests.tasks.training.data_inputs import chat, model_folder, picture, write_output
@@ -97,8 +101,33 @@ def test_grpo_samples_from_a_server_that_has_the_weights_of_each_step(tmp_path, 
     assert len(server.heads) == 4 and not any(map(torch.equal, server.heads, server.heads[1:]))
     (file,) = (tmp_path / "out").glob("versions/*/model/*.safetensors")
     assert torch.equal(server.heads[-1], safetensors.torch.load_file(file)["lm_head.weight"])
-    after = server.paths[server.paths.index("/collective_rpc") + 1 :]
-    assert after[:4] == ["/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache", "/v1/chat/completions"]
+    resets = ["/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"]
+    assert server.paths[1:8] == ["/pause", "/collective_rpc", *resets, "/resume", "/v1/chat/completions"]
+
+
+def test_a_server_is_not_resumed_until_it_has_dropped_its_cache(monkeypatch):
+    monkeypatch.setattr(sampling, "_SECONDS_BETWEEN_RESETS", 0)
+    with sampling_server(folder := model_folder(MODEL)) as server:
+        servers, server.resets = sampling.Servers(GrpoSettings(url=server.url)), iter([False] * 62 + [True])
+        with pytest.raises(RunError, match="success: false"):
+            servers.reload(server.url, str(folder))
+        assert "/resume" not in server.paths
+        servers.reload(server.url, str(folder))
+    assert server.paths.count("/reset_prefix_cache") == 63 and server.paths[-1] == "/resume"
+
+
+def test_gpus_that_torch_cannot_use_stop_a_training_and_any_other_names_its_device(tmp_path, source, capsys):
+    too_old = RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update it.")
+    with (
+        mock.patch.multiple(torch.cuda, device_count=lambda: 8, is_available=lambda: False),
+        mock.patch.object(torch.cuda, "init", side_effect=too_old),
+    ):
+        assert train_here(source, tmp_path / "out", model_folder(MODEL), *GRPO) == 2
+        with pytest.raises(UserError, match="too old"):
+            check_mesh(TrainSettings(model="any"))
+    assert "8 GPU(s)" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert train_here(source, tmp_path / "out", model_folder(MODEL), *GRPO, "steps=1") == 0
+    assert "Training on the CPU" in capsys.readouterr().err
 
 
 def test_a_server_that_cannot_take_weights_is_refused_before_training(tmp_path, source, capsys):

@@ -4,6 +4,7 @@ weights from a shared folder before each step."""
 import base64
 import io
 import itertools
+import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -171,6 +172,7 @@ def _draw(logits: Tensor, dice: Sequence[float], temperature: float) -> Tensor:
 
 
 _RESETS = ("reset_prefix_cache", "reset_mm_cache", "reset_encoder_cache")
+_RESET_TRIES, _SECONDS_BETWEEN_RESETS = 60, 0.5
 _PATIENCE = urllib3.Retry(8, backoff_factor=0.5, backoff_max=15, status_forcelist=(429, 502, 503), allowed_methods=None)
 
 
@@ -195,6 +197,24 @@ class Servers:
             said = " ".join(answer.data[:300].decode(errors="replace").split())
             raise RunError(f"The vLLM server at {url} refuses /{path} with HTTP {answer.status}: {said}")
         return answer.json() if answer.data else None
+
+    def reload(self, url: str, folder: str) -> None:
+        """After a failure the server stays paused, with weights that nobody should sample, until the next reload."""
+        self.post(url, "pause")
+        self.post(url, "collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+        for reset in _RESETS:  # they hold what the old weights worked out
+            self._reset(url, reset)
+        self.post(url, "resume")
+
+    def _reset(self, url: str, path: str) -> None:
+        for _ in range(_RESET_TRIES):
+            if (self.post(url, path) or {}).get("success", True):
+                return
+            time.sleep(_SECONDS_BETWEEN_RESETS)  # its blocks are still held
+        raise RunError(
+            f"The vLLM server at {url} keeps answering /{path} with success: false, so it would sample from what the "
+            "old weights left in its cache. Restart it; the same command then goes on."
+        )
 
 
 def weights_folder(job: Job) -> str:
@@ -228,15 +248,8 @@ class ServerSampler:
         save_weights(self._learner, self._folder)
         if self._learner.mesh.rank == 0:
             with ThreadPoolExecutor(len(self._servers.urls)) as threads:
-                list(threads.map(self._reload, self._servers.urls))
+                list(threads.map(partial(self._servers.reload, folder=self._folder), self._servers.urls))
         dist.barrier()
-
-    def _reload(self, url: str) -> None:
-        self._servers.post(
-            url, "collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": self._folder}}
-        )
-        for reset in _RESETS:  # they hold what the old weights worked out
-            self._servers.post(url, reset)
 
     def sample(self, asked: Sequence[Request], count: int, temperature: float) -> list[list[Reply]]:
         urls = itertools.islice(itertools.cycle(self._servers.urls), self._learner.mesh.rank, None)
@@ -267,6 +280,7 @@ class ServerSampler:
         }
         # The model's generation_config would otherwise narrow the distribution that the loss assumes.
         body |= {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "stop_token_ids": sorted(self._ends)}
+        body |= {"presence_penalty": 0, "frequency_penalty": 0}
         body |= {"max_completion_tokens": self._settings.max_tokens, "logprobs": True, "return_token_ids": True}
         answer = self._servers.post(url, "v1/chat/completions", body)
         theirs, ours = answer["prompt_token_ids"].count(self._image_token), sum(image.tokens for image in prompt.images)
