@@ -9,7 +9,7 @@ from jori.schemas.benchmarks import BoxForm
 from jori.schemas.models import Role
 from jori.schemas.recipe import ModelRecipeSettings, RecipeModels
 
-Profile = Literal["ui-venus", "gta1", "qwen3-vl"]
+Profile = Literal["ui-venus", "ui-venus-72b", "gta1", "qwen3-vl"]
 Domain = Literal["mobile", "desktop", "web"]
 
 

@@ -30,8 +30,8 @@ def copy_prompts(folder_of_defaults: Path | None, folder: Path) -> int:
     return len(missing)
 
 
-def load_prompts(folder_of_defaults: Path, overrides: str | None) -> Prompts:
-    prompts = default_prompts(folder_of_defaults)
+def load_prompts(folder_of_defaults: Path, overrides: str | None, more_defaults: Prompts | None = None) -> Prompts:
+    prompts = default_prompts(folder_of_defaults) | (more_defaults or {})
     if overrides is None:
         return prompts
     files = storage.list_files(storage.absolute(overrides), lambda name: name.lower().endswith(".txt"), 1)
@@ -61,6 +61,8 @@ def _checked(file: storage.File, blanks: set[str], essential: Set[str] = _ESSENT
         raise UserError(bad.detail) from None
     if not text:
         raise UserError(f"The prompt {file.path} is empty.")
+    if essential and not _BLANK.search(text):
+        text = _from_format_string(text, blanks)
     if unknown := set(_BLANK.findall(text)) - blanks:
         known = ", ".join(sorted(blanks)) or "none"
         raise UserError(
@@ -68,6 +70,15 @@ def _checked(file: storage.File, blanks: set[str], essential: Set[str] = _ESSENT
         )
     if lacking := (blanks & essential) - set(_BLANK.findall(text)):
         raise UserError(f"{file.path} must have the blank {{{{ {min(lacking)} }}}}, or the model would never see it.")
+    return text
+
+
+def _from_format_string(text: str, blanks: set[str]) -> str:
+    """A model's maker publishes its prompt with Python's blanks: {height}, or {} for the only one."""
+    for blank in blanks:
+        text = text.replace(f"{{{blank}}}", f"{{{{ {blank} }}}}")
+    if blanks == {"instruction"} and not _BLANK.search(text):
+        return text.replace("{}", "{{ instruction }}")
     return text
 
 

@@ -1,6 +1,5 @@
 """How the model is asked for a place on a screen, and how its reply is read."""
 
-import re
 from typing import NamedTuple
 
 from jori.infra.errors import UserError
@@ -11,10 +10,11 @@ from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.data.coordinates.conventions import CONVENTIONS, Convention, read_place
 from jori.tasks.data.coordinates.profiles import (
     ANY_PLACE,
-    PROFILES_BY_NAME,
+    PROFILES,
     first_place,
     frame_size,
     point_request,
+    profile_by_name,
     read_point,
 )
 from jori.tasks.data.prompts import Prompts, fill, fill_one_of, named
@@ -52,16 +52,14 @@ def choose_pointer(model: Model, settings: EvaluateSettings) -> Pointer:
     if profile and name:
         raise UserError("gui.profile and gui.coordinates both say how the model points. Set one of them.")
     if not (profile or name):
-        profile = next(
-            (name for name, pattern in PROFILES_BY_NAME.items() if re.search(pattern, model.name, re.I)), None
-        )
+        profile = profile_by_name(model.name, "gui.profile")
         name = _BY_FAMILY.get(model.family or "") or "qwen2.5-vl" * ("qwen2.5-vl" in model.name.lower())
     if profile:
         return Pointer(Convention("qwen3-vl" if profile == "qwen3-vl" else "qwen2.5-vl"), profile)
     if not name:
         raise UserError(
             f"Say how {model.name} points: --set gui.coordinates= one of {', '.join(CONVENTIONS)}, "
-            f"or gui.profile= one of {', '.join(PROFILES_BY_NAME)}."
+            f"or gui.profile= one of {', '.join(PROFILES)}."
         )
     return Pointer(Convention(name, settings.max_pixels) if settings.max_pixels else Convention(name))
 

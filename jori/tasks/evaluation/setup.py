@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jori.infra.errors import UserError
 from jori.infra.runner import Runner
 from jori.schemas.evaluate import EvaluateSettings
-from jori.tasks.data.coordinates.profiles import GUI_PROMPTS
+from jori.tasks.data.coordinates.profiles import GUI_PROMPTS, PROFILES, profile_prompts
 from jori.tasks.data.prompts import Prompts, default_prompts, load_prompts
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.model import Model, find_model
@@ -50,7 +50,8 @@ class Setup(NamedTuple):
 def set_up(run: Run[EvaluateSettings], runner: Runner, store: str | None) -> Setup:
     settings = run.settings
     suite = read_suite(runner, list_inputs(run.source.given, run.output, settings), settings, store)
-    prompts = default_prompts(GUI_PROMPTS) | load_prompts(PROMPTS, settings.prompts)
+    of_gui = default_prompts(GUI_PROMPTS)
+    prompts = of_gui | load_prompts(PROMPTS, settings.prompts, profile_prompts(of_gui, *PROFILES))
     model = find_model(settings)
     if suite.losses and model.is_server:
         source = next(iter(suite.losses.values())).given.source

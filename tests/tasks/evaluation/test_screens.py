@@ -55,6 +55,14 @@ def spot(box, *points, **fields):
     return [ROWS["screenspot-v2"](box, f"«{point}»") | fields for point in points]
 
 
+def test_a_profile_asks_in_its_makers_words_from_a_file(run, server, tmp_path):
+    (tmp_path / "prompts").mkdir()
+    (tmp_path / "prompts/gta1-system.en.txt").write_text("The maker's words, for {width} by {height}.")
+    profile = "gui.coordinates=null", "gui.profile=gta1", f"prompts={tmp_path}/prompts"
+    assert run(spot([600, 600, 50, 40], "(620,620)"), *profile)[0] == [1]
+    assert server.calls[-1].body["messages"][0]["content"] == "The maker's words, for 1008 by 1008."
+
+
 def elements(rng, count):
     """Small boxes all over the screen, as a corner and a size in pixels."""
     return [[rng.randrange(1800), rng.randrange(1100), rng.randint(20, 150), rng.randint(20, 60)] for _ in range(count)]

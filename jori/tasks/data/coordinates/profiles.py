@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from jori.infra.errors import UserError
 from jori.infra.models.requests import Picture, Request
 from jori.schemas.gui import Profile
 from jori.tasks.data.images.load import smart_resize
-from jori.tasks.data.prompts import Prompts, fill
+from jori.tasks.data.prompts import Prompts, fill, named
 
 GUI_PROMPTS = Path(__file__).with_name("prompts")  # a model is evaluated in the words that it was trained on
 
@@ -39,10 +40,23 @@ class _ProfileSpec(NamedTuple):
 _SPECS: dict[Profile, _ProfileSpec] = {
     # A bare pair is not read: that is UI-Venus 1.5, which counts in thousandths.
     "ui-venus": _ProfileSpec(28, 2_000_000, 4_800_000, 128, re.compile(f"{_BOX}|{_CORNERS}")),
+    "ui-venus-72b": _ProfileSpec(28, 3_110_400, 48_000_000, 128, re.compile(f"{_BOX}|{_CORNERS}")),
     "gta1": _ProfileSpec(28, 3_136, 8_847_360, 32, re.compile(f"{_BOX}|{_CORNERS}|{_POINT}|{_CLICK}"), has_system=True),
     # It also writes prose and labels, where a pair of numbers may be anything.
     "qwen3-vl": _ProfileSpec(32, 4_096, 16_777_216, 256, re.compile(f"{_IN_JSON}|{_ALONE}"), scale=(1000, 1000)),
 }
+
+
+PROFILES: tuple[Profile, ...] = get_args(Profile)
+_QUANTISED = r"(?:[-_.:](?:awq|gptq|gguf|fp8|bf16|int[48]|[48]bit|i?q\d\w*|latest))*/?$"
+_MODELS: dict[Profile, str] = {
+    "ui-venus": f"ui-venus-ground-7b{_QUANTISED}",
+    "ui-venus-72b": f"ui-venus-ground-72b{_QUANTISED}",
+    "gta1": f"gta1-7b(?:-2507)?{_QUANTISED}",
+    "qwen3-vl": "qwen3-vl",  # its coordinates do not depend on the frame
+}
+_RE_RELEASED = re.compile(r"salesforce\W+gta1-7b(?!-2507)", re.IGNORECASE)  # another model than HelloKKMe's
+_FAMILIES = re.compile("gta1|ui-venus-ground", re.IGNORECASE)
 
 
 def frame_size(profile: Profile, width: int, height: int) -> tuple[int, int]:
@@ -78,5 +92,18 @@ def read_point(profile: Profile, reply: str, frame: tuple[int, int]) -> tuple[fl
     return (place[0] + place[-2]) / 2 / width, (place[1] + place[-1]) / 2 / height
 
 
-# UI-Venus 1.5 answers in another form than the Ground models.
-PROFILES_BY_NAME: dict[Profile, str] = {"ui-venus": r"ui-venus-ground", "gta1": r"gta1", "qwen3-vl": r"qwen3-vl"}
+def profile_prompts(prompts: Prompts, *profiles: str) -> Prompts:
+    return named(prompts, *profiles, *(f"{profile}-system" for profile in profiles))
+
+
+def profile_by_name(name: str, setting: str) -> Profile | None:
+    """Refuses another size or release of a known model: with the wrong frame or prompt it would only seem weak."""
+    for profile, pattern in _MODELS.items():
+        if re.search(pattern, name, re.IGNORECASE) and not _RE_RELEASED.search(name):
+            return profile
+    if _FAMILIES.search(name):
+        raise UserError(
+            f"{name} is a variant whose prompt and pixel limits jori does not know. Compare its model card with the "
+            f"profiles in docs/gui.md, and name one that fits: --set {setting}= one of {', '.join(PROFILES)}."
+        )
+    return None

@@ -1,7 +1,6 @@
 """Drops empty screenshots, and the GUI labels that two grounding models do not bear out."""
 
 import io
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +22,7 @@ from jori.infra.models.service import BadReply
 from jori.schemas.gui import GuiSettings, Profile, Verifier
 from jori.schemas.manifest import Manifest, Stage
 from jori.schemas.models import EMBEDDED, Role
-from jori.tasks.data.coordinates.profiles import GUI_PROMPTS, PROFILES_BY_NAME
+from jori.tasks.data.coordinates.profiles import GUI_PROMPTS, PROFILES, profile_by_name, profile_prompts
 from jori.tasks.data.prompts import fill
 from jori.tasks.data.readers.sources import Source, find_tables
 from jori.tasks.data.text.normal import nfc
@@ -118,7 +117,7 @@ class Gui(Recipe[GuiSettings]):
                 identity(self.models[name]),
                 self.settings.models.retry_key,
                 profile,
-                {file: text for file, text in self.prompts.items() if file.startswith(str(profile))},
+                profile_prompts(self.prompts, str(profile)),
             )
             for name, profile in self.profiles.items()
             if name in self.models
@@ -250,12 +249,11 @@ class Gui(Recipe[GuiSettings]):
 
 
 def _profile_by_name(verifier: str, role: Role) -> Profile:
-    for profile, pattern in PROFILES_BY_NAME.items():
-        if re.search(pattern, role.name or "", re.IGNORECASE):
-            return profile
+    if profile := profile_by_name(role.name or "", f"models.{verifier}.profile"):
+        return profile
     if role.url == EMBEDDED:  # it resizes images itself, which only this profile's coordinates survive
         return "qwen3-vl"
-    choices = ", ".join(PROFILES_BY_NAME)
+    choices = ", ".join(PROFILES)
     raise UserError(f"Say how {role.name} points: --set models.{verifier}.profile= one of {choices}.")
 
 

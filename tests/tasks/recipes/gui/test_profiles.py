@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from jori.infra.errors import UserError
 from jori.infra.models.requests import Picture
 from jori.tasks.data.coordinates import profiles
-from jori.tasks.data.coordinates.profiles import frame_size, point_request, read_point
+from jori.tasks.data.coordinates.profiles import frame_size, point_request, profile_by_name, read_point
 from jori.tasks.data.images.load import smart_resize
-from jori.tasks.data.prompts import default_prompts
+from jori.tasks.data.prompts import default_prompts, load_prompts
 
 PROFILES = ("ui-venus", "gta1", "qwen3-vl")
 FRAME = (2000, 500)
@@ -23,6 +24,8 @@ FRAME = (2000, 500)
         ("gta1", (1920, 1080), (1932, 1092)),
         ("ui-venus", (1280, 720), (1904, 1064)),
         ("ui-venus", (3840, 2160), (2912, 1624)),
+        ("ui-venus-72b", (1920, 1080), (2352, 1344)),
+        ("ui-venus-72b", (3840, 2160), (3836, 2156)),
         ("qwen3-vl", (1920, 1080), (1920, 1088)),
         ("qwen3-vl", (1280, 720), (1280, 704)),
         ("gta1", (1, 1), (56, 56)),
@@ -63,6 +66,23 @@ def test_a_request_is_the_picture_and_then_the_instruction(profile):
         assert request.parts[1:] == ["Open {{ width }} 설정"] and "height 1092 and width 1932" in request.system
     else:
         assert "Open {{ width }} 설정" in request.parts[1] and request.system is None
+
+
+def test_a_makers_prompt_is_taken_from_a_file_as_it_was_published(tmp_path):
+    (tmp_path / "gta1-system.en.txt").write_text("It is {height} high and {width} wide. {x,y}\n")
+    (tmp_path / "ui-venus.en.txt").write_text('Box "{}" for me.\n')
+    prompts, picture = load_prompts(profiles.GUI_PROMPTS, str(tmp_path)), Picture("hash", None)
+    assert point_request("gta1", prompts, picture, FRAME, "Save").system == "It is 500 high and 2000 wide. {x,y}"
+    assert point_request("ui-venus", prompts, picture, FRAME, "{} {width}").parts[1] == 'Box "{} {width}" for me.'
+
+
+def test_a_name_gives_a_profile_only_for_a_known_variant():
+    known = {"HelloKKMe/GTA1-7B": "gta1", "Salesforce/GTA1-7B-2507": "gta1", "/m/gta1-7b-Q4_K_M.gguf": "gta1"}
+    known |= {"inclusionAI/UI-Venus-Ground-7B": "ui-venus", "UI-Venus-Ground-72B": "ui-venus-72b", "other": None}
+    assert {name: profile_by_name(name, "gui.profile") for name in known} == known
+    for name in ("Salesforce/GTA1-7B", "Salesforce/GTA1-32B", "GTA1-72B", "GTA1-7B-2601", "UI-Venus-Ground-3B"):
+        with pytest.raises(UserError, match=r"variant.*gui\.profile="):
+            profile_by_name(name, "gui.profile")
 
 
 FORMS = {
