@@ -15,6 +15,8 @@ import orjson
 from aiohttp import web
 from PIL import Image
 
+from jori.infra.models.truncation import SHORT_PROMPT
+
 
 @dataclass
 class Call:
@@ -56,10 +58,11 @@ class Call:
         return self.body.get("response_format", {}).get("json_schema", {}).get("name")
 
 
-def reply(content, finish="stop"):
+def reply(content, finish="stop", tokens=(100, 10)):
     text = content if isinstance(content, str | None) else json.dumps(content)
     choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish}
-    return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}})
+    usage = {"prompt_tokens": tokens[0], "completion_tokens": tokens[1]}
+    return web.json_response({"choices": [choice], "usage": usage})
 
 
 def error(status, message="", **headers):
@@ -72,6 +75,7 @@ class ModelServer:
     def __init__(self, script, models=("small", "large"), slots=10_000, seconds=0, key=None, keep_bodies=True):
         self.script, self.models, self.slots, self.seconds, self.key = script, models, slots, seconds, key
         self.keep_bodies = keep_bodies
+        self.counts_tokens = False  # whether the script is also given the requests that try the server's `usage`
         self.cards, self.native = {}, {}  # further fields in the list of models, by name; other routes, by path
         self.calls, self.in_flight, self.most_in_flight, self.port = [], 0, 0, 0
 
@@ -93,6 +97,10 @@ class ModelServer:
     async def _native(self, request):
         return web.json_response(self.native[request.path]) if request.path in self.native else error(404)
 
+    async def _post_native(self, request):
+        handle = self.native.get(request.path)
+        return web.json_response(handle(await request.json())) if handle else error(404)
+
     async def _chat(self, request):
         if (refusal := self._refusal(request)) is not None:
             return refusal
@@ -101,6 +109,8 @@ class ModelServer:
         if body["model"] not in self.models:
             return error(404, f"The model `{body['model']}` does not exist.")
         call = Call(body, request.headers.get("Authorization"), hashlib.sha1(content).hexdigest(), time.monotonic())
+        if not self.counts_tokens and SHORT_PROMPT in call.text:
+            return reply("yes")
         self.calls.append(call)
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
@@ -128,6 +138,7 @@ class ModelServer:
         app = web.Application(client_max_size=1 << 28)
         app.add_routes([web.get("/v1/models", self._list), web.post("/v1/chat/completions", self._chat)])
         app.add_routes([web.get("/{path:(?!v1/).*}", self._native)])
+        app.add_routes([web.post("/{path:tokenize|detokenize|v1/completions}", self._post_native)])
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()

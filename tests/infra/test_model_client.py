@@ -151,7 +151,7 @@ def test_s3_logs_are_written_while_the_run_goes_on(bucket, monkeypatch):
     monkeypatch.setattr(replies, "FLUSH_SECONDS", 0.05)
 
     async def work(client):
-        await client.ask(Counter(), "reader", Request("test", ["q"], 5), str)
+        await client.ask(Counter(), "reader", Request("test", ["q"], 50), str)
         async with asyncio.timeout(20):
             while not await asyncio.to_thread(storage.list_files, f"{bucket}/cache/replies"):
                 await asyncio.sleep(0.05)
@@ -317,7 +317,7 @@ def test_a_key_is_checked_even_where_the_list_of_models_is_public(tmp_path, monk
 
 def test_a_role_without_a_limit_does_not_hold_back_its_server(tmp_path):
     async def work(client):
-        await together(client.ask(Counter(), "reader", Request("t", [text], 5), str) for text in numbered(100))
+        await together(client.ask(Counter(), "reader", Request("t", [text], 50), str) for text in numbered(100))
 
     with ModelServer(echo, seconds=1) as server:
         own = f"verifier.url={server.url}", "verifier.name=large", "default.concurrency=100"
@@ -342,7 +342,7 @@ def test_a_key_in_place_of_its_variable_is_refused_without_quoting_it(key):
 def test_concurrency_holds_across_roles_and_replicas(tmp_path):
     async def work(client):
         jobs = itertools.product(client.roles, numbered(40))
-        await together(client.ask(Counter(), role, Request("t", [role + text], 5), str) for role, text in jobs)
+        await together(client.ask(Counter(), role, Request("t", [role + text], 50), str) for role, text in jobs)
 
     flying = Counter()
 
@@ -363,7 +363,7 @@ def test_concurrency_holds_across_roles_and_replicas(tmp_path):
 def test_requests_about_one_image_go_to_one_replica(tmp_path):
     async def work(client):
         for seed, text in itertools.product(range(12), "abc"):
-            await client.ask(Counter(), "reader", Request("test", [picture(seed), text], 5), str)
+            await client.ask(Counter(), "reader", Request("test", [picture(seed), text], 50), str)
 
     with ModelServer(echo) as a, ModelServer(echo) as b:
         with_client(tmp_path, f"{a.url},{b.url}", work)

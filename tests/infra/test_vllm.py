@@ -116,7 +116,7 @@ def test_roles_with_one_model_share_a_private_server_that_is_stopped(program):
     assert (shared["env"]["CUDA_VISIBLE_DEVICES"], shared["tensor_parallel_size"]) == ("1,2", "2")
     assert (apart["env"]["CUDA_VISIBLE_DEVICES"], apart["tensor_parallel_size"]) == ("0", "1")
     assert (shared["max_model_len"], apart["max_model_len"]) == ("4096", "auto")
-    assert (shared["host"], shared["gpu_memory_utilization"]) == ("127.0.0.1", None)
+    assert (shared["host"], shared["gpu_memory_utilization"]) == ("127.0.0.1", "0.900")
     assert shared["env"]["VLLM_NO_USAGE_STATS"] == "1" and servers["reader"][1] not in " ".join(shared["argv"])
     wait_until_gone(program)
 
@@ -132,7 +132,7 @@ def test_models_start_at_once_unless_they_share_a_gpu(program, monkeypatch):
         a, b, c = (started(program)[name] for name in "abc")
     assert "a" in b["healthy_before"] and c["healthy_before"] == []
     assert [record["env"]["CUDA_VISIBLE_DEVICES"] for record in (a, b, c)] == ["5", "5", "GPU-abc"]
-    assert [record["gpu_memory_utilization"] for record in (a, b, c)] == ["0.450", "0.450", None]
+    assert [record["gpu_memory_utilization"] for record in (a, b, c)] == ["0.450", "0.450", "0.900"]
 
 
 def test_relative_paths_mean_what_they_do_in_the_users_folder(program, tmp_path, monkeypatch):

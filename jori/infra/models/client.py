@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
-import orjson
 from pydantic import BaseModel, ValidationError
 
 from jori.infra.concurrency import together
@@ -163,12 +162,16 @@ class Client:
 
     async def resend(self, replica: HttpReplica, refusal: Refusal) -> bool:
         """Tries a refused request once more. A reply is stored, and so is not paid for again."""
-        answer = await replica.chat(orjson.dumps(refusal.body))
-        self._resent += answer.status != UNREACHABLE
-        if reply := reply_in(answer):
+        service = Service(refusal.role, self.roles[refusal.role], [replica], [], self.settings.patience)
+        await replica.list_models()  # which says what kind of server it is
+        answer = await replica.chat(refusal.body)
+        reply = reply_in(answer)
+        is_answered = reply is not None and await service.read_whole(refusal.body, reply, 0)
+        self._resent += (answer.status != UNREACHABLE) + service.calls
+        if reply and is_answered:
             stored = reply._replace(cap=refusal.max_tokens)
             await self._logs.once(refusal.topic, refusal.key, lambda: asyncio.sleep(0, stored))
-        return reply is not None
+        return is_answered
 
     async def _replicas(self, name: str, role: Role) -> Sequence[Replica]:
         if role.url == EMBEDDED:
@@ -236,10 +239,11 @@ class Client:
         async with self._loading[_place(role)]:
             body = await chat_body(role, request, attempt, key)
             try:
-                reply = await service.send(body, topic)
+                reply = await service.send(body, topic, sum(picture.pixels for picture in request.pictures))
             except BadReply as bad:
                 if name != "default":  # an evaluation, which has no result until every request is answered
                     sender = {"role": name, "model": fingerprint(identity(role)), "vllm_args": role.vllm_args}
+                    body = service.dialect.adapt(body)
                     sent = {"topic": topic, "key": log_key, "max_tokens": request.max_tokens, "body": body}
                     await self._refusals.add(request.purpose, bad.reason, **sender, **sent)
                 raise

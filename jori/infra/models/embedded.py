@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections import OrderedDict
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
 from jori.infra import storage
+from jori.infra.models.dialect import with_prefill
 from jori.infra.models.loading import Options, check_weights, load, local_copy, not_finite
 from jori.infra.models.loops import is_looping
 
@@ -125,13 +127,7 @@ class EmbeddedModel:
     def _inputs(self, request: _Request) -> Any:
         if request.image_urls and not self._image_processor:
             raise ValueError(f"{self._name} is not a multimodal model: it reads text only, and was sent an image.")
-        prompt = self._processor.apply_chat_template(
-            [{"role": message.role, "content": self._content(message)} for message in request.messages],
-            tokenize=False,
-            add_generation_prompt=request.add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-            **request.chat_template_kwargs,
-        )
+        prompt = self._prompt(request)
         pictures: dict[str, Any] = {}
         if images := [_open_image(url) for url in request.image_urls]:
             pictures["images"] = [images]
@@ -149,12 +145,24 @@ class EmbeddedModel:
             )
         return inputs
 
+    def _prompt(self, request: _Request) -> str:
+        turns = [{"role": message.role, "content": self._content(message)} for message in request.messages]
+        render = partial(self._processor.apply_chat_template, tokenize=False, **request.chat_template_kwargs)
+        begun = request.messages[-1].content
+        continues, is_new = request.continue_final_message, request.add_generation_prompt
+        if continues and not is_new and isinstance(begun, str) and begun.startswith("<think>"):
+            return with_prefill(render(turns[:-1], add_generation_prompt=True), self._as_text(begun))
+        return str(render(turns, add_generation_prompt=is_new, continue_final_message=continues))
+
+    def _as_text(self, text: str) -> str:
+        return self._inside_special_tokens.sub(rf"\g<0>{_BREAK}", text)
+
     def _content(self, message: _Message) -> str | list[dict[str, str]]:
         content = []
         for is_text, parts in groupby(message.parts, lambda part: part.type == "text"):
             if is_text:  # joined first, because two parts could spell a special token between them
                 text = "".join(part.text for part in parts if part.type == "text")
-                content.append({"type": "text", "text": self._inside_special_tokens.sub(rf"\g<0>{_BREAK}", text)})
+                content.append({"type": "text", "text": self._as_text(text)})
             else:
                 content += [{"type": "image"} for _ in parts]
         return content if self._image_processor else content[0]["text"]

@@ -32,7 +32,7 @@ from jori.schemas.models import EMBEDDED, VLLM, Role
 
 _MAKEFILE_VLLM = Path(__file__).resolve().parents[3] / ".vllm/bin/vllm"
 _HOST = "127.0.0.1"
-_SHARED_GPU_MEMORY = 0.9  # the rest is for each process's CUDA context
+_SHARED_GPU_MEMORY = 0.9  # the rest is for each process's CUDA context, and for a detector or an embedder
 _PROGRESS_LINE_SECONDS = 60
 _STOP_SECONDS = 15
 _LOG_BYTES, _LOG_LINES, _LINE_CHARACTERS = 1 << 20, 12, 600
@@ -159,8 +159,8 @@ def _launch(server: _VllmServer, models_on_gpu: int) -> None:
     command += ["--max-model-len", "auto"]  # or it refuses to start where a model's whole context does not fit
     if server.revision and not is_folder:
         command += ["--revision", server.revision]
-    if models_on_gpu > 1:
-        command += ["--gpu-memory-utilization", f"{_SHARED_GPU_MEMORY / models_on_gpu:.3f}"]
+    # Left alone, it takes all of the GPU.
+    command += ["--gpu-memory-utilization", f"{_SHARED_GPU_MEMORY / models_on_gpu:.3f}"]
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": ",".join(server.devices),
         "PATH": os.pathsep.join([str(program.parent), *os.get_exec_path()]),  # it builds kernels with its own ninja

@@ -3,11 +3,15 @@
 import asyncio
 import base64
 import functools
+import io
+import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import orjson
+from PIL import Image
 from pydantic import BaseModel
 
 from jori.infra import storage
@@ -27,6 +31,7 @@ class Picture:
     def __init__(self, hash: str, load: Callable[[], Awaitable[bytes]]) -> None:
         self.hash, self._load, self._loading = hash, load, asyncio.Lock()
         self._url: orjson.Fragment | None = None
+        self.pixels = 0  # once it is loaded
 
     @classmethod
     def stored(cls, path: str) -> "Picture":
@@ -42,6 +47,8 @@ class Picture:
             if self._url is None:
                 content = await self._load()
                 kind = _MEDIA_TYPES[content[:1]]
+                with suppress(OSError, Image.DecompressionBombError):  # that is for the server to refuse
+                    self.pixels = math.prod(Image.open(io.BytesIO(content)).size)
                 self._url = orjson.Fragment(b'"data:image/%s;base64,%s"' % (kind, base64.b64encode(content)))
         return self._url
 
@@ -98,6 +105,13 @@ async def chat_body(role: Role, request: Request, attempt: int, key: str) -> dic
     return {
         name: value for name, value in (body | _options(request, attempt) | role.extra).items() if value is not None
     }
+
+
+def white_image(size: tuple[int, int]) -> dict[str, Any]:
+    """A part of a message, for trying a server."""
+    Image.new("RGB", size, "white").save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _options(request: Request, attempt: int) -> dict[str, Any]:

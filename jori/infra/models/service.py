@@ -13,6 +13,7 @@ import urllib.request
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -23,7 +24,10 @@ from yarl import URL
 from jori.infra.concurrency import together
 from jori.infra.errors import RunError, UserError
 from jori.infra.lenient_json import parse_leniently
+from jori.infra.models.dialect import LLAMA_CPP, VLLM, Body, Dialect, completion_body, new_turn
 from jori.infra.models.replies import Reply
+from jori.infra.models.requests import white_image
+from jori.infra.models.truncation import Size, TruncationCheck
 from jori.infra.progress import console
 from jori.infra.runner import Hosted
 from jori.schemas.models import Role
@@ -58,15 +62,16 @@ class Replica:
         self.url = url
         self.in_flight: list[float] = []  # when each was sent
         self.shunned_until = 0.0
+        self.software: str | None = None  # as its list of models says
 
-    async def chat(self, body: bytes) -> Answer:
+    async def chat(self, body: Body) -> Answer:
         self.in_flight.append(sent := time.monotonic())
         try:
             return await self._chat(body)
         finally:
             self.in_flight.remove(sent)
 
-    async def _chat(self, body: bytes) -> Answer:
+    async def _chat(self, body: Body) -> Answer:
         raise NotImplementedError
 
 
@@ -75,8 +80,8 @@ class EmbeddedReplica(Replica):
         super().__init__("embedded")
         self._model = model
 
-    async def _chat(self, body: bytes) -> Answer:
-        return _answer(*await self._model.call("complete", body))
+    async def _chat(self, body: Body) -> Answer:
+        return _answer(*await self._model.call("complete", orjson.dumps(body)))
 
 
 class HttpReplica(Replica):
@@ -84,7 +89,7 @@ class HttpReplica(Replica):
         super().__init__(url)
         self._session, self._key, self._patience, self._proxy = session, key, patience, _proxy_for(URL(url))
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._heard = 0.0
+        self._root, self._heard = url.removesuffix("/v1"), 0.0
         self.last_reply_at = time.monotonic()  # or minus infinity after a failure
 
     async def lists_for_anyone(self) -> bool:
@@ -94,11 +99,14 @@ class HttpReplica(Replica):
         return self.url.startswith("https:")
 
     async def list_models(self, with_key: bool = True) -> Answer:
-        return await self._get(f"{self.url}/models", self._headers if with_key else {})
+        answer = await self._get(f"{self.url}/models", self._headers if with_key else {})
+        with suppress(TypeError, LookupError):
+            self.software = str(answer.content["data"][0]["owned_by"])
+        return answer
 
     async def get_native(self, path: str) -> dict[str, Any]:
         """From the server's own API, beside /v1. Empty if it has no such route."""
-        answer = await self._get(f"{self.url.removesuffix('/v1')}/{path}", self._headers)
+        answer = await self._get(f"{self._root}/{path}", self._headers)
         return answer.content if answer.status == 200 and isinstance(answer.content, dict) else {}
 
     async def _get(self, url: str, headers: dict[str, str]) -> Answer:
@@ -107,8 +115,8 @@ class HttpReplica(Replica):
         except TimeoutError:
             return Answer(UNREACHABLE, None, f"no answer in {SECONDS_TO_CONNECT} seconds")
 
-    async def _chat(self, body: bytes) -> Answer:
-        sending = asyncio.create_task(self._send("POST", f"{self.url}/chat/completions", self._headers, body))
+    async def _chat(self, body: Body) -> Answer:
+        sending = asyncio.create_task(self._exchange(body))
         try:
             # A frozen server keeps its connections open, so silence is told from a slow reply by asking.
             while not (await asyncio.wait([sending], timeout=self._patience))[0]:
@@ -118,6 +126,28 @@ class HttpReplica(Replica):
             return sending.result()
         finally:
             sending.cancel()
+
+    async def _exchange(self, body: Body) -> Answer:
+        """A turn is continued as plain text where the server can render the prompt up to it."""
+        is_text = all(isinstance(message["content"], str) for message in body["messages"])
+        if body.get("continue_final_message") and is_text and self.software in (VLLM, LLAMA_CPP):
+            rendered = await self._render(new_turn(body))
+            if isinstance(prompt := _field(rendered, "prompt"), str):
+                return await self._post(f"{self.url}/completions", completion_body(body, prompt))
+            if rendered.status == UNREACHABLE or rendered.status in _TRANSIENT_STATUSES or rendered.status >= 500:
+                return rendered
+        return await self._post(f"{self.url}/chat/completions", body)
+
+    async def _render(self, body: Body) -> Answer:
+        if self.software == LLAMA_CPP:
+            return await self._post(f"{self._root}/apply-template", body)
+        answer = await self._post(f"{self._root}/tokenize", body)
+        if tokens := _field(answer, "tokens"):
+            return await self._post(f"{self._root}/detokenize", {"model": body.get("model"), "tokens": tokens})
+        return answer
+
+    async def _post(self, url: str, body: Body) -> Answer:
+        return await self._send("POST", url, self._headers, orjson.dumps(body))
 
     async def _send(self, method: str, url: str, headers: dict[str, str], body: bytes | None) -> Answer:
         try:
@@ -129,6 +159,10 @@ class HttpReplica(Replica):
             return Answer(UNREACHABLE, None, str(error) or "no reply within models.timeout")
         self._heard = time.monotonic()
         return _answer(response.status, content, _seconds(response.headers.get("Retry-After", "")), self._key)
+
+
+def _field(answer: Answer, name: str) -> Any:
+    return answer.content.get(name) if answer.status == 200 and isinstance(answer.content, dict) else None
 
 
 def _seconds(retry_after: str) -> float:
@@ -156,6 +190,7 @@ _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS, _MAX_RETRY_AFTER_SECONDS = 0.25, 8, 
 _SECONDS_TO_RESTART = 10
 _ROUNDS_TO_BLAME, _MAX_RETRY_AFTERS = 3, 5
 _PREFILL_PROBE = "<think>\nFirst I count to ten: one, two, three, four, five, six, sev"  # no new turn goes on from that
+_COUNTING = "Count to ten."
 _MAX_EXTRA_QUEUE = 4  # requests; beyond that, sharing a prefix is not worth the queue
 
 
@@ -194,11 +229,15 @@ class Service:
         self._down_since: float | None = None
         self._sound_at: dict[bytes, float] = {}  # when each control request that passed was sent
         self._continues = False
+        self.dialect = Dialect(role.extra)
+        self._truncation = TruncationCheck(name, partial(self._prompt_tokens, counted=False), self._prompt_tokens)
         self._trying = asyncio.Lock()
 
     async def check(self) -> None:
         """Say within seconds which of the URL, the key and the model's name is wrong."""
         await together(self._check(replica) for replica in self.replicas if isinstance(replica, HttpReplica))
+        if len(software := {replica.software for replica in self.replicas}) == 1:
+            self.dialect = self.dialect._replace(software=software.pop())
 
     async def _check(self, replica: HttpReplica) -> None:
         answer = await replica.list_models()
@@ -217,10 +256,10 @@ class Service:
                 return
         raise UserError(self._fault(replica, answer, () if is_listed else served))
 
-    def _small(self, question: str, *turns: dict[str, str], **fields: Any) -> bytes:
+    def _small(self, question: str, *turns: dict[str, str], **fields: Any) -> Body:
         messages = [{"role": "user", "content": question}, *turns]
         body = {"model": self.role.name, "messages": messages, "max_completion_tokens": 16, **fields} | self.role.extra
-        return orjson.dumps({name: value for name, value in body.items() if value is not None})
+        return {name: value for name, value in body.items() if value is not None}
 
     def _fault(self, replica: Replica, answer: Answer, served: Sequence[str] = ()) -> str:
         server, said = f"The {self.name}'s server at {replica.url}", f"({answer.message})"
@@ -244,28 +283,54 @@ class Service:
             )
         return f"{server} does not answer as a chat API does {said}. Check its url, which usually ends in /v1."
 
-    async def send(self, body: dict[str, Any], topic: str) -> Reply:
+    async def send(self, body: Body, topic: str, pixels: int) -> Reply:
         """A request keeps its slot while it backs off, which is what eases the load."""
         async with AsyncExitStack() as held:
             for limit in self.limits:
                 await held.enter_async_context(limit)
             if body.get("continue_final_message") and not self._continues:
                 await self._check_continuing(topic)
-            replica, answer = await self._persist(orjson.dumps(body), topic, of_a_record=True)
-            if reply := reply_in(answer):
-                return reply
-            if answer.status in _REQUEST_ERROR_STATUSES:
-                await self._check_shape(body, topic)
-                too_long = answer.status == 413 or _TOO_LONG.search(answer.message)
-                raise BadReply("too_long" if too_long else "refused", answer.message)
-            raise RunError(self._fault(replica, answer))
+            while True:
+                sent_as = self.dialect
+                replica, answer = await self._persist(body, topic, of_a_record=True)
+                if not (reply := reply_in(answer)):
+                    if answer.status not in _REQUEST_ERROR_STATUSES:
+                        raise RunError(self._fault(replica, answer))
+                    await self._check_shape(body, topic)
+                    if self.dialect == sent_as:
+                        too_long = answer.status == 413 or _TOO_LONG.search(answer.message)
+                        raise BadReply("too_long" if too_long else "refused", answer.message)
+                elif sent_as.after_reply(body, reply.output_tokens) == sent_as:  # or else its cap was ignored
+                    if await self.read_whole(body, reply, pixels):
+                        return reply
+                    raise BadReply(
+                        "too_long",
+                        f"The server read only {reply.input_tokens:,} tokens of the request, and left out its start. "
+                        "Give it a longer context; for Ollama that is OLLAMA_CONTEXT_LENGTH.",
+                    )
 
-    async def _persist(self, content: bytes, topic: str, of_a_record: bool = False) -> tuple[Replica, Answer]:
+    async def read_whole(self, body: Body, reply: Reply, pixels: int) -> bool:
+        """Servers that refuse a request that is too long are not tried."""
+        if all(not isinstance(one, HttpReplica) or one.software in (VLLM, LLAMA_CPP) for one in self.replicas):
+            return True
+        contents = [message["content"] for message in body["messages"]]
+        parts = [part for own in contents for part in ([{"text": own}] if isinstance(own, str) else own)]
+        images = sum("image_url" in part for part in parts)
+        text_bytes = sum(len(part.get("text", "").encode()) for part in parts)
+        return await self._truncation.is_whole(body, Size(images, pixels, text_bytes, reply.input_tokens))
+
+    async def _prompt_tokens(self, body: Body, counted: bool = True) -> int | None:
+        reply = reply_in((await self._persist(body, "0", counted=counted))[1])
+        return reply.input_tokens if reply else None
+
+    async def _persist(
+        self, body: Body, topic: str, of_a_record: bool = False, counted: bool = True
+    ) -> tuple[Replica, Answer]:
         """Tries until the answer is one that waiting cannot change."""
         first_sent, blamed = time.monotonic(), 0
         for tries in itertools.count():
             replica = self._choose(topic)
-            answer = await self._chat(replica, content)
+            answer = await self._chat(replica, body, counted)
             if reply_in(answer) or (300 <= answer.status < 500 and answer.status not in _TRANSIENT_STATUSES):
                 return replica, answer
             # A request that alone makes a sound server fail must not hold up every run for ever.
@@ -273,18 +338,18 @@ class Service:
             if of_a_record and overdue and answer.status != 429:
                 if blamed == _ROUNDS_TO_BLAME:
                     raise BadReply("server_error", answer.message)
-                if reply_in(await self._chat(replica, _control(content, full_size=True))):
+                if reply_in(await self._chat(replica, _control(body, full_size=True))):
                     blamed += 1
                     continue
             blamed = 0
             await self._back_off(replica, answer, tries)
         raise AssertionError
 
-    async def _chat(self, replica: Replica, content: bytes) -> Answer:
-        self.calls += 1
-        answer = await replica.chat(content)
-        if reply_in(answer):
-            self._down_since = None
+    async def _chat(self, replica: Replica, body: Body, counted: bool = True) -> Answer:
+        self.calls += counted
+        answer = await replica.chat(self.dialect.adapt(body))
+        if reply := reply_in(answer):
+            self._down_since, self.dialect = None, self.dialect.after_reply(body, reply.output_tokens)
         if self.check_weights and isinstance(replica, HttpReplica):
             if reply_in(answer):
                 if time.monotonic() - replica.last_reply_at > _SECONDS_TO_RESTART:
@@ -323,58 +388,61 @@ class Service:
         if all(other.shunned_until > now for other in self.replicas):
             await asyncio.sleep(asked_for + wait)
 
-    async def _check_shape(self, body: dict[str, Any], topic: str) -> None:
-        """A refusal is the record's fault only if the server then takes the same request with harmless content."""
-        control, refused_at = _control(orjson.dumps(body), full_size=False), time.monotonic()
+    async def _check_shape(self, body: Body, topic: str) -> None:
+        """A refusal is the record's fault only if the server then takes the same request with harmless content.
+
+        If it refuses that too, and names a field that a request can do without, the field is left out from now on.
+        """
+        control, refused_at = _control(body, full_size=False), time.monotonic()
         async with self._trying:
-            if self._sound_at.get(control, 0) < refused_at:
-                sent = time.monotonic()
-                replica, answer = await self._persist(control, topic)
-                if not reply_in(answer):
-                    raise ServerFault(self._fault(replica, answer), answer)
-                self._sound_at[control] = sent
+            if self._sound_at.get(shape := orjson.dumps(control), 0) < refused_at:
+                sent, tried = time.monotonic(), self.dialect
+                while not reply_in(answer := (result := await self._persist(tried.adapt(control), topic))[1]):
+                    if tried.after_refusal(answer.content) == tried:
+                        raise ServerFault(self._fault(*result), answer)
+                    tried = tried.after_refusal(answer.content)
+                if refused := sorted(tried.refused - self.dialect.refused):
+                    console.print(f"The {self.name}'s server refuses {' and '.join(refused)}, so requests go without.")
+                self.dialect, self._sound_at[shape] = self.dialect._replace(refused=tried.refused), sent
 
     async def _check_continuing(self, topic: str) -> None:
-        """A server may ignore the request to continue a turn, and begin a new one without a word."""
+        """A server may begin a new turn without a word, and a template may close the thinking before the prefill."""
 
-        async def counts(continuing: bool, question: str = "Count to ten.") -> Reply:
-            fields = {"continue_final_message": continuing, "add_generation_prompt": not continuing, "temperature": 0}
-            content = self._small(question, {"role": "assistant", "content": _PREFILL_PROBE}, **fields)
-            replica, answer = await self._persist(content, topic)
+        async def ask(question: str, *turns: dict[str, str], **fields: Any) -> Reply:
+            replica, answer = await self._persist(self._small(question, *turns, **fields), topic)
             if reply := reply_in(answer):
                 return reply
             raise RunError(cannot(answer.message) if answer.status in (400, 422) else self._fault(replica, answer))
 
         def cannot(why: str) -> str:
             return (
-                f"The {self.name}'s server at {self.replicas[0].url} cannot continue a turn ({why}). It must honour "
-                "continue_final_message, as vLLM and SGLang do, with a chat template that keeps an open <think>."
+                f"The {self.name}'s server at {self.replicas[0].url} cannot continue a turn ({why}). Name a vLLM or "
+                "llama.cpp server itself, and not a gateway before it. Any other must honour continue_final_message, "
+                "with a chat template that keeps an open <think>."
             )
 
         async with self._trying:
             if not self._continues:
-                continued = await counts(True)
-                said = (continued.thinking + continued.text).strip()
-                if said.startswith("<think>"):
+                fields = {"continue_final_message": True, "add_generation_prompt": False, "temperature": 0}
+                continued = await ask(_COUNTING, {"role": "assistant", "content": _PREFILL_PROBE}, **fields)
+                if (continued.thinking + continued.text).strip().startswith("<think>"):
                     raise RunError(cannot("it begins a new one"))
-                # A weak model need not count well, but its prompt differs from a new turn's.
-                if not said.startswith("en"):
-                    anew, longer = await counts(False), await counts(False, "Count to ten, slowly and with great care.")
-                    if continued.input_tokens == anew.input_tokens < longer.input_tokens:
-                        raise RunError(cannot("it ignores the request to"))
+                # A weak model need not count well, but the prefill takes about as many tokens in either turn.
+                bare, quoted = await ask(_COUNTING), await ask(_COUNTING + _PREFILL_PROBE)
+                if continued.input_tokens <= bare.input_tokens < quoted.input_tokens:
+                    raise RunError(cannot("it ignores the request to"))
+                if bare.input_tokens < quoted.input_tokens < continued.input_tokens - 1:
+                    raise RunError(cannot("it puts a closed <think> before the prefill, or a new turn after it"))
                 self._continues = True
 
 
-def _control(content: bytes, full_size: bool) -> bytes:
+def _control(body: Body, full_size: bool) -> Body:
     """The same fields and as many images, with nothing of the record."""
 
     def white(url: str) -> dict[str, Any]:
-        size = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size if full_size else (64, 64)
-        Image.new("RGB", size, "white").save(file := io.BytesIO(), "PNG")
-        return {
-            "type": "image_url",
-            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-        }
+        return white_image(
+            Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size if full_size else (64, 64)
+        )
 
     def harmless(parts: str | list[dict[str, Any]]) -> Any:
         if isinstance(parts, str):
@@ -384,16 +452,16 @@ def _control(content: bytes, full_size: bool) -> bytes:
             {"type": "text", "text": "Reply briefly."},
         ]
 
-    body = orjson.loads(content)
-    messages = [message | {"content": harmless(message["content"])} for message in body["messages"]]
-    return orjson.dumps(body | {"messages": messages} | ({"seed": 0} if "seed" in body else {}))
+    decoded = orjson.loads(orjson.dumps(body["messages"]))  # images are held as JSON already
+    messages = [message | {"content": harmless(message["content"])} for message in decoded]
+    return body | {"messages": messages} | ({"seed": 0} if "seed" in body else {})
 
 
 def reply_in(answer: Answer) -> Reply | None:
     """None for an error, for what a proxy sends in a server's place, and for a reply that the server gave up on."""
     try:
         choice, usage = answer.content["choices"][0], answer.content.get("usage") or {}
-        message = choice["message"]
+        message = choice["message"] if "message" in choice else {"content": choice["text"]}
         text, thinking = (
             message.get("content") or "",
             message.get("reasoning") or message.get("reasoning_content") or "",

@@ -180,7 +180,7 @@ class BucketRange(NamedTuple):
                 "bucket": bucket,
                 "file": file,
                 "seen": tuple(stats),
-                "points": [(k, tuple(v)) for k, v in answers.items()],
+                "points": [(k, tuple(v)) for k, v in sorted(answers.items())],  # not in the order that they came
             }
             for file, (bucket, stats, answers) in by_file.items()
         ]

@@ -49,7 +49,7 @@ class Reasoning(Recipe[ReasoningSettings]):
     name = "reasoning"
     Settings = ReasoningSettings
     prompt_folder = Path(__file__).with_name("prompts")
-    revisions = {"signals": 1, "studies": 1, "tables": 1}
+    revisions = {"signals": 1, "studies": 2, "tables": 1}
     stages = (
         dict.fromkeys(("read", "image", "objects", "caption"), "images")
         | dict.fromkeys(("questions", "dedup", "compose", "rollouts"), "problems")

@@ -9,7 +9,7 @@ from jori.infra.concurrency import together
 from jori.infra.models.requests import Picture
 from jori.infra.models.service import BadReply
 from jori.infra.runner import by_turns
-from jori.tasks.data.prompts import Prompts, fill, fill_one_of
+from jori.tasks.data.prompts import Prompts, fill, fill_one_of, named
 from jori.tasks.data.questions.choices import read_choice
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.rules import Verdict
@@ -17,6 +17,9 @@ from jori.tasks.recipes.reasoning.context import LETTERS, Behaviours, ImageConte
 from jori.tasks.recipes.reasoning.problems import leak_in
 
 _TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
+# Qwen3-VL-Instruct never learnt the token <think>, and writes <tool_call> in its place. It can write <thinking>.
+_LACKS_THINK_TOKEN = re.compile(r"qwen3[-_]?vl.*instruct", re.IGNORECASE)
+_OTHER_THINK_TAG = re.compile(r"<(/?)(?:thinking|tool_call)>", re.IGNORECASE)
 _END_OF_THINKING = re.compile(r"</think>", re.IGNORECASE)
 _ANSWER = re.compile(r"<answer>[^<]{0,500}(?:</answer>)?", re.IGNORECASE)
 _FLAW_DETAILS = {
@@ -42,13 +45,20 @@ def student_prompt(prompts: Prompts, language: str, problem: Problem) -> str:
     return fill(prompts, "solve", language, problem=problem.text)
 
 
+def _solver_prompt(context: ImageContext, problem: Problem) -> str:
+    prompts, solver = named(context.recipe.prompts, "solve"), context.recipe.models["solver"]
+    if _LACKS_THINK_TOKEN.search(solver.replies_of or solver.name or ""):
+        prompts = {name: re.sub("(</?think)>", r"\1ing>", text) for name, text in prompts.items()}
+    return student_prompt(prompts, context.result.language, problem)
+
+
 def as_reply(thought: Thought) -> str:
     return f"<think>\n{thought.think}\n</think>\n<answer>{LETTERS[thought.choice or 0]}</answer>"
 
 
 def _split_reply(reply: str, problem: Problem) -> tuple[str, int | None]:
     """Its thinking, and the option that it ends in. A letter that it only weighs while thinking is no answer."""
-    reply = nfc(reply)
+    reply = _OTHER_THINK_TAG.sub(r"<\1think>", nfc(reply))
     ends = list(_END_OF_THINKING.finditer(reply)) or list(_ANSWER.finditer(reply))
     thinking, rest = (reply[: ends[-1].start()], reply[ends[-1].start() :]) if ends else (reply, reply)
     if not _TAG.sub("", thinking).strip():  # it explains itself after its answer, if at all
@@ -72,10 +82,7 @@ def _flaw(think: str, choice: int | None, problem: Problem) -> str | None:
 async def roll_out(context: ImageContext, problem: Problem) -> None:
     """The solver gets what the student will. No rollout or trace is tried again, which would favour short ones."""
     settings = context.settings.rollouts
-    parts: list[str | Picture] = [
-        context.picture,
-        student_prompt(context.recipe.prompts, context.result.language, problem),
-    ]
+    parts: list[str | Picture] = [context.picture, _solver_prompt(context, problem)]
     request = context.request("rollout", parts, settings.max_tokens, settings.temperature)._replace(
         with_thinking=True, attempts=1
     )

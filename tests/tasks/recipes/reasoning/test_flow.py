@@ -168,6 +168,26 @@ def test_a_short_chain_that_leaks_is_neither_continued_nor_paired(tmp_path):
     assert {row["solve_rate"] for row in read_table(tmp_path / "out", "problems")} == {1}
 
 
+@pytest.mark.parametrize(
+    ("solver", "asked_for", "tags"),
+    [
+        ("Qwen/Qwen3-VL-8B-Instruct", "<thinking>", ("<thinking>", "</thinking>")),
+        ("student", "<think>", ("<tool_call>", "</tool_call>")),
+        ("student", "<think>", ("<tool_call>", "<tool_call>")),
+    ],
+)
+def test_a_solver_that_cannot_write_think_leaves_no_other_tag_in_the_tables(tmp_path, solver, asked_for, tags):
+    def rollout(call):
+        choice = letters(call)[call.body["seed"] % 2]
+        return f"{tags[0]}\nI look at place {call.body['seed']} on the desk.\n{tags[1]}\n<answer>{choice}</answer>"
+
+    result, server = run(tmp_path, f"models.solver.replies_of={solver}", rollout=rollout)
+    assert all(f"between {asked_for} and" in call.text for call in calls_for(server, "rollout"))
+    rows = [*result.kept, *read_table(tmp_path / "out", "preferences")]
+    assert len(rows) > len(result.kept) > 0 and "tool_call" not in str(rows) and "thinking>" not in str(rows)
+    assert all(row["messages"][1]["content"].startswith("<think>\nI look at") for row in result.kept)
+
+
 def test_thinking_is_kept_whole_wherever_the_answer_tags_stand(tmp_path):
     words = "I am to put the letter between <answer> and </answer>. Looking closer, I change my mind."
     after = "<answer>{}</answer> Since the cup stands to the left of it."
@@ -312,9 +332,7 @@ def test_the_measures_are_taken_on_a_sample(tmp_path):
 
 
 def _new_turn(call):
-    response = reply("seven, eight")
-    response.text = response.text.replace('"prompt_tokens": 100', f'"prompt_tokens": {len(call.text)}')
-    return response
+    return reply("seven, eight", tokens=(len(call.text) + 5 * len(call.body["messages"]), 10))
 
 
 @pytest.mark.parametrize(
