@@ -13,6 +13,7 @@ from jori.tasks.data.text.normal import nfc
 Prompts = dict[str, str]  # by file name
 _BLANK = re.compile(r"\{\{ *([a-z_]+) *\}\}")
 _ESSENTIAL = {"question", "answer", "text", "wanted", "instruction", "place", "problem", "object", "steps", "trace"}
+_OF_GROUNDING_PROMPTS = {"instruction", "width", "height"}
 _MOST_BYTES = 1 << 20
 
 
@@ -61,7 +62,7 @@ def _checked(file: storage.File, blanks: set[str], essential: Set[str] = _ESSENT
         raise UserError(bad.detail) from None
     if not text:
         raise UserError(f"The prompt {file.path} is empty.")
-    if essential and not _BLANK.search(text):
+    if essential and blanks <= _OF_GROUNDING_PROMPTS and not _BLANK.search(text):
         text = _from_format_string(text, blanks)
     if unknown := set(_BLANK.findall(text)) - blanks:
         known = ", ".join(sorted(blanks)) or "none"
