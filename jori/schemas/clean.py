@@ -28,7 +28,7 @@ class CleanImageSettings(ImageSettings):
 
     min_side: Count = Field(28, description="Fewest pixels of an image's shorter side.")
     max_aspect: float | None = Field(
-        30, ge=1, description="Highest ratio of the longer side to the shorter. Screenshots and text lines are long."
+        50, ge=1, description="Highest ratio of the longer side to the shorter. Screenshots and text lines are long."
     )
     min_contrast: float | None = Field(
         0.03, ge=0, le=1, description="Lowest range of brightness, from 0 to 1. A blank image has none."
@@ -126,6 +126,9 @@ class CleanSettings(SampleSettings):
         None,
         min_length=1,
         description="The request that a caption answers in training; null asks for a description in its language.",
+    )
+    keep_test_rows: bool = Field(
+        False, description="Keep the rows whose field `split` says test or val, in a source that also has train rows."
     )
     images: CleanImageSettings = CleanImageSettings()
     text: TextSettings = TextSettings()

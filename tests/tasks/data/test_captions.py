@@ -206,7 +206,22 @@ def test_img2dataset_outputs_are_read_once(tmp_path, layout):
 def test_metadata_files_name_images_from_their_own_folder(tmp_path):
     files = {"train/metadata.jsonl": '{"file_name": "x/a.jpg", "text": "One."}\n', "train/x/a.jpg": JPEG}
     files |= {"test/metadata.csv": "file_name,text\na.jpg,Two.\n", "test/a.jpg": JPEG}
-    assert sorted(pairs(write(tmp_path, files))) == [("test/a.jpg", "Two."), ("train/x/a.jpg", "One.")]
+    assert sorted(pairs(write(tmp_path, files) / "**")) == [("test/a.jpg", "Two."), ("train/x/a.jpg", "One.")]
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [
+        (["data/train-00.jsonl", "data/test-00.jsonl", "data/validation-00.jsonl", "latest.jsonl"], [0, 3]),
+        (["train2017/a.jpg", "val2017/a.jpg", "train2017/test.jpg"], [0, 2]),
+        (["train.jpg", "test.jpg"], [0, 1]),
+        (["test.jsonl", "val.jsonl", "train_val.jsonl"], [2]),
+        (["test.jsonl", "val.jsonl"], [0, 1]),
+    ],
+)
+def test_the_test_splits_beside_a_train_split_are_left_out_with_a_warning(tmp_path, names, read):
+    source = find_samples(str(write(tmp_path, {name: JPEG if "jpg" in name else "{}" for name in names})), "/nowhere")
+    assert set(source.stamps) == {names[place] for place in read} and bool(source.warnings) == (len(read) < len(names))
 
 
 def coco(split: str, **annotation) -> dict:

@@ -66,6 +66,13 @@ def _upright(width: int, height: int, exif: bytes, xmp: bytes) -> Scan:
     return width, height, orientation is not None and not (xmp and _XMP_SIDEWAYS.search(xmp))
 
 
+def is_cut_and_padded(data: bytes) -> bool:
+    """A JPEG whose download stopped in a preallocated file. Decoders take its zeros for pixels, and report nothing."""
+    return (
+        data.startswith(b"\xff\xd8") and data.endswith(bytes(256)) and data.rfind(_JPEG_END) < data.rfind(b"\xff\xda")
+    )
+
+
 def _nearly_ends_jpeg(data: bytes, first_scan: int) -> bool:
     tail = data[max(first_scan, len(data) - _JPEG_MAX_PADDING) :].rstrip(b"\0")
     return _JPEG_END in tail[-2 - _JPEG_MAX_STRAY_BYTES :]

@@ -17,7 +17,7 @@ import xxhash
 
 from jori.infra import storage
 from jori.infra.storage.local import describe
-from jori.tasks.data.images.check import MAX_BYTES, check_image
+from jori.tasks.data.images.check import MAX_BYTES, check_image, is_cut_and_padded
 from jori.tasks.data.images.near_copies import fingerprint_image
 
 ANYWHERE = "/"  # the root under which any absolute location lies, local or remote
@@ -55,7 +55,7 @@ def with_fingerprint(info: ImageInfo, content: bytes) -> ImageInfo:
     """A decode may show damage that the check of the file's structure did not."""
     if info.problem:
         return info
-    if found := fingerprint_image(content):
+    if not is_cut_and_padded(content) and (found := fingerprint_image(content)):
         return info._replace(fingerprint=found.data, contrast=found.contrast)
     return info._replace(problem="broken")
 

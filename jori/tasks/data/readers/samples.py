@@ -4,7 +4,7 @@ import itertools
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
@@ -33,6 +33,10 @@ _TEXT = re.compile(r"\.(txt|caption|token)$", re.IGNORECASE)
 # The layout of Hugging Face's `imagefolder`.
 _METADATA, _FILE_NAMES = re.compile(r"(^|/)metadata\.(jsonl|csv|parquet)$"), r"(.*_)?file_names?"
 _NUMBERED_TABLE = re.compile(r"(^|/)\d+\.parquet$")
+_TRAIN_SPLIT, _TEST_SPLIT = (
+    re.compile(f"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
+    for words in ("train(ing)?", "test(ing)?|val(id(ation)?)?|dev|eval")
+)
 _MOST_TEXT_TABLES = 32  # any more are captions whose images have gone
 _TRIED_IMAGES = 16
 
@@ -52,12 +56,18 @@ def find_samples(source: str, output: str) -> Source:
     tables, left_out = _tables(listing, others, images)
     shards = [part for part in tables if format_of(part.names[0]) and not _is_weak(part)]
     is_captioned = 2 * len(sidecars) >= len(images) > 0
+    is_glob = listing.given != listing.root  # which names the files that are meant
     if images and (not tables or (is_captioned and not shards and not any(map(_is_metadata, tables)))):
+        held_out = set() if is_glob else _test_splits(images)
+        images = {name: file for name, file in images.items() if name not in held_out}
         parts, read = _image_parts(images, sidecars, named), list(images.values())
         left_out += _files(tables)
     else:
-        parts, read = tables, _files(tables)
+        held_out = set() if is_glob else _test_splits([part.names[0] for part in tables])
+        parts = [part for part in tables if part.names[0] not in held_out]
+        read = _files(parts)
         left_out += [named[name] for name in beside]
+    left_out += map(named.__getitem__, held_out)
     if not parts:
         raise listing._replace(unknown=sorted([*listing.unknown, *left_out])).nothing_to_read()
     warning = (
@@ -80,6 +90,21 @@ def _kept_of(source: str, manifest: Manifest, output: str) -> Source:
         Part("parquet", (name.split("/", 2)[2],), (file,)) for name, file in zip(names, files, strict=True) if file
     ]
     return Source(source, ANYWHERE, parts)
+
+
+def _test_splits(names: Collection[str]) -> set[str]:
+    """Beside a train split. All that a run keeps ends in one table, which would then leak them into training."""
+    training = set(filter(_TRAIN_SPLIT.search, map(_place_of, names)))
+    return (
+        {name for name in names if _TEST_SPLIT.search(place := _place_of(name)) and place not in training}
+        if training
+        else set()
+    )
+
+
+def _place_of(name: str) -> str:
+    """An image's own name may well be train.jpg or test.jpg."""
+    return name.rpartition("/")[0] if is_image_file(name) else name
 
 
 def _is_readable(name: str) -> bool:

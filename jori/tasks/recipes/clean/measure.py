@@ -36,7 +36,8 @@ _NOT_PROSE = re.compile(r"```.*?(?:```|\Z)|<[^<>\n]{1,40}>|https?://\S+|\[[A-Z_]
 
 
 def reader(reading: Reading, language: str | None) -> Reader:
-    depends_on = reading.layout.schema.to_string(), reading.layout.output, reading[1:], language, FINGERPRINT_REVISION
+    layout = reading.layout.schema.to_string(), reading.layout.output, reading.layout.drops_test_rows
+    depends_on = layout, reading[1:], language, FINGERPRINT_REVISION
     return Reader(partial(measure_records, reading, language), partial(_check_opening, reading), depends_on)
 
 

@@ -40,7 +40,7 @@ from jori.tasks.recipes.clean.decide import SIGNALS, Group, decide, exclude_benc
 from jori.tasks.recipes.clean.earlier import sign_kept
 from jori.tasks.recipes.clean.measure import reader
 from jori.tasks.recipes.clean.rewrite import rewrite_step
-from jori.tasks.recipes.clean.rows import Kind, Layout, Reading, pictures_of, read_rows
+from jori.tasks.recipes.clean.rows import TRAIN_SPLITS, Kind, Layout, Reading, pictures_of, read_rows, split_of
 from jori.tasks.recipes.clean.scores import score_steps
 
 _ROWS_PER_GROUP = 50_000
@@ -78,7 +78,7 @@ class Clean(Recipe[CleanSettings]):
     def check(self, run: Run[CleanSettings]) -> None:
         from jori.tasks.data.text.fasttext_file import check_language
 
-        settings, self.layout = self.settings, _layout_of(run.source)
+        settings, self.layout = self.settings, _layout_of(run.source, self.settings)
         if settings.text.language:
             check_language("text.language", settings.text.language)
         if settings.scores.image_text_match or settings.scores.classifiers:
@@ -92,7 +92,7 @@ class Clean(Recipe[CleanSettings]):
         sign_texts(["loads the kernels"])
 
     def steps(self, run: Run[CleanSettings]) -> Manifest:
-        self.layout = _layout_of(run.source)
+        self.layout = _layout_of(run.source, self.settings)
         measured = run.step(measure_source, run, self._reader())
         rows = run.step(group_rows, run, measured, _ROWS_PER_GROUP)
         key_of = partial(self._images_key, run, measured)
@@ -143,7 +143,7 @@ class Clean(Recipe[CleanSettings]):
         return self._rewrite_step
 
     def reread(self, stored: StoredVersion, signals: Mapping[str, Any]) -> dict[str, Any]:
-        record, self.layout = stored.source_record(signals), _layout_of(stored.source)
+        record, self.layout = stored.source_record(signals), _layout_of(stored.source, self.settings)
         rows = read_rows(self._reading(), record)
         # A record with several captions gives a row for each, whose id ends in its number.
         return rows[int(re.findall(r"#(\d+)", signals["id"])[-1]) - 1 if len(rows) > 1 else 0].columns
@@ -186,15 +186,24 @@ class Clean(Recipe[CleanSettings]):
         """Only what decides which images a row has, so that other masking or another language opens none again."""
         files = [(storage.unpinned(file.path), file.stamp) for file in measured.parts[shard.part].files]
         place = shard.chunk, shard.piece, run.chunk_bytes
-        return fingerprint(self.revisions["signals"], files, place, self.layout.kind, self.settings.columns)
+        return fingerprint(
+            self.revisions["signals"],
+            files,
+            place,
+            self.layout.kind,
+            self.layout.drops_test_rows,
+            self.settings.columns,
+        )
 
 
-def _layout_of(source: Source) -> Layout:
+def _layout_of(source: Source, settings: CleanSettings) -> Layout:
     """One table holds one kind of rows, so the first file decides between conversations and preference pairs."""
     if source.root != ANYWHERE:
         rows = [record.fields for record in first_records(opening_records(source.parts[0]))]
-        pairs = [is_pair(fields) for fields in rows if isinstance(fields, dict)]
-        return Layout("preferences" if 2 * sum(pairs) > len(pairs) else "conversations")
+        objects = [fields for fields in rows if isinstance(fields, dict)]
+        kind: Kind = "preferences" if 2 * sum(map(is_pair, objects)) > len(objects) else "conversations"
+        has_train_rows = any(split_of(fields) in TRAIN_SPLITS for fields in objects)
+        return Layout(kind, drops_test_rows=has_train_rows and not settings.keep_test_rows)
     traits = versions.current(source.given).traits["kept"]
     if traits.kind not in ("conversations", "preferences", "documents"):
         raise UserError(f"The table `kept` of {source.given} holds no captions, conversations or documents.")

@@ -39,6 +39,7 @@ _SCHEMAS = {
     "preferences": extended(CONVERSATIONS, chosen=_REPLIES, rejected=_REPLIES),
     "documents": DOCUMENTS,
 }
+TRAIN_SPLITS, _TEST_SPLITS = ("train", "restval"), ("test", "val", "valid", "validation", "dev")
 _TURN_COLUMNS = ("messages", "chosen", "rejected", "original_messages")
 
 
@@ -50,6 +51,7 @@ class Layout(NamedTuple):
     carried: pa.Schema = pa.schema([])  # that table's further columns
     traits: TableTraits = TableTraits()  # that table's
     output: str = ""  # which its images' locations are relative to
+    drops_test_rows: bool = False  # for one file that holds all splits, as Karpathy's do
 
     @property
     def schema(self) -> pa.Schema:
@@ -84,6 +86,8 @@ def read_rows(reading: Reading, record: Record) -> list[Row]:
     try:
         if isinstance(fields, BadRow):
             raise fields
+        if reading.layout.drops_test_rows and split_of(fields) in _TEST_SPLITS:
+            raise BadRow("test_split", "The row is in a test or validation split. To keep those, set keep_test_rows.")
         found = list(_unmasked(reading, fields))
         id = _safe_id(id, record.file, *found[0]) if reading.masks else id
         suffixes = [f"#{number}" if len(found) > 1 else None for number in range(1, len(found) + 1)]
@@ -97,6 +101,10 @@ def read_rows(reading: Reading, record: Record) -> list[Row]:
     except BadRow as bad:
         replaced = masked_id(id, record.file, None, "") if reading.masks else None
         raise BadRow(bad.reason, bad.detail, replaced[0] if replaced else id) from None
+
+
+def split_of(fields: Mapping[str, Any]) -> str:
+    return split.lower() if isinstance(split := fields.get("split"), str) else ""
 
 
 def pictures_of(reading: Reading, record: Record) -> list[str | bytes]:

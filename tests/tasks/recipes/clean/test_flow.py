@@ -81,6 +81,7 @@ def test_the_example_gives_each_row_its_verdict(tmp_path):
 def test_rows_that_cannot_be_trained_on_go_and_long_images_stay(clean, data):
     scene(5, (400, 6000)).save(data / "long.jpg")
     scene(6, (3000, 40)).save(data / "strip.jpg")
+    (data / "padded.jpg").write_bytes((data / "1.jpg").read_bytes()[:5000] + bytes(90_000))
     (data / "garbled.jpg").write_bytes(undecodable_jpeg())
     output = clean(
         [
@@ -94,12 +95,16 @@ def test_rows_that_cannot_be_trained_on_go_and_long_images_stay(clean, data):
             llava("outside", "<image>\nWhat is it?", "A file.", image="../../secret.png"),
             {"id": "pair", "prompt": "Hi", "chosen": "Hello", "rejected": "Go away"},
             7,
+            llava("padded", "<image>\nWhat is it?", "A scene.", image="padded.jpg", split="train"),
+            llava("held-out", "<image>\nWhat is it?", "A scene.", split="test"),
         ]
     )
     assert [row["id"] for row in rows(output)] == ["screenshot", "no-image"]
     assert verdicts(output) == {
         "strip": ("images", "extreme_aspect"),
         "garbled": ("images", "broken_image"),
+        "padded": ("images", "broken_image"),
+        "held-out": ("read", "test_split"),
         "marks": ("read", "image_count_mismatch"),
         "unanswered": ("read", "no_answer"),
         "blank-answer": ("text", "empty_answer"),
