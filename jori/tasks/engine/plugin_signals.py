@@ -111,6 +111,7 @@ def apply_signals(run: Run, plan: PluginSignals, base: Manifest) -> Manifest:
         return made
     lineage = versions.read_lineage(run.output, base.version)
     assert lineage
+    run.lineage = lineage
     slots, files = slots_of(run, version, lineage.files)
     paths = [f"{run.output}/{tables['kept'][0]}" if "kept" in tables else "" for tables in files]
     counts = storage.overlapped(run.output, lambda path: row_count(path) if path else 0, paths)

@@ -14,6 +14,7 @@ from pydantic import create_model
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.models.roles import choose_roles, identities
+from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Estimate, Manifest, StoredRule
 from jori.schemas.models import Role
 from jori.schemas.recipe import RecipeSettings, SampleSettings
@@ -132,14 +133,14 @@ class Recipe(Generic[SettingsType]):
         forecast.reapply(self.rules())
 
     def reread(self, stored: "StoredVersion", signals: Mapping[str, Any]) -> dict[str, Any]:
-        """For `jori view`: what the tables lack of a rejected row, such as its `texts`, its `messages` or replies.
+        """For `jori view` and the report: what the tables lack of a rejected row, such as `texts` or `messages`.
 
         It must be masked. `signals` is the row in that table. A `UserError` says why it cannot be had.
         """
         return _per_sample().reread_sample(self, stored, signals) if type(self).steps is Recipe.steps else {}
 
     def marks(self, stored: "StoredVersion", signals: Mapping[str, Any], signal: str, text: str) -> list["Span"]:
-        """For `jori view`: the stretches of a row's text, or of one of its answers, that a signal counted."""
+        """The stretches of a row's text, or of one of its answers, that a signal counted."""
         return []
 
     def signals(self) -> list["UserStep"]:
@@ -225,8 +226,9 @@ class Recipe(Generic[SettingsType]):
         manifest.plugin_key = None if self.is_built_in() else fingerprint(self.revisions)
         if manifest.is_trial:
             manifest.estimate = self.estimate(run, manifest, measured)
+        source: dict[str, Any] = {"shards": measured.shards, "cut_short": measured.cut_short} if measured else {}
+        run.lineage = Lineage(inputs=run.source.stamps, files=written.files, entries=written.entries, **source)
         write_report(run, manifest, self.report(run, manifest))
-        source = {"shards": measured.shards, "cut_short": measured.cut_short} if measured else {}
         return publish.seal(
             run, manifest, revisions=dict(self.revisions), files=written.files, entries=written.entries, **source
         )

@@ -95,6 +95,7 @@ class Run(Generic[AnySettings]):
     step: Step = operator.call  # inside a flow, it makes the call a Prefect task
     recipe: "Recipe" = field(init=False)  # only in a curation flow
     benchmarks: "BenchmarkImages | None" = None  # to exclude
+    lineage: Lineage | None = None  # of the recipe's own version, for its report, which is written first
     reply_scope: str = ""  # of an evaluation whose replies last only until it finishes
 
     @cached_property

@@ -6,9 +6,9 @@ import pytest
 
 from jori.infra import storage
 from jori.infra.runner import InProcess
+from jori.tasks.engine.report import causes, summary
 from jori.tasks.engine.report import charts as histogram
 from jori.tasks.engine.report import images as thumbnails
-from jori.tasks.engine.report import summary
 from jori.tasks.engine.report.summary import Picture
 from jori.tasks.engine.rules import Rule
 from tests.helpers import EXAMPLE, TEXT_ONLY, article, curate, document, photo, write_jsonl, write_report_again
@@ -65,6 +65,31 @@ def test_the_forecast_of_a_rule_allows_for_the_stages_that_its_rows_never_reache
     gained = len(curate(source, tmp_path / "out", "quality.min_words=null").kept) - len(strict.kept)
     assert abs(int(re.search(r"more kept without it<dd>about (\d+)", page)[1]) - gained) <= 1 and gained == 5
     assert "At most 20, which break no other rule but have yet to pass images." in page
+
+
+def test_passages_keep_the_order_of_the_text_and_stay_short():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        text = "".join(map(chr, range(0x4E00, 0x4E00 + rng.integers(1, 9000))))  # each character once
+        starts = rng.integers(len(text), size=rng.integers(1, 60)).tolist()
+        spans = [(start, min(start + int(rng.integers(1, 200)), len(text))) for start in starts]
+        shown = [
+            (ord(char) - 0x4E00, marked)
+            for part, marked in causes.passages(text, spans)
+            for char in part
+            if char >= "一"
+        ]
+        places, counted = [place for place, _ in shown], {place for span in spans for place in range(*span)}
+        assert places == sorted(set(places)) and (min(starts), True) in shown and len(shown) < 2 * causes.SHOWN_CHARS
+        assert {place for place, marked in shown if marked} <= counted
+
+
+def test_beyond_the_budget_for_rereading_an_example_has_its_excerpt(tmp_path, monkeypatch):
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("a", article(1, 12) + " Lorem ipsum")])
+    manifest = curate(source, tmp_path / "out", TEXT_ONLY).manifest
+    assert "<mark>Lorem ipsum" in page_of(tmp_path / "out", manifest)
+    monkeypatch.setattr(causes, "_BUDGET_BYTES", source.stat().st_size - 1)
+    assert "Lorem ipsum" not in (page := written_again(tmp_path / "out", manifest)) and article(1)[:30] in page
 
 
 def test_a_run_that_keeps_nothing_has_a_page(tmp_path):

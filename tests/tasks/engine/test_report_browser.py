@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tests.helpers import Result, article, curate, document, photo, write_jsonl
+from tests.helpers import TEXT_ONLY, Result, article, curate, document, photo, write_jsonl
 
 MARKUP = "<script>window.ran=1</script><img src=x onerror=window.ran=1>{{ 7*7 }}<a href='javascript:ran=1'>글</a>"
 FILE_NAME = "<b onclick='ran=1'>{{ 7*7 }}.jsonl"
@@ -117,6 +117,17 @@ def test_a_threshold_has_its_counts_and_the_nearest_rows_on_both_sides(opened):
         openings = [article(int(row["id"].removeprefix("post-")))[:40] for row in rows]
         assert [text[:40] for text in texts(opened, f"{cards} .text")] == openings
         assert opened.page.locator(f"{cards} img").count() == (3 if side == "passes" else 0)
+
+
+def test_a_cause_at_the_end_of_a_long_document_is_marked_in_sight_and_masked(opened, tmp_path):
+    text = f"{article(1, 12)}\n\n연락은 010-2345-6789 로 주세요. Lorem ipsum <b>입니다.</b>"
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("late", text)])
+    page = opened.page.context.browser.new_page()
+    page.goto((tmp_path / "out" / curate(source, tmp_path / "out", TEXT_ONLY).manifest.report).as_uri())
+    shown = page.locator("#near-sentences\\.max_lorem_ipsum .breaks .text")
+    assert text.index("Lorem") > 1000 and shown.locator("mark").all_inner_texts() == ["Lorem ipsum"]
+    assert shown.inner_text().endswith("[PHONE] 로 주세요. Lorem ipsum <b>입니다.</b>")
+    assert shown.evaluate("text => text.scrollHeight <= text.clientHeight")
 
 
 def test_a_duplicate_stands_beside_the_row_that_stays_in_another_file(opened):

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jori.infra.runner import Runner
+from jori.infra.runner import Runner, by_turns
 from jori.schemas.manifest import Manifest
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.engine.report import images
+from jori.tasks.engine.report.causes import SHOWN_CHARS, find_causes
 from jori.tasks.engine.report.fetch import duplicate_pairs, fetch_rows, shortened, without_middle
 from jori.tasks.engine.report.images import make_thumbnails
 from jori.tasks.engine.report.page import TEMPLATES, Report, nearest_rows, signals_of
@@ -15,7 +16,7 @@ from jori.tasks.engine.rules import PLUGIN_STAGE, REWRITE_STAGE, Rule
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.samples import messages_of_row
 
-_EXCERPT_CHARS, _BLOCK_CHARS, _BLOCKS = 3000, 1000, 12
+_BLOCK_CHARS, _BLOCKS = 1000, 12
 _COLUMNS = (
     "id",
     "excerpt",
@@ -44,7 +45,7 @@ def _content(row: dict[str, Any]) -> Content:
         turns = [f"{message['role']}: {message['content']}" for message in messages_of_row(row)]
         shown: list[str | Picture] = [without_middle(turn, _BLOCK_CHARS) for turn in turns[:_BLOCKS]]
         masked = b"\n\n".join(mask_record(turns, None, DEFAULT_TOKENS)[0]).decode()
-        return Content(without_middle(masked, _EXCERPT_CHARS), shown, len(turns) - len(shown))
+        return Content(without_middle(masked, SHOWN_CHARS), shown, len(turns) - len(shown))
     if "texts" not in row:
         return Content(row.get("excerpt") or "", [], 0)
     places = list(zip(row["texts"], row["images"], row["image_info"], strict=True))
@@ -52,7 +53,7 @@ def _content(row: dict[str, Any]) -> Content:
         Picture(None, image, info["width"], info["height"], None) if image else shortened(text, _BLOCK_CHARS)
         for text, image, info in places[:_BLOCKS]
     ]
-    excerpt = shortened("\n\n".join(filter(None, row["texts"])), _EXCERPT_CHARS)
+    excerpt = shortened("\n\n".join(filter(None, row["texts"])), SHOWN_CHARS)
     return Content(excerpt, blocks, len(places) - len(blocks))
 
 
@@ -77,6 +78,11 @@ def default_report(run: Run, manifest: Manifest) -> Report:
     process = next((stage.reasons for stage in manifest.stages if stage.name in _PROCESSING), {})
     failures = {reason: summary.shown("failed", reason) for reason in process}
     cards += [row for rows in failures.values() for row in rows]
+    decided = [
+        [row for row in threshold.breaks if row.reason == threshold.rule.reason]
+        for signal in signals_of(manifest, rules, summary)
+        for threshold in signal.thresholds
+    ]
     contents = fetch_contents(runner, output, manifest, [*sample, *cards])
     pictures = [
         *([picture] for problem in problems for picture in problem.dropped + problem.spared),
@@ -91,6 +97,7 @@ def default_report(run: Run, manifest: Manifest) -> Report:
         "problems": problems,
         "sample": sample,
         "contents": contents,
+        "causes": find_causes(run, manifest, by_turns([*decided, [pair[0] for pair in pairs], *failures.values()])),
         "thumbnails": make_thumbnails(runner, output, pictures),
     }
     return Report(TEMPLATES / "default.html.jinja", summary, values)

@@ -77,6 +77,7 @@ def test_a_crawl_by_wget(tmp_path):
 
 @pytest.fixture
 def parsed(monkeypatch):
+    monkeypatch.setattr("jori.tasks.engine.report.causes._BUDGET_BYTES", 0)  # the report rereads a few examples
     pages, read_html = [], html.read_html
     monkeypatch.setattr(
         html, "read_html", lambda content, *rest, **more: pages.append(content) or read_html(content, *rest, **more)
