@@ -1,6 +1,7 @@
 """`jori serve` as a process of its own, and its API."""
 
 import json
+import logging
 import re
 from contextlib import suppress
 
@@ -14,14 +15,11 @@ ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 
 
 class _Patient(httpx.HTTPTransport):
-    """Prefect answers 503 while its SQLite is locked, and its own clients ask again."""
+    """The server closes a connection that has been idle."""
 
     def handle_request(self, request):
-        for _ in range(20):
-            with suppress(httpx.RemoteProtocolError, httpx.ReadError):  # it closes a connection that has been idle
-                if (response := super().handle_request(request)).status_code != 503:
-                    return response
-                response.read()
+        with suppress(httpx.RemoteProtocolError, httpx.ReadError):
+            return super().handle_request(request)
         return super().handle_request(request)
 
 
@@ -62,6 +60,9 @@ class Served:
 
     def logged(self, run, text):
         return any(text in line["message"] for line in self.of_run("logs", run))
+
+    def errors(self, run):
+        return [line["message"] for line in self.of_run("logs", run) if line["level"] >= logging.ERROR]
 
     def artifacts(self, run):
         """The data by key. Progress has none."""

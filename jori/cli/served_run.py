@@ -3,8 +3,7 @@
 from uuid import UUID
 
 from jori.cli import main
-from jori.flows.catalog import load, use_plugins
-from jori.flows.serving.form import named_in_run
+from jori.flows.serving.parameters import in_form_words, named_settings
 from jori.flows.unnamed_settings import settings_for_run
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.run_process import take_job
@@ -16,12 +15,11 @@ def app(arguments: list[str], prog_name: str) -> None:
     from jori.flows.launch import launch
 
     try:
-        use_plugins(job["settings"].get("plugins"))
-        given = named_in_run(load(job["flow"], "settings"), job["settings"], job["override"])
+        given = named_settings(job["flow"], job["in_file"], job["deployed"], job["parameters"], job["scheduled"])
         settings = settings_for_run(job["flow"], job["source"], job["output"], given, unattended=job["scheduled"])
         launch(job["flow"], job["source"], job["output"], settings, UUID(job["id"]))
     except (UserError, RunError, OSError) as error:
-        print(describe(error))  # the run's message, if it failed before Prefect was reached
+        print(in_form_words(describe(error)))  # the run's message, if it failed before Prefect was reached
         raise
 
 

@@ -17,6 +17,7 @@ class Flow(NamedTuple):
     find: str = "jori.tasks.pipeline.subflows:no_files"  # for a flow that is no recipe
     warm_up: str | None = None  # likewise
     prompt_folder: str | None = None  # likewise
+    needs: tuple[str, ...] = ()  # settings that the form asks for first; a recipe's roles come before these
 
 
 def _recipe(package: str, name: str, settings_module: str | None = None) -> Flow:
@@ -30,11 +31,16 @@ FLOWS = {
     "interleaved": _recipe("interleaved", "Interleaved"),
     "pdf": _recipe("pdf", "Pdf"),
     "benchmark": _recipe("benchmark", "Benchmark", settings_module="pdf"),
-    "gui": _recipe("gui", "Gui"),
+    "gui": _recipe("gui", "Gui")._replace(
+        needs=("models.first.url", "models.first.name", "models.second.url", "models.second.name")
+    ),
     "reasoning": _recipe("reasoning", "Reasoning"),
     "multi-image": _recipe("multi_image", "MultiImage"),
     "train": Flow(
-        "jori.schemas.train:TrainSettings", check="jori.flows.checks:check_training", start="jori.flows.train:train"
+        "jori.schemas.train:TrainSettings",
+        check="jori.flows.checks:check_training",
+        start="jori.flows.train:train",
+        needs=("model",),
     ),
     "evaluate": Flow(
         "jori.schemas.evaluate:EvaluateSettings",
@@ -43,16 +49,19 @@ FLOWS = {
         find="jori.tasks.evaluation.sources:find_benchmarks",
         warm_up="jori.tasks.evaluation.version:warm_up",
         prompt_folder="jori.tasks.evaluation.setup:PROMPTS",
+        needs=("models.default.url", "models.default.name"),
     ),
     "ablation": Flow(
         "jori.schemas.ablation:AblationSettings",
         check="jori.flows.checks:check_ablation",
         make_version="jori.flows.ablation:make_version",
+        needs=("train.model", "variants"),
     ),
     "pipeline": Flow(
         "jori.schemas.pipeline:PipelineSettings",
         check="jori.flows.checks:check_pipeline",
         make_version="jori.flows.pipeline:make_version",
+        needs=("curate", "train.model"),
     ),
 }
 Part = Literal["settings", "recipe", "check", "make_version", "start", "find", "warm_up", "prompt_folder"]

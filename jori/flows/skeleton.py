@@ -1,7 +1,9 @@
 """What every flow is made of. `run_flow` makes the Prefect flow, and `step` its tasks."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar, cast
 from uuid import UUID
@@ -9,13 +11,14 @@ from uuid import UUID
 from prefect import Flow, State, get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
-from prefect.exceptions import CancelledRun
+from prefect.exceptions import Pause
 from prefect.flow_engine import run_flow_sync
-from prefect.states import Cancelled, Failed
+from prefect.states import Failed
 
 from jori.flows.catalog import load
 from jori.flows.checks import check_aloud, prepare
 from jori.flows.serving.display import show_result, showing_work
+from jori.flows.serving.parameters import in_form_words
 from jori.infra.cluster import cluster
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.prefect_server import is_seen
@@ -28,6 +31,7 @@ from jori.tasks.engine.run import AnySettings, Run, working
 from jori.tasks.pipeline.subflows import Done
 
 Result = TypeVar("Result")
+_served_run: ContextVar[UUID | None] = ContextVar("served_run", default=None)  # also within its subflows
 
 
 def start_on_cluster(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
@@ -54,7 +58,8 @@ def step(function: Callable[..., Result], *arguments: Any) -> Result:
         return function(*arguments)
     as_task = task(name=function.__name__, cache_policy=NO_CACHE, persist_result=False)
     # Closed over, since Prefect would walk through every shard of every argument.
-    return as_task(lambda: function(*arguments))()
+    with _pause_as_stop():
+        return as_task(_stop_as_pause()(lambda: function(*arguments)))()
 
 
 def run_flow(
@@ -72,15 +77,12 @@ def run_flow(
         # Prefect's handler for SIGTERM raises an exception of its own, which Ray's waits and asyncio would lose.
         restore_handlers()
         try:
-            with showing_work() if is_seen() else nullcontext():
+            with _stop_as_pause(), showing_work() if is_seen() else nullcontext():
                 return start(flow, source, output, settings)
         except (UserError, RunError, OSError) as error:
-            get_run_logger().error(describe(error))
-            return Failed(message=describe(error), data=error)
-        except BaseException:
-            if run_id and _is_cancelling(run_id):  # Prefect would call it a crash
-                return Cancelled()
-            raise
+            message = in_form_words(describe(error)) if _served_run.get() else describe(error)
+            get_run_logger().error(message)
+            return Failed(message=message, data=error)
 
     # A name is a format string to Prefect, unless a function gives it.
     options: dict[str, Any] = {"flow_run_name": lambda: name} if name else {}
@@ -88,18 +90,35 @@ def run_flow(
     parameters: dict[str, Any] = {"source": source, "output": output, "settings": settings}
     deployed = None
     if run_id:
+        _served_run.set(run_id)
         with get_client(sync_client=True) as client:
             client.update_flow_run(run_id, parameters=shown.serialize_parameters(parameters))  # as merged and resolved
             deployed = client.read_flow_run(run_id)
-    try:
+    with _pause_as_stop():
         return cast(Manifest, run_flow_sync(shown, deployed, parameters))
-    except CancelledRun:
+
+
+@contextmanager
+def _stop_as_pause() -> Iterator[None]:
+    """Prefect reports a KeyboardInterrupt as a crash. After a Pause it leaves the state that the UI has set."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if run_id := _served_run.get():
+            state = get_client(sync_client=True).read_flow_run(run_id).state
+            if state and not state.is_running():
+                logging.getLogger("prefect.task_runs").disabled = True  # it calls an unfinished task an error
+                raise Pause(state=state) from None
+        raise
+
+
+@contextmanager
+def _pause_as_stop() -> Iterator[None]:
+    """Outside Prefect's engine, which also raises a Pause itself between the tasks of a paused run."""
+    try:
+        yield
+    except Pause:
         raise KeyboardInterrupt from None
-
-
-def _is_cancelling(run_id: UUID) -> bool:
-    state = get_client(sync_client=True).read_flow_run(run_id).state
-    return state is not None and (state.is_cancelling() or state.is_cancelled())
 
 
 def subflow(name: str, flow: str, source: str | None, output: str, settings: FlowSettings) -> Done:

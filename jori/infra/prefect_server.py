@@ -3,10 +3,12 @@
 The one private name of Prefect that jori uses is in `_outlast_restarts`.
 """
 
+import asyncio
 import fcntl
 import gc
 import logging
 import os
+import random
 import secrets
 import shutil
 import socket
@@ -17,12 +19,16 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from jori.infra.errors import RunError, UserError
 from jori.infra.escaping import PrintableLogRecord
 from jori.infra.local_folders import cache_folder, private_folder, state_folder
 from jori.infra.web_server import listen, url_of
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # Prefect reads its settings when it is imported.
 _ALWAYS = {
@@ -34,6 +40,7 @@ _ALWAYS = {
     "PREFECT_CLIENT_MAX_RETRIES": "8",  # the waits double from 2 s
 }
 _RETRY_SECONDS = 510  # as those waits add up
+_BUSY_ATTEMPTS = 30
 _PRIVATE = {"PREFECT_SERVER_ANALYTICS_ENABLED": "false", "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "false"}
 _UNSEEN = {
     "JORI_PREFECT_UNSEEN": "true",
@@ -47,6 +54,7 @@ _WITH_UI = {
     "PREFECT_SERVER_UI_API_URL": "/api",  # under whatever name or tunnel the browser came by
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "true",
+    "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "5",  # a schedule from the UI has no runs until the next round
 }
 
 
@@ -214,7 +222,9 @@ def _private_server(listener: socket.socket, home: Path) -> Iterator[None]:
     migrated = database.exists()
     # Its background services keep the history and run automations, which one unseen run has no use for.
     app = create_app(ephemeral=not is_seen(), webserver_only=not is_seen())
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
+    server = uvicorn.Server(
+        uvicorn.Config(retrying_when_busy(app), log_config=None, access_log=False, timeout_graceful_shutdown=1)
+    )
     thread = threading.Thread(target=server.run, args=([listener],), name="prefect-server", daemon=True)
     thread.start()
     try:
@@ -229,6 +239,49 @@ def _private_server(listener: socket.socket, home: Path) -> Iterator[None]:
     finally:
         server.should_exit = True
         thread.join(5)
+
+
+def retrying_when_busy(app: "ASGIApp") -> "ASGIApp":
+    """Repeats a request that Prefect answers with 503, as its Python client does and its UI does not.
+
+    SQLite fails a transaction at once, whatever its timeout, if another has written between its first read and its
+    first write. It is rolled back, so it is safe to repeat.
+    """
+
+    async def attempt(
+        scope: "Scope", received: list["Message"], receive: "Receive", send: "Send", is_last: bool
+    ) -> bool:
+        replayed, busy = received.copy(), False
+
+        async def receive_again() -> "Message":
+            if replayed:
+                return replayed.pop(0)
+            received.append(await receive())
+            return received[-1]
+
+        async def send_unless_busy(message: "Message") -> None:
+            nonlocal busy
+            busy = busy or (message.get("status") == 503 and not is_last)
+            if not busy:
+                await send(message)
+
+        try:
+            await app(scope, receive_again, send_unless_busy)
+        except Exception:  # Starlette raises an error again after it has answered
+            if not busy:
+                raise
+        return not busy
+
+    async def retrying(scope: "Scope", receive: "Receive", send: "Send") -> None:
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        received: list[Message] = []
+        for number in range(1, _BUSY_ATTEMPTS + 1):
+            if await attempt(dict(scope), received, receive, send, number == _BUSY_ATTEMPTS):
+                return
+            await asyncio.sleep(random.uniform(0, 0.2))
+
+    return retrying
 
 
 def _save_template(database: Path, template: Path) -> None:

@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,7 +31,7 @@ from tests.tiny_models import tiny_model
 pytestmark = pytest.mark.integration
 
 SECRETS = {"AWS_SECRET_ACCESS_KEY": "aws-5ecret", "MODEL_KEY": "sk-5ecret", "RAY_AUTH_TOKEN": "5ec2e7" * 10}
-NIGHTLY, BLOGS = "pipeline/nightly", "interleaved/blogs"
+NIGHTLY, BLOGS, COPY = "pipeline/nightly", "interleaved/blogs", "clean/copy"
 SLOW = {"shard_mb": 0.001, "workers": 1, "images.min_images": 0}
 
 
@@ -113,7 +114,9 @@ def test_a_schedule_redoes_only_what_is_new(scheduled):
     assert [served.client.get(link).status_code for link in inside] == [200, 200]
 
 
-def test_in_a_browser_one_threshold_is_changed_and_the_report_opened(chromium, served):
+@pytest.fixture(scope="module")
+def page(chromium, served):
+    """Logged in to Prefect's UI, which asks no other host for anything."""
     user, password = served.password.split(":")
     login = {"username": user, "password": password, "origin": f"http://127.0.0.1:{served.report_port}"}
     context, hosts = chromium.new_context(http_credentials=login), set()
@@ -128,6 +131,30 @@ def test_in_a_browser_one_threshold_is_changed_and_the_report_opened(chromium, s
     page.goto(served.url)
     page.get_by_placeholder("admin:pass").fill(served.password)
     page.get_by_role("button", name="Login").click()
+    page.get_by_role("link", name="Deployments").first.wait_for()
+    yield page
+    context.close()
+    assert not hosts
+
+
+@pytest.fixture(autouse=True)
+def idle_browser(request):
+    """An open page of the UI keeps polling and drawing."""
+    yield
+    if "page" in request.fixturenames:
+        request.getfixturevalue("page").goto("about:blank")
+
+
+def choose_in_menu(page, served, run, action):
+    page.goto(f"{served.url}/runs/flow-run/{run['id']}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=action).click()
+    with page.expect_response(re.compile("/(set_state|resume)$")):
+        page.get_by_role("dialog").or_(page.get_by_role("alertdialog")).get_by_role("button", name=action).last.click()
+    page.goto("about:blank")
+
+
+def test_in_a_browser_one_threshold_is_changed_and_the_report_opened(page, served):
     page.get_by_role("link", name="Deployments").first.click()
     page.get_by_role("link", name="blogs", exact=True).click()
     page.wait_for_url("**/deployments/deployment/*")
@@ -138,6 +165,7 @@ def test_in_a_browser_one_threshold_is_changed_and_the_report_opened(chromium, s
     assert "Fewest words. At least 0, at most 1,000,000,000." in field.inner_text()
     assert field.get_by_role("spinbutton").input_value() == "30"
     field.get_by_role("spinbutton").fill("120")
+    page.get_by_label("output", exact=True).fill("out/blogs\n")
     page.get_by_role("button", name="Submit").click()
     page.get_by_role("button", name="View run").click()
     page.wait_for_url("**/runs/flow-run/*")
@@ -146,14 +174,51 @@ def test_in_a_browser_one_threshold_is_changed_and_the_report_opened(chromium, s
     page.reload()
     page.get_by_text("Completed", exact=True).first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()
+    manifest = versions.current(f"{served.folder}/out/blogs")
+    kept = f"Kept {manifest.tables['kept'].rows} of {manifest.stages[0].entered} documents."
+    page.get_by_text(kept).nth(1).wait_for()
+    assert served.artifacts(run).keys() == {"interleaved-funnel", "interleaved-report"}
     page.get_by_text("interleaved-report").click()
     page.get_by_role("link", name="Open the report").click()
     page.locator("#funnel").wait_for()
 
-    manifest = versions.current(f"{served.folder}/out/blogs")
-    assert manifest.version in page.url and not hosts
+    assert manifest.version in page.url
     assert manifest.settings == blog_settings("quality.min_words=120")
-    context.close()
+
+
+@pytest.mark.parametrize(
+    ("flow", "first"), [("pdf", "models.default.url"), ("gui", "models.first.url"), ("train", "model")]
+)
+def test_a_form_opens_with_what_must_be_filled_in(page, served, flow, first):
+    page.goto(f"{served.url}/deployments/deployment/{served.deployment(f'{flow}/default')['id']}/run")
+    page.get_by_label(first, exact=True).wait_for()
+    assert page.locator("label").all_inner_texts()[1:4] == ["source", "output", first]
+
+
+def test_a_duplicate_and_its_schedules_from_the_ui_run(page, served):
+    """A later test finds them again after a restart."""
+    page.goto(f"{served.url}/deployments/deployment/{served.deployment('clean/default')['id']}/duplicate")
+    page.get_by_label("source", exact=True).fill(str(EXAMPLE.with_name("captions.jsonl")))
+    page.get_by_label("output", exact=True).fill("out/cleaned")
+    page.get_by_label("Name", exact=True).fill("copy")
+    page.get_by_role("button", name="Save").click()
+    page.get_by_text("Deployment created").wait_for()
+    page.get_by_role("button", name="Schedule").first.click()
+    page.get_by_role("dialog").get_by_label("Value").fill("100000")
+    page.get_by_role("dialog").get_by_role("button", name="Save").click()
+    served.wait(lambda: served.deployment(COPY)["schedules"])
+    page.goto("about:blank")
+
+    # Two that are due together. The second's output is refused, which takes no process.
+    path, often = f"/deployments/{served.deployment(COPY)['id']}/schedules", {"cron": "* * * * * */2"}
+    both = [{"schedule": often, "parameters": {"output": output}} for output in ("out/cleaned", "out/two\nlines")]
+    added = served.client.post(path, json=both).raise_for_status().json()
+    served.wait(lambda: served.runs(COPY, "Failed") and served.runs(COPY, "Pending", "Running", "Completed"))
+    for schedule in added:
+        served.client.delete(f"{path}/{schedule['id']}").raise_for_status()
+    served.wait(lambda: not served.runs(COPY, "Pending", "Running"))
+    assert served.runs(COPY, "Completed") and read_result(served.folder / "out/cleaned").kept
+    assert served.errors(served.runs(COPY, "Failed")[0]) == ["The output must be one line of text."]
 
 
 def test_param_sets_a_value_back_to_its_default_and_the_report_comes_from_s3(served, store):
@@ -195,6 +260,7 @@ def test_a_mistake_is_the_runs_message(served):
         "FAILED",
         "Unknown setting dedup.treshold. Did you mean dedup.threshold?",
     )
+    assert served.errors(run) == [state["message"]]
 
 
 def test_an_evaluation_shows_its_scores(served):
@@ -223,23 +289,38 @@ def test_a_plugins_recipe_has_a_form_and_runs(served):
     assert "too_short" in served.client.get(report_url(served, run, "captioning")).text
 
 
-def cancel_in_mid_run(served, output, before=bool):
-    """A second run waits for the same output, and gets its turn."""
+def start_slow_run(served, output):
     run = served.ask("interleaved/default", source="many", output=str(output), settings=SLOW).json()
-    waiting = served.ask("interleaved/default", source="absent", output=str(output)).json()
     served.wait(lambda: any(output.glob("cache/signals/*.arrow")) and served.of_run("artifacts", run))
-    assert 0 <= served.of_run("artifacts", run)[0]["data"] < 100 and served.state(waiting)["type"] == "SCHEDULED"
-    before()
-    served.cancel(run)
+    assert 0 <= served.of_run("artifacts", run)[0]["data"] < 100
+    return run
+
+
+def cancel_in_mid_run(served, run, output, cancel):
+    """A second run waits for the same output, and gets its turn."""
+    waiting = served.ask("interleaved/default", source="absent", output=str(output)).json()
+    time.sleep(2)  # a round of the dispatcher
+    assert served.state(waiting)["type"] == "SCHEDULED"
+    cancel(run)
     assert served.ended(run)["type"] == "CANCELLED" and "absent" in served.ended(waiting)["message"]
     history = served.client.get("/flow_run_states/", params={"flow_run_id": run["id"]}).json()
-    assert "CRASHED" not in [state["type"] for state in history]
+    assert "CRASHED" not in [state["type"] for state in history] and not served.errors(run)
     served.wait(lambda: len(served.family()) == 1)
     assert not (output / "manifest.json").exists()
 
 
-def test_cancelling_ends_the_private_ray(served):
-    cancel_in_mid_run(served, served.folder / "out/cancelled")
+def test_pausing_and_cancelling_in_the_ui_end_the_private_ray_quietly(page, served):
+    def measured():
+        return len(list(output.glob("cache/signals/*.arrow")))
+
+    run = start_slow_run(served, output := served.folder / "out/cancelled")
+    choose_in_menu(page, served, run, "Pause")
+    served.wait(lambda: len(served.family()) == 1)
+    before = measured()
+    assert served.state(run)["type"] == "PAUSED"
+    choose_in_menu(page, served, run, "Resume")
+    served.wait(lambda: measured() > before)
+    cancel_in_mid_run(served, run, output, lambda run: choose_in_menu(page, served, run, "Cancel"))
 
 
 @pytest.fixture(scope="module")
@@ -263,6 +344,17 @@ def test_killed_and_restarted_it_leaves_no_process_and_a_run_on_its_server_goes_
     assert process.poll() is None, process.communicate()[1]
     assert served.deployment("interleaved/yearly")["schedules"][0]["schedule"]["timezone"] == "Asia/Seoul"
     skipped = len(served.runs(NIGHTLY, "Skipped"))
+    blogs, rare = f"/deployments/{served.deployment(BLOGS)['id']}", [{"schedule": {"cron": "0 0 29 2 *"}}]
+    served.client.post(f"{blogs}/schedules", json=rare).raise_for_status()
+    edited = served.deployment(BLOGS)["parameters"] | {"output": "out/edited"}
+    served.client.patch(blogs, json={"parameters": edited}).raise_for_status()
+
+    def from_the_ui():
+        return [
+            [served.deployment(name).get(key) for key in ("id", "parameters", "schedules")] for name in (BLOGS, COPY)
+        ]
+
+    before = from_the_ui()
     served.process.kill()
     assert not (output / "manifest.json").exists()
     served.wait(lambda: not served.family())
@@ -279,7 +371,6 @@ def test_killed_and_restarted_it_leaves_no_process_and_a_run_on_its_server_goes_
     )
     assert run["state_type"] == "COMPLETED" and served.logged(run, "Reading 1 file(s)")
     served.wait(lambda: [one["state_type"] for one in served.of_run("task_runs", run)] == ["COMPLETED"] * 6)
-    assert 100 in served.artifacts(run).values()
     assert served.client.get(report_url(served, run, "interleaved")).status_code == 200
 
     assert served.ended(own)["type"] == "CRASHED"
@@ -289,6 +380,7 @@ def test_killed_and_restarted_it_leaves_no_process_and_a_run_on_its_server_goes_
         and "Starting" not in served.log.read_text()[served.logged_before :]
     )
     assert "id" not in served.deployment("interleaved/yearly") and not served.deployment(NIGHTLY)["schedules"]
+    assert from_the_ui() == before
 
 
 def test_cancelling_ends_the_work_on_a_named_cluster(served, cluster):
@@ -300,7 +392,9 @@ def test_cancelling_ends_the_work_on_a_named_cluster(served, cluster):
                 names.add(member.name())
         return {name for name in names if re.match("ray::[a-z]", name)}
 
-    cancel_in_mid_run(served, served.folder / "out/cancelled-there", lambda: wait_until(tasks))
+    run = start_slow_run(served, output := served.folder / "out/cancelled-there")
+    wait_until(tasks)
+    cancel_in_mid_run(served, run, output, served.cancel)
     served.wait(lambda: not tasks())
     assert cluster.nodes[0].process.poll() is None
 

@@ -8,7 +8,8 @@ import pytest
 
 from jori.cli import exit_status
 from jori.flows.catalog import FLOWS, load, settings_class
-from jori.flows.serving.form import form_schema, named_in_run
+from jori.flows.serving.form import form_schema
+from jori.flows.serving.parameters import named_in_run
 from jori.flows.unnamed_settings import settings_for_run
 from jori.infra import versions
 from jori.infra.errors import UserError
@@ -162,7 +163,7 @@ def test_a_manifest_of_the_first_release_goes_by_that_releases_defaults(tmp_path
 def test_the_form_names_only_what_was_changed_in_it_and_a_schedule_keeps_the_rest(tmp_path):
     made_with(tmp_path, "pdf", {"exclude.benchmarks": ["/bench"]})
     schema, deployed = load("pdf", "settings"), {"chunks": {"max_pages": 2}}
-    sent = untouched(form_schema(overridden(schema, deployed, []))["properties"]["settings"])
+    sent = untouched(form_schema("pdf", overridden(schema, deployed, []))["properties"]["settings"])
     with pytest.raises(UserError, match=r"exclude\.benchmarks"):
         rerun(tmp_path, "pdf", named_in_run(schema, deployed, sent))
     reset = rerun(tmp_path, "pdf", named_in_run(schema, deployed, sent | {"unnamed_settings": "reset"}))
