@@ -177,6 +177,7 @@ def test_code_is_fenced(html, text):
         '<ul><li><a href="https://blog.example/2">둘째 글</a><li><a href="/3">셋째 글</a></ul>',
         '<p class="post-meta">2024. 1. 15. 홍길동</p>',
         '<img src="t.gif" style="width: 1px; height: 1px">',
+        '<div><span class="author">홍길동</span> ・ <span class="date">어제</span></div>',
         "<noscript>자바스크립트를 켜세요</noscript>",
     ],
 )
@@ -279,6 +280,18 @@ def test_a_charset_is_read_as_a_browser_reads_it(codec, label, text):
 def test_an_undeclared_charset_is_not_taken_for_korean(codec, text):
     with pytest.raises(BadRow, match="not UTF-8"):
         read_html(f"<p>{text * 9}</p>".encode(codec))
+
+
+def test_the_headline_is_written_once():
+    assert page(f"<article><h1>뒷산 산책 기록</h1><p>뒷산 산책 기록</p>{PROSE}</article>") == [
+        f"뒷산 산책 기록\n\n{TEXT}"
+    ]
+
+
+def test_a_hidden_body_outweighs_a_notice():
+    assert page(f"<div><p>잠시만 기다려 주세요. 곧 화면이 열립니다.</p></div><nav>길</nav><div hidden>{PROSE}</div>")[
+        0
+    ].endswith(TEXT)
 
 
 def test_a_closing_notice_goes():

@@ -27,6 +27,10 @@ def test_inline_markup(written, text):
     assert read(written) == [text]
 
 
+def test_a_paragraph_may_be_empty_in_mdx():
+    assert read("[](a)\n\n글", mdx=True) == ["글"]
+
+
 def test_a_highlight_block_is_code():
     assert read("글\n{% highlight py linenos %}\n# a\n  *b*\n{% endhighlight %}\n뒤") == read(
         "글\n```\n# a\n  *b*\n```\n뒤"

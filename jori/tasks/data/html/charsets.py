@@ -19,12 +19,14 @@ _STRAY_BYTES = 4
 _ASCII = bytes(range(128))
 
 
+def looks_like_utf8(content: bytes) -> bool:
+    return is_utf8(content) and not (b"\x1b" in content and content.isascii())  # ISO-2022 has only ASCII's bytes
+
+
 def as_utf8(content: bytes, served: str | None) -> bytes:
-    """UTF-8 comes before the declaration, which an editor leaves as it was, and that before the server's default."""
+    """For a page that does not look like UTF-8. Its own declaration comes before the charset that it was served in."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace").encode()
-    if is_utf8(content) and not (b"\x1b" in content and content.isascii()):  # ISO-2022 has only ASCII's bytes
-        return content.removeprefix(codecs.BOM_UTF8)
     declared = _DECLARED.search(content[:_DECLARED_WITHIN])
     names = [name for label in (declared and declared[1].decode(), served) if label and (name := _codec(label))]
     beyond_ascii = len(content.translate(None, _ASCII))

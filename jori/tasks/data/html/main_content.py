@@ -13,7 +13,7 @@ from jori.tasks.data.html.headline import Headline, find_headline
 from jori.tasks.data.html.scoring import HEADLINE_REACH, LABEL, LEAD, NOTICE, Elements
 from jori.tasks.data.html.tree import Tree
 
-_LAST_LINES = 3
+_LAST_LINES, _MAX_COPIES = 3, 8
 _BYLINE_KINDS = 1021  # a prime, since kinds are counted by their remainder
 
 
@@ -43,6 +43,8 @@ def select(tree: Tree, titles: list[str], site: str) -> tuple[np.ndarray, np.nda
         tree.flags[tree.around(core)] &= ~s.NOSCRIPT
     dropped = tree.within(furniture) | (tree.total(chosen) == 0)
     _drop_lines(tree, page, dropped, chosen)
+    if headline and not dropped[title]:
+        _drop_copies(tree, page, dropped, title)
     scoring.drop_empty_headings(page, dropped, np.zeros((2, size + 1)))
     return dropped, ~chosen
 
@@ -107,7 +109,7 @@ def _drop_lines(tree: Tree, page: Elements, dropped: np.ndarray, chosen: np.ndar
     suspect[last] = True
     seen: dict[str, str] = {}
     for element in (lines & (suspect & (tree.text < NOTICE) | repeatable)).nonzero()[0].tolist():
-        line = " ".join(tree.nodes[element].text().split())
+        line = _line(tree, element)
         if repeatable[element]:
             unwanted = _repeats(line, seen)
         else:
@@ -115,6 +117,19 @@ def _drop_lines(tree: Tree, page: Elements, dropped: np.ndarray, chosen: np.ndar
             unwanted = phrases.is_furniture(line[: 2 * NOTICE], linked, is_near_end=element in last)
         if unwanted:
             dropped[element : tree.end[element]] = True
+
+
+def _drop_copies(tree: Tree, page: Elements, dropped: np.ndarray, headline: int) -> None:
+    """A video or the body may be headed by the headline again."""
+    copies = (tree.all_text == tree.all_text[headline]) & (tree.text > 0) & ~dropped
+    for element in copies.nonzero()[0][:_MAX_COPIES].tolist():
+        is_other_line = element >= tree.end[headline] and page.is_leaf[element] and not page.in_cell[element]
+        if is_other_line and not page.inner[element] & s.IMAGE and not page.outer[element] & (s.CODE | s.ITEM):
+            dropped[element : tree.end[element]] |= _line(tree, element) == _line(tree, headline)
+
+
+def _line(tree: Tree, element: int) -> str:
+    return " ".join(tree.nodes[element].text().split())
 
 
 def _repeats(line: str, seen: dict[str, str]) -> bool:

@@ -9,7 +9,7 @@ _LABEL = re.compile(
         |pubblicità|reklama|advertentie|реклама|광고|반응형|广告|廣告|広告|スポンサー(?:ド)?リンク
         |(?:728|320|300|336|250)x(?:50|90|100|250|280)
         |(?:story|article)\ continues\ below(?:\ advertisement)?|continue\ reading(?:\ below)?|read\ more
-        |(?:like\ )?loading|like\ this|share\ this(?:\ \w+)?|공유하기|分享到|[・·]
+        |(?:like\ )?loading|like\ this|share\ this(?:\ \w+)?|공유하기|分享到
     )\W*""",
     re.IGNORECASE | re.VERBOSE,
 )

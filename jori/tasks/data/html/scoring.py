@@ -23,7 +23,7 @@ _PICTURE = 40  # the prose that a picture is worth
 HEADLINE_REACH = 1500  # this much prose between the headline and an element halves its score
 # Factors on a score.
 _SHORTEST_WEIGHT, _NESTED_SHARE, _BODY_BOOST, _MAIN_BOOST = 0.25, 0.7, 1.5, 1.15
-_IN_FURNITURE, _IN_DOUBTFUL, _IN_COMMENTS, _BEFORE_HEADLINE = 0.3, 0.5, 0.1, 0.4
+_IN_FURNITURE, _IN_DOUBTFUL, _IN_COMMENTS, _BEFORE_HEADLINE = 0.3, 0.6, 0.3, 0.4
 # The prose that widening has to add, as a share of what there is.
 _MIN_GAIN, _MIN_ALIKE_GAIN = 0.33, 0.1
 # Shares of text that are links.
@@ -75,7 +75,8 @@ class Elements(NamedTuple):
 
 def describe(tree: Tree) -> Elements:
     size = tree.size
-    page = Elements(*tree.table, tree.all_text, *np.zeros((10, size), int), np.zeros(size), *np.zeros((11, size), bool))
+    made = [*np.zeros((10, size), int), np.zeros(size), *np.zeros((11, size), bool)]
+    page = Elements._make([*tree.table, tree.all_text, *made])
     _measure(page)
     return page
 

@@ -21,6 +21,7 @@ _NOT_PROSE = _NOT_PLAIN | s.CODE | s.ITEM | s.TABLE_PART
 _CONTROLS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 _ZERO_WIDTH = re.compile("[\u200b\u2060\ufeff\xad]")
 _BLANKS = " \u200c\u200d\u200e\u200f\u2800\u3164"  # they mean something only beside other characters
+_SEPARATORS = "・· "  # all that may be left of a byline
 _ORDINALS = {"st", "nd", "rd", "th", "er", "re", "ère", "ème", "º", "ª"}
 _RAISED = {"e": "ᵉ", "o": "º", "a": "ª"}  # an ordinal's ending, or an exponent
 _SIGNED = re.compile(r"[-+−–]?\d+")
@@ -72,7 +73,7 @@ class _Text:
         self.breaks, self.marker = 0, ""
 
     def end_line(self, breaks: int) -> None:
-        if self.pieces and (line := self.take_line()):
+        if self.pieces and (line := self.take_line()).strip(_SEPARATORS):
             self.add_line(line)
         if breaks > self.breaks:
             self.breaks = breaks

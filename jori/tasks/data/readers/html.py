@@ -7,7 +7,6 @@ import numpy as np
 from selectolax.lexbor import LexborHTMLParser
 
 from jori.tasks.data.html import main_content
-from jori.tasks.data.html.charsets import as_utf8
 from jori.tasks.data.html.images import Image
 from jori.tasks.data.html.parsing import parse
 from jori.tasks.data.html.tree import Tree
@@ -27,7 +26,7 @@ def read_html(
     content: bytes, url: str | None = None, charset: str | None = None
 ) -> tuple[list[str | Image], dict[str, Any]]:
     """`url` and `charset` are what a crawler recorded. With a `url`, the addresses of images are absolute."""
-    page = parse(as_utf8(content, charset))
+    page = parse(content, charset)
     head = _head_fields(page.document)
     metadata = {"title": head.get("title"), "url": head.get("canonical") or head.get("og:url")}
     tree = Tree(page, url or metadata["url"] or "")

@@ -106,7 +106,8 @@ def _as_html(text: str, mdx: bool, depth: int = 0) -> str:
                 for place in (place for places in unclosed.values() for place in places) if unclosed else ():
                     pieces[place] = escape(pieces[place])
                 unclosed.clear()
-                if mdx and name == "Paragraph" and pieces[paragraph + 1].startswith(("import ", "export ")):
+                opening = "".join(pieces[paragraph + 1 : paragraph + 2]) if mdx and name == "Paragraph" else ""
+                if opening.startswith(("import ", "export ")):
                     del pieces[paragraph + 1 :]
                 pieces.append(_CLOSING[name])
         elif kind == "InlineHtml":
