@@ -9,6 +9,7 @@ from jori.schemas.base import FlowSettings, Settings
 
 EMBEDDED, VLLM = "embedded", "vllm"
 EMBEDDED_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+EMBEDDED_BATCH = 8
 DEFAULT_CONCURRENCY = 64
 
 

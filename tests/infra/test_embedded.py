@@ -1,7 +1,9 @@
 import base64
 import io
+import itertools
 import json
 import shutil
+from collections import Counter
 from typing import Literal
 
 import pytest
@@ -11,8 +13,16 @@ from PIL import Image, ImageDraw
 from pydantic import BaseModel, Field
 from transformers import AutoTokenizer
 
+from jori.infra.concurrency import together
 from jori.infra.errors import UserError
+from jori.infra.models import embedded
 from jori.infra.models.embedded import EmbeddedModel, _longest_edge
+from jori.infra.models.requests import Request
+from tests.infra.test_model_client import with_client
+from tests.llama_server import real_template
+from tests.tiny_models import FAMILIES, tiny_model
+
+TICKETS = itertools.count()
 
 
 def load(name):
@@ -47,10 +57,20 @@ def sign(word):
     return image("data:image/png;base64," + base64.b64encode(file.getvalue()).decode())
 
 
-def send(model, content, **fields):
+def request_body(content, **fields):
     request = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_completion_tokens": 12}
-    status, body = model.complete(json.dumps(request | fields).encode())
-    return status, json.loads(body)
+    return json.dumps(request | fields).encode()
+
+
+def answer_all(model, bodies):
+    waiting, answers = {next(TICKETS): body for body in bodies}, {}
+    while len(answers) < len(bodies):
+        answers |= model.advance({ticket: body for ticket, body in waiting.items() if ticket not in answers})
+    return [(answers[ticket][0], json.loads(answers[ticket][1])) for ticket in waiting]
+
+
+def send(model, content, **fields):
+    return answer_all(model, [request_body(content, **fields)])[0]
 
 
 def ask(model, content, **fields):
@@ -143,6 +163,89 @@ def test_a_begun_reply_is_continued(model, request):
     fields = {"continue_final_message": True, "add_generation_prompt": False, "max_completion_tokens": 2}
     reply, reason, usage = ask(request.getfixturevalue(model), None, messages=messages, **fields)
     assert (reply, reason, usage["completion_tokens"]) == (" Thursday,", "length", 2)
+
+
+def recorded_logits(model, monkeypatch):
+    """By seed."""
+    seen, add = {}, model._add_token
+
+    def recording(generation, logits):
+        seen.setdefault(generation.request.seed, []).append(logits.clone())
+        add(generation, logits)
+
+    monkeypatch.setattr(model, "_add_token", recording)
+    return seen
+
+
+def mixed_requests(count, pictures=True):
+    contents = [
+        [*[sign("STOP")] * (seed % 3 * pictures), text("What is it? " * (1 + seed // 4))] for seed in range(count)
+    ]
+    return [
+        request_body(content, seed=seed, temperature=seed % 4 / 2, max_completion_tokens=2 + seed % 5)
+        for seed, content in enumerate(contents)
+    ]
+
+
+@pytest.mark.parametrize(("family", "in_float32"), [*itertools.product(FAMILIES, (True, False)), ("lm", False)])
+def test_a_reply_is_the_same_to_the_last_bit_in_any_batch(family, in_float32, tmp_path, monkeypatch, request):
+    if in_float32:
+        monkeypatch.setattr(embedded.cpu_inference, "has_bfloat16", lambda: False)
+    model = request.getfixturevalue("lm") if family == "lm" else load(str(tiny_model(tmp_path, family)))
+    bodies = [*mixed_requests(4 if family == "lm" else 11, family != "lm"), request_body("Hi", temperature=-1)]
+    seen = recorded_logits(model, monkeypatch)
+    alone, logits = [answer_all(model, [body])[0] for body in bodies], dict(seen)
+    for order, most_tokens in ((-1, 32_768), (1, 90)):
+        seen.clear()
+        monkeypatch.setattr(embedded, "_TOKENS_PER_BATCH", most_tokens)
+        assert answer_all(model, bodies[::order]) == alone[::order]
+        assert all(torch.equal(torch.stack(seen[seed]), torch.stack(own)) for seed, own in logits.items())
+    assert [status for status, _ in alone] == [200] * len(logits) + [400]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_decodes_as_transformers_does(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedded.cpu_inference, "has_bfloat16", lambda: False)
+    folder, results = str(tiny_model(tmp_path, family)), []
+    for is_batched in (True, False):
+        monkeypatch.setattr(embedded, "can_batch", lambda _, is_batched=is_batched: is_batched)
+        seen = recorded_logits(model := load(folder), monkeypatch)
+        results.append(
+            (answer_all(model, mixed_requests(6)), torch.stack([one for seed in range(6) for one in seen[seed]]))
+        )
+    assert results[0][0] == results[1][0]
+    torch.testing.assert_close(results[0][1], results[1][1], atol=1e-5, rtol=1e-4)
+
+
+def test_attention_per_head_is_torchs():
+    query, key, value = torch.randn(3, 2, 4, 9, 8, generator=torch.Generator().manual_seed(0))
+    for mask in (None, (torch.arange(9) < torch.tensor([9, 5])[:, None])[:, None, None].expand(2, 1, 9, 9)):
+        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=0.3)
+        attended, _ = embedded.cpu_inference._attend_per_head(None, query, key, value, mask, scaling=0.3)
+        torch.testing.assert_close(attended, expected.transpose(1, 2))
+
+
+def test_the_roles_of_one_model_share_its_batches(tmp_path, monkeypatch):
+    sizes, step = [], embedded.Decoder.step
+    monkeypatch.setattr(embedded.Decoder, "step", lambda *given: sizes.append(len(given[1])) or step(*given))
+    name = f"default.name={tiny_model(tmp_path / 'model', 'qwen3_vl')}"
+
+    async def work(client):
+        await client.ready(*client.roles)
+        torch.set_num_threads(1)
+        requests = [Request("test", [f"What is {number}?"], 20, start_will_do=True) for number in range(10)]
+        pairs = zip(itertools.cycle(client.roles), requests)
+        return await together(client.ask(Counter(), role, request, str) for role, request in pairs)
+
+    assert len(with_client(tmp_path, "embedded", work, name, roles=("reader", "writer"))) == 10
+    assert max(sizes) == 8
+
+
+def test_a_thinker_with_qwens_template_goes_on_from_one_open_think(lm, monkeypatch):
+    monkeypatch.setattr(lm._processor, "chat_template", real_template("qwen3").read_text())
+    messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "<think>\nWait,"}]
+    body = request_body(None, messages=messages, continue_final_message=True, add_generation_prompt=False)
+    assert lm._tokenizer.decode(lm._admit(body).prompt).endswith("<|im_start|>assistant\n<think>\nWait,")
 
 
 def test_a_loop_is_stopped_early(lm):

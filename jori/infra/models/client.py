@@ -77,6 +77,7 @@ class Client:
         self.settings, self.roles, self.runner = settings, roles, runner
         self._session, self._logs, self._hosting = session, logs, hosting
         self._services: dict[str, Service] = {}
+        self._embedded: dict[Hosted, EmbeddedReplica] = {}
         self._starting = {name: asyncio.Lock() for name in roles}
         self._computing = asyncio.Semaphore(runner.in_flight)
 
@@ -175,9 +176,8 @@ class Client:
 
     async def _replicas(self, name: str, role: Role) -> Sequence[Replica]:
         if role.url == EMBEDDED:
-            return [
-                EmbeddedReplica(await self._hosting.local(self.runner, 1, _EMBEDDED, role.name or "", role.revision))
-            ]
+            hosted = await self._hosting.local(self.runner, 1, _EMBEDDED, role.name or "", role.revision)
+            return [self._embedded.setdefault(hosted, EmbeddedReplica(hosted))]
         if role.url == VLLM:
             return [HttpReplica(self._session, *await self._hosting.vllm(self.roles, name), self.settings.patience)]
         return self.http_replicas(name)

@@ -5,8 +5,10 @@ import io
 import math
 import re
 from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, Literal
 
 import llguidance.hf
@@ -21,15 +23,21 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
 from jori.infra import storage
+from jori.infra.models import cpu_inference
+from jori.infra.models.decoding import Decoder, Sampler, State, can_batch
 from jori.infra.models.dialect import with_prefill
 from jori.infra.models.loading import Options, check_weights, load, local_copy, not_finite
 from jori.infra.models.loops import is_looping
+from jori.schemas.models import EMBEDDED_BATCH
 
 # A tile takes about two seconds of one core. This is one page at 1,536 px, two at 1,024, or more at 512.
 _CPU_TILES_PER_REQUEST = 10
 _MAX_TILES_PER_SIDE = 4  # as in training
 _CACHED_IMAGE_SETS = 32
 _TOKENS_PER_LOOP_CHECK = 32
+_STEPS_PER_CALL = 16  # then requests that came meanwhile can join
+_TOKENS_PER_BATCH = 32_768  # of prompts and replies, which bounds the keys and values; a longer request runs alone
+Response = tuple[int, bytes]  # an HTTP status and a JSON body
 _BREAK = "\ufdd0"  # a noncharacter, so no text needs it
 
 
@@ -87,9 +95,21 @@ class _Request(BaseModel):
         return [part.image_url.url for message in self.messages for part in message.parts if part.type == "image_url"]
 
 
-class EmbeddedModel:
-    """Takes one request at a time, since the seed is the process's."""
+@dataclass
+class _Generation:
+    """A reply that is under way."""
 
+    request: _Request
+    inputs: Any
+    sampler: Sampler
+    cap: int
+    prompt: list[int]
+    tokens: list[int] = field(default_factory=list)
+    state: State | None = None
+    finish: str | None = None
+
+
+class EmbeddedModel:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
         if revision and storage.is_remote(name):
@@ -107,22 +127,52 @@ class EmbeddedModel:
         )
         self._inside_special_tokens = _allow_breaks(self._tokenizer)
         self._encoded_images: OrderedDict[int, Any] = OrderedDict()
+        self._decoder = Decoder(self._model) if can_batch(self._model) else None
+        self._under_way: dict[int, _Generation] = {}
+        self._last_prefill: tuple[Any, State] | None = None
+        if self._model.device.type == "cpu":
+            cpu_inference.speed_up(self._model)
 
-    def complete(self, body: bytes) -> tuple[int, bytes]:
-        """The HTTP status and the JSON body that answer a chat-completions request."""
+    @torch.inference_mode()
+    def advance(self, bodies: Mapping[int, bytes]) -> dict[int, Response]:
+        """Works on chat-completions requests for a while, and answers those that end. Call it again with the rest.
+
+        The caller holds every request until it is answered, so an actor that restarts loses only time.
+        """
+        self._under_way = {
+            ticket: one for ticket, one in self._under_way.items() if ticket in bodies and not one.finish
+        }
+        for ticket, body in islice(bodies.items(), EMBEDDED_BATCH):
+            if ticket not in self._under_way:
+                if not isinstance(admitted := self._admit(body), _Generation):
+                    return {ticket: admitted}
+                self._under_way[ticket] = admitted
+            if (generation := self._under_way[ticket]).tokens:
+                continue
+            running = [one for one in self._under_way.values() if one.tokens]
+            if running and sum(len(one.prompt) + one.cap for one in (*running, generation)) > _TOKENS_PER_BATCH:
+                break
+            try:
+                self._begin(generation)
+            except RuntimeError as error:  # out of memory, above all
+                return {ticket: _failure(500, str(error))}
+            if generation.finish:
+                return {ticket: self._response(generation)}
+        return self._decode({ticket: one for ticket, one in self._under_way.items() if one.tokens})
+
+    def _admit(self, body: bytes) -> _Generation | Response:
         try:
             request = _Request.model_validate_json(body)
-            constraints = _constraints(request.response_format, self._vocabulary)
+            schema = _schema_matcher(request.response_format, self._vocabulary)
             inputs = self._inputs(request)
         except ValidationError as error:
             problem = error.errors()[0]
             return _failure(400, f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}")
         except (ValueError, TypeError, TemplateError) as error:
             return _failure(400, str(error))
-        try:
-            return 200, orjson.dumps(self._reply(request, inputs, constraints))
-        except RuntimeError as error:  # out of memory, above all
-            return _failure(500, str(error))
+        sampler = Sampler(request.temperature, request.top_p, request.repetition_penalty, request.seed, schema)
+        room = self._context - len(prompt := inputs["input_ids"][0].tolist())
+        return _Generation(request, inputs, sampler, min(request.cap or room, room), prompt)
 
     def _inputs(self, request: _Request) -> Any:
         if request.image_urls and not self._image_processor:
@@ -171,10 +221,10 @@ class EmbeddedModel:
         """Whether this is a model of SmolVLM's family, whose time on a CPU goes into the tiles of its images."""
         return self._model.device.type == "cpu" and self._model.config.model_type in ("idefics3", "smolvlm")
 
-    def _encode_images(self, urls: list[str], inputs: Any) -> Any:
+    def _encode_images(self, request: _Request, inputs: Any) -> Any:
         """Takes the pixels out of `inputs`. A retry or a verifier sends the same images again."""
         pixels, mask = inputs.pop("pixel_values"), inputs.pop("pixel_attention_mask")
-        key = xxhash.xxh3_128_intdigest(orjson.dumps(urls))
+        key = _images_key(request)
         if key not in self._encoded_images:
             encoded = self._model.get_image_features(pixels, mask, return_dict=True)
             self._encoded_images[key] = type(encoded)(pooler_output=encoded.pooler_output)  # the rest is 20 times this
@@ -183,94 +233,92 @@ class EmbeddedModel:
             self._encoded_images.popitem(last=False)
         return self._encoded_images[key]
 
-    def _checked_scores(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Finite weights can still overflow. Greedy decoding would take token 0, and the reply would pass for wrong."""
-        if not scores.max().isfinite():
-            raise not_finite(self._name, "its output is")
-        return scores
-
-    @torch.inference_mode()
-    def _reply(self, request: _Request, inputs: Any, constraints: list["_SchemaConstraint"]) -> dict[str, Any]:
-        inputs = inputs.to(self._model.device)
+    def _begin(self, generation: _Generation) -> None:
+        """Up to the first token. A model of a family that is not batched writes its whole reply here."""
+        request, inputs, generation.inputs = generation.request, generation.inputs.to(self._model.device), None
         if request.image_urls and self._tiles_on_cpu():
-            inputs["mm_encoder_outputs"] = {"image": self._encode_images(request.image_urls, inputs)}
-        prompt_tokens = inputs["input_ids"].shape[1]
-        room = self._context - prompt_tokens
-        # vLLM too rounds a tiny temperature up, lest the scores overflow. transformers' own top_k would be 50.
-        sampling = {"temperature": max(request.temperature, 0.01), "top_p": request.top_p, "top_k": 0}
-        watch = _LoopWatch(self._tokenizer, prompt_tokens)
-        if request.seed is None:
-            torch.seed()
-        else:
-            torch.manual_seed(request.seed)
-        tokens = self._model.generate(
+            inputs["mm_encoder_outputs"] = {"image": self._encode_images(request, inputs)}
+        if not self._decoder:
+            return self._generate_alone(generation, inputs)
+        key = generation.prompt, _images_key(request)  # the rollouts of a problem come one after another
+        if not self._last_prefill or self._last_prefill[0] != key:
+            self._last_prefill = key, self._decoder.prefill(inputs)
+        generation.state = self._last_prefill[1]
+        self._add_token(generation, generation.state.logits)
+
+    def _decode(self, batch: dict[int, _Generation]) -> dict[int, Response]:
+        assert self._decoder
+        rows = list(batch.values())
+        try:
+            for _ in range(_STEPS_PER_CALL):
+                states = self._decoder.step([one.state for one in rows if one.state], [one.tokens[-1] for one in rows])
+                for generation, state in zip(rows, states, strict=True):
+                    generation.state = state
+                    self._add_token(generation, state.logits)
+                if ended := {ticket: self._response(one) for ticket, one in batch.items() if one.finish}:
+                    return ended
+        except RuntimeError as error:
+            return dict.fromkeys(batch, _failure(500, str(error)))
+        return {}
+
+    def _generate_alone(self, generation: _Generation, inputs: Any) -> None:
+        def only_chosen(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            self._add_token(generation, scores[0])
+            return torch.nn.functional.one_hot(torch.tensor(generation.tokens[-1:]), scores.shape[1]).to(scores)
+
+        def has_ended(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return torch.tensor([generation.finish is not None], device=tokens.device)
+
+        self._model.generate(
             **inputs,
-            **(sampling if request.temperature else {}),
-            do_sample=request.temperature > 0,
-            repetition_penalty=float(request.repetition_penalty),
-            max_new_tokens=min(request.cap or room, room),
+            do_sample=False,
+            repetition_penalty=1.0,
+            max_new_tokens=generation.cap,
             eos_token_id=self._ends,
-            logits_processor=transformers.LogitsProcessorList([self._checked_scores, *constraints]),
-            stopping_criteria=transformers.StoppingCriteriaList([watch]),
-        )[0, prompt_tokens:].tolist()
-        ended = tokens[-1] in self._ends
-        text = self._tokenizer.decode(
-            tokens[:-1] if ended else tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            logits_processor=transformers.LogitsProcessorList([only_chosen]),
+            stopping_criteria=transformers.StoppingCriteriaList([has_ended]),
         )
-        reason = "stop" if ended else "repetition" if watch.saw_loop else "length"
-        return {
-            "object": "chat.completion",
-            "model": self._name,
-            "choices": [{"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}],
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": len(tokens),
-                "total_tokens": prompt_tokens + len(tokens),
-            },
-        }
+        generation.finish = generation.finish or "length"
+
+    def _add_token(self, generation: _Generation, logits: torch.Tensor) -> None:
+        # Finite weights can still overflow. Greedy decoding would take token 0, and the reply would pass for wrong.
+        if not logits.max().isfinite():
+            raise not_finite(self._name, "its output is")
+        tokens = generation.tokens
+        tokens.append(generation.sampler.choose(generation.prompt + tokens, logits))
+        if tokens[-1] in self._ends:
+            generation.finish = "stop"
+        # A token can end inside a character.
+        elif len(tokens) % _TOKENS_PER_LOOP_CHECK == 0 and is_looping(self._tokenizer.decode(tokens).rstrip("\ufffd")):
+            generation.finish = "repetition"
+        elif len(tokens) == generation.cap:
+            generation.finish = "length"
+
+    def _response(self, generation: _Generation) -> Response:
+        tokens, finish, read = generation.tokens, generation.finish, len(generation.prompt)
+        text = self._tokenizer.decode(
+            tokens[:-1] if finish == "stop" else tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish}
+        usage = {"prompt_tokens": read, "completion_tokens": len(tokens), "total_tokens": read + len(tokens)}
+        return 200, orjson.dumps(
+            {"object": "chat.completion", "model": self._name, "choices": [choice], "usage": usage}
+        )
 
 
-class _SchemaConstraint:
-    """A logits processor that leaves only the tokens with which the reply can still fit the schema."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-        self._has_begun = False
-
-    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if self._has_begun:
-            self._matcher.consume_token(int(tokens[0, -1]))
-        self._has_begun = True
-        # llguidance's own helper for torch needs a C++ compiler.
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        return scores.masked_fill(allowed[: scores.shape[1]].to(scores.device) == 0, -math.inf)
-
-
-class _LoopWatch:
-    """A stopping criterion, so that a loop does not run on to the cap."""
-
-    def __init__(self, tokenizer: Any, prompt_tokens: int) -> None:
-        self._tokenizer = tokenizer
-        self._prompt_tokens = prompt_tokens
-        self.saw_loop = False
-
-    def __call__(self, tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        reply = tokens[0, self._prompt_tokens :]
-        if len(reply) % _TOKENS_PER_LOOP_CHECK == 0:
-            # A token can end inside a character.
-            self.saw_loop = is_looping(self._tokenizer.decode(reply).rstrip("\ufffd"))
-        return torch.tensor([self.saw_loop], device=tokens.device)
-
-
-def _constraints(wanted: _ResponseFormat, vocabulary: LLTokenizer) -> list[_SchemaConstraint]:
+def _schema_matcher(wanted: _ResponseFormat, vocabulary: LLTokenizer) -> LLMatcher | None:
     if wanted.type == "text":
-        return []
+        return None
     # Given the choice, a weak model runs on in blanks, or in keys of its own.
     grammar = LLMatcher.grammar_from_json_schema(_closed(wanted.json_schema.definition), {"whitespace_flexible": False})
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     if matcher.is_error():
         raise ValueError(f"The JSON schema cannot be used: {matcher.get_error()}")
-    return [_SchemaConstraint(matcher)]
+    return matcher
+
+
+def _images_key(request: _Request) -> int:
+    return xxhash.xxh3_128_intdigest(orjson.dumps([request.image_urls, request.mm_processor_kwargs]))
 
 
 def _closed(schema: Any) -> Any:
@@ -283,7 +331,7 @@ def _closed(schema: Any) -> Any:
     return closing | {key: _closed(part) for key, part in schema.items()}
 
 
-def _failure(status: int, message: str) -> tuple[int, bytes]:
+def _failure(status: int, message: str) -> Response:
     kind = "BadRequestError" if status == 400 else "InternalServerError"
     return status, orjson.dumps({"error": {"message": message, "type": kind, "param": None, "code": status}})
 
@@ -339,5 +387,5 @@ def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
     processor = kinds[0].from_pretrained(name, **options)
     if not processor.chat_template:
         raise ValueError("it has no chat template")
-    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    dtype = torch.bfloat16 if torch.cuda.is_available() or cpu_inference.has_bfloat16() else torch.float32
     return processor, kinds[1].from_pretrained(name, dtype=dtype, **options)

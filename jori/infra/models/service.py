@@ -10,6 +10,7 @@ import random
 import re
 import time
 import urllib.request
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from email.utils import parsedate_to_datetime
@@ -30,7 +31,7 @@ from jori.infra.models.requests import white_image
 from jori.infra.models.truncation import Size, TruncationCheck
 from jori.infra.progress import console
 from jori.infra.runner import Hosted
-from jori.schemas.models import Role
+from jori.schemas.models import EMBEDDED_BATCH, Role
 
 UNREACHABLE = 0
 SECONDS_TO_CONNECT = 5
@@ -76,12 +77,38 @@ class Replica:
 
 
 class EmbeddedReplica(Replica):
+    """Hands the model the oldest requests until they are answered. The roles of one model share it."""
+
     def __init__(self, model: Hosted) -> None:
         super().__init__("embedded")
         self._model = model
+        self._feeding: asyncio.Task[None] | None = None
+        self._waiting: dict[int, tuple[bytes, asyncio.Future[tuple[int, bytes]]]] = {}
 
     async def _chat(self, body: Body) -> Answer:
-        return _answer(*await self._model.call("complete", orjson.dumps(body)))
+        ticket, answered = uuid.uuid4().int, asyncio.get_running_loop().create_future()
+        self._waiting[ticket] = orjson.dumps(body), answered
+        if not self._feeding or self._feeding.done():
+            self._feeding = asyncio.create_task(self._feed())
+        try:
+            return _answer(*await answered)
+        finally:
+            self._waiting.pop(ticket, None)
+
+    async def _feed(self) -> None:
+        while oldest := dict(itertools.islice(self._waiting.items(), EMBEDDED_BATCH)):
+            try:
+                ended = await self._model.call("advance", {ticket: body for ticket, (body, _) in oldest.items()})
+            except Exception as error:
+                ended = dict.fromkeys(oldest, error)
+            for ticket, result in ended.items():
+                self._waiting.pop(ticket, None)
+                if (answered := oldest[ticket][1]).done():  # cancelled
+                    continue
+                if isinstance(result, Exception):
+                    answered.set_exception(result)
+                else:
+                    answered.set_result(result)
 
 
 class HttpReplica(Replica):

@@ -11,8 +11,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from jori.infra.errors import UserError
+from jori.infra.models import cpu
 from jori.schemas.train import TrainSettings
-from jori.tasks.training import cpu, layers, memory
+from jori.tasks.training import layers, memory
 from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, log_probs, logits_at_once, loss_and_gradient
 from jori.tasks.training.mesh import Mesh, Slice

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from jori.tasks.training.cpu import product
+from jori.infra.models.cpu import product
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 29}
 

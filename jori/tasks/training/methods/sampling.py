@@ -20,11 +20,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.infra.hashing import fingerprint
+from jori.infra.models import cpu
 from jori.infra.models.roles import api_key, base_urls
 from jori.infra.runner import batches
 from jori.schemas.models import Role
 from jori.schemas.train import GrpoSettings
-from jori.tasks.training import cpu
 from jori.tasks.training.attention import attend
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import read_image

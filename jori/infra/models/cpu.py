@@ -1,4 +1,4 @@
-"""Two things that slow training on a CPU: MKL's matrix products, and memory that is fetched anew for each tensor."""
+"""Two things that slow a model on a CPU: MKL's matrix products, and memory that is fetched anew for each tensor."""
 
 import ctypes
 import platform
@@ -43,6 +43,10 @@ def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":  # it would hand each large tensor's pages back to the kernel
         library = ctypes.CDLL(None)
         library.mallopt(_MMAP_MAX, 0)
