@@ -16,7 +16,8 @@ _LONG = {"shard_mb": 0.001, "images.min_images": 0}
 
 def submit_under_load(served: Served) -> tuple[Counter[int], list[float]]:
     """The HTTP statuses and the seconds. As in the UI, a request that fails is not repeated."""
-    runs = [served.ask("interleaved/default", source="posts", output=name, settings=_LONG).json() for name in "ab"]
+    asked = [served.ask("interleaved/default", source="posts", output=name, settings=_LONG) for name in "ab"]
+    runs = [response.raise_for_status().json() for response in asked]
     served.wait(lambda: all(served.of_run("artifacts", run) for run in runs))
     path = f"/deployments/{served.deployment('interleaved/default')['id']}/create_flow_run"
     statuses: Counter[int] = Counter()

@@ -70,14 +70,22 @@ def _deploy(client: SyncPrefectClient, planned: Planned) -> UUID:
     """An edit in the UI lasts until the file's entry changes, which the version's suffix tells."""
     entry = planned.deployment
     name = f"{entry.flow}/{planned.name}"
-    try:
-        deployment = client.read_deployment_by_name(name)
-    except ObjectNotFound:
-        flow_id = client.create_flow_from_name(entry.flow)
-        created = client.create_deployment(flow_id, planned.name, description=planned.settings.__doc__)
-        deployment = client.read_deployment(created)
     in_file = {"source": entry.source, "output": entry.output, "settings": planned.given}
     parameters, suffix = {key: value for key, value in in_file.items() if value}, f"+{fingerprint(in_file)[:8]}"
+    try:
+        deployment = client.read_deployment_by_name(name)
+    except ObjectNotFound:  # it can be run from the moment that it exists, so it is created whole
+        created = client.create_deployment(
+            client.create_flow_from_name(entry.flow),
+            planned.name,
+            version=version("jori") + suffix,
+            description=planned.settings.__doc__,
+            tags=[TAG],
+            parameters=blank_fields(entry.flow, planned.settings) | parameters,
+            parameter_openapi_schema=form_schema(entry.flow, planned.settings),
+            enforce_parameter_schema=True,
+        )
+        deployment = client.read_deployment(created)
     if (deployment.version or "").endswith(suffix):
         parameters = deployment.parameters
     elif deployment.parameters and deployment.parameters != parameters:
