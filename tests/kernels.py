@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import jori
+from jori.tasks.data.readers.html import read_html
 from tests.helpers import EXAMPLE, curate
 
 PACKAGE = Path(jori.__file__).parent
@@ -26,3 +27,4 @@ def lend_kernels(cache_folder_of):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as output:
         curate(EXAMPLE, output)
+    read_html(b"<h1>Title</h1><p>Text</p>")

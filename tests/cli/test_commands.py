@@ -99,7 +99,7 @@ def test_a_damaged_cache_entry_is_named(jori, output):
 
 def test_settings_are_printed_with_overrides(jori):
     assert '  code: "en"  # ' in jori("settings", "interleaved", *flags("preset=english"))
-    assert "The flows are: interleaved" in jori("settings", "interleave", status=2)
+    assert "The flows are: clean, interleaved" in jori("settings", "interleave", status=2)
 
 
 @pytest.mark.parametrize("command", [["show"], ["tune"], ["gc"], ["export", "--format=jsonl", "--to=x"]])

@@ -13,7 +13,7 @@ def test_a_recipe_is_listed_under_its_name_and_settings(flow):
     assert all(callable(load(flow, part)) for part in ("check", "start", "make_version", "warm_up"))
 
 
-@pytest.mark.parametrize("flow", RECIPES)
+@pytest.mark.parametrize("flow", [flow for flow in RECIPES if flow != "clean"])  # whose manifests all have traits
 def test_released_tables_are_read_with_the_traits_that_their_recipe_declares(flow):
     tables = load(flow, "recipe").tables
     assert {name: spec.traits for name, spec in tables.items()} == {
