@@ -145,7 +145,13 @@ def test_from_and_to_a_real_s3_server_with_a_named_prefect_server_that_records_t
             manifest = finish(process)
             assert [run["state_type"] for run in stored("flow_runs")] == ["COMPLETED"]
             (funnel,) = (one for one in stored("artifacts") if one["key"] == "interleaved-funnel")
-            assert json.loads(funnel["data"])[0] == {"name": "read", "in": 17, "rejected": 1}
+            assert json.loads(funnel["data"])[0] == {
+                "name": "read",
+                "unit": "documents",
+                "in": 17,
+                "rejected": 1,
+                "kept": 16,
+            }
             wait_until(
                 lambda: {"measure_source", "commit"} <= {t["name"].split("-")[0] for t in stored("task_runs")},
                 pause=0.3,

@@ -78,7 +78,7 @@ def show_result(output: str, manifest: Manifest) -> None:
     logger.info(f"{_kept(manifest)}Version {manifest.version}; {work}. Report: {report}")
     _remove_artifacts(flow_run.id)
     rows = [
-        {"name": stage.name, "unit": stage.unit, "entered": stage.entered, "rejected": stage.rejected}
+        {"name": stage.name, "unit": stage.unit, "in": stage.entered, "rejected": stage.rejected}
         | {"kept": stage.entered - stage.rejected}
         for stage in manifest.stages
     ]
