@@ -111,8 +111,9 @@ def _is_place(value: Any) -> bool:
     return isinstance(value, list) and len(value) in (2, 4) and all(isinstance(side, float) for side in value)
 
 
-def content_of(visit: Visit, signals: Row, row: Row) -> Content:
+def content_of(visit: Visit, signals: Row, row: Row, unopened: Sequence[str | bytes | None] = ()) -> Content:
     listed, dropped = pictures_of(visit, signals, row)
+    listed += [Picture(visit.image_address(image) if image else None) for image in unopened]
     pictures, columns, sections = iter(listed), signals | row, []
 
     def picture(info: Row | None = None) -> Picture:

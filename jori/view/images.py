@@ -20,7 +20,7 @@ _HEADERS = {
     # A browser centres and zooms an image that it shows alone with styles of its own.
     "Content-Security-Policy": "default-src 'none'; img-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'",
 }
-_REMEMBERED = 200_000
+_REMEMBERED, _EMBEDDED_BYTES = 200_000, 2 * MAX_BYTES
 _decoding = threading.Semaphore(3)  # a decoded image may take 300 MB
 
 
@@ -29,6 +29,7 @@ class ShownImages:
 
     def __init__(self) -> None:
         self._paths: LRUCache[str, str] = LRUCache(_REMEMBERED)
+        self._embedded: LRUCache[str, bytes] = LRUCache(_EMBEDDED_BYTES, len)
         self._secret, self._lock = secrets.token_bytes(), threading.Lock()
 
     def address(self, path: str) -> str:
@@ -37,13 +38,23 @@ class ShownImages:
             self._paths[key] = path
         return f"/images/{key}"
 
-    def respond(self, request: Request) -> Response:
+    def address_of_bytes(self, content: bytes) -> str | None:
+        """For an image inside a record, which has no file."""
+        if len(content) > MAX_BYTES:
+            return None
+        key = hmac.digest(self._secret, content, "sha256").hex()[:32]
         with self._lock:
-            path = self._paths.get(request.path_params["key"])
-        if path is None:
+            self._embedded[key] = content
+        return f"/images/{key}"
+
+    def respond(self, request: Request) -> Response:
+        key, side = request.path_params["key"], _SIDES.get(request.query_params.get("size", ""))
+        with self._lock:
+            image = self._paths.get(key) or self._embedded.get(key)
+        if image is None:
             raise HTTPException(404, "No page has shown this image since jori started. Open its record again.")
         try:
-            return image_response(path, _SIDES.get(request.query_params.get("size", "")))
+            return image_response(image, side) if isinstance(image, str) else _pixels(image, side, "It")
         except (RunError, OSError):  # their messages name the file
             raise HTTPException(404, "This image has gone, or cannot be decoded.") from None
 
@@ -51,11 +62,14 @@ class ShownImages:
 def image_response(path: str, side: int | None = None) -> Response:
     if (file := storage.stat(path)) and file.size > MAX_BYTES:
         raise RunError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB.")
-    content = storage.read(path)
+    return _pixels(storage.read(path), side, path)
+
+
+def _pixels(content: bytes, side: int | None, name: str) -> Response:
     try:
         with _decoding:
             content, extension = (thumbnail(content, side), "jpg") if side else clean_image(content)
     except Exception:  # Pillow raises a dozen unrelated types on bad data.
-        raise RunError(f"{path} is not a readable image.") from None
+        raise RunError(f"{name} is not a readable image.") from None
     media_type = "image/jpeg" if extension == "jpg" else f"image/{extension}"
     return Response(content, media_type=media_type, headers=_HEADERS)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from jori.infra.errors import RunError, UserError, describe
 from jori.schemas.tables import VERDICT
 from jori.tasks.data.readers.records import BadRow
+from jori.tasks.recipes.pdf.records import page_id
 from jori.view.cards import Card, cards_at
 from jori.view.content import Content, content_of, mark, mark_differences
 from jori.view.tables import Row
@@ -94,16 +95,30 @@ def _load(visit: Visit, id: str) -> Record | None:
     if not rows:
         return None
     signals, reread, problem = rows.pop("signals", {}), {}, None
+    unopened: list[str | bytes | None] = []
     # What cannot be parsed cannot be masked.
     if signals.get("stage") not in (None, "read") and version.recipe:
         try:
             reread = version.recipe.reread(version.stored, signals)
+            if not signals.get("images") and None in reread.get("texts", ()):
+                unopened = version.recipe.unopened_images(version.stored, signals)
         except BadRow as bad:  # to today's reader
-            problem = bad.detail
+            problem = version.shown(bad.detail)
         except (UserError, RunError, OSError) as error:
             problem = version.shown(describe(error))
     row = {name: value for columns in (*rows.values(), reread) for name, value in columns.items()}
-    return Record(id, signals, signals | row, content_of(visit, signals, row), bool(reread), problem)
+    if signals.get("stage") and not row.get("messages") and (markdown := _markdown_of_pages(visit, signals)):
+        row["markdown"] = markdown
+    return Record(id, signals, signals | row, content_of(visit, signals, row, unopened), bool(reread), problem)
+
+
+def _markdown_of_pages(visit: Visit, signals: Row) -> str:
+    """Of a rejected part of a document that was kept, since only such a document has rows in `pages`."""
+    if "pages" not in visit.version.manifest.tables or not signals.get("pages") or not signals.get("document"):
+        return ""
+    ids = [page_id(signals["document"], number) for number in signals["pages"]]
+    pages = visit.version.rows_by_id("pages", ids, ["markdown"])
+    return "\n\n".join(filter(None, (pages[id]["markdown"] for id in ids if id in pages)))
 
 
 def _parsed(value: Any) -> Any:

@@ -18,7 +18,7 @@ from jori.view.visit import Visit
 ROWS_PER_PAGE = 25
 _FACETS = ("unit", "stage", "reason", "source_file")
 _LINKS = ("duplicate_of", "document", "image_id", "problem")  # columns that name another record
-_VALUES_PER_FACET = 40
+_VALUES_PER_FACET, _MAX_PHRASE_CHARS = 40, 5000
 
 
 class Range(NamedTuple):
@@ -41,6 +41,8 @@ class Range(NamedTuple):
 def records_page(visit: Visit) -> Response:
     query, version, name = visit.query, visit.version, visit.query.get("table") or "signals"
     table, phrase, measures = version.table(name), nfc(query.get("q", "").strip()), version.measures(name)
+    if len(phrase) > _MAX_PHRASE_CHARS:
+        raise UserError(f"Search for at most {_MAX_PHRASE_CHARS:,} characters.")
     if "id" not in table.schema.names:
         raise UserError(f"The rows of the table {name} have no ids.")
     if "signal" in query:  # from the form, whose three fields make one range
@@ -53,7 +55,7 @@ def records_page(visit: Visit) -> Response:
 
     ranges = [Range(*given.rsplit(":", 2)) for given in query.getlist("range") if given.count(":") > 1]
     order = query.get("sort", "")
-    about = [*dict.fromkeys([*(each.signal for each in ranges), *filter(None, [order.removeprefix("-")])])]
+    about = [*dict.fromkeys([*(each.signal for each in ranges), *[order.removeprefix("-")] * bool(order)])]
     if unknown := [signal for signal in about if signal not in measures]:
         raise UserError(f"This table has no signal {unknown[0]}. It has: {', '.join(measures) or 'none'}.")
     wanted = np.ones(table.rows, bool)
@@ -63,6 +65,7 @@ def records_page(visit: Visit) -> Response:
         if query.get(column) and column in table.schema.names:
             wanted &= table.is_in(column, [query[column]])
     found = search(version, name, phrase) if phrase else None
+    searched = found.share_done if found else 1  # before the matches, which another request may add to
     wanted &= found.matches if found else True
     if name == "signals":
         wanted &= _by_verdict(visit)
@@ -77,9 +80,11 @@ def records_page(visit: Visit) -> Response:
     page = min(max(visit.whole_number("page", 1), 1), pages)
     shown = places[(page - 1) * ROWS_PER_PAGE : page * ROWS_PER_PAGE].tolist()
     cards = cards_at(visit, shown, name, about, phrase)
+    if found:
+        cards = [card._replace(text=found.snippets.get(at, card.text)) for at, card in zip(shown, cards, strict=True)]
     listing = {"table": name, "count": len(places), "page": page, "pages": pages, "cards": cards}
     filters = {"facets": facets, "ranges": ranges, "measures": measures, "links": _LINKS}
-    return visit.render("records", **listing, **filters, searched=found.share_done if found else 1)
+    return visit.render("records", **listing, **filters, searched=searched, unread=found.unread if found else 0)
 
 
 def _by_verdict(visit: Visit) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -92,8 +92,15 @@ class Version:
         rows = self.table(table).take(places, columns)
         return list(map(self._masked_row, rows)) if self.needs_masking else rows
 
-    def rows_by_id(self, table: str, ids: Collection[str], columns: Sequence[str] | None = None) -> dict[str, Row]:
-        places = judged = self.signals.places_of(ids)
+    def rows_by_id(
+        self,
+        table: str,
+        ids: Collection[str],
+        columns: Sequence[str] | None = None,
+        at: Mapping[str, int] | None = None,
+    ) -> dict[str, Row]:
+        """`at` has their places in `signals`, which spares reading all its ids."""
+        places = judged = {id: at[id] for id in ids} if at else self.signals.places_of(ids)
         if table != "signals":  # a row without signals, such as a page, may be in any file
             names = {self.signals.base_name(self.signals.file_at(place)) for place in judged.values()}
             places = self.table(table).places_of(ids, names if judged.keys() >= set(ids) else None)

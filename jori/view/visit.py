@@ -53,8 +53,10 @@ class Visit:
             return self.link("record", row=self.version.signals.places_of([id]).get(id, -1), **query)
         return self.link("record", id=id, **query)
 
-    def image_address(self, location: str) -> str:
-        return self.state.images.address(storage.resolve(self.output, location))
+    def image_address(self, image: str | bytes) -> str | None:
+        if isinstance(image, bytes):
+            return self.state.images.address_of_bytes(image)
+        return self.state.images.address(storage.resolve(self.output, image))
 
     def whole_number(self, name: str, default: int) -> int:
         try:

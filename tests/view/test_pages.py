@@ -1,5 +1,6 @@
 """What the pages of `jori view` hold, as far as that needs no screen."""
 
+import base64
 import json
 import random
 import shutil
@@ -18,7 +19,7 @@ from jori.tasks.data.images.load import load_image
 from jori.tasks.recipes.interleaved.marks import find_marks
 from jori.view import search, tables
 from jori.view.content import Text
-from tests import reasoning_runs
+from tests import pdf_runs, reasoning_runs
 from tests.helpers import TEXT_ONLY, article, curate, document, write_jsonl
 from tests.model_server import ModelServer
 from tests.pictures import encoded, scene
@@ -33,10 +34,17 @@ def texts(answer, selector):
     return [" ".join(node.text().split()) for node in LexborHTMLParser(answer.raise_for_status().text).css(selector)]
 
 
+def finished(client, **query):
+    while "data-unfinished" in (page := client.get("/records", params=query)).text:
+        pass
+    return page
+
+
 def listed(client, **query):
     """The ids on all pages."""
-    pages = int("".join(texts(client.get("/records", params=query), ".pager label")).rpartition(" ")[2] or 1)
-    answers = (client.get("/records", params=query | {"page": page + 1}) for page in range(pages))
+    first = finished(client, **query)
+    pages = int("".join(texts(first, ".pager label")).rpartition(" ")[2] or 1)
+    answers = [first, *(client.get("/records", params=query | {"page": page}) for page in range(2, pages + 1))]
     return [id for answer in answers for id in texts(answer, ".cards .id")]
 
 
@@ -89,7 +97,9 @@ def test_a_long_search_goes_on_where_it_stopped(outputs, browse, monkeypatch):
     monkeypatch.setattr(search, "_SECONDS_PER_REQUEST", 0)
     client = browse(outputs / "posts")
     headings = [texts(client.get("/records?q=post-"), "h1") for _ in range(2)]
-    assert headings == [["30 rows so far"], ["56 rows"]]
+    assert headings == [["30 rows so far"], ["56 rows so far"]]
+    monkeypatch.undo()
+    assert len(listed(client, q="post-")) == 56
 
 
 def test_wrong_addresses_get_a_sentence_and_no_other_file(outputs, browse, monkeypatch):
@@ -100,6 +110,7 @@ def test_wrong_addresses_get_a_sentence_and_no_other_file(outputs, browse, monke
         "/records?page=x": 400,
         "/records?range=words:x:": 400,
         "/records?sort=id": 400,
+        "/records?sort=-": 400,
         "/records?table=../manifest": 404,
         "/thresholds?quality.min_words=nan": 400,
         "/?version=../../clean": 404,
@@ -156,6 +167,14 @@ def test_rejected_rows_of_other_recipes_are_whole(outputs, browse):
     assert "A picture." in texts(first("plugin", reason="too_short"), "#fields")[0]
 
 
+def test_a_rejected_chunk_has_the_markdown_of_all_its_pages(tmp_path, browse):
+    with ModelServer(pdf_runs.script(), models=("small", "large")) as server:
+        pdf_runs.run_pdf(pdf_runs.write_pdfs(tmp_path / "in", a=2), tmp_path / "out", server, "edu.min_score=4")
+    markdown = " ".join(row["markdown"] for row in rows(jori.open(tmp_path / "out"), "pages"))
+    page = record(browse(tmp_path / "out"), "a.pdf#pages=1-2")
+    assert texts(page, "article .text") == [" ".join(markdown.split())] and texts(page, "#verdict .bad")
+
+
 def test_a_rejected_problem_and_trace_come_from_their_own_images_cache(tmp_path, browse):
     source = reasoning_runs.write_photos(tmp_path / "in", 4)
     (source.parent / "photos/0.jpg").unlink()
@@ -187,9 +206,29 @@ def test_a_row_is_reread_from_its_chunk_in_either_store_unless_its_file_changed(
     for number in (0, 17, 39):
         assert texts(record(client, number), "article .text")[0].endswith(f"끝 {number}")
     assert listed(client, q="39번") == ["39"] and listed(client, verdict="kept") == ["good"]
+    at_the_end = finished(client, q="합니다. 끝 3")
+    assert texts(at_the_end, ".cards .id") == ["3", *map(str, range(30, 40))]
+    assert texts(at_the_end, ".snippet mark") == ["합니다. 끝 3"] * 11
     storage.write(f"{folder}/in/a.jsonl", "\n".join(lines[::-1]).encode())
+    assert "could not be read again: 40." in finished(client, q="끝 1").text
     changed = record(client, 17)
     assert "has changed or gone" in changed.text and texts(changed, "article .text")[0].startswith("17번 글")
+
+
+def test_a_document_rejected_on_its_text_shows_its_images_but_none_outside_the_root(tmp_path, browse):
+    for name in ("in/own.jpg", "other.jpg"):
+        storage.write(f"{tmp_path}/{name}", encoded(scene(0, (300, 200)), "JPEG", exif=private_exif()))
+    (tmp_path / "in/link.jpg").symlink_to(tmp_path / "other.jpg")
+    inline = "data:image/png;base64," + base64.b64encode(encoded(scene(1, (200, 300)), "PNG")).decode()
+    images = ["../other.jpg", "own.jpg", "link.jpg", f"{tmp_path}/other.jpg", "http://127.0.0.1:9/a.jpg", inline]
+    write_jsonl(tmp_path / "in/a.jsonl", [document("short", "짧은 글", images), document("good", article(0))])
+    curate(tmp_path / "in", tmp_path / "out", TEXT_ONLY)
+    client = browse(tmp_path / "out")
+    figures = LexborHTMLParser(record(client, "short").text).css("figure")
+    links = [figure.css_first("a") for figure in figures]
+    pictures = [link and client.get(link.attributes["href"]).content for link in links]
+    assert [each and load_image(each).size for each in pictures] == [None, (300, 200), None, None, None, (200, 300)]
+    assert SECRET not in pictures[1]
 
 
 def test_posts_and_blocked_words(tmp_path, browse):
@@ -276,6 +315,7 @@ def test_no_personal_data_reaches_the_browser(tmp_path, browse, flow):
     client = browse(tmp_path / "out")
     answers = crawl(client, per_kind=4) | {row: client.get(f"/record?row={row}") for row in range(len(signals))}
     assert "맨 끝에 [RESIDENT_NUMBER]" in answers[3].text and "Its original" in answers[0].text + answers[1].text
+    assert listed(client, q="맨 끝에 [RESIDENT") == ["rejected"] and listed(client, q=f"맨 끝에 {RESIDENT}") == []
     pictures = [answer for address, answer in answers.items() if str(address).startswith("/images/")]
     assert (300, 200) in [load_image(picture.content).size for picture in pictures]
     for address, answer in answers.items():

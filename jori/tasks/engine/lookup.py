@@ -85,7 +85,8 @@ def rows_at(file: pq.ParquetFile, group: int, places: list[int], columns: Sequen
     rows, start = [], 0
     for batch in file.iter_batches(size, [group], columns, use_threads=False):
         end = start + len(batch)
-        rows += [batch.slice(place - start, 1).to_pylist()[0] for place in places if start <= place < end]
+        if inside := [place - start for place in places if start <= place < end]:
+            rows += batch.take(inside).to_pylist()
         if end > places[-1]:
             break
         start = end

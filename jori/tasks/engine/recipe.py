@@ -139,6 +139,10 @@ class Recipe(Generic[SettingsType]):
         """
         return _per_sample().reread_sample(self, stored, signals) if type(self).steps is Recipe.steps else {}
 
+    def unopened_images(self, stored: "StoredVersion", signals: Mapping[str, Any]) -> list[str | bytes | None]:
+        """For `jori view`, where `signals` lists no images of a rejected row: each one's path, its bytes, or None."""
+        return []
+
     def marks(self, stored: "StoredVersion", signals: Mapping[str, Any], signal: str, text: str) -> list["Span"]:
         """The stretches of a row's text, or of one of its answers, that a signal counted."""
         return []

@@ -1,8 +1,10 @@
 """For `jori view`: finds a row's record in the source again, since `rejected` holds only an excerpt of it."""
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ from jori.tasks.data.pii.mask import Tokens
 from jori.tasks.data.pii.record import DEFAULT_TOKENS, mask_record
 from jori.tasks.data.pii.references import holds_personal_data, mask_reference
 from jori.tasks.data.readers.formats import read_chunks
-from jori.tasks.data.readers.records import BadRow, Part, Record
+from jori.tasks.data.readers.records import BadRow, Chunk, Part, Record
 from jori.tasks.data.readers.sources import Source
 from jori.tasks.data.text.normal import nfc
 
@@ -24,11 +26,30 @@ if TYPE_CHECKING:
 Span = tuple[int, int]  # of characters
 
 
+@dataclass
+class _Cursor:
+    """How far a file has been read."""
+
+    name: str
+    records: Iterator[tuple[int, Record]] | None
+    chunk: int = 0
+    row: int = -1
+    record: Record | None = None
+
+
+def _numbered(chunks: Iterator[Chunk], name: str, rows_before: int) -> Iterator[tuple[int, Record]]:
+    for chunk in chunks:
+        yield from ((rows_before + record.row, record) for record in chunk.records if record.file == name)
+        rows_before += chunk.span
+
+
 class StoredVersion:
     """A version, with the means to read what it was made from. One instance serves all its records."""
 
     def __init__(self, recipe: "Recipe", output: str, manifest: Manifest) -> None:
         self._recipe, self.output, self.manifest = recipe, output, manifest
+        self._reads_on = False
+        self._cursor: _Cursor | None = None
 
     @cached_property
     def lineage(self) -> Lineage:
@@ -43,35 +64,46 @@ class StoredVersion:
         """As it is now."""
         return self._recipe.find(self.manifest.source, self.output)
 
+    def in_order(self) -> "StoredVersion":
+        """A copy for one thread, which reads each file once if it is asked for rows in the source's order."""
+        other = copy.copy(self)
+        other._reads_on = True
+        return other
+
     def source_record(self, signals: Mapping[str, Any]) -> Record:
         """Unmasked. Raises `UserError` unless its file is as the run found it."""
-        names = self._names.get(signals["source_file"], ())
+        names, wanted = self._names.get(signals["source_file"], ()), signals["source_row"]
         if len(names) != 1:
             raise UserError("Its source file cannot be told from others, since their names hold personal data.")
         (name,) = names
-        part = self._parts.get(name)
-        if part and part.kind == "posts":  # the rest of its bundle need not be parsed
-            part = part._replace(names=(name,), files=(part.files[part.names.index(name)],))
-        if not part or not self._is_unchanged(part):
+        shards = [shard for shard in self._shards.get(name, ()) if shard.rows_before < wanted]
+        start = (shards[-1].chunk, shards[-1].rows_before) if shards else (0, 0)
+        cursor = self._cursor
+        # Reading on into the next chunk is cheaper than finding its start in a compressed file.
+        if not cursor or cursor.name != name or cursor.row > wanted or start[0] > cursor.chunk + 1:
+            cursor = _Cursor(name, self._records(name, *start))
+        self._cursor, cursor.chunk = cursor if self._reads_on else None, start[0]
+        if cursor.records is None:
             raise UserError("Its source file has changed or gone since this version was made.")
-        for row, record in self._records(part, signals["source_row"]):
-            if (record.file, row) == (name, signals["source_row"]) and not isinstance(record.fields, BadRow):
-                return record
-            if record.file == name and row > signals["source_row"]:
-                break
-        raise UserError("Its source file no longer gives this row.")
+        while cursor.row < wanted and (found := next(cursor.records, None)):
+            cursor.row, cursor.record = found
+        if cursor.row != wanted or not cursor.record or isinstance(cursor.record.fields, BadRow):
+            raise UserError("Its source file no longer gives this row.")
+        return cursor.record
 
     def _is_unchanged(self, part: Part) -> bool:
         files = storage.overlapped(part.files[0].path, storage.stat, [file.path for file in part.files])
         return [file and file.stamp for file in files] == [self.lineage.inputs.get(name, "") for name in part.names]
 
-    def _records(self, part: Part, wanted_row: int) -> Iterator[tuple[int, Record]]:
-        """With their rows in the file, from the chunk that has the wanted one."""
-        shards = [shard for shard in self._shards.get(part.names[0], ()) if shard.rows_before < wanted_row]
-        first, rows_before = (shards[-1].chunk, shards[-1].rows_before) if shards else (0, 0)
-        for chunk in read_chunks(part, itertools.count(first), round(self._recipe.settings.shard_mb * (1 << 20))):
-            yield from ((rows_before + record.row, record) for record in chunk.records)
-            rows_before += chunk.span
+    def _records(self, name: str, first_chunk: int, rows_before: int) -> Iterator[tuple[int, Record]] | None:
+        """A file's records with their rows in it, or None if it has changed."""
+        part = self._parts.get(name)
+        if part and part.kind == "posts":  # the rest of its bundle need not be parsed
+            part = part._replace(names=(name,), files=(part.files[part.names.index(name)],))
+        if not part or not self._is_unchanged(part):
+            return None
+        chunks = read_chunks(part, itertools.count(first_chunk), round(self._recipe.settings.shard_mb * (1 << 20)))
+        return _numbered(chunks, name, rows_before)
 
     @cached_property
     def _parts(self) -> dict[str, Part]:

@@ -44,6 +44,10 @@ document.addEventListener("click", async ({target}) => {
 async function searchOn() {
   while ($("results")?.hasAttribute("data-unfinished")) {
     const page = await fetchPart(location.href);
+    // Replacing the list would close an open menu, or lose a page number that is being typed.
+    while (document.activeElement.matches("#results :is(select, input, button)")) {
+      await new Promise(resolve => setTimeout(resolve, 200));
+    }
     const focused = document.activeElement.getAttribute("href");
     for (const id of ["results", "facets"]) $(id).replaceWith(page.querySelector(`#${id}`));
     [...document.querySelectorAll("main a")].find(link => link.getAttribute("href") === focused)?.focus();

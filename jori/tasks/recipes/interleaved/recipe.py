@@ -7,13 +7,15 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from jori.infra import versions
+from jori.infra import storage, versions
 from jori.infra.errors import UserError
 from jori.infra.runner import InProcess
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.schemas.tables import DOCUMENTS, MASKED, REJECTED, VERDICT
 from jori.tasks.data.documents import read_document
+from jori.tasks.data.images.find import locate_files
+from jori.tasks.data.images.remote import is_url
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.formats import WARC_KINDS
 from jori.tasks.data.readers.sources import Source, find_source
@@ -122,6 +124,14 @@ class Interleaved(Recipe[InterleavedSettings]):
         fields = stored.source_record(signals).fields
         assert isinstance(fields, dict)
         return masked_whole(read_document(fields, self.settings.columns), self.settings.pii.tokens.model_dump())
+
+    def unopened_images(self, stored: StoredVersion, signals: Mapping[str, Any]) -> list[str | bytes | None]:
+        """Files are looked for under the run's root, and nothing is downloaded."""
+        sources, root = image_sources(self.settings.columns, stored.source_record(signals)), self.settings.images.root
+        references = {source for source in sources if isinstance(source, str) and source and not is_url(source)}
+        located = locate_files(storage.absolute(root) if root else stored.source.root, references)
+        paths = {reference: file.path for reference, file in located.items() if isinstance(file, storage.File)}
+        return [source if isinstance(source, bytes) else paths.get(source) for source in sources]
 
     def marks(self, stored: StoredVersion, signals: Mapping[str, Any], signal: str, text: str) -> list[Span]:
         from jori.tasks.recipes.interleaved.marks import find_marks  # Numba takes a while to import
