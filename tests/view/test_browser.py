@@ -192,16 +192,29 @@ def keys(output, write_benchmark):
     return write_benchmark(output, [{}, {"document": "b", "evidence_pages": [6, 2]}, {}, {}])
 
 
-@pytest.fixture
-def visit(chromium):
-    """Opens the page in a browser profile of its own, and gives the name if there is one to give."""
-    errors, contexts = [], []
-
-    def open_page(server, name=None, **options):
-        contexts.append(context := chromium.new_context(**options))
+@pytest.fixture(scope="module")
+def profiles(chromium):
+    """A page in each of two browser profiles. They are shared, since starting one costs more than most tests."""
+    contexts = [chromium.new_context() for _ in range(2)]
+    for context in contexts:
         context.add_init_script("window.late = 0; { const now = Date.now; performance.now = () => now() + late; }")
-        page = context.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
+    yield [context.new_page() for context in contexts]
+    for context in contexts:
+        context.close()
+
+
+@pytest.fixture
+def visit(profiles):
+    """Opens the page in a browser profile of its own, and gives the name if there is one to give."""
+    errors, used = [], []
+
+    def note(error):
+        errors.append(error)
+
+    def open_page(server, name=None, viewport=None):
+        used.append(page := profiles[len(used)])
+        page.on("pageerror", note)
+        page.set_viewport_size(viewport or {"width": 1280, "height": 720})
         page.goto(server.address)
         settle(page)
         if name:
@@ -210,8 +223,12 @@ def visit(chromium):
         return page
 
     yield open_page
-    for context in contexts:
-        context.close()
+    for page in used:
+        page.remove_listener("pageerror", note)
+        page.unroute_all()
+        page.evaluate("localStorage.clear(); sessionStorage.clear()")  # a later server may get the same port
+        for other in page.context.pages[1:]:
+            other.close()
     assert errors == []
 
 
