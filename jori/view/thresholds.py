@@ -13,7 +13,7 @@ from jori.api import Output, recipe_of
 from jori.flows.unnamed_settings import command_for
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
-from jori.tasks.engine.rules import Rule, apply_rules, revoke_rules
+from jori.tasks.engine.rules import Rule, apply_rules, revoke_rules, with_verdicts
 from jori.view.cards import cards_at
 from jori.view.version import Version
 from jori.view.visit import Visit
@@ -74,12 +74,15 @@ def find_crossing(version: Version, changed: Thresholds) -> Crossing:
     """Applies all rules again to the rows on which a changed one now differs. Other verdicts stay as they are."""
     signals, before = version.signals, version.rules
     rules = [rule._replace(threshold=changed.get(rule.setting, rule.threshold)) for rule in before]
-    distance = np.full(signals.rows, np.inf)
+    distance, is_revoked = np.full(signals.rows, np.inf), np.zeros(signals.rows, bool)
     for old, new in zip(before, rules, strict=True):
         if old != new:
             values = signals.numbers(new.signal)
             crosses = old.breaks(values) != new.breaks(values)
             distance[crosses] = np.abs(values[crosses] - (old.threshold if new.threshold is None else new.threshold))
+            # A recipe may give one rule's rejections several reasons, as `gui` does with its types B and D.
+            is_its_verdict = (signals.numbers("value") == values) & (signals.numbers("threshold") == old.threshold)
+            is_revoked |= is_its_verdict & signals.is_in("stage", [old.stage])
     places = np.flatnonzero(np.isfinite(distance))
     columns = signals.columns("stage", "reason", *(rule.signal for rule in rules))
     passes, unmeasured = np.zeros(len(places), bool), np.zeros(len(places), bool)
@@ -87,6 +90,7 @@ def find_crossing(version: Version, changed: Thresholds) -> Crossing:
         some = slice(start, start + _ROWS_AT_ONCE)
         rows = columns.take(places[some])
         rows = rows.cast(pa.schema([("stage", pa.string()), ("reason", pa.string()), *list(rows.schema)[2:]]))
+        rows = with_verdicts(rows, is_revoked[places[some]], {"stage": None, "reason": None})
         passes[some] = apply_rules(revoke_rules(rows, rules), rules)["stage"].is_null().to_numpy()
         for rule in rules:
             if rule.threshold and "unit" not in signals.schema.names:  # with several units, most rules judge others

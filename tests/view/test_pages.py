@@ -19,7 +19,7 @@ from jori.tasks.data.images.load import load_image
 from jori.tasks.recipes.interleaved.marks import find_marks
 from jori.view import search, tables
 from jori.view.content import Text
-from tests import pdf_runs, reasoning_runs
+from tests import gui_runs, pdf_runs, reasoning_runs
 from tests.helpers import TEXT_ONLY, article, curate, document, write_jsonl
 from tests.model_server import ModelServer
 from tests.pictures import encoded, scene
@@ -154,6 +154,19 @@ def test_the_exact_count_follows_where_rules_alone_cannot_tell(outputs, browse):
         assert texts(client.get("/thresholds/exact", params={setting: value}), "#exact")[0].startswith(
             f"{tuning.kept} "
         )
+
+
+def test_a_looser_distance_brings_back_the_samples_whose_verifiers_agreed(tmp_path, browse):
+    samples = [gui_runs.sample(f"s{n}", first=(x, 0.5), second=(x, 0.5)) for n, x in enumerate((0.5, 0.6, 0.9))]
+    source = gui_runs.write_samples(tmp_path / "in", samples, size=(96, 64))
+    models, query = ("GTA1-7B", "Qwen3-VL-8B"), {"cross_check.distance": 0.2}
+    with ModelServer(
+        lambda call: gui_runs.said(call, gui_runs.told(call.text, call.model != models[0])), models=models
+    ) as server:
+        opened = run_here("gui", source, tmp_path / "out", *gui_runs.verifiers(server, names=models))
+    assert [row["reason"] for row in rows(opened, "rejected")] == ["type_b"] * 2 and opened.tune(query).kept == 2
+    estimate = browse(tmp_path / "out").get("/thresholds/estimate", params=query)
+    assert texts(estimate, ".figure") == ["about 2 +1 from 1"] and texts(estimate, "#gained .id") == ["s1"]
 
 
 def test_rejected_rows_of_other_recipes_are_whole(outputs, browse):
