@@ -217,6 +217,7 @@ def test_mistakes_are_refused_before_anything_starts(model, tmp_path, monkeypatc
     (tmp_path / "llama/model.safetensors").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2 * ("GPU" in message))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: "GPU" in message)
     monkeypatch.delattr("jori.flows.launch.configured_prefect")
     assert exit_status(["run", "train", "--output", "out", *set_flags(f"model={model}", *assignments)]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()

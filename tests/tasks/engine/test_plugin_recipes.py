@@ -327,7 +327,7 @@ def test_settings_and_the_form_list_the_recipes_own(tmp_path, capsys):
     config = EXAMPLE.parent / "serve.yaml"
     planned = plan_deployments(read_serve_config(config), config.parent)
     (default,) = [plan for plan in planned if plan.deployment.flow == "captioning"]
-    fields = form_schema(default.settings)["properties"]["settings"]["properties"]
+    fields = form_schema("captioning", default.settings)["properties"]["settings"]["properties"]
     assert fields["length"]["properties"]["min_words"]["default"] == 5 and default.given == {
         "plugins": [str(CAPTIONING)]
     }
