@@ -19,6 +19,7 @@ from jori.tasks.training.methods.dpo import prefer
 from jori.tasks.training.methods.grpo import Rollout, reinforce
 from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
 from jori.tasks.training.step import StepTotals, clip_gradients, load, measure
+from tests.tiny_models import NEWER_QWENS, newer_qwen_text
 
 IMAGE, START, END = 90, 91, 92
 # Query and key-value heads: some that four ranks divide, fewer shared ones than ranks, and counts that nothing divides.
@@ -35,10 +36,16 @@ METHOD_CASES = {
     "grpo": ("idefics3", {"method": "grpo", "grpo": {"beta": 0.2, "temperature": 0.8}, "recompute": "lean"}),
     "grpo without a reference": ("qwen2_5_vl", {"method": "grpo", "grpo": {"average": "sample"}}),
 }
+# These run on one pair of ranks only, with samples that span several chunks of the linear attention.
+NEWER_CASES = {
+    "qwen3_vl_moe": ("qwen3_vl_moe", {"recompute": "full"}),
+    "qwen3_5": ("qwen3_5", {"recompute": "none", "average": "token"}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"recompute": "lean"}),
+}
 
 
 def tiny(family):
-    heads, shared = HEADS[family]
+    heads, shared = HEADS.get(family, (4, 2))
     text = {"vocab_size": 100, "hidden_size": 8 * heads, "intermediate_size": 48, "num_hidden_layers": 3}
     text |= {"num_attention_heads": heads, "num_key_value_heads": shared, "initializer_range": 0.2}
     text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
@@ -52,14 +59,20 @@ def tiny(family):
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
         vision |= {"depth": 3, "num_heads": 2, "out_hidden_size": 8 * heads}
         own |= {"vision_start_token_id": START, "vision_end_token_id": END, "video_token_id": 93}
-    if family == "qwen3_vl":
-        text["head_dim"] = 8
+    if family.startswith("qwen3"):
+        text |= {"head_dim": 8} | newer_qwen_text(family)
         vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
     elif family == "qwen2_5_vl":
         vision |= {"window_size": 16, "fullatt_block_indexes": [1]}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision, **own)
-    return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa")
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa")
+    for name, weight in model.named_parameters():
+        # As transformers sets it, a state is gone after one token: a leak between samples would not show, and
+        # transformers' own two kernels differ by more than the tolerance.
+        if name.endswith("dt_bias"):
+            weight.data = torch.linspace(-7, -2, len(weight))
+    return model
 
 
 def pixels_of(family, image):
@@ -119,6 +132,16 @@ def make_packs(model):
     ]
 
 
+def longer_packs(model):
+    """Two slices meet inside "long", and the first pack needs padding."""
+    samples = [
+        make_sample(model, "one", -1, 1),
+        make_sample(model, "long", -60, (4, 8), 80),
+        make_sample(model, "i", 65),
+    ]
+    return [samples, make_packs(model)[2]]
+
+
 def ten_images(model):
     return [make_sample(model, "ten", *[(4, 8)] * 10, 4)]
 
@@ -157,7 +180,7 @@ def _gradients(learner, family, load_pack, packs):
 
 def learn(case, data=1, sequence=1, packs=make_packs, **changes):
     """The loss, the gradients' norm, every gradient, and the tokens of what this rank's encoder was given."""
-    family, own = (CASES | METHOD_CASES)[case]
+    family, own = (CASES | METHOD_CASES | NEWER_CASES)[case]
     settings = TrainSettings(
         parallel={"data": data, "sequence": sequence}, optimiser={"max_grad_norm": None}, **own | changes
     )
@@ -186,13 +209,15 @@ def _run_rank(rank, ranks, file):
     meshes = [(1, 2)] if ranks == 2 else [(1, 4), (2, 2)]
     results = {(case, *mesh): learn(case, *mesh) for mesh in meshes for case in CASES | METHOD_CASES}
     results["ten"] = learn("qwen3_vl", 1, ranks, lambda model: [ten_images(model)])
+    if ranks == 2:
+        results |= {case: learn(case, 1, 2, longer_packs) for case in NEWER_CASES}
     torch.save(results, f"{file}.{ranks}.{rank}")
     torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     # The ranks are forked once all is imported, which takes longer than their work.
-    for family in HEADS:
+    for family in (*HEADS, *NEWER_QWENS):
         tiny(family)
     importlib.import_module("peft")
     gc.freeze()

@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 FAMILIES = ("qwen3_vl", "qwen2_5_vl", "idefics3")
+NEWER_QWENS = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _CORPUS = ["user\n\nassistant system User: Assistant: What is in the image? It is a red square. The page answer.\n\n"]
 _QWEN_TOKENS = [
     f"<|{name}|>"
@@ -24,7 +25,7 @@ _QWEN_TURN = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _TEMPLATES = {
-    "qwen3_vl": "{% for message in messages %}" + _QWEN_TURN,
+    **dict.fromkeys(("qwen3_vl", *NEWER_QWENS), "{% for message in messages %}" + _QWEN_TURN),
     "qwen2_5_vl": "{% for message in messages %}{% if loop.first and message.role != 'system' %}"
     "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}" + _QWEN_TURN,
     "idefics3": "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}"
@@ -45,6 +46,19 @@ def _tokenizer(special):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, pad_token=special[0], eos_token=special[2])
 
 
+def newer_qwen_text(family):
+    """What its text config has beyond Qwen3-VL's. Two ranks do not divide the key heads of the linear attention."""
+    text = {}
+    if family.startswith("qwen3_5"):
+        text |= {"head_dim": 16, "partial_rotary_factor": 0.5, "full_attention_interval": 2}
+        text |= {"linear_num_key_heads": 3, "linear_key_head_dim": 8}
+        text |= {"linear_num_value_heads": 6, "linear_value_head_dim": 12, "initializer_range": 0.1}
+    if family.endswith("moe"):
+        text |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "router_aux_loss_coef": 0.5}
+        text |= {"mlp_only_layers": [1]} if family == "qwen3_vl_moe" else {"shared_expert_intermediate_size": 8}
+    return text
+
+
 def tiny_model(folder, family):
     """Returns the folder's name. An image takes at most 16 tokens in a Qwen, and 5 tiles of 4 in the SmolVLM."""
     is_smol = family == "idefics3"
@@ -63,16 +77,16 @@ def tiny_model(folder, family):
         images = {"image_processor_type": "Idefics3ImageProcessor", "resample": 1}
         images |= {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
     else:
-        patch = 16 if family == "qwen3_vl" else 14
+        patch = 14 if family == "qwen2_5_vl" else 16
         text["rope_parameters"] = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [2, 1, 1]}
         vision |= {"depth": 2, "num_heads": 2, "out_hidden_size": 8 * heads, "patch_size": patch}
         own = {f"{name}_token_id": id_of(f"<|{name}|>") for name in ("vision_start", "vision_end")}
         own |= {f"{name}_token_id": id_of(f"<|{name}_pad|>") for name in ("image", "video")}
-        processor = {"processor_class": "Qwen3VLProcessor" if family == "qwen3_vl" else "Qwen2_5_VLProcessor"}
+        processor = {"processor_class": "Qwen2_5_VLProcessor" if family == "qwen2_5_vl" else "Qwen3VLProcessor"}
         images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": patch}
         images |= {"size": {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": 16 * (2 * patch) ** 2}}
-    if family == "qwen3_vl":
-        text["head_dim"] = 8
+    if family.startswith("qwen3"):
+        text |= {"head_dim": 8} | newer_qwen_text(family)
         vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
     elif family == "qwen2_5_vl":
         vision |= {"window_size": 56, "fullatt_block_indexes": [1]}

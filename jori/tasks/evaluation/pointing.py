@@ -24,8 +24,8 @@ from jori.tasks.evaluation.answers import final_answer
 from jori.tasks.evaluation.items import Item, Shown
 from jori.tasks.evaluation.model import Model
 
-_BY_FAMILY = {"qwen3_vl": "qwen3-vl", "qwen3_vl_moe": "qwen3-vl", "qwen2_5_vl": "qwen2.5-vl"}
-_BY_FAMILY |= {"idefics3": "0-1", "smolvlm": "0-1"}
+_BY_FAMILY = dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3-vl")
+_BY_FAMILY |= {"qwen2_5_vl": "qwen2.5-vl", "idefics3": "0-1", "smolvlm": "0-1"}
 _UNITS = {"qwen3-vl": "from 0 to 1000", "qwen2.5-vl": "in pixels", "0-1": "from 0 to 1"}
 _MAX_TOKENS = 128
 _NOWHERE = [-1.0, -1.0]

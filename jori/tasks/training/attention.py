@@ -74,6 +74,14 @@ def whole_sequence(group: Any, query: torch.Tensor, key: torch.Tensor, value: to
     return query.contiguous(), key.contiguous(), value.contiguous()
 
 
+def swap_for_heads(group: Any, heads: torch.Tensor) -> torch.Tensor:
+    """Like `whole_sequence`, for one tensor. Heads of zeros are added where the group does not divide them."""
+    if group is None:
+        return heads
+    padded = functional.pad(heads, (0, 0, 0, -heads.shape[1] % group.size()))
+    return _AllToAll.apply(padded.unflatten(1, (group.size(), -1)).transpose(0, 1), group).flatten(0, 1)
+
+
 def own_slice(group: Any, heads: int, output: torch.Tensor) -> torch.Tensor:
     """The inverse of `whole_sequence`, without the heads that were only padding."""
     if group is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from jori.infra.errors import UserError
-from jori.tasks.training import layers
+from jori.tasks.training import layers, linear_attention
 from jori.tasks.training.layers import Halves, Rotation, run_layer
 from jori.tasks.training.packs import SampleImage
 
@@ -86,13 +86,31 @@ class SmolVlm:
 
 
 Family = Qwen | SmolVlm
-_FAMILIES: dict[str, type[Family]] = {"qwen3_vl": Qwen, "qwen2_5_vl": Qwen, "idefics3": SmolVlm, "smolvlm": SmolVlm}
+_FAMILIES: dict[str, type[Family]] = {"idefics3": SmolVlm, "smolvlm": SmolVlm}
+_FAMILIES |= dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen)
+
+
+def text_widths(config: Any) -> tuple[int, int]:
+    """Of a language layer's attention and feed-forward part, as a dense layer with as many activations has them."""
+    heads = config.num_attention_heads
+    attention = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    if chosen := getattr(config, "num_experts_per_tok", 0):
+        # Each chosen expert also has a copy of its input and of its output.
+        inner = chosen * (config.moe_intermediate_size + config.hidden_size // 2)
+        inner += getattr(config, "shared_expert_intermediate_size", 0)
+    else:
+        inner = config.intermediate_size
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        # The gate doubles the attention's output. The delta rule keeps its operands and its chunks' states.
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        attention, inner = 2 * attention, inner + values * (2 if linear_attention.fused_kernel() else 10)
+    return attention, inner
 
 
 def family_of(config: Any) -> type[Family]:
     if config.model_type not in _FAMILIES:
         raise UserError(
-            f"jori trains Qwen3-VL, Qwen2.5-VL and SmolVLM, and not a model of the type {config.model_type}."
+            f"jori trains Qwen3.5, Qwen3-VL, Qwen2.5-VL and SmolVLM, and not a model of the type {config.model_type}."
         )
     if getattr(config.get_text_config(), "use_sliding_window", False):
         raise UserError("jori cannot train a model whose language layers attend within a sliding window.")

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from jori.tasks.training.attention import Heads, attend, own_slice, whole_sequence
+from jori.tasks.training.experts import Output, feed_forward
 
 Rotation = tuple[Tensor, Tensor]
 
 
 class Halves(NamedTuple):
-    before: Callable[..., Heads]  # takes the layer, its input and the rotation
-    after: Callable[[Any, Tensor, Tensor], Tensor]  # takes the layer, its input and the attention's output
+    before: Callable[..., tuple[Tensor, ...]]  # takes the layer, its input and the rotation; gives Heads and any gate
+    after: Callable[..., Any]  # takes the layer, its input, the attention's output and that gate
 
     def compiled(self) -> "Halves":
         torch._dynamo.config.recompile_limit = 64  # with and without gradients, views and sizes of one all multiply
@@ -27,24 +28,29 @@ class Halves(NamedTuple):
 
 def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = (table.reshape(len(heads), 1, -1) for table in rotation)
+    if (width := cos.shape[-1]) < heads.shape[-1]:  # Qwen3.5 rotates only the start of a head
+        return torch.cat((_rotated(heads[..., :width], rotation), heads[..., width:]), -1)
     first, second = heads.chunk(2, -1)
     return (heads * cos + torch.cat((-second, first), -1) * sin).to(heads.dtype)
 
 
-def _text_before(layer: Any, hidden: Tensor, rotation: Rotation) -> Heads:
+def _text_before(layer: Any, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
     attention, normed = layer.self_attn, layer.input_layernorm(hidden)
     query, key, value = (
         projection(normed).unflatten(-1, (-1, attention.head_dim))
         for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
+    gate = []
+    if attention.q_proj.out_features > attention.o_proj.in_features:  # in Qwen3.5 each query is followed by its gate
+        query, *gate = query.unflatten(1, (-1, 2)).unbind(2)
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
-    return _rotated(query, rotation), _rotated(key, rotation), value
+    return _rotated(query, rotation), _rotated(key, rotation), value, *gate
 
 
-def _text_after(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
-    hidden = hidden + layer.self_attn.o_proj(attended.flatten(1))
-    return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+def _text_after(layer: Any, hidden: Tensor, attended: Tensor, gate: Tensor | None = None) -> Output:
+    attended = attended if gate is None else attended * gate.sigmoid()
+    return feed_forward(layer, hidden + layer.self_attn.o_proj(attended.flatten(1)))
 
 
 def _qwen_vision_before(layer: Any, hidden: Tensor, rotation: Rotation) -> Heads:
@@ -84,25 +90,25 @@ def run_layer(
     lengths: list[int],
     causal: bool = False,
     group: Any = None,
-) -> Tensor:
+) -> Any:
     """`layer.recompute` is none; lean, which keeps only the layer's input and the attention's output; or full."""
     before, after = partial(halves.before, layer), partial(halves.after, layer)
 
-    def whole(hidden: Tensor) -> Tensor:
-        query, key, value = before(hidden, rotation)
+    def whole(hidden: Tensor) -> Output:
+        query, key, value, *gate = before(hidden, rotation)
         attended = attend(lengths, causal, *whole_sequence(group, query, key, value))
-        return after(hidden, own_slice(group, query.shape[1], attended))
+        return after(hidden, own_slice(group, query.shape[1], attended), *gate)
 
     if layer.recompute == "none" or not torch.is_grad_enabled():
         return whole(hidden)
     again = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
     if layer.recompute == "full":
         return again(whole, hidden)
-    query, key, value = again(before, hidden, rotation)
+    query, key, value, *gate = again(before, hidden, rotation)
     heads = whole_sequence(group, query, key, value)
-    with _Remade(heads, lambda: whole_sequence(group, *before(hidden, rotation))):
+    with _Remade(heads, lambda: whole_sequence(group, *before(hidden, rotation)[:3])):
         attended = attend(lengths, causal, *heads)
-    return again(after, hidden, own_slice(group, query.shape[1], attended))
+    return again(after, hidden, own_slice(group, query.shape[1], attended), *gate)
 
 
 class _Remade(torch.autograd.graph.saved_tensors_hooks):

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from jori.infra.errors import UserError
 from jori.infra.models import cpu
 from jori.schemas.train import TrainSettings
-from jori.tasks.training import layers, memory
-from jori.tasks.training.families import family_of
+from jori.tasks.training import layers, linear_attention, memory
+from jori.tasks.training.experts import Routing, hidden_of
+from jori.tasks.training.families import family_of, text_widths
 from jori.tasks.training.loss import head_loss, log_probs, logits_at_once, loss_and_gradient
 from jori.tasks.training.mesh import Mesh, Slice
 
@@ -53,8 +54,12 @@ class Learner(nn.Module):
         self._score = torch.compile(loss_and_gradient, dynamic=True) if compiling else loss_and_gradient
         family.take_over(family.halves.compiled() if compiling else family.halves)
         text = layers.TEXT.compiled() if compiling else layers.TEXT
+        linear = linear_attention.Parts().compiled() if compiling else linear_attention.Parts()
         for layer in family.text.layers:
-            layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
+            if linear_attention.is_linear(layer):
+                layer.forward = partial(linear_attention.run_layer, linear, layer, group=mesh.sequence_group)
+            else:
+                layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
 
         if mesh.device.type == "cpu" and not compiling:
             cpu.speed_up(model)
@@ -134,16 +139,18 @@ class Learner(nn.Module):
         ]
         if features:
             hidden = hidden.index_copy(0, slots, features.pop(0))
-        rotation = self.family.rotation(hidden, here(part.positions))
+        rotation, routing = self.family.rotation(hidden, here(part.positions)), Routing()
         for layer in text.layers:
-            hidden = layer(hidden, rotation, part.lengths)
+            output = layer(hidden, rotation, part.lengths)
+            hidden, routing = hidden_of(output), routing.plus(output)
             if features:
                 hidden = hidden.index_add(0, slots, features.pop(0))
         learned = part.learned if weights is None else np.flatnonzero(weights)
         last, head, labels = text.norm(hidden[here(learned)]), self.model.lm_head.weight, here(part.labels[learned])
         if weights is None:
             return log_probs(last / heat, head, labels, self._score)
-        return head_loss(last, head, labels, here(weights[learned].astype(np.float32)), self._score)
+        loss = head_loss(last, head, labels, here(weights[learned].astype(np.float32)), self._score)
+        return routing.balanced(loss, text.config, self.mesh, part, weights)
 
     def release(self) -> None:
         """Without a backward pass, FSDP leaves the outermost weights gathered."""
@@ -173,7 +180,7 @@ class Learner(nn.Module):
 
     def _plan(self, part: Slice) -> None:
         text, vision, size = self.family.text.config, self.family.config, self.dtype.itemsize
-        attention = text.num_attention_heads * self.family.text.layers[0].self_attn.head_dim
+        attention, inner = text_widths(text)
         copied = self.mesh.sequence > 1 or len(part.lengths) > 1
         patches = part.most_image_tokens * self.family.patches_a_token * self._trains_tower
         stacks = [
@@ -182,7 +189,7 @@ class Learner(nn.Module):
                 size * len(part.tokens),
                 text.hidden_size,
                 attention,
-                text.intermediate_size,
+                inner,
                 copied,
             ),
             memory.stack(

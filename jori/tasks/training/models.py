@@ -155,7 +155,7 @@ def save_weights(learner: "Learner", folder: str) -> None:
     for number, group in enumerate(groups, 1):
         weights = {name: whole.cpu() for name, whole in merged_weights(learner, group) if learner.mesh.rank == 0}
         if weights:
-            weights = revert_weight_conversion(model, weights)  # to the names in the makers' files, which vLLM expects
+            weights = _as_published(model, weights)
             file = f"model-{number:05}-of-{len(groups):05}.safetensors"
             storage.write(f"{folder}/{file}", safetensors.torch.save(weights, {"format": "pt"}))
             places |= dict.fromkeys(weights, file)
@@ -163,6 +163,18 @@ def save_weights(learner: "Learner", folder: str) -> None:
     if learner.mesh.rank == 0:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         storage.write(f"{folder}/model.safetensors.index.json", orjson.dumps(index, option=orjson.OPT_INDENT_2))
+
+
+def _as_published(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the names and layouts of the makers' files, which vLLM expects."""
+    weights = revert_weight_conversion(model, weights)
+    for name, weight in weights.items():
+        # transformers transposes these as it loads them, unless they are square, but not back as it saves them.
+        is_expert = model.config.model_type == "qwen3_vl_moe" and ".experts." in name
+        if is_expert and weight.shape == model.get_parameter(name).shape and weight.shape[1] != weight.shape[2]:
+            weight = weight.mT
+        weights[name] = weight.contiguous()
+    return weights
 
 
 def merged_weights(learner: "Learner", weights: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

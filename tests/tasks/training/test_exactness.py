@@ -16,7 +16,19 @@ from jori.tasks.training import layers, learner, loss, memory
 from jori.tasks.training.mesh import cut
 from jori.tasks.training.optimiser import RoundingAdamW, learning_rate
 from jori.tasks.training.packs import Sample, SampleImage
-from tests.exactness import CASES, HEADS, IMAGE, METHOD_CASES, inputs_of, learn, make_packs, ten_images, tiny
+from tests.exactness import (
+    CASES,
+    HEADS,
+    IMAGE,
+    METHOD_CASES,
+    NEWER_CASES,
+    inputs_of,
+    learn,
+    longer_packs,
+    make_packs,
+    ten_images,
+    tiny,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -77,6 +89,14 @@ def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
         assert_same(result, expected)
         assert result["norm"] == pytest.approx(expected["norm"], rel=1e-5) and result["counts"] == expected["counts"]
     assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 66 + 17, 1))
+
+
+@pytest.mark.parametrize("case", NEWER_CASES)
+@pytest.mark.integration
+def test_two_slices_of_a_newer_qwen_match_one_process(in_processes, case):
+    expected = learn(case, packs=longer_packs)
+    for rank in in_processes[2]:
+        assert_same(rank[case], expected)
 
 
 @pytest.mark.integration

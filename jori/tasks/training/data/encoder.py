@@ -58,7 +58,7 @@ class QwenVision:
         self.max_pixels = max_pixels or processor.size["longest_edge"]
         self.min_pixels = min(processor.size["shortest_edge"], self.max_pixels)
         self.limits = {"size": {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}}
-        self.convention = Convention("qwen3-vl" if config.model_type == "qwen3_vl" else "qwen2.5-vl", self.max_pixels)
+        self.convention = Convention("qwen2.5-vl" if config.model_type == "qwen2_5_vl" else "qwen3-vl", self.max_pixels)
 
     def frame(self, width: int, height: int) -> tuple[int, int]:
         if is_too_thin(width, height):
@@ -140,7 +140,10 @@ class SmolVision:
 
 
 _KINDS: dict[str, tuple[type[QwenVision | SmolVision], Any, str]] = {
-    "qwen3_vl": (QwenVision, Qwen2VLImageProcessorPil, "Qwen3VLProcessor"),
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        (QwenVision, Qwen2VLImageProcessorPil, "Qwen3VLProcessor"),
+    ),
     "qwen2_5_vl": (QwenVision, Qwen2VLImageProcessorPil, "Qwen2_5_VLProcessor"),
     "idefics3": (SmolVision, Idefics3ImageProcessorPil, "Idefics3Processor"),
     "smolvlm": (SmolVision, SmolVLMImageProcessorPil, "SmolVLMProcessor"),

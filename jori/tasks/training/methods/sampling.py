@@ -28,10 +28,12 @@ from jori.schemas.train import GrpoSettings
 from jori.tasks.training.attention import attend
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import read_image
+from jori.tasks.training.experts import hidden_of
 from jori.tasks.training.families import family_of
 from jori.tasks.training.job import Job
 from jori.tasks.training.layers import TEXT
 from jori.tasks.training.learner import Learner
+from jori.tasks.training.linear_attention import Recurrence, is_linear
 from jori.tasks.training.models import base_weights, load_weights, merged_weights, save_weights
 from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
 
@@ -51,7 +53,8 @@ class _Read(NamedTuple):
     """A prefilled prompt."""
 
     last: Tensor
-    keys_and_values: list[Tensor]  # a layer's are [2, heads, tokens, width]
+    stored: list[Any]  # per layer, its keys and values as [2, heads, tokens, width], or its Recurrence
+    length: int
     position: int  # of the next token
 
 
@@ -104,28 +107,28 @@ class LocalSampler:
             shown = [(image, self._encoder.pixels(image).to(hidden)) for image in prompt.images]
         except UnreadableImage:
             return None
-        features, stored = self._family.features(shown) if shown else [], []
+        features, stored = self._family.features(shown) if shown else [], list[Any]()
         if features:
             hidden = hidden.index_copy(0, slots, features.pop(0))
         rotation = self._family.rotation(hidden, torch.from_numpy(prompt.positions).to(self._device))
         for layer in text.layers:
-            query, key, value = TEXT.before(layer, hidden, rotation)
-            stored.append(torch.stack([key, value]).transpose(1, 2))
-            hidden = TEXT.after(layer, hidden, attend([len(tokens)], True, query, key, value))
+            if is_linear(layer):
+                output, recurrence = Recurrence.read(layer, hidden)
+                stored.append(recurrence)
+            else:
+                query, key, value, *gate = TEXT.before(layer, hidden, rotation)
+                stored.append(torch.stack([key, value]).transpose(1, 2))
+                output = TEXT.after(layer, hidden, attend([len(tokens)], True, query, key, value), *gate)
+            hidden = hidden_of(output)
             if features:
                 hidden = hidden.index_add(0, slots, features.pop(0))
-        return _Read(hidden[-1], stored, int(prompt.positions.max()) + 1)
+        return _Read(hidden[-1], stored, len(tokens), int(prompt.positions.max()) + 1)
 
     def _continue(self, reads: Sequence[_Read], dice: Sequence[np.random.Generator], temperature: float) -> list[Reply]:
         text, most, image_token = self._family.text, self._settings.max_tokens, self._model.config.image_token_id
-        lengths = [read.keys_and_values[0].shape[2] for read in reads]
-        start, (_, heads, _, width) = max(lengths), reads[0].keys_and_values[0].shape
-        hidden = torch.stack([read.last for read in reads])
-        # The prompts end at one place, so that every row's next token goes to the same.
-        caches = [hidden.new_zeros(2, len(reads), heads, start + most, width) for _ in text.layers]
-        for row, (read, length) in enumerate(zip(reads, lengths, strict=True)):
-            for cache, stored in zip(caches, read.keys_and_values, strict=True):
-                cache[:, row, :, start - length : start] = stored
+        lengths, hidden = [read.length for read in reads], torch.stack([read.last for read in reads])
+        start = max(lengths)
+        caches = [_cache(stored, start, most) for stored in zip(*(read.stored for read in reads), strict=True)]
         seen = (torch.arange(start + most) >= start - torch.tensor(lengths)[:, None]).to(self._device)[:, None, None]
         positions = torch.tensor([read.position for read in reads], device=self._device)
         said: list[list[int]] = [[] for _ in reads]
@@ -147,19 +150,37 @@ class LocalSampler:
                     positions[going],
                 )
                 for number, cache in enumerate(caches):
-                    caches[number] = cache[:, going]
+                    caches[number] = (
+                        Recurrence(*(part[going] for part in cache))
+                        if isinstance(cache, Recurrence)
+                        else cache[:, going]
+                    )
             hidden = text.embed_tokens(tokens)
             rotation = self._family.rotation(hidden, positions.expand(self._family.position_axes, -1))
             for layer, cache in zip(text.layers, caches, strict=True):
-                query, cache[0, :, :, end - 1], cache[1, :, :, end - 1] = TEXT.before(layer, hidden, rotation)
+                if isinstance(cache, Recurrence):
+                    hidden = hidden_of(cache.step(layer, hidden))
+                    continue
+                query, cache[0, :, :, end - 1], cache[1, :, :, end - 1], *gate = TEXT.before(layer, hidden, rotation)
                 # The queries that share a key-value head go as its sequence, so that nothing is repeated.
-                shared = query.unflatten(1, (heads, -1))
+                shared = query.unflatten(1, (cache.shape[2], -1))
                 attended = scaled_dot_product_attention(
                     shared, cache[0, :, :, :end], cache[1, :, :, :end], seen[..., :end]
                 )
-                hidden = TEXT.after(layer, hidden, attended.flatten(1, 2))
+                hidden = hidden_of(TEXT.after(layer, hidden, attended.flatten(1, 2), *gate))
             positions = positions + 1
         return [as_reply(tokens, self._ends, image_token) for tokens in said]
+
+
+def _cache(stored: Sequence[Any], start: int, more: int) -> Tensor | Recurrence:
+    """One layer's, for all rows. The prompts end at `start`, so that every row's next token goes to the same place."""
+    if isinstance(stored[0], Recurrence):
+        return Recurrence(*map(torch.cat, zip(*stored, strict=True)))
+    _, heads, _, width = stored[0].shape
+    cache = stored[0].new_zeros(2, len(stored), heads, start + more, width)
+    for row, prompt in enumerate(stored):
+        cache[:, row, :, start - prompt.shape[2] : start] = prompt
+    return cache
 
 
 def _draw(logits: Tensor, dice: Sequence[float], temperature: float) -> Tensor:
