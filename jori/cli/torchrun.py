@@ -1,6 +1,6 @@
 """The train flow for machines without Ray and Prefect: torchrun ... -m jori.torchrun --source X --output Y"""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Annotated
 
@@ -42,6 +42,7 @@ def train(
     from jori.tasks.training.loop import print_step, run_rank
     from jori.tasks.training.mesh import describe_devices, join_mesh
     from jori.tasks.training.preparation import begin, reserved_training
+    from jori.tasks.training.tracking import tracked
     from jori.tasks.training.version import commit_training
 
     # One rank prepares, so that all train on the same versions. If it fails, torchrun stops the others.
@@ -57,8 +58,10 @@ def train(
         if not run.finished:
             if first:
                 print_if_possible(describe_devices(mesh.size, on_gpus=mesh.device.type == "cuda"))
+            printing = partial(print_step, run.job)
             try:
-                run_rank(run.job, partial(print_step, run.job), LocalStopRequests(announce=first))
+                with tracked(run.job, printing) if first else nullcontext(printing) as report:
+                    run_rank(run.job, report, LocalStopRequests(announce=first))
             except KeyboardInterrupt:
                 if first:
                     print_if_possible("Stopped. The same command goes on from the last checkpoint.")

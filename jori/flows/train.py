@@ -11,6 +11,7 @@ from jori.tasks.training.job import Job
 from jori.tasks.training.loop import print_step, run_rank
 from jori.tasks.training.mesh import count_ranks, describe_devices
 from jori.tasks.training.preparation import begin, reserved_training
+from jori.tasks.training.tracking import tracked
 from jori.tasks.training.version import commit_training
 
 
@@ -31,4 +32,5 @@ def train_on_cluster(job: Job, alive: str) -> None:
         parallel = job.settings.parallel
         ranks = count_ranks(job.settings, gpus := cluster_gpus((parallel.data or 1) * parallel.sequence))
         console.print(describe_devices(ranks, on_gpus=gpus > 0))
-        run_ranks(runner, partial(run_rank, job), ranks, partial(print_step, job))
+        with tracked(job, partial(print_step, job)) as report:
+            run_ranks(runner, partial(run_rank, job), ranks, report)

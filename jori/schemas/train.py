@@ -116,12 +116,20 @@ class CheckpointSettings(Settings):
     keep: int = Field(2, ge=1, description="How many of the latest stay.")
 
 
+class TrackingSettings(Settings):
+    """Where the metrics go, besides OUTPUT and TensorBoard. Servers and keys come from the environment."""
+
+    to: Literal["wandb", "mlflow"] | None = Field(None, description="Weights & Biases or MLflow; null is neither.")
+    project: str = Field("jori", pattern=r"^[^\\#?%:]{1,128}$", description="The W&B project or the MLflow experiment.")
+    name: str | None = Field(None, max_length=128, description="The run's name; null is OUTPUT's, with the version.")
+
+
 class TrainSettings(FlowSettings):
     """Fine-tunes a vision-language model."""
 
     OPERATIONAL: ClassVar[dict[str, Any]] = (
         FlowSettings.OPERATIONAL
-        | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile", "max_skipped"), True)
+        | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile", "max_skipped", "tracking"), True)
         | {"grpo": {"at_once", "url", "api_key_env", "weights"}}
     )
 
@@ -163,3 +171,4 @@ class TrainSettings(FlowSettings):
     images: TrainingImages = TrainingImages()
     held_out: HeldOutSettings = HeldOutSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
+    tracking: TrackingSettings = TrackingSettings()

@@ -28,6 +28,7 @@ from jori.tasks.training.job import Job
 from jori.tasks.training.methods.sampling import check_servers
 from jori.tasks.training.models import notes_folder, resolve_model, trained_version
 from jori.tasks.training.reuse import JOB_FILE, REVISION, finished_job, remember_reuse, resumed_job, training_id
+from jori.tasks.training.tracking import check_tracker
 
 
 class TrainingRun(NamedTuple):
@@ -67,6 +68,8 @@ def prepare_training(source: str | None, output: str, settings: TrainSettings) -
             check_skipped_rows(job.plan, encoder, settings)
     if not finished and settings.grpo.url and any(stage.method == "grpo" for stage in job.plan.stages):
         check_servers(job)
+    if not finished:
+        check_tracker(settings.tracking)
     if not find_spec("tensorboard"):
         notes.append("No TensorBoard logs are written, since tensorboard is not installed.")
     return TrainingRun(job, head, finished, [*job.plan.warnings, *notes], fresh.version)
