@@ -3,6 +3,7 @@
 Tensors are [tokens, heads, width].
 """
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from torch.nn.attention.varlen import varlen_attn
 # cuDNN's kernel is much the fastest on long samples, but makes a plan for every new length, so mixed packs do without.
 _WORTH_A_PLAN = 8192
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# In torch 2.11 the kernel takes fewer key-value heads than query heads without being asked, and has no such option.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 Heads = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -29,7 +32,7 @@ def attend(
             query.device, non_blocking=True
         )
         longest, window = max(lengths), (-1, 0) if causal else (-1, -1)
-        return varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, enable_gqa=True)  # type: ignore[return-value]
+        return varlen_attn(query, key, value, bounds, bounds, longest, longest, window_size=window, **_GROUPED)  # type: ignore[return-value]
 
     if query.is_cuda and not fused:  # the one float32 kernel that never holds all scores shares no heads
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))

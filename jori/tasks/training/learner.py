@@ -15,8 +15,8 @@ from jori.infra.models import cpu
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import layers, linear_attention, memory
 from jori.tasks.training.experts import Routing, hidden_of
-from jori.tasks.training.families import family_of, text_widths
-from jori.tasks.training.loss import head_loss, log_probs, logits_at_once, loss_and_gradient
+from jori.tasks.training.families import family_of
+from jori.tasks.training.loss import head_loss, log_probs, loss_and_gradient
 from jori.tasks.training.mesh import Mesh, Slice
 
 _MAX_BFLOAT16_PACKS = 64
@@ -128,7 +128,7 @@ class Learner(nn.Module):
     def forward(self, part: Slice, pixels: list[Tensor], weights: np.ndarray | None = None, heat: float = 1) -> Tensor:
         """The sum of the tokens' losses, each times its weight; or the learned ones' log-probabilities at `heat`."""
         text = self.family.text
-        self._plan(part)
+        self.pack_bytes = memory.plan_pack(self, part)
 
         def here(values: np.ndarray) -> Tensor:
             return torch.from_numpy(np.ascontiguousarray(values)).to(self.mesh.device, non_blocking=True)
@@ -177,29 +177,3 @@ class Learner(nn.Module):
             for feature in features
         ]
         return [torch.cat([by_image[image] for image, _ in shown]) for by_image in apart]
-
-    def _plan(self, part: Slice) -> None:
-        text, vision, size = self.family.text.config, self.family.config, self.dtype.itemsize
-        attention, inner = text_widths(text)
-        copied = self.mesh.sequence > 1 or len(part.lengths) > 1
-        patches = part.most_image_tokens * self.family.patches_a_token * self._trains_tower
-        stacks = [
-            memory.stack(
-                self.family.text.layers,
-                size * len(part.tokens),
-                text.hidden_size,
-                attention,
-                inner,
-                copied,
-            ),
-            memory.stack(
-                self.family.blocks,
-                size * patches,
-                vision.hidden_size,
-                vision.hidden_size,
-                vision.intermediate_size,
-                True,
-            ),
-        ]
-        head_bytes = 8 * text.vocab_size * text.hidden_size + 10 * logits_at_once(self.mesh.device)
-        memory.plan_recomputing(stacks, self.room, head_bytes, self.settings.recompute)

@@ -167,7 +167,7 @@ def test_updates_far_below_a_bfloat16_step_add_up_as_in_float32():
 
 def test_layers_recompute_only_as_much_as_memory_demands():
     stacked = [torch.nn.Identity() for _ in range(4)]
-    for budget, ways in [(0, "ffff"), (246, "ffll"), (252, "llll"), (345, "llln"), (10_000, "nnnn")]:
+    for budget, ways in [(0, "ffff"), (163, "ffln"), (169, "llln"), (256, "llnn"), (430, "nnnn")]:
         memory.plan_recomputing([memory.Stack(stacked, 10, 13, 100)], budget, 0, "auto")
         assert "".join(layer.recompute[0] for layer in stacked) == ways
 
