@@ -10,6 +10,7 @@ from tests.pdf_runs import mark, run_flow
 MODELS = ("eye", "pen", "student", "sage")
 CAPTION = "A secret caption: a red cup stands left of a grey laptop on a wooden desk. " * 5
 RIGHT = "the right one"
+CLOSER = "I look closer at the desk, check each side in turn, and now I see it plainly. " * 2
 
 
 def letters(call):
@@ -23,22 +24,31 @@ def written(call, number=0):
     return {"question": asked, "answer": RIGHT, "wrong_options": ["a blue one", "a green one", "a small one"]}
 
 
+def chain(call, number=0):
+    steps = [{"number": number + step, "question": f"Which is thing {step}?", "answer": "that"} for step in (1, 2)]
+    return written(call, number) | {"steps": steps}
+
+
 def _rollout(call):
     choice = letters(call)[random.Random(call.body["seed"]).random() < 0.5]
     return f"<think>I look at place {call.body['seed']} and it seems to be {choice}</think>\n<answer>{choice}</answer>"
 
 
-def continuation(choice, words="I look closer at the desk, check each side in turn, and now I see it plainly. " * 2):
+def continuation(choice, words=CLOSER):
     return f" {words}</think>\n\nSo: <answer>{choice}</answer>"
 
 
 _USUAL = {
     "caption": lambda call: f"{CAPTION}{mark(*call.urls)}",
     "Questions": lambda call: {"questions": [written(call, number) for number in range(2)]},
-    "Written": written,
+    "Chains": lambda call: {"problems": [chain(call, number) for number in range(2)]},
+    "Names": lambda call: {"objects": ["Cup", "cup", "street sign.", ""]},
+    "Leak": lambda call: {"quote": "", "leaks": False},
+    "blind": lambda call: "Any would do. <answer>unknown</answer>",
     "check": lambda call: f"It follows. <answer>{letters(call)[0]}</answer>",
+    "verify": lambda call: f"I see it. <answer>{letters(call)[0]}</answer>",
     "rollout": _rollout,
-    "expansion": lambda call: continuation(letters(call)[0]),
+    "expansion": lambda call: continuation(letters(call)[0], f"{CLOSER}That is at place {call.body['seed']}."),
     "counting": lambda call: "en, eight",
     "Counted": lambda call: dict.fromkeys(("subgoals", "verification", "backtracking"), len(call.text) // 50),
 }
@@ -47,6 +57,8 @@ _USUAL = {
 def purpose(call):
     if call.model == "sage":
         return "counting" if "Count to ten" in call.text else "expansion"
+    if "<answer>unknown" in call.text:
+        return "verify" if call.urls else "blind"
     return call.schema or {"eye": "caption", "pen": "check", "student": "rollout"}[call.model]
 
 
@@ -68,14 +80,16 @@ def servers(server):
 class _Local:
     """Finds a cup in every image, and takes texts for alike if they have the same first four words."""
 
-    def __init__(self, calls):
-        self.calls = calls
+    def __init__(self, calls, name):
+        self.calls, self.name = calls, name
 
     async def call(self, method, *arguments):
         self.calls.append(method)
+        if method == "needs_labels":
+            return "owl" in self.name
         if method == "detect":
             return [
-                {"tag": "cup", "box": [0.1, 0.1, 0.5, 0.5], "score": 0.9, "sure": True},
+                {"tag": "+".join(arguments[1]) or "cup", "box": [0.1, 0.1, 0.5, 0.5], "score": 0.9, "sure": True},
                 {"tag": "blur", "box": [0, 0, 1, 1], "score": 0.2, "sure": False},
             ]
         if method == "similarities":
@@ -92,7 +106,7 @@ class WithScriptedLocalModels(InProcess):
         self.calls = []
 
     def host(self, class_name, *arguments):
-        return _Local(self.calls)
+        return _Local(self.calls, str(arguments))
 
 
 def write_photos(folder, count=1, size=(96, 64), **fields):

@@ -76,6 +76,10 @@ class Models(Settings):
     default: Role = Role()
     _times_mended: int = PrivateAttr(0)
 
+    def section_of(self, role: str) -> str:
+        """The section that sets a role's model. A recipe may let one role stand in for another."""
+        return role
+
     @property
     def retry_key(self) -> tuple[int, int]:
         """Part of the key of whatever holds a rejection for want of a reply. When it changes, that is done again."""

@@ -1,6 +1,6 @@
 """Settings of the reasoning flow."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -10,12 +10,21 @@ from jori.schemas.recipe import ModelRecipeSettings, RecipeModels
 
 
 class ReasoningModels(RecipeModels):
-    """The captioner and the solver see the image; the writer and the thinker read its caption. `default` fills all."""
+    """The writer and the thinker read the caption, and the others see the image. `default` fills all."""
+
+    CHECKING: ClassVar[tuple[str, ...]] = ("judge",)
 
     captioner: Role = Role()
     writer: Role = Role()
+    verifier: Role = Role()
     solver: Role = Role()
     thinker: Role = Role()
+
+    def section_of(self, role: str) -> str:
+        """Unless a verifier is named, the strongest model that is known to see images checks the answers."""
+        if role != "verifier" or self.verifier.url or self.verifier.name:
+            return role
+        return "captioner" if self.captioner.url or self.default.url else "solver"
 
 
 class PhotoSettings(Settings):
@@ -37,7 +46,9 @@ class DetectorSettings(Settings):
 
     name: str = Field("facebook/detr-resnet-50", description="Its name on the Hugging Face Hub, or its folder.")
     revision: str | None = Field(None, description="Its branch, tag or commit.")
-    labels: list[str] = Field([], description="For an open-vocabulary model: what to look for.")
+    labels: list[str] = Field(
+        [], description="What to look for. Without any, the captioner names objects for an open-vocabulary model."
+    )
     min_score: float | None = Field(
         None, ge=0.05, le=1, description="Lowest confidence; null is 0.7, or 0.1 for OWL and 0.3 for Grounding DINO."
     )
@@ -77,11 +88,25 @@ class DuplicateSettings(Settings):
     near_copies: bool = Field(False, description="Of the photos that are resized or re-encoded copies, use only one.")
 
 
+class BlindSettings(Settings):
+    """The writer tries each problem with neither the image nor the caption."""
+
+    checks: int = Field(3, ge=0, le=32, description="Tries per problem, each with the options in another order.")
+    max_solve_rate: float = Field(0.5, ge=0, le=1, description="A problem goes if more of those tries are right.")
+
+
+class VerifySettings(Settings):
+    """The verifier solves each problem from the image, without its answer or the caption."""
+
+    checks: int = Field(1, ge=0, le=32, description="Tries per problem, each with the options in another order.")
+    min_agreement: float = Field(0.6, ge=0, le=1, description="Lowest share of those that must agree with its answer.")
+
+
 class ComposeSettings(Settings):
-    """Multi-hop problems, whose steps are simpler questions on the same image."""
+    """Multi-hop problems: chains in which the answer to one question picks out what the next is about."""
 
     per_image: int = Field(2, ge=0, le=20, description="Most composed problems of an image.")
-    parts: int = Field(3, ge=2, le=8, description="Most questions in one.")
+    parts: int = Field(3, ge=2, le=8, description="Most known questions among the steps of one.")
     checks: int = Field(3, ge=1, le=32, description="Times that it is solved again from the caption.")
     min_agreement: float = Field(0.6, ge=0, le=1, description="Lowest share of those that must agree with its answer.")
 
@@ -89,10 +114,12 @@ class ComposeSettings(Settings):
 class RolloutSettings(Settings):
     """The solver's short chains of thought, from the image alone."""
 
-    count: int = Field(8, ge=1, le=64, description="Rollouts a problem.")
+    count: int = Field(8, ge=1, le=64, description="Rollouts per problem.")
     temperature: float = Field(0.7, gt=0, le=2, description="The solver's temperature.")
     max_tokens: int = Field(1024, ge=16, le=65_536, description="Longest rollout.")
-    max_solve_rate: float | None = Field(None, ge=0, le=1, description="A problem goes if it is solved more often.")
+    max_solve_rate: float | None = Field(
+        None, ge=0, le=1, description="A problem goes, with its traces, if it is solved more often."
+    )
 
 
 class TraceSettings(Settings):
@@ -101,6 +128,7 @@ class TraceSettings(Settings):
     per_problem: int = Field(2, ge=1, le=64, description="Short chains to continue, wrong and right by turns.")
     temperature: float = Field(0.6, ge=0, le=2, description="The thinker's temperature.")
     max_tokens: int = Field(4096, ge=16, le=131_072, description="Longest continuation.")
+    judge_leaks: bool = Field(True, description="The writer reads each trace for signs that a caption was read.")
     min_length_ratio: float = Field(1.5, gt=1, description="How much longer a right reply must be to lose a pair.")
 
 
@@ -123,7 +151,9 @@ class ReasoningSettings(ModelRecipeSettings):
     questions: QuestionSettings = QuestionSettings()
     embedder: EmbedderSettings = EmbedderSettings()
     dedup: DuplicateSettings = DuplicateSettings()
+    blind: BlindSettings = BlindSettings()
     compose: ComposeSettings = ComposeSettings()
+    verify: VerifySettings = VerifySettings()
     rollouts: RolloutSettings = RolloutSettings()
     traces: TraceSettings = TraceSettings()
     measures: MeasureSettings = MeasureSettings()

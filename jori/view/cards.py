@@ -9,7 +9,8 @@ from jori.view.content import PLACE_COLUMNS, TEXT_COLUMNS, Picture, Text, pictur
 from jori.view.tables import Row
 from jori.view.visit import Visit
 
-TEXT_TABLES = ("kept", "problems", "items", "rejected")  # they hold the text of the rows of `signals`
+# They hold the text of the rows of `signals`.
+TEXT_TABLES = ("kept", "problems", "solved_problems", "items", "rejected")
 _CHARS, _CHARS_BEFORE_MATCH = 280, 60
 _COLUMNS = (*VERDICT.names, *TEXT_COLUMNS, *PLACE_COLUMNS, "unit", "images", "answer")
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from jori.infra.errors import UserError
-from jori.infra.models.detector import Detector, _dino_prompt, _iou, best_objects
+from jori.infra.models.detector import Detector, _iou, best_objects, dino_prompt
 from jori.infra.models.loading import _on_freest_gpu
 from tests.helpers import photo
 
@@ -67,8 +67,9 @@ def test_an_owls_boxes_count_in_the_image_not_its_padding(tmp_path, family, top)
     found = Detector(name, None, ("red cup", "a label that is longer than the model reads")).detect(photo(64, 32))
     assert {(one["tag"], one["score"]) for one in found} == {("red cup", 0.5)}
     assert min(one["box"] for one in found)[:3] == pytest.approx([0.25, top, 0.75], abs=0.001)
-    with pytest.raises(UserError, match=r"Set detector\.labels"):
-        Detector(name, None, ())
+    unlabelled = Detector(name, None, ())
+    assert unlabelled.needs_labels()
+    assert {one["tag"] for one in unlabelled.detect(photo(64, 32), ["dog"])} == {"dog"}
 
 
 def test_grounding_dino_tags_with_whole_labels(tmp_path):
@@ -96,7 +97,7 @@ def test_grounding_dino_tags_with_whole_labels(tmp_path):
 
 def test_each_label_of_a_dino_prompt_gets_its_own_tokens():
     tokenizer = bert_tokenizer()
-    prompt, places = _dino_prompt("dino", tokenizer, ["Red cup", "dog"], SimpleNamespace(max_text_len=256))
+    prompt, places = dino_prompt(tokenizer, ["Red cup", "dog", "red " * 300], 256)
     assert [tokenizer(prompt).tokens()[place] for place in places] == [["red", "cup"], ["dog"]]
 
 

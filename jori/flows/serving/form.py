@@ -8,7 +8,7 @@ from jori.flows.serving.parameters import decided_by_presets
 from jori.infra.errors import UserError
 from jori.infra.overrides import value_at
 from jori.schemas.base import FlowSettings
-from jori.schemas.models import EMBEDDED, Models
+from jori.schemas.models import EMBEDDED
 from jori.schemas.recipe import ModelRecipeSettings
 from jori.schemas.serve import PASSWORD_IN_ADDRESS
 
@@ -80,8 +80,9 @@ def _lacking(flow: str, settings: FlowSettings) -> list[str]:
 def _model_settings(flow: str, settings: Any) -> Sequence[str]:
     """The url and the name of each model that a recipe asks and has not been given."""
     models = settings.models
-    unset = [role for role in load(flow, "recipe")(settings).roles if not getattr(models, role).url]
-    sections = dict.fromkeys(role if role in Models.CHECKING else "default" for role in unset)
+    roles = map(models.section_of, load(flow, "recipe")(settings).roles)
+    unset = [role for role in roles if not getattr(models, role).url]
+    sections = dict.fromkeys(role if role in models.CHECKING else "default" for role in unset)
     lacking = [section for section in sections if getattr(models, section).url != EMBEDDED]
     return [f"models.{section}.{key}" for section in lacking for key in ("url", "name")]
 

@@ -3,7 +3,7 @@
 import difflib
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,18 +30,25 @@ class Detector:
         self._kind = self._model.config.model_type
         if self._kind not in (*_OWLS, *_DINOS):
             self._tags = _wanted_classes(name, self._model.config.id2label, self._labels)
-        elif not self._labels:
-            raise UserError(f"{name} finds only what it is asked for. Set detector.labels, such as [person, dog].")
-        elif self._kind in _DINOS:
-            self._prompt, self._tokens = _dino_prompt(name, self._processor.tokenizer, self._labels, self._model.config)
+        elif self._kind in _DINOS and len(self._dino_prompt(self._labels)[1]) < len(self._labels):
+            raise UserError(f"detector.labels is too long: {name} reads {self._model.config.max_text_len} tokens.")
+
+    def needs_labels(self) -> bool:
+        return self._kind in (*_OWLS, *_DINOS) and not self._labels
 
     @torch.inference_mode()
-    def detect(self, jpeg: bytes) -> list[dict[str, Any]]:
-        """The likeliest first. A box is [x1, y1, x2, y2], from 0 to 1; `sure` goes by its family's usual bar."""
+    def detect(self, jpeg: bytes, labels: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """The likeliest first. A box is [x1, y1, x2, y2], from 0 to 1; `sure` goes by its family's usual bar.
+
+        `labels` are what to look for in this image, if the detector `needs_labels`.
+        """
         image = Image.open(io.BytesIO(jpeg), formats=["JPEG"]).convert("RGB")
-        find = self._ask_owl if self._kind in _OWLS else self._ask_dino if self._kind in _DINOS else self._find_classes
+        if self._kind in (*_OWLS, *_DINOS):
+            found = (self._ask_owl if self._kind in _OWLS else self._ask_dino)(image, self._labels or list(labels))
+        else:
+            found = self._find_classes(image)
         usual = _SURE_SCORES.get(self._kind, _SURE_OF_A_CLASS)
-        return [detection | {"sure": detection["score"] >= usual} for detection in best_objects(find(image))]
+        return [detection | {"sure": detection["score"] >= usual} for detection in best_objects(found)]
 
     def _run(self, image: Image.Image, **text: Any) -> Any:
         return self._model(**self._processor(images=image, return_tensors="pt", **text).to(self._model.device))
@@ -53,25 +60,30 @@ class Detector:
             if number in self._tags:
                 yield score, self._tags[number], box
 
-    def _ask_owl(self, image: Image.Image) -> Iterator[Found]:
-        outputs = self._run(image, text=[self._labels], truncation=True)
+    def _ask_owl(self, image: Image.Image, labels: list[str]) -> Iterator[Found]:
+        outputs = self._run(image, text=[labels], truncation=True)
         boxes = outputs.pred_boxes[0].cpu()
         if self._kind == "owlv2":  # it pads the image to a square, and counts in that
             boxes = boxes * max(image.size) / torch.tensor(image.size * 2)
-        return self._labelled(outputs.logits[0], boxes)
+        return _labelled(labels, outputs.logits[0], boxes)
 
-    def _ask_dino(self, image: Image.Image) -> Iterator[Found]:
-        outputs = self._run(image, text=self._prompt)
+    def _ask_dino(self, image: Image.Image, labels: list[str]) -> Iterator[Found]:
+        prompt, places = self._dino_prompt(labels)
+        outputs = self._run(image, text=prompt)
         # It scores tokens. Read back as text, those would give parts and blends of labels.
-        logits = torch.stack([outputs.logits[0][:, tokens].amax(1) for tokens in self._tokens], 1)
-        return self._labelled(logits, outputs.pred_boxes[0])
+        logits = torch.stack([outputs.logits[0][:, tokens].amax(1) for tokens in places], 1)
+        return _labelled(labels, logits, outputs.pred_boxes[0])
 
-    def _labelled(self, logits: torch.Tensor, boxes: torch.Tensor) -> Iterator[Found]:
-        """`logits` is boxes × labels, and a box is its centre and size."""
-        best, numbers = logits.max(1)
-        tags = [self._labels[number] for number in numbers.tolist()]
-        corners = torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
-        return zip(best.sigmoid().tolist(), tags, corners.tolist(), strict=True)
+    def _dino_prompt(self, labels: list[str]) -> tuple[str, list[slice]]:
+        return dino_prompt(self._processor.tokenizer, labels, self._model.config.max_text_len)
+
+
+def _labelled(labels: list[str], logits: torch.Tensor, boxes: torch.Tensor) -> Iterator[Found]:
+    """`logits` is boxes × labels, and a box is its centre and size."""
+    best, numbers = logits.max(1)
+    tags = [labels[number] for number in numbers.tolist()]
+    corners = torch.cat([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], 1)
+    return zip(best.sigmoid().tolist(), tags, corners.tolist(), strict=True)
 
 
 def best_objects(found: Iterable[Found]) -> list[dict[str, Any]]:
@@ -106,15 +118,12 @@ def _wanted_classes(name: str, classes: dict[int, str], labels: list[str]) -> di
     return {number: tag for number, tag in classes.items() if tag.casefold() in wanted}
 
 
-def _dino_prompt(name: str, tokenizer: Any, labels: list[str], config: Any) -> tuple[str, list[slice]]:
-    """The labels as one text, and where the tokens of each are in it."""
+def dino_prompt(tokenizer: Any, labels: list[str], max_tokens: int) -> tuple[str, list[slice]]:
+    """As many of the first labels as fit, as one text, and where the tokens of each are in it."""
     phrases = [f"{label.lower()}." for label in labels]
-    starts = list(itertools.accumulate((len(tokenizer.tokenize(phrase)) for phrase in phrases), initial=1))
-    if starts[-1] >= config.max_text_len:
-        raise UserError(
-            f"detector.labels is too long: {name} reads {config.max_text_len} tokens, not {starts[-1] + 1}."
-        )
-    return " ".join(phrases), [slice(start, end - 1) for start, end in itertools.pairwise(starts)]
+    starts = itertools.accumulate((len(tokenizer.tokenize(phrase)) for phrase in phrases), initial=1)
+    places = [slice(start, end - 1) for start, end in itertools.pairwise(starts) if end < max_tokens]
+    return " ".join(phrases[: len(places)]), places
 
 
 def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:

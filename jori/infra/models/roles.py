@@ -12,7 +12,7 @@ from jori.schemas.models import EMBEDDED, EMBEDDED_MODEL, VLLM, Models, Role
 
 def choose_roles(models: Models, needed: Sequence[str]) -> dict[str, Role]:
     """Each role with its blanks filled. Its `url` is embedded, vllm or a list of base URLs."""
-    return {name: _filled(models, name) for name in needed}
+    return {name: _filled(models, models.section_of(name)) for name in needed}
 
 
 def is_named(models: Models, name: str) -> bool:

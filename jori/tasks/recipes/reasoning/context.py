@@ -19,6 +19,10 @@ from jori.tasks.engine.rules import Rule, Verdict
 Schema = TypeVar("Schema", bound=BaseModel)
 LETTERS = "ABCD"
 WRITING_TEMPERATURE = 0.7
+_PLACES = {
+    "en": (("high up", "halfway up", "low down"), ("far left", "left", "in the middle", "right", "far right")),
+    "ko": (("위쪽", "중간 높이", "아래쪽"), ("맨 왼쪽", "왼쪽", "가운데", "오른쪽", "맨 오른쪽")),
+}
 
 
 class Object(BaseModel):
@@ -59,9 +63,12 @@ class Problem(BaseModel):
     options: list[str] = []  # the right one first, until they are shuffled
     right: int = 0
     object: Object | None = None
-    parts: list[str] = []
+    parts: list[str] = []  # the names of the problems that are among its steps
+    steps: list[str] = []
     similarity: float | None = None
+    blind_solve_rate: float | None = None
     agreement: float | None = None
+    image_agreement: float | None = None
     solve_rate: float | None = None
     thoughts: list[Thought] = []  # the rollouts that can be learnt from
     traces: list[Trace] = []
@@ -93,12 +100,13 @@ class ImageResult(BaseModel):
     caption_spread: Spread | None = None
     verdict: Verdict | None = None
     bill: Counter[str] = Counter()
+    dropped: Counter[str] = Counter()  # by purpose/reason: the replies that are not used and have no row of their own
 
 
 def threshold_verdict(rules: Sequence[Rule], signals: Mapping[str, Any]) -> Verdict | None:
     """The first rule that a problem's signals so far break. Both the run and `jori tune` decide with this."""
     for rule in rules:
-        if (value := signals[rule.signal]) is not None and rule.breaks(value):
+        if (value := signals.get(rule.signal)) is not None and rule.breaks(value):
             return Verdict(stage=rule.stage, reason=rule.reason, value=value, threshold=rule.threshold)
     return None
 
@@ -118,9 +126,15 @@ def needs_embedder(settings: ReasoningSettings) -> bool:
     return settings.dedup.max_similarity is not None or settings.measures.images > 0
 
 
-def describe_objects(objects: Sequence[Object]) -> str:
-    """For a model that reads only text."""
+def with_boxes(objects: Sequence[Object]) -> str:
     return "\n".join(f"- {object.tag} {object.box}" for object in objects)
+
+
+def with_places(objects: Sequence[Object], language: str) -> str:
+    """In words, from left to right, since a thinker that is shown numbers quotes them."""
+    rows, columns = _PLACES.get(language, _PLACES["en"])
+    centres = sorted(((o.box[0] + o.box[2]) / 2, (o.box[1] + o.box[3]) / 2, o.tag) for o in objects)
+    return "\n".join(f"- {tag}: {rows[min(int(y * 3), 2)]}, {columns[min(int(x * 5), 4)]}" for x, y, tag in centres)
 
 
 class ImageContext(NamedTuple):
@@ -144,8 +158,12 @@ class ImageContext(NamedTuple):
         problem.verdict = threshold_verdict(self.rules, vars(problem))
 
     def prompt(self, name: str, **values: str) -> str:
-        scene = {"caption": self.result.caption or "", "objects": describe_objects(self.result.objects)}
-        return fill(self.recipe.prompts, name, self.result.language, **scene, **values)
+        scene = {"caption": self.result.caption or "", "objects": with_boxes(self.result.objects)}
+        return fill(self.recipe.prompts, name, self.result.language, **scene | values)
+
+    def count_dropped(self, purpose: str, reason: str, count: int = 1) -> None:
+        if count > 0:
+            self.result.dropped[f"{purpose}/{reason}"] += count
 
     def request(self, purpose: str, parts: Sequence[str | Picture], max_tokens: int, temperature: float = 0) -> Request:
         return Request(purpose, parts, max_tokens, temperature, about=self.result.hash)
@@ -159,14 +177,18 @@ class ImageContext(NamedTuple):
     async def similarities(self, texts: list[str]) -> list[list[float]]:
         return await self._call_local(embedder_model(self.settings), texts, "similarities", texts)
 
-    async def detect(self, jpeg: bytes) -> list[dict[str, Any]]:
-        return await self._call_local(detector_model(self.settings), self.picture.hash, "detect", jpeg)
+    async def detector_needs_labels(self) -> bool:
+        return await self._call_local(detector_model(self.settings), "needs_labels", "needs_labels")
 
-    async def _call_local(self, model: tuple[Any, ...], input_key: Any, method: str, argument: Any) -> Any:
+    async def detect(self, jpeg: bytes, labels: Sequence[str]) -> list[dict[str, Any]]:
+        input_key = (self.picture.hash, labels) if labels else self.picture.hash
+        return await self._call_local(detector_model(self.settings), input_key, "detect", jpeg, labels)
+
+    async def _call_local(self, model: tuple[Any, ...], input_key: Any, method: str, *arguments: Any) -> Any:
         """Stored like a reply: floats that differed on another machine would change the requests that follow."""
 
         async def compute() -> str:
-            return orjson.dumps(await (await self.client.local(*model)).call(method, argument)).decode()
+            return orjson.dumps(await (await self.client.local(*model)).call(method, *arguments)).decode()
 
         key = fingerprint(model[1:], input_key)
         return orjson.loads(await self.client.stored(str(self.result.hash), key, compute))

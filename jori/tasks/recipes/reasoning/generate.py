@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import xxhash
+from pydantic import BaseModel
 
 from jori.infra import cache, storage
 from jori.infra.concurrency import in_store, together
 from jori.infra.exchange import Inbox, gather, route, scatter
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Client
-from jori.infra.models.requests import Picture
+from jori.infra.models.requests import Picture, Request
 from jori.infra.models.roles import choose_roles
 from jori.infra.models.service import BadReply
 from jori.schemas.reasoning import ReasoningSettings
@@ -33,6 +34,7 @@ from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import with_columns
 from jori.tasks.engine.tables import FileSlot, Written, file_slots, join_written, tables_from_rows, write_tables
 from jori.tasks.recipes.reasoning import problems, traces
+from jori.tasks.recipes.reasoning.checks import check_problem
 from jori.tasks.recipes.reasoning.context import (
     ImageContext,
     ImageResult,
@@ -42,11 +44,13 @@ from jori.tasks.recipes.reasoning.context import (
     embedder_model,
     needs_embedder,
 )
+from jori.tasks.recipes.reasoning.options import shuffle_options
 from jori.tasks.recipes.reasoning.tables import TABLES, image_rows
 
 STEP = "studies"  # the folder of the step cache, with an ImageResult per image
 _IMAGES_PER_BATCH = 200
 _SHORTEST_SIDE, _MAX_ASPECT = 28, 50
+_MAX_NAMES, _MAX_NAME_CHARS = 30, 40
 _SETTINGS_WITHOUT_EFFECT_ON_AN_IMAGE: dict[str, Any] = {
     **dict.fromkeys(("limit", "prompts", "shard_mb", "measures", "plugins", "signals", "exclude"), True),
     "images": {"root"},
@@ -64,6 +68,10 @@ class Batch(NamedTuple):
     images: int
     digest: int  # of the files found
     lacks_objects: bool
+
+
+class Names(BaseModel):
+    objects: list[str]
 
 
 class _Photo(NamedTuple):
@@ -202,7 +210,11 @@ async def _find_objects(context: ImageContext, photo: _Photo, jpeg: bytes) -> Ve
     result, settings, found = context.result, context.settings, photo.objects
     extent = (result.width or 1, result.height or 1) if found and photo.in_pixels else (1, 1)
     if found is None:
-        min_score, detections = settings.detector.min_score, await context.detect(jpeg)
+        try:
+            detections = await _detect(context, jpeg)
+        except BadReply as bad:
+            return Verdict(stage="objects", reason=bad.reason, detail=bad.detail)
+        min_score = settings.detector.min_score
         found = [object for object in detections if (object["score"] >= min_score if min_score else object["sure"])]
     result.objects = problems.usable_objects([Object(**object) for object in found], extent, settings.objects.min_area)
     if not result.objects:
@@ -211,13 +223,28 @@ async def _find_objects(context: ImageContext, photo: _Photo, jpeg: bytes) -> Ve
     return None
 
 
+async def _detect(context: ImageContext, jpeg: bytes) -> list[dict[str, Any]]:
+    """An open-vocabulary detector without `detector.labels` looks for what the captioner names."""
+    if not await context.detector_needs_labels():
+        return await context.detect(jpeg, ())
+    request = _captioner_request(context, "objects")
+    named = await context.client.ask_for(context.result.bill, "captioner", request, Names)
+    names = dict.fromkeys(" ".join(name.casefold().replace(".", " ").split()) for name in named.objects)
+    labels = [name for name in names if 0 < len(name) <= _MAX_NAME_CHARS][:_MAX_NAMES]
+    return await context.detect(jpeg, labels) if labels else []
+
+
+def _captioner_request(context: ImageContext, prompt: str) -> Request:
+    if "captioner" not in context.recipe.models:
+        choose_roles(context.settings.models, ["captioner"])  # which says what to set
+    return context.request(prompt, [context.picture, context.prompt(prompt)], context.settings.caption.max_tokens)
+
+
 async def _caption(context: ImageContext, given: str) -> Verdict | None:
     settings, result = context.settings, context.result
     result.caption = given
     if len(given) < settings.caption.min_chars:
-        if "captioner" not in context.recipe.models:
-            choose_roles(settings.models, ["captioner"])  # which says what to set
-        request = context.request("caption", [context.picture, context.prompt("caption")], settings.caption.max_tokens)
+        request = _captioner_request(context, "caption")
         try:
             result.caption = await context.client.ask(result.bill, "captioner", request, _parse_caption)
         except BadReply as bad:
@@ -233,24 +260,22 @@ def _parse_caption(reply: str) -> str:
 
 async def _make_problems(context: ImageContext, is_measured: bool) -> None:
     async def solve(problem: Problem) -> None:
-        if problem.level == "composed":
-            await problems.check_consistency(context, problem)
-        if not problem.verdict:
-            await traces.roll_out(context, problem)
-            await traces.expand(context, problem)
+        await traces.roll_out(context, problem)
+        await traces.expand(context, problem)
+
+    async def checked(drafts: list[Problem], level: str, settled: Sequence[Problem] = ()) -> list[Problem]:
+        context.result.problems += drafts
+        await problems.drop_near_duplicates(context, [*settled, *problems.passing(drafts)], len(settled))
+        shuffle_options(problems.passing(drafts), context.rng("places", level))
+        await together(check_problem(context, problem) for problem in problems.passing(drafts))
+        return problems.passing(drafts)
 
     async def compose_and_solve() -> None:
-        composed = await problems.compose(context, singles)
-        context.result.problems += composed
-        await problems.drop_near_duplicates(context, [*singles, *problems.passing(composed)], len(singles))
-        problems.shuffle_options(context, problems.passing(composed), "composed")
-        await together(map(solve, problems.passing(composed)))
+        await together(map(solve, await checked(await problems.compose(context, singles), "composed", singles)))
 
-    context.result.problems = await problems.write_questions(context)
-    written = problems.passing(context.result.problems)
-    await problems.drop_near_duplicates(context, written)
-    singles = problems.passing(written)
-    problems.shuffle_options(context, singles, "single")
+    drafts = await problems.write_questions(context)
+    written = problems.passing(drafts)
+    singles = await checked(drafts, "single")  # only answers that the image bears out may become steps
     measures = [problems.measure_spread(context, written)] if is_measured else []
     # The longest chain of requests starts first.
     await together([compose_and_solve(), *measures, *map(solve, singles)])

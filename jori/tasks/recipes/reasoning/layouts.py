@@ -66,7 +66,8 @@ def _caption(fields: dict[str, Any]) -> str | None:
     texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
     if not all(isinstance(text, str) for text in texts):
         raise BadRow("wrong_type", "The caption is not text, or a list of texts.")
-    return "\n".join(filter(None, map(_clean, texts))) or None
+    # Several captions say the same thing in other words, so five of COCO's lines do not add up to a dense one.
+    return max(map(_clean, texts), key=len, default=None) or None
 
 
 def _objects(value: Any) -> list[dict[str, Any]] | None:

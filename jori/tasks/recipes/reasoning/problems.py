@@ -1,28 +1,27 @@
-"""Writes questions about an image's objects, thins out their near-duplicates, and composes harder ones of them."""
+"""Writes questions about an image's objects, thins out their near-duplicates, and composes chains of them."""
 
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
 from jori.infra.concurrency import together
 from jori.infra.models.service import BadReply
 from jori.infra.runner import by_turns
-from jori.tasks.data.questions.choices import read_choice
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.recipes.reasoning.context import (
     LETTERS,
-    WRITING_TEMPERATURE,
     ImageContext,
     Object,
     Problem,
     Spread,
-    describe_objects,
+    with_boxes,
 )
+from jori.tasks.recipes.reasoning.leaks import leak_in
+from jori.tasks.recipes.reasoning.options import imbalance
 
 _LETTERED = re.compile(r"^(?:\([A-D]\)|[A-D][.)])\s+")
 _NAMES_OTHER_OPTIONS = re.compile(
@@ -32,44 +31,8 @@ _NAMES_OTHER_OPTIONS = re.compile(
 _LISTS_OPTIONS = re.compile(r"(?<!\w)\(?A[.)] .{1,300}\s\(?B[.)] ", re.DOTALL)
 _USUAL_SIMILARITY = 0.9  # for the report's measure, where dedup is off
 _MAX_OBJECTS = 50  # that a prompt lists
-
-# Where a text speaks of what the student will not see: an object's box, or the caption.
-_NUMBER = r"\d{1,5}(?:\.\d{1,6})?"
-_COORDINATES = re.compile(
-    rf"[\[(] ?{_NUMBER}(?:, ?{_NUMBER}){{3}} ?[\])]|[\[(] ?0?\.\d{{1,6}}, ?0?\.\d{{1,6}} ?[\])]"
-    r"|\b[xy][12]? ?(?:[=≈]|from|is|of) ?0?\.\d|\b0\.\d{1,3}(?: to | ?[-–~] ?|에서 |부터 )0\.\d"
-    r"|\b(?:bounding[ -]?box(?:es)?|b-?box(?:es)?|coordinates|(?:given|provided|marked|highlighted) (?:box|region)"
-    r"|(?:its|their) box(?:es)? (?:spans?|covers?|starts?|overlaps?|extends?))\b"
-    r"|바운딩|경계 ?(?:상자|박스)|좌표|(?:주어진|표시된|제공된) (?:상자|박스|영역)",
-    re.IGNORECASE,
-)
-_CAPTION = re.compile(
-    r"\b(?:caption(?:s|ed)?|descriptions?|describe[sd]|mention(?:s|ed)?|(?:as|is|was) (?:stated|specified)"
-    r"|(?:i am|i['’]m|we are|we['’]re) told|the user (?:said|says|states?d?|gave|provided|wrote|told)"
-    r"|(?:object|given|provided) (?:list|tags?|information|details|text)|annotations?"
-    r"|(?:information|details|text) (?:provided|given)"
-    r"|(?:can(?:no|['’])t|do(?:n['’]t| not)|unable to) (?:actually |really )?(?:see|view) the "
-    r"(?:image|picture|photo))\b"
-    r"|캡션|설명(?:문|글|에|을|대로|되어|된| 속)|묘사(?:에|되|된|하고)|언급|(?:주어진|제공된) (?:정보|목록|내용)",
-    re.IGNORECASE,
-)
-# The same words, said of the question, its options or the thinking so far.
-_INNOCENT = re.compile(
-    r"\b(?:best|correctly|accurately|which|that) describes|\bbest description"
-    r"|\b(?:question|options?|choices?|option \(?[A-D]\)?|I|we) (?:also |only |just )?(?:mention(?:s|ed)?|describe[sd])"
-    r"|\b(?:mentioned|described|stated|specified) (?:in (?:the )?(?:question|options?)|earlier|before|above)"
-    r"|(?:문제|질문|보기|앞)(?:에서|서|에|가|이) (?:언급|묘사|설명)|설명(?:으로|한 것)",
-    re.IGNORECASE,
-)
-# These may also be about writing that is in the image.
-_OF_A_TEXT = re.compile(
-    r"\b(?:the (?:text|passage|prompt)|it) (?:also |only )?(?:says|states|specifies|indicates|notes)\b"
-    r"|\b(?:according to|in|from) the (?:text|passage)\b|(?<![가-힣])(?:글|텍스트|지문)에(?:는|서| 따르면)",
-    re.IGNORECASE,
-)
-_ABOUT_WRITING = re.compile(
-    r"\b(?:text|words?|letters?|written|writing|says?|reads?|printed)\b|글자|글씨|문구|적[힌혀]|쓰[인여]", re.IGNORECASE
-)
+_MIN_PARTS, _MAX_ANSWER_WORDS = 2, 8
+_ARTICLE = re.compile(r"^(?:an?|the) ", re.IGNORECASE)
 
 
 class Written(BaseModel):
@@ -81,17 +44,26 @@ class Written(BaseModel):
 
 
 class Questions(BaseModel):
-    questions: list[Written] = Field(min_length=1)
+    questions: list[Written]
 
 
-def leak_in(text: str, question: str = "") -> str | None:
-    """Whole words only, since a texture is no text and a box of apples no bounding box."""
-    if _COORDINATES.search(text):
-        return "mentions_box"
-    rest = _INNOCENT.sub(" ", text)
-    if _CAPTION.search(rest) or (_OF_A_TEXT.search(rest) and not _ABOUT_WRITING.search(question or text)):
-        return "mentions_caption"
-    return None
+class Step(BaseModel):
+    number: int  # of a known question, or 0 for a step that links two of them
+    question: str
+    answer: str
+
+
+class Chain(BaseModel):
+    """The steps come first, so that the question is written from them."""
+
+    steps: list[Step]
+    question: str
+    answer: str
+    wrong_options: list[str] = Field(min_length=len(LETTERS) - 1, max_length=len(LETTERS) - 1)
+
+
+class Chains(BaseModel):
+    problems: list[Chain]
 
 
 def usable_objects(objects: Sequence[Object], extent: tuple[int, int], min_area: float) -> list[Object]:
@@ -121,6 +93,8 @@ def _draft_problem(name: str, level: str, written: Written) -> Problem:
         problem.verdict = Verdict(stage="questions", reason="bad_options", detail=detail)
     elif leak := leak_in(problem.text):
         problem.verdict = Verdict(stage="questions", reason=leak, detail="It speaks of what the student will not see.")
+    elif detail := imbalance(options):
+        problem.verdict = Verdict(stage="questions", reason="unbalanced_options", detail=detail)
     return problem
 
 
@@ -134,9 +108,12 @@ async def write_questions(context: ImageContext) -> list[Problem]:
     async def ask_about(index: int, object: Object) -> list[Problem]:
         names = [f"q{index * count + number + 1}" for number in range(count)]
         try:
-            prompt = context.prompt("questions", object=describe_objects([object]), count=str(count))
+            prompt = context.prompt("questions", object=with_boxes([object]), count=str(count))
             written = (await context.write("questions", prompt, Questions)).questions
             problems = [_draft_problem(name, "single", draft) for name, draft in zip(names, written, strict=False)]
+            context.count_dropped("questions", "surplus", len(written) - count)
+            if not problems:
+                raise BadReply("declined", "The caption says too little about this object.")
         except BadReply as bad:
             problems = [_failed_problem(names[0], "single", bad)]
         return [problem.model_copy(update={"object": object}) for problem in problems]
@@ -169,69 +146,52 @@ async def drop_near_duplicates(context: ImageContext, problems: Sequence[Problem
             staying.append(index)
 
 
-def shuffle_options(context: ImageContext, problems: Sequence[Problem], purpose: str) -> None:
-    """The right option takes each place once in every four problems, in an order that cannot be learnt."""
-    rng = context.rng("places", purpose)
-    places: list[int] = []
-    for problem in problems:
-        places = places or rng.sample(range(len(LETTERS)), len(LETTERS))
-        right, *wrong = problem.options
-        rng.shuffle(wrong)
-        problem.right = places.pop()
-        problem.options = [*wrong[: problem.right], right, *wrong[problem.right :]]
-
-
 async def compose(context: ImageContext, singles: Sequence[Problem]) -> list[Problem]:
-    async def write(number: int, parts: Sequence[Problem]) -> Problem:
-        steps = "\n".join(f"- {part.question} -> {part.options[part.right]}" for part in parts)
-        try:
-            problem = _draft_problem(
-                f"c{number}",
-                "composed",
-                await context.write("compose", context.prompt("compose", steps=steps), Written),
-            )
-        except BadReply as bad:
-            problem = _failed_problem(f"c{number}", "composed", bad)
-        return problem.model_copy(update={"parts": [part.name for part in parts]})
-
-    return await together(itertools.starmap(write, enumerate(_combinations(context, singles), 1)))
-
-
-def _combinations(context: ImageContext, singles: Sequence[Problem]) -> list[list[Problem]]:
-    """Different sets of questions, each on as many objects as it can be."""
-    settings, rng = context.settings.compose, context.rng("parts")
-    chosen: dict[frozenset[str], list[Problem]] = {}
-    for _ in range(8 * settings.per_image if len(singles) > 1 else 0):
-        shuffled = rng.sample(list(singles), len(singles))
-        firsts = {str(problem.object): problem for problem in shuffled}.values()
-        parts = [*firsts, *(problem for problem in shuffled if problem not in firsts)][: settings.parts]
-        chosen.setdefault(frozenset(part.name for part in parts), parts)
-        if len(chosen) == settings.per_image:
-            break
-    return list(chosen.values())
+    """The writer chooses the questions that form a chain. Where none do, one rejected problem records that."""
+    settings = context.settings.compose
+    if not settings.per_image or len(singles) < _MIN_PARTS:
+        return []
+    known = (f"{number}. {part.question} -> {part.options[part.right]}" for number, part in enumerate(singles, 1))
+    prompt = context.prompt("compose", steps="\n".join(known), count=str(settings.per_image), parts=str(settings.parts))
+    try:
+        chains = (await context.write("compose", prompt, Chains)).problems
+    except BadReply as bad:
+        return [_failed_problem("c1", "composed", bad)]
+    if not chains:
+        verdict = Verdict(stage="compose", reason="declined", detail="The writer found no chain among its questions.")
+        return [Problem(name="c1", level="composed", verdict=verdict)]
+    context.count_dropped("compose", "surplus", len(chains) - settings.per_image)
+    return [
+        _composed_problem(f"c{number}", chain, singles, settings.parts)
+        for number, chain in enumerate(chains[: settings.per_image], 1)
+    ]
 
 
-async def check_consistency(context: ImageContext, problem: Problem) -> None:
-    """The writer solves it afresh from the caption, without its parts or its answer. No answer is no agreement."""
-    settings = context.settings
-    prompt = context.prompt("check", problem=problem.text)
-    request = context.request("check", [prompt], settings.questions.max_tokens, WRITING_TEMPERATURE)
-    refusals: list[BadReply] = []
+def _composed_problem(name: str, chain: Chain, singles: Sequence[Problem], max_parts: int) -> Problem:
+    problem = _draft_problem(name, "composed", Written(**chain.model_dump(exclude={"steps"})))
+    numbers = list(dict.fromkeys(step.number for step in chain.steps if 1 <= step.number <= len(singles)))
+    problem.parts = [singles[number - 1].name for number in numbers]
+    problem.steps = [nfc(f"{step.question.strip()} {step.answer.strip()}") for step in chain.steps]
+    fault = None
+    if len(chain.steps) < _MIN_PARTS or not 1 <= len(numbers) <= max_parts:
+        fault = f"It needs two or more steps, of which 1 to {max_parts} are known questions."
+    elif problem.question.count("?") > 1 or any(map(_is_a_list, problem.options)):
+        fault = "It asks for several things instead of one short answer."
+    elif any(_contains(problem.question, step.answer) for step in chain.steps[:-1]):
+        fault = "Its question gives away the answer to one of its steps."
+    if fault and not problem.verdict:
+        problem.verdict = Verdict(stage="compose", reason="not_a_chain", detail=fault)
+    return problem
 
-    async def agrees(sample: int) -> bool:
-        try:
-            reply = await context.client.ask(context.result.bill, "writer", request._replace(sample=sample), str)
-            return read_choice(reply, problem.options) == problem.right
-        except BadReply as bad:
-            refusals.extend([bad] if bad.is_the_servers else [])
-            return False
 
-    agreed = sum(await together(map(agrees, range(settings.compose.checks))))
-    if len(refusals) == settings.compose.checks:
-        problem.verdict = Verdict(stage="compose", reason=refusals[0].reason, detail=refusals[0].detail)
-        return
-    problem.agreement = agreed / (settings.compose.checks - len(refusals))
-    context.apply_thresholds(problem)
+def _is_a_list(option: str) -> bool:
+    return ";" in option or len(option.split()) > _MAX_ANSWER_WORDS
+
+
+def _contains(text: str, answer: str) -> bool:
+    """Answers such as "left" or "two" turn up in a question in other roles, so it takes a phrase."""
+    phrase = _ARTICLE.sub("", nfc(answer).strip(" .")).casefold()
+    return " " in phrase and phrase in text.casefold()
 
 
 async def measure_spread(context: ImageContext, grounded: Sequence[Problem]) -> None:
@@ -240,10 +200,12 @@ async def measure_spread(context: ImageContext, grounded: Sequence[Problem]) -> 
     prompt = context.prompt("caption_questions", count=str(count))
 
     async def batch(sample: int) -> list[Problem]:
-        with suppress(BadReply):
+        try:
             reply = await context.write("measure", prompt, Questions, sample=sample)
-            return [_draft_problem("", "single", draft) for draft in reply.questions[:count]]
-        return []
+        except BadReply as bad:
+            context.count_dropped("measure", bad.reason)
+            return []
+        return [_draft_problem("", "single", draft) for draft in reply.questions[:count]]
 
     if len(grounded) > 1:
         texts = [problem.with_answer for problem in grounded]

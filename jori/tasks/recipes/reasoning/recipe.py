@@ -34,12 +34,19 @@ if TYPE_CHECKING:
     from jori.tasks.engine.report.page import Report
 
 _ROWS_PER_GROUP = 10_000
+_LOST_AS_STEPS = "{:,} more problems fail a check. Their images' chains would be composed anew, but are counted as now."
 # What `jori tune` cannot know, by the reason that a problem gains or loses.
 _UNKNOWN = {
     ("gains", "near_duplicate"): "{:,} more questions count as near-duplicates. Without them, the other questions on "
     "their images would be compared, composed and solved anew; those are counted as they are now.",
     ("loses", "inconsistent"): "{:,} composed problems would come back that have no rollouts. They are counted as "
     "passing, without traces.",
+    ("gains", "solved_blind"): _LOST_AS_STEPS,
+    ("gains", "not_in_image"): _LOST_AS_STEPS,
+    ("loses", "solved_blind"): "{:,} problems that were solved blind would come back, and have had no later check or "
+    "rollout. They are counted as passing, without traces.",
+    ("loses", "not_in_image"): "{:,} problems that the verifier doubted would come back, and have no rollouts. They "
+    "are counted as passing, without traces.",
     ("loses", "too_easy"): "{:,} problems would come back whose traces were never written. Those traces are not "
     "counted.",
 }
@@ -49,10 +56,10 @@ class Reasoning(Recipe[ReasoningSettings]):
     name = "reasoning"
     Settings = ReasoningSettings
     prompt_folder = Path(__file__).with_name("prompts")
-    revisions = {"signals": 1, "studies": 2, "tables": 1}
+    revisions = {"signals": 2, "studies": 3, "tables": 2}
     stages = (
         dict.fromkeys(("read", "image", "objects", "caption"), "images")
-        | dict.fromkeys(("questions", "dedup", "compose", "rollouts"), "problems")
+        | dict.fromkeys(("questions", "dedup", "blind", "compose", "verify", "rollouts"), "problems")
         | {"traces": "traces"}
     )
     tables = TABLES
@@ -63,12 +70,14 @@ class Reasoning(Recipe[ReasoningSettings]):
         """Where every image has a dense caption, no captioner is needed; if one turns out to be, the run says so."""
         models = self.settings.models
         captioner = ["captioner"] if models.captioner.url or models.default.url else []
-        return [*captioner, "writer", "solver", "thinker"]
+        return [*captioner, "writer", "solver", "thinker", *["verifier"] * bool(self.settings.verify.checks)]
 
     def rules(self) -> list[Rule]:
         return [
             self.rule("dedup.max_similarity", "similarity", "near_duplicate"),
+            self.rule("blind.max_solve_rate", "blind_solve_rate", "solved_blind"),
             self.rule("compose.min_agreement", "agreement", "inconsistent"),
+            self.rule("verify.min_agreement", "image_agreement", "not_in_image"),
             self.rule("rollouts.max_solve_rate", "solve_rate", "too_easy"),
         ]
 

@@ -16,7 +16,8 @@ from jori.tasks.engine.report.images import READABLE, make_thumbnails
 from jori.tasks.engine.report.summary import Row, SignalsBatch, SummarySpec, counted, file_groups, summarise
 from jori.tasks.engine.run import Run
 from jori.tasks.recipes.reasoning.context import LETTERS
-from jori.tasks.recipes.reasoning.tables import Columns
+from jori.tasks.recipes.reasoning.options import BLIND_RULES
+from jori.tasks.recipes.reasoning.tables import PROBLEM_TABLES, Columns
 
 if TYPE_CHECKING:
     from jori.tasks.engine.report.page import Report
@@ -31,7 +32,8 @@ def reasoning_report(run: Run, manifest: Manifest) -> "Report":
 
     runner, output, rules = run.runner, run.output, run.recipe.rules()
     tables = manifest.tables
-    spec = SummarySpec(_collect, ("unit", "images", "level", "kind", *_SPREADS, *_BEHAVIOURS), spread_over="image_id")
+    columns = ("unit", "images", "level", "kind", "blind_rules", "dropped_replies", *_SPREADS, *_BEHAVIOURS)
+    spec = SummarySpec(_collect, columns, spread_over="image_id")
     summary = summarise(runner, output, tables["signals"], rules, spec)
     with_thresholds = {rule.reason for rule in rules}
     rejects = [
@@ -46,7 +48,9 @@ def reasoning_report(run: Run, manifest: Manifest) -> "Report":
         "tallies": summary.tallies,
         "solved": _by_times_solved(summary.tallies["solve_rates"], manifest.settings["rollouts"]["count"]),
         "letters": LETTERS,
-        "answers": _count_by(runner, output, tables["problems"], "answer", "level"),
+        "answers": sum(
+            (_count_by(runner, output, tables[name], "answer", "level") for name in PROBLEM_TABLES), Counter()
+        ),
         "pairs": _count_by(runner, output, tables["preferences"], "kind", "level"),
         "examples": _fetch_examples(runner, output, manifest, images),
         "rejects": rejects,
@@ -63,6 +67,13 @@ def _collect(batch: SignalsBatch) -> None:
     tallies["traces"] = counted(table.select(["kind", "level"]).filter(traces))
     # Problems that went as too easy count as well, or the threshold would hide them from the measure.
     tallies["solve_rates"] = counted(table.select(["level", "solve_rate"]).drop_null())
+    is_problem = batch.where("unit", "problems")
+    for name, among in (("blind_written", is_problem), ("blind_kept", is_problem & is_kept)):
+        scores = table["blind_rules"].filter(among).drop_null()
+        tallies[name].update({rule: pc.sum(pc.struct_field(scores, rule), min_count=0).as_py() for rule in BLIND_RULES})
+        tallies[name]["problems"] += len(scores)
+    for dropped in pc.list_flatten(table["dropped_replies"]).to_pylist():
+        tallies["dropped"][dropped["purpose"], dropped["reason"]] += dropped["count"]
     for name in _SPREADS:
         for spread in table[name].drop_null().to_pylist():
             tallies[name].update(spread | {"images": 1, "repeats": round(spread["repeats"] * spread["questions"])})
@@ -101,7 +112,7 @@ class _Example(NamedTuple):
     objects: list[Columns]  # those asked about come first
     object_count: int
     singles: list[Columns]
-    composed: Columns | None  # with its `parts` as rows
+    composed: Columns | None
     traces: list[Columns]  # one of each kind, with what the thinker `added`
     pair: Columns | None
 
@@ -119,14 +130,11 @@ def _example(output: str, row: Row, files: dict[str, str]) -> _Example:
         return rows_with_ids(f"{output}/{files[table]}", [row.id], key="image_id") if table in files else []
 
     (image,) = rows_with_ids(f"{output}/{files['signals']}", [row.id], ["caption", "objects"])
-    problems = {problem["id"]: problem for problem in rows_of("problems")}
+    problems = {problem["id"]: problem for table in PROBLEM_TABLES for problem in rows_of(table)}
     singles = [problem for problem in problems.values() if problem["level"] == "single"]
     asked = [problem["object"] for problem in singles]
     objects = sorted(image["objects"], key=lambda object: object not in asked)
     composed = next((problem for problem in problems.values() if problem["level"] == "composed"), None)
-    if composed:
-        # A part may have been rejected since, as too easy.
-        composed = composed | {"parts": [problems.get(id, {"id": id}) for id in composed["parts"]]}
     # An image's composed problems come last, so theirs are the ones that stay here.
     traces = {trace["kind"]: trace for trace in rows_of("kept")}
     pairs = rows_of("preferences")
@@ -161,7 +169,7 @@ def _ends(text: str) -> str:
 def _fetch_texts(runner: Runner, output: str, manifest: Manifest, cards: Sequence[Row]) -> dict[str, str]:
     """By id, for each card and for the question that it repeats, which is in the same file."""
     ids = [(row.file, id) for row in cards for id in (row.id, row.duplicate_of) if id]
-    wanted = [(table, file, id) for table in ("problems", "kept", "rejected") for file, id in ids]
+    wanted = [(table, file, id) for table in (*PROBLEM_TABLES, "kept", "rejected") for file, id in ids]
     return fetch_rows(runner, output, manifest, wanted, ("id", "question", "excerpt"), _text)
 
 

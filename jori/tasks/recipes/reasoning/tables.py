@@ -16,9 +16,11 @@ from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.rules import PLUGIN_STAGE, Verdict, with_verdicts
 from jori.tasks.engine.tables import TableSpec
 from jori.tasks.recipes.reasoning.context import LETTERS, ImageResult, Problem, Thought, Trace
+from jori.tasks.recipes.reasoning.options import BLIND_RULES, blind_rule_scores
 from jori.tasks.recipes.reasoning.traces import as_reply, student_prompt
 
 _TEXTS = pa.list_(pa.string())
+_PROBLEM_SIGNALS = ("similarity", "blind_solve_rate", "agreement", "image_agreement", "solve_rate")
 # A box is [x1, y1, x2, y2].
 OBJECT = pa.struct({"tag": pa.string(), "box": pa.list_(pa.float64())})
 
@@ -80,6 +82,7 @@ PREFERENCES = extended(
 # Of one image's questions before dedup: the mean cosine distance of their pairs, and the share of near-duplicates.
 SPREAD = pa.struct({"questions": pa.int32(), "distance": pa.float64(), "repeats": pa.float64()})
 BEHAVIOURS = pa.struct({"subgoals": pa.int32(), "verification": pa.int32(), "backtracking": pa.int32()})
+DROPPED = pa.struct({"purpose": pa.string(), "reason": pa.string(), "count": pa.int32()})
 # A row for each image, problem and trace; `unit` says which, as the funnel does. All three have the one `images` entry.
 # Spreads and behaviours are there for a sample of the images.
 SIGNALS = extended(
@@ -92,8 +95,12 @@ SIGNALS = extended(
     grounded_spread=SPREAD,
     caption_spread=SPREAD,
     level=pa.string(),
+    dropped_replies=pa.list_(DROPPED),
+    blind_rules=pa.struct(dict.fromkeys(BLIND_RULES, pa.float64())),
     similarity=pa.float64(),
+    blind_solve_rate=pa.float64(),
     agreement=pa.float64(),
+    image_agreement=pa.float64(),
     solve_rate=pa.float64(),
     kind=pa.string(),
     short_behaviours=BEHAVIOURS,
@@ -105,7 +112,10 @@ TABLES = {
     "signals": TableSpec(SIGNALS),
     "problems": TableSpec(PROBLEMS, TableTraits(kind="problems")),
     "preferences": TableSpec(PREFERENCES, TableTraits(kind="preferences")),
+    # GRPO learns from the differences within a group of rollouts, and these problems had none.
+    "solved_problems": TableSpec(PROBLEMS, TableTraits(kind="problems")),
 }
+PROBLEM_TABLES = ("problems", "solved_problems")
 
 Columns = dict[str, Any]
 Row = tuple[str, Columns]  # its table, and its columns
@@ -134,10 +144,12 @@ def image_rows(recipe: Recipe[ReasoningSettings], source: Columns, result: Image
             yield "rejected", row | {"excerpt": text and default_excerpt([text])}
 
     signals = result.model_dump(include={"caption", "objects", "grounded_spread", "caption_spread"})
+    signals["dropped_replies"] = [(*key.split("/", 1), count) for key, count in sorted(result.dropped.items())]
     yield from verdict_rows(source["id"], "images", result.verdict, result.caption, **signals)
     for problem in result.problems:
         id = f"{source['id']}#{problem.name}"
-        signals = problem.model_dump(include={"level", "similarity", "agreement", "solve_rate"})
+        signals = problem.model_dump(include={"level", *_PROBLEM_SIGNALS})
+        signals["blind_rules"] = blind_rule_scores(problem) if problem.options else None
         signals["objects"] = [problem.object.model_dump()] if problem.object else []
         yield from verdict_rows(id, "problems", problem.verdict, problem.text, **signals)
         for number, trace in enumerate(problem.traces, 1):
@@ -164,9 +176,8 @@ def _training_rows(
         | {"messages": exchange([IMAGE_MARK], prompt, "")[:1], "images": [source["path"]]}
     )
     parts = [f"{source['id']}#{name}" for name in problem.parts]
-    by_name = {other.name: other for other in result.problems}
-    steps = [by_name[name].with_answer for name in problem.parts]  # a part may itself have been dropped since
-    yield "problems", common | {"id": id, "parts": parts, "steps": steps, "rollouts": recipe.settings.rollouts.count}
+    own = {"id": id, "parts": parts, "steps": problem.steps, "rollouts": recipe.settings.rollouts.count}
+    yield "solved_problems" if problem.solve_rate == 1 else "problems", common | own
     for number, trace in enumerate(problem.traces, 1):
         if trace.long and not trace.verdict:
             columns = {
@@ -218,16 +229,17 @@ def without_dependents(tables: dict[str, pa.Table], traces: pa.Table) -> dict[st
         for pair in tables["preferences"].select(["problem", "chosen", "rejected"]).to_pylist()
     ]
     gone_ids = pa.array(gone, pa.string())
-    problems, signals = tables["problems"], tables["signals"]
-    problem_goes, signals_row_goes = pc.is_in(problems["id"], gone_ids), pc.is_in(signals["id"], gone_ids)
+    signals = tables["signals"]
+    signals_row_goes = pc.is_in(signals["id"], gone_ids)
     verdict = {"stage": PLUGIN_STAGE, "reason": "no_trace_left", "detail": "Plugins rejected all its kept traces."}
     signals = with_verdicts(signals, signals_row_goes.to_numpy(), verdict)
-    excerpts = [default_excerpt([question]) for question in problems["question"].filter(problem_goes).to_pylist()]
     rejected = signals.filter(signals_row_goes).select(VERDICT.names)
+    questions = dict(zip(traces["problem"].to_pylist(), traces["question"].to_pylist(), strict=True))
+    excerpts = [default_excerpt([questions[id]]) for id in rejected["id"].to_pylist()]
     rejected = rejected.append_column("excerpt", pa.array(excerpts, pa.string()))
     return tables | {
         "preferences": tables["preferences"].filter(pa.array(pair_stays, pa.bool_())),
-        "problems": problems.filter(pc.invert(problem_goes)),
+        **{name: tables[name].filter(pc.invert(pc.is_in(tables[name]["id"], gone_ids))) for name in PROBLEM_TABLES},
         "signals": signals,
         "rejected": pa.concat_tables([tables["rejected"], rejected], promote_options="default"),
     }

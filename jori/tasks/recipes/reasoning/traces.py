@@ -1,7 +1,6 @@
 """The solver's short chains of thought, and the long ones that the thinker makes of them."""
 
 import re
-from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
@@ -13,8 +12,8 @@ from jori.tasks.data.prompts import Prompts, fill, fill_one_of, named
 from jori.tasks.data.questions.choices import read_choice
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.rules import Verdict
-from jori.tasks.recipes.reasoning.context import LETTERS, Behaviours, ImageContext, Problem, Thought, Trace
-from jori.tasks.recipes.reasoning.problems import leak_in
+from jori.tasks.recipes.reasoning.context import LETTERS, Behaviours, ImageContext, Problem, Thought, Trace, with_places
+from jori.tasks.recipes.reasoning.leaks import leak_in
 
 _TAG = re.compile(r"</?(?:think|answer)>", re.IGNORECASE)
 # Qwen3-VL-Instruct never learnt the token <think>, and writes <tool_call> in its place. It can write <thinking>.
@@ -33,6 +32,11 @@ _FLAW_DETAILS = {
 }
 _MIN_CHARS, _ENDING_CHARS = 20, 200
 _MEASURED_TRACES_PER_IMAGE = 2
+
+
+class Leak(BaseModel):
+    quote: str
+    leaks: bool
 
 
 class Counted(BaseModel):
@@ -66,12 +70,11 @@ def _split_reply(reply: str, problem: Problem) -> tuple[str, int | None]:
     return _TAG.sub("", thinking).rstrip(), read_choice(_END_OF_THINKING.sub("", rest), problem.options)
 
 
-def _flaw(think: str, choice: int | None, problem: Problem) -> str | None:
+def _flaw(think: str, choice: int | None) -> str | None:
     """What keeps thinking from being learnt, as the chosen side of a pair or as the other."""
     # Only a verdict by letter counts, since thinking names the options' texts to rule them out.
     concluded = read_choice(think[-_ENDING_CHARS:], ["\0" * (index + 1) for index in range(len(LETTERS))])
     flaws = [
-        leak_in(think, problem.text),
         choice is None and "no_answer",
         len(think.strip()) < _MIN_CHARS and "no_thinking",
         concluded not in (None, choice) and "contradicts",
@@ -92,8 +95,11 @@ async def roll_out(context: ImageContext, problem: Problem) -> None:
         try:
             reply = await context.client.ask(context.result.bill, "solver", request._replace(sample=sample), str)
             think, choice = _split_reply(reply, problem)
+            if choice is None:
+                context.count_dropped("rollout", "no_answer")
             return Thought(think=think.strip(), choice=choice)
         except BadReply as bad:
+            context.count_dropped("rollout", bad.reason)
             return None if bad.is_the_servers else Thought(think="", choice=None)
 
     thoughts = [thought for thought in await together(map(roll, range(settings.count))) if thought is not None]
@@ -105,9 +111,13 @@ async def roll_out(context: ImageContext, problem: Problem) -> None:
     context.apply_thresholds(problem)
     if problem.verdict:
         return
-    flaws = [_flaw(thought.think, thought.choice, problem) for thought in answered]
+    # The solver sees neither the caption nor the boxes, so whatever it says is no leak.
+    flaws = [_flaw(thought.think, thought.choice) for thought in answered]
     distinct = {thought.think: thought for thought, flaw in zip(answered, flaws, strict=True) if not flaw}
     problem.thoughts = list(distinct.values())
+    for flaw in filter(None, flaws):
+        context.count_dropped("rollout", flaw)
+    context.count_dropped("rollout", "repeated", flaws.count(None) - len(distinct))
     if not problem.thoughts:
         detail = f"No rollout can be continued. The first: {_FLAW_DETAILS[str(flaws[0])]}"
         verdict = Verdict(stage="traces", reason="no_short_chain", detail=detail)
@@ -128,9 +138,9 @@ async def _continue_chain(context: ImageContext, problem: Problem, short: Though
         cue=fill_one_of(context.recipe.prompts, "cues", context.result.language, rng.getrandbits(32)).strip(),
     )
     opening = short.think + "." * short.think[-1].isalnum() + rng.choice([" ", "\n\n"]) + trace.cue
-    request = context.request(
-        "expansion", [context.prompt("think", problem=problem.text)], settings.max_tokens, settings.temperature
-    )
+    places = with_places(context.result.objects, context.result.language)
+    prompt = context.prompt("think", problem=problem.text, objects=places)
+    request = context.request("expansion", [prompt], settings.max_tokens, settings.temperature)
     try:
         request = request._replace(prefill=f"<think>\n{opening}", with_thinking=True, attempts=1)
         reply = await context.client.ask(context.result.bill, "thinker", request, str)
@@ -141,9 +151,24 @@ async def _continue_chain(context: ImageContext, problem: Problem, short: Though
     # Some servers trim the space that the continuation starts with.
     trace.long = Thought(think=opening + " " * added[:1].isalnum() + added, choice=choice)
     restarted = "restarted" if reply.lstrip().lower().startswith("<think>") else None
-    if flaw := restarted or _flaw(added, choice, problem) or ("wrong" if choice != problem.right else None):
+    leak = leak_in(added, problem.text)
+    if flaw := restarted or leak or _flaw(added, choice) or ("wrong" if choice != problem.right else None):
         trace.verdict = Verdict(stage="traces", reason=flaw, detail=_FLAW_DETAILS[flaw])
+    # A wrong trace is judged too, since it may become the losing side of a pair.
+    if settings.judge_leaks and flaw in (None, "wrong"):
+        trace.verdict = await _judge_leak(context, problem, added) or trace.verdict
     return trace
+
+
+async def _judge_leak(context: ImageContext, problem: Problem, added: str) -> Verdict | None:
+    prompt = context.prompt("leak", problem=problem.text, trace=added.strip())
+    try:
+        judged = await context.write("leak", prompt, Leak, 0)
+    except BadReply as bad:
+        return Verdict(stage="traces", reason=bad.reason, detail=f"It could not be checked for leaks. {bad.detail}")
+    if not judged.leaks:
+        return None
+    return Verdict(stage="traces", reason="mentions_caption", detail=f"The writer found a leak: {judged.quote[:200]}")
 
 
 async def measure_behaviours(context: ImageContext) -> None:
@@ -152,11 +177,11 @@ async def measure_behaviours(context: ImageContext) -> None:
         return Behaviours(**counted.model_dump())
 
     async def label(trace: Trace) -> None:
-        with suppress(BadReply):
-            trace.short_behaviours, trace.long_behaviours = (
-                await count(trace.short),
-                await count(trace.long or trace.short),
-            )
+        try:
+            before, after = await count(trace.short), await count(trace.long or trace.short)
+            trace.short_behaviours, trace.long_behaviours = before, after
+        except BadReply as bad:
+            context.count_dropped("measure", bad.reason)
 
     kept = [trace for problem in context.result.problems for trace in problem.traces if not trace.verdict]
     await together(map(label, context.rng("behaviours").sample(kept, min(len(kept), _MEASURED_TRACES_PER_IMAGE))))

@@ -1,8 +1,9 @@
 """The reasoning flow against a scripted server."""
 
 import asyncio
+import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -11,7 +12,7 @@ from jori.infra import storage
 from jori.infra.errors import RunError, UserError
 from jori.tasks.data.questions.choices import read_choice
 from jori.tasks.recipes.reasoning import generate
-from jori.tasks.recipes.reasoning.problems import leak_in
+from jori.tasks.training.data.plan import trainable_tables
 from tests.helpers import photo, read_table
 from tests.model_server import ModelServer, error, reply
 from tests.pdf_runs import run_flow
@@ -19,6 +20,7 @@ from tests.reasoning_runs import (
     MODELS,
     RIGHT,
     WithScriptedLocalModels,
+    chain,
     continuation,
     letters,
     purpose,
@@ -43,6 +45,10 @@ def reasons(result):
     return Counter(result.reasons.values())
 
 
+def all_problems(output):
+    return [*read_table(output, "problems"), *read_table(output, "solved_problems")]
+
+
 def calls_for(server, wanted):
     return [call for call in server.calls if purpose(call) == wanted]
 
@@ -51,15 +57,15 @@ def calls_for(server, wanted):
 def test_the_real_photos_go_through(shared, tmp_path, annotated):
     source, runner = shared / ("data/coco" if annotated else "data/coco/val2017"), WithScriptedLocalModels()
     with ModelServer(script(), MODELS) as server:
-        result = run_reasoning(source, tmp_path, server, "rollouts.count=2", "caption.min_chars=100", runner=runner)
+        result = run_reasoning(source, tmp_path, server, "rollouts.count=2", runner=runner)
     stages = {stage.name: stage for stage in result.manifest.stages}
     assert (
         stages["read"].entered == 20
         and stages["caption"].entered == (18 if annotated else 20)
         and len(result.kept) > 60
     )
-    assert (runner.calls.count("detect"), len(calls_for(server, "caption"))) == ((0, 0) if annotated else (20, 20))
-    problems = read_table(tmp_path, "problems")
+    assert (runner.calls.count("detect"), len(calls_for(server, "caption"))) == ((0, 18) if annotated else (20, 20))
+    problems = all_problems(tmp_path)
     assert len({row["object"]["tag"] for row in problems if row["object"]}) > (15 if annotated else 0)
     places = Counter(row["answer"] for row in problems)
     assert len(places) == 4 and max(places.values()) < 0.4 * len(problems)
@@ -67,15 +73,14 @@ def test_the_real_photos_go_through(shared, tmp_path, annotated):
 
 def test_tables_hold_what_sft_dpo_and_grpo_need(tmp_path):
     result, _ = run(tmp_path)
-    problems = {row["id"]: row for row in read_table(tmp_path / "out", "problems")}
-    assert list(problems) == ["p0#q1", "p0#q2", "p0#q3", "p0#q4", "p0#c1", "p0#c2"]
+    problems = {row["id"]: row for row in all_problems(tmp_path / "out")}
+    assert sorted(problems) == ["p0#c1", "p0#c2", "p0#q1", "p0#q2", "p0#q3", "p0#q4"]
     assert sorted(problems[f"p0#q{number}"]["answer"] for number in range(1, 5)) == [*"ABCD"]
     for row in problems.values():
         assert row["options"]["ABCD".index(row["answer"])] == RIGHT and [m["role"] for m in row["messages"]] == ["user"]
         assert row["solve_rate"] in (0, 0.25, 0.5, 0.75, 1) and row["images"] == [f"{tmp_path}/in/photos/0.jpg"]
-    parts = [problems[id]["parts"] for id in ("p0#c1", "p0#c2")]
-    assert set(parts[0]) != set(parts[1])
-    assert all(len({problems[part]["object"]["tag"] for part in own}) == 2 and len(own) == 3 for own in parts)
+    assert [problems[id]["parts"] for id in ("p0#c1", "p0#c2")] == [["p0#q1", "p0#q2"], ["p0#q2", "p0#q3"]]
+    assert problems["p0#c1"]["steps"] == ["Which is thing 1? that", "Which is thing 2? that"]
 
     assert len(result.kept) == 12 and {row["kind"] for row in result.kept} == {"corrected", "confirmed"}
     for row in result.kept:
@@ -115,7 +120,7 @@ def test_a_right_reply_that_is_hardly_longer_loses_no_pair(tmp_path):
 
 def test_who_sees_what(tmp_path):
     _, server = run(tmp_path)
-    problems = read_table(tmp_path / "out", "problems")
+    problems = all_problems(tmp_path / "out")
     students = {row["messages"][0]["content"].removeprefix("<image>\n") for row in problems}
     assert {call.text for call in calls_for(server, "rollout")} == students and "secret" not in "".join(students)
     assert all(len(call.urls) == 1 for call in calls_for(server, "rollout"))
@@ -125,6 +130,7 @@ def test_who_sees_what(tmp_path):
         *_, begun = call.body["messages"]
         assert begun["role"] == "assistant" and begun["content"].startswith("<think>\nI look at place")
         assert call.body["continue_final_message"] and not call.body["add_generation_prompt"] and "secret" in call.text
+        assert "- cup: halfway up, left\n- laptop: halfway up, right" in call.text and "0." not in call.text
     assert not any(call.schema for call in server.calls if call.model in ("student", "sage"))
 
 
@@ -157,15 +163,116 @@ def test_a_trace_that_must_not_be_learnt(tmp_path, said, reason):
     assert not any("Description" in str(pair) for pair in read_table(tmp_path / "out", "preferences"))
 
 
-def test_a_short_chain_that_leaks_is_neither_continued_nor_paired(tmp_path):
-    leaking = "<think>Going by the caption, it has to be this one.</think><answer>{}</answer>"
-    result, server = run(tmp_path, rollout=lambda call: leaking.format(letters(call)[0]))
-    assert (
-        reasons(result) == {("traces", "no_short_chain"): 6}
-        and not calls_for(server, "expansion")
-        and not read_table(tmp_path / "out", "preferences")
-    )
-    assert {row["solve_rate"] for row in read_table(tmp_path / "out", "problems")} == {1}
+def test_the_solver_cannot_leak_what_it_never_saw(tmp_path):
+    said = "<think>The pose described here, at [10, 20, 40, 70], fits.</think><answer>{}</answer>"
+    result, _ = run(tmp_path, rollout=lambda call: said.format(letters(call)[0]))
+    assert len(result.kept) == 6 and not result.rejected
+
+
+def test_every_dropped_reply_is_counted(tmp_path):
+    def rollout(call):
+        right, wrong = letters(call)
+        sound = f"<think>I look at the desk and see it plainly.</think><answer>{right}</answer>"
+        said = (
+            sound,
+            sound,
+            reply(sound, "length"),
+            "A cat sits there",
+            f"<answer>{right}</answer>",
+            f"<think>I look at the desk. So the answer is {wrong}.</think><answer>{right}</answer>",
+        )
+        return said[next(numbers[call.text])]
+
+    numbers = defaultdict(itertools.count)
+    three = {"Questions": lambda call: {"questions": [written(call, number) for number in range(3)]}}
+    result, _ = run(tmp_path, "rollouts.count=6", "compose.per_image=0", rollout=rollout, **three)
+    dropped = {(one["purpose"], one["reason"]): one["count"] for one in result.signals[0]["dropped_replies"]}
+    flaws = ("repeated", "cut_off", "no_answer", "no_thinking", "contradicts")
+    assert dropped == {("rollout", flaw): 4 for flaw in flaws} | {("questions", "surplus"): 2}
+    assert len(result.kept) == 4
+
+
+def test_a_leak_in_other_words_is_found_by_the_writer_and_reaches_no_table(tmp_path):
+    def judge(call):
+        return {"quote": "my notes have it", "leaks": "my notes" in call.text}
+
+    def leaking(call):
+        return continuation(letters(call)[call.body["seed"] % 2], "But my notes have it as red, after all.")
+
+    result, _ = run(tmp_path, expansion=leaking, Leak=judge)
+    assert not result.kept and reasons(result) == {("traces", "mentions_caption"): 12}
+    assert "my notes" not in str(read_table(tmp_path / "out", "preferences"))
+
+
+def test_always_solved_problems_keep_their_traces_but_stay_out_of_grpo(tmp_path):
+    said = "<think>I look at the desk and see it plainly.</think><answer>{}</answer>"
+    result, _ = run(tmp_path, rollout=lambda call: said.format(letters(call)[0]))
+    tables = result.manifest.tables
+    assert (tables["problems"].rows, tables["solved_problems"].rows, len(result.kept)) == (0, 6, 6)
+    assert trainable_tables("grpo", result.manifest.traits)[0] == "problems"
+
+
+def test_what_is_solved_without_image_or_caption_goes_before_any_image_is_sent(tmp_path):
+    result, server = run(tmp_path, blind=lambda call: f"<answer>{letters(call)[0]}</answer>")
+    assert reasons(result) == {("blind", "solved_blind"): 4} and not any(call.urls for call in server.calls)
+    assert not any("secret" in call.text for call in calls_for(server, "blind"))
+
+
+def test_a_favourite_letter_solves_nothing_blind(tmp_path):
+    result, _ = run(tmp_path, blind=lambda call: "<answer>A</answer>")
+    assert not result.rejected and {row["blind_solve_rate"] for row in result.signals} == {None, 0, 1 / 3}
+
+
+@pytest.mark.parametrize(
+    "said",
+    [lambda call: f"<answer>{letters(call)[1]}</answer>", lambda call: f"It may be {RIGHT}. <answer>unknown</answer>"],
+)
+def test_an_answer_that_the_image_does_not_bear_out_is_no_step_of_a_chain(tmp_path, said):
+    result, server = run(tmp_path, verify=said)
+    assert reasons(result) == {("verify", "not_in_image"): 4} and not calls_for(server, "Chains")
+    assert all(call.model == "eye" and "secret" not in call.text for call in calls_for(server, "verify"))
+
+
+def test_a_named_verifier_takes_the_captioners_place(tmp_path):
+    _, server = run(tmp_path, "models.verifier.name=student")
+    assert [call.model for call in calls_for(server, "verify")] == ["student"] * 6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"steps": [{"number": 1, "question": "Which?", "answer": "that"}]},
+        {"steps": [{"number": 9, "question": "Which?", "answer": "that"}] * 2},
+        {"answer": "red; two", "wrong_options": ["blue; one", "green; four", "pink; six"]},
+        {"question": "What is it? And how many are there?"},
+        {
+            "question": "What is beside the red cup?",
+            "steps": [{"number": number, "question": "Which?", "answer": "A red cup"} for number in (1, 2)],
+        },
+    ],
+)
+def test_joined_lookups_are_no_chain(tmp_path, change):
+    result, _ = run(tmp_path, Chains=lambda call: {"problems": [chain(call) | change]})
+    assert result.reasons == {"p0#c1": ("compose", "not_a_chain")}
+
+
+def test_the_writer_may_decline(tmp_path):
+    few = {"Questions": lambda call: {"questions": []} if call.text.count("- cup") == 2 else None}
+    result, _ = run(tmp_path, Chains=lambda call: {"problems": []}, **few)
+    assert result.reasons == {"p0#q3": ("questions", "declined"), "p0#c1": ("compose", "declined")}
+
+
+def test_the_captioner_names_the_objects_for_an_open_vocabulary_detector(tmp_path):
+    write_photos(tmp_path / "in", objects=None)
+    result, server = run(tmp_path, "detector.name=google/owlvit-base-patch32")
+    assert [one["tag"] for one in result.signals[0]["objects"]] == ["cup+street sign"]
+    assert [len(call.urls) for call in calls_for(server, "Names")] == [1]
+
+
+def test_many_short_captions_are_no_dense_one(tmp_path):
+    write_photos(tmp_path / "in", caption=[f"A cup stands on a desk, as seen by annotator {n} of 9." for n in range(9)])
+    result, _ = run(tmp_path)
+    assert result.signals[0]["caption"].startswith("A secret caption")
 
 
 @pytest.mark.parametrize(
@@ -213,32 +320,6 @@ def test_thinking_that_the_server_sets_apart_is_put_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "question", "leak"),
-    [
-        ("The texture is ornamental, and the state of the box of apples is poor.", "", None),
-        ("The text says STOP.", "What is written on the sign?", None),
-        ("The text says the cup is red.", "What colour is the cup?", "mentions_caption"),
-        ("Which best describes the cup? As I mentioned, the question mentions a cup.", "", None),
-        ("문제에서 언급된 컵은 한글에서 온 이름이다.", "", None),
-        ("The user said it is red.", "", "mentions_caption"),
-        ("I can’t see the image.", "", "mentions_caption"),
-        ("The text indicates that it is red.", "What colour is the stop sign?", "mentions_caption"),
-        ("제공된 정보에 따르면 빨갛다.", "", "mentions_caption"),
-        ("It runs in x from 0.1 to 0.4.", "", "mentions_box"),
-        ("As DESCRIBED, it is red.", "", "mentions_caption"),
-        ("No dog is mentioned.", "", "mentions_caption"),
-        ("Its bounding box is small.", "", "mentions_box"),
-        ("It lies near (0.41, 0.2).", "", "mentions_box"),
-        ("설명에 따르면 컵은 빨갛다.", "", "mentions_caption"),
-        ("좌표를 보면 왼쪽이다.", "", "mentions_box"),
-        ("상자 안에 사과가 세 개 보인다.", "", None),
-    ],
-)
-def test_leaks_are_found_by_whole_words(text, question, leak):
-    assert leak_in(text, question) == leak
-
-
-@pytest.mark.parametrize(
     ("change", "verdict"),
     [
         ({"question": "What is at [0.1, 0.2, 0.4, 0.7]?"}, ("questions", "mentions_box")),
@@ -247,6 +328,8 @@ def test_leaks_are_found_by_whole_words(text, question, leak):
         ({"question": "Its colour? A) red B) blue"}, ("questions", "bad_options")),
         ({"wrong_options": ["Both (A) and (B)", "b", "c"]}, ("questions", "bad_options")),
         ({"wrong_options": ["None of the above", "b", "c"]}, ("questions", "bad_options")),
+        ({"answer": "red cup", "wrong_options": ["red jug", "blue cup", "fork"]}, ("questions", "unbalanced_options")),
+        ({"answer": "fork", "wrong_options": ["red jug", "blue cup", "red cup"]}, ("questions", "unbalanced_options")),
     ],
 )
 def test_a_bad_question_costs_no_rollout(tmp_path, change, verdict):
@@ -300,7 +383,7 @@ def test_what_is_missing_is_made_once(tmp_path):
     assert len(calls_for(server, "caption")) == runner.calls.count("detect") == 1
     runner.calls.clear()
     _, server = run(tmp_path, "rollouts.count=5", runner=runner)
-    assert not runner.calls and len(calls_for(server, "rollout")) == 3 and not calls_for(server, "caption")
+    assert not runner.calls and len(calls_for(server, "rollout")) == 4 and not calls_for(server, "caption")
 
 
 def test_a_captioner_is_asked_for_only_if_needed(tmp_path):
@@ -400,6 +483,6 @@ def test_a_refused_request_is_no_failure_to_solve(tmp_path):
         return sometimes_refused(call) if RIGHT in call.text else "Hi"
 
     run(tmp_path, rollout=unless_a_control, check=unless_a_control)
-    problems = read_table(tmp_path / "out", "problems")
+    problems = all_problems(tmp_path / "out")
     assert {row["solve_rate"] for row in problems} == {1}
     assert {row["agreement"] for row in problems} == {None, 1}

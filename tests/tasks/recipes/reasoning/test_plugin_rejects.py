@@ -15,7 +15,7 @@ from tests.tasks.recipes.gui.test_report import report_after_a_plugin
 @pytest.fixture(scope="module")
 def tables(tmp_path_factory):
     source, output = write_photos(tmp_path_factory.mktemp("source"), 3), tmp_path_factory.mktemp("output")
-    sometimes_wrong = script(expansion=lambda call: continuation(letters(call)[call.body["seed"] % 3 == 0]))
+    sometimes_wrong = script(expansion=lambda call: continuation(letters(call)[call.body["seed"] % 2 == 0]))
     with ModelServer(sometimes_wrong, MODELS) as server:
         manifest = run_reasoning(source, output, server, "rollouts.count=4", "measures.images=0").manifest
     return {name: pq.read_table(output / table.files[0]) for name, table in manifest.tables.items()}
@@ -50,7 +50,8 @@ def test_a_problem_goes_with_its_last_trace_and_takes_its_pairs(tables):
     assert any(row["image_id"] != "p1" and row["id"] not in gone for row in problems)  # it never had a kept trace
 
     mended = reject(tables, [row["id"] for row in kept])
-    assert mended["problems"] == [row for row in problems if row["id"] not in gone]
+    for name in ("problems", "solved_problems"):
+        assert mended[name] == [row for row in tables[name].to_pylist() if row["id"] not in gone]
     assert mended["preferences"] == [pair for pair in pairs if pair["problem"] not in gone] != pairs
     for name in ("signals", "rejected"):
         verdicts = {row["id"]: row["reason"] for row in mended[name] if row["stage"] == "signals"}
@@ -62,7 +63,7 @@ def test_a_problem_goes_with_its_last_trace_and_takes_its_pairs(tables):
 def test_a_file_may_have_no_pairs(tables):
     remaining = {name: tables[name] for name in ("signals", "problems")}
     mended = Reasoning(ReasoningSettings()).drop_dependents(remaining, tables["kept"])
-    assert len(mended["rejected"]) == len(tables["problems"]) - len(mended["problems"]) > 0
+    assert set(mended["rejected"]["id"].to_pylist()) == set(tables["kept"]["problem"].to_pylist())
 
 
 def test_the_report_shows_the_traces_on_both_sides_of_a_plugins_bound(tmp_path, monkeypatch):

@@ -64,6 +64,18 @@ def test_the_spread_of_questions(report):
     }
 
 
+def test_what_blind_rules_score(report):
+    page, _ = report
+    scores = lines(page, "#blind")
+    assert scores["is longest"] == ["100.0%", "100.0%"] and scores["shares most words with the others"] == ["25.0%"] * 2
+
+
+def test_dropped_replies_are_listed(chromium, tmp_path):
+    three = {"Questions": lambda call: {"questions": [written(call, number) for number in range(3)]}}
+    page, _ = open_report(chromium, write_photos(tmp_path / "in"), tmp_path / "out", "rollouts.count=1", **three)
+    assert lines(page, "#dropped") == {"questions": ["surplus", "2"]}
+
+
 def test_problems_that_went_as_too_easy_still_count_as_always_solved(report):
     page, rows = report
     assert any(row["reason"] == "too_easy" for row in rows("signals"))
@@ -117,7 +129,7 @@ def test_an_example_tells_its_parts_apart(report):
     short, cue, added = (example.locator(f".trace .{part}").first.inner_text() for part in ("short", "cue", "added"))
     assert (short, cue, "corrected") in [(row["short"], row["cue"], row["kind"]) for row in own]
     assert added.startswith(" I look again.") and added.endswith("Now it is plain.") and len(added) < 3000
-    assert example.locator(".steps > *").count() == 3 and example.locator(".preference .card").count() == 2
+    assert example.locator(".steps > *").count() == 2 and example.locator(".preference .card").count() == 2
     assert {text[4:] for text in page.locator(".right").all_inner_texts()} == {"the right one"}
 
 

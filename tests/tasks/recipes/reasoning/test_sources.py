@@ -90,7 +90,7 @@ def test_coco_files_of_a_split_are_joined_and_no_image_is_doubled(folder, read):
     put(folder, {f"annotations/{name}.json": content for name, content in files.items()})
     rows = read(put(folder, {"val/1.jpg": JPEG, "val/2.jpg": JPEG}))
     assert column(rows, "objects") == {"1": [CUP_IN_PIXELS], "2": []}
-    assert column(rows, "caption") == {"1": None, "2": "A desk.\nWood"}
+    assert column(rows, "caption") == {"1": None, "2": "A desk."}
     assert rows["1"]["in_pixels"] and rows["1"]["path"] == f"{folder}/val/1.jpg"
     assert ["keypoints" in read.run.warnings[0], "instances_train" in read.run.warnings[1]] == [True, True]
 
@@ -170,7 +170,7 @@ def test_other_spellings(data, read):
         {"id": "c", "file_name": "2.jpg", "objects": {"label": ["cup"], "box": [[10, 20, 40, 60]]}},
     ]
     found = read(write_jsonl(data / "rows.jsonl", rows))
-    assert column(found, "caption") == {"docci": "Dense.", "b": "A\nB", "c": None}
+    assert column(found, "caption") == {"docci": "Dense.", "b": "A", "c": None}
     assert all(found[id]["objects"] == [CUP_IN_PIXELS] and found[id]["in_pixels"] for id in "bc")
 
 

@@ -24,7 +24,7 @@ def run(tmp_path_factory):
 
     def run(*assignments):
         output = tmp_path_factory.mktemp("output")
-        with ModelServer(script(check=unsure), MODELS) as server:
+        with ModelServer(script(check=unsure, blind=lambda call: "<answer>A</answer>"), MODELS) as server:
             return str(output), run_reasoning(source, output, server, *BASE, *assignments).manifest
 
     return run
@@ -61,6 +61,7 @@ def test_tighter_thresholds_are_exact(run, stored, assignments):
     ("assignment", "stage", "sentence"),
     [
         ("dedup.max_similarity=0.1", "dedup", "more questions count as near-duplicates"),
+        ("blind.max_solve_rate=0", "blind", "more problems fail a check"),
         ("compose.min_agreement=0", "compose", "composed problems would come back"),
         ("rollouts.max_solve_rate=null", "rollouts", "problems would come back whose traces"),
     ],
