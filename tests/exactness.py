@@ -5,7 +5,9 @@ import importlib
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -42,6 +44,18 @@ NEWER_CASES = {
     "qwen3_5": ("qwen3_5", {"recompute": "none", "average": "token"}),
     "qwen3_5_moe": ("qwen3_5_moe", {"recompute": "lean"}),
 }
+SHARED_MEMORY_CASES = ("qwen3_vl", "frozen", "lora", "grpo")
+
+
+@contextmanager
+def tuned_for_cpu(bfloat16=False):
+    """Tiny models then take the path of real ones, on a processor with or without bfloat16."""
+    with (
+        mock.patch("jori.tasks.training.learner._MIN_WEIGHTS_TO_TUNE", 0),
+        mock.patch("jori.tasks.training.learner.fully_shard", side_effect=AssertionError("FSDP is used")),
+        mock.patch("jori.infra.models.cpu.has_bfloat16", return_value=bfloat16),
+    ):
+        yield
 
 
 def tiny(family):
@@ -211,6 +225,8 @@ def _run_rank(rank, ranks, file):
     results["ten"] = learn("qwen3_vl", 1, ranks, lambda model: [ten_images(model)])
     if ranks == 2:
         results |= {case: learn(case, 1, 2, longer_packs) for case in NEWER_CASES}
+    with tuned_for_cpu():
+        results |= {("shared", case, *meshes[-1]): learn(case, *meshes[-1]) for case in SHARED_MEMORY_CASES}
     torch.save(results, f"{file}.{ranks}.{rank}")
     torch.distributed.destroy_process_group()
 

@@ -190,7 +190,7 @@ def mixed_requests(count, pictures=True):
 @pytest.mark.parametrize(("family", "in_float32"), [*itertools.product(FAMILIES, (True, False)), ("lm", False)])
 def test_a_reply_is_the_same_to_the_last_bit_in_any_batch(family, in_float32, tmp_path, monkeypatch, request):
     if in_float32:
-        monkeypatch.setattr(embedded.cpu_inference, "has_bfloat16", lambda: False)
+        monkeypatch.setattr(embedded.cpu, "has_bfloat16", lambda: False)
     model = request.getfixturevalue("lm") if family == "lm" else load(str(tiny_model(tmp_path, family)))
     bodies = [*mixed_requests(4 if family == "lm" else 11, family != "lm"), request_body("Hi", temperature=-1)]
     seen = recorded_logits(model, monkeypatch)
@@ -205,7 +205,7 @@ def test_a_reply_is_the_same_to_the_last_bit_in_any_batch(family, in_float32, tm
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_decodes_as_transformers_does(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedded.cpu_inference, "has_bfloat16", lambda: False)
+    monkeypatch.setattr(embedded.cpu, "has_bfloat16", lambda: False)
     folder, results = str(tiny_model(tmp_path, family)), []
     for is_batched in (True, False):
         monkeypatch.setattr(embedded, "can_batch", lambda _, is_batched=is_batched: is_batched)

@@ -1,20 +1,53 @@
-"""Two things that slow a model on a CPU: MKL's matrix products, and memory that is fetched anew for each tensor."""
+"""What a CPU offers a model, and two things that slow it there: MKL's products, and fresh pages for each tensor."""
 
 import ctypes
 import platform
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # options of mallopt
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class Memory(NamedTuple):
+    total: int
+    available: int
+
+
+def memory() -> Memory:
+    """In bytes. A container sees all of its host's memory, and may be killed at a far lower limit."""
+    machine = psutil.virtual_memory()
+    with suppress(OSError, ValueError):  # no cgroup v2, or a limit of "max"
+        limit = int((_CGROUP / "memory.max").read_text())
+        use = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        taken = int(use["anon"]) + int(use["shmem"])  # cached files give way
+        return Memory(min(machine.total, limit), min(machine.available, limit - taken))
+    return Memory(machine.total, machine.available)
+
+
+@cache
+def has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 is slower than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+@cache
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right.T, without autograd. On AMD's processors oneDNN is twice as fast as MKL, which torch would use."""
     if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
+        if not (right.is_contiguous() or right.T.is_contiguous()):
+            right = right.contiguous()  # with gaps between its rows, oneDNN takes a kernel that is 800 times slower
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return nn.functional.linear(left, right, bias)
 

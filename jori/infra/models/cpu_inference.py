@@ -12,12 +12,6 @@ from jori.infra.models.cpu import keep_freed_memory, product
 _ATTENTION = "jori_per_head"
 
 
-@functools.cache
-def has_bfloat16() -> bool:
-    """Without these instructions, bfloat16 is slower than float32."""
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
 def speed_up(model: Any) -> None:
     keep_freed_memory()
     if model.dtype == torch.float32:

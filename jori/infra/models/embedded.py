@@ -23,7 +23,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from tokenizers import normalizers
 
 from jori.infra import storage
-from jori.infra.models import cpu_inference
+from jori.infra.models import cpu, cpu_inference
 from jori.infra.models.decoding import Decoder, Sampler, State, can_batch
 from jori.infra.models.dialect import with_prefill
 from jori.infra.models.loading import Options, check_weights, load, local_copy, not_finite
@@ -387,5 +387,5 @@ def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
     processor = kinds[0].from_pretrained(name, **options)
     if not processor.chat_template:
         raise ValueError("it has no chat template")
-    dtype = torch.bfloat16 if torch.cuda.is_available() or cpu_inference.has_bfloat16() else torch.float32
+    dtype = torch.bfloat16 if torch.cuda.is_available() or cpu.has_bfloat16() else torch.float32
     return processor, kinds[1].from_pretrained(name, dtype=dtype, **options)

@@ -14,6 +14,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from jori.tasks.training.cpu_attention import attend_in_blocks, blocks_are_faster
+
 # cuDNN's kernel is much the fastest on long samples, but makes a plan for every new length, so mixed packs do without.
 _WORTH_A_PLAN = 8192
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -26,6 +28,8 @@ Heads = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 def attend(
     lengths: Sequence[int], causal: bool, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
+    if blocks_are_faster(lengths, query, key):
+        return attend_in_blocks(lengths, causal, query, key, value)
     fused = query.is_cuda and query.dtype == torch.bfloat16
     if fused and len(set(lengths)) > 1:
         bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(

@@ -17,9 +17,11 @@ from jori.tasks.training import layers, linear_attention, memory
 from jori.tasks.training.experts import Routing, hidden_of
 from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, log_probs, loss_and_gradient
-from jori.tasks.training.mesh import Mesh, Slice
+from jori.tasks.training.mesh import Mesh, Slice, features_for_slots
+from jori.tasks.training.working_copies import WorkingCopies
 
 _MAX_BFLOAT16_PACKS = 64
+_MIN_WEIGHTS_TO_TUNE = 20_000_000  # on a CPU, a smaller model gains nothing from bfloat16 or working copies
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -39,7 +41,8 @@ class Learner(nn.Module):
         else:
             self._choose_trained()
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        self.precision = memory.choose_precision(settings, mesh, trained)
+        self._tuned_for_cpu = mesh.device.type == "cpu" and model.num_parameters() >= _MIN_WEIGHTS_TO_TUNE
+        self.precision = memory.choose_precision(settings, mesh, trained, self._tuned_for_cpu)
         if self.precision == "bfloat16" and settings.packs_a_step > _MAX_BFLOAT16_PACKS * mesh.data:
             raise UserError(
                 f"Gradients in bfloat16 cannot add up over more than {_MAX_BFLOAT16_PACKS} packs a data group. "
@@ -61,16 +64,21 @@ class Learner(nn.Module):
             else:
                 layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
 
-        if mesh.device.type == "cpu" and not compiling:
-            cpu.speed_up(model)
+        if mesh.device.type == "cpu":
+            cpu.keep_freed_memory()
+            if self.dtype == torch.float32 and not compiling:
+                cpu.speed_up(model)
 
         room = memory.room(mesh)
+        self._copies: WorkingCopies | None = None
         self._place()
         self.room = room - self.held_bytes()
 
     def held_bytes(self) -> int:
         """A trained weight comes with its gradient and two moments; a sharded one is now and then gathered."""
         weight_bytes = sum(local(weight).nbytes * (4 if weight.requires_grad else 1) for weight in self.parameters())
+        if self._copies:
+            return weight_bytes + self._copies.extra_bytes
         outermost = {self.model.lm_head.weight, self.family.text.embed_tokens.weight}
         gathered = [*outermost, *self.family.text.layers[:2].parameters()]
         return weight_bytes + sum(8 * weight.numel() for weight in gathered if isinstance(weight, DTensor))
@@ -97,6 +105,10 @@ class Learner(nn.Module):
         """A layer at a time, so that no rank ever holds the whole model in float32."""
         master = torch.bfloat16 if self.precision == "bfloat16" else torch.float32
         sharded = self.mesh.size > 1 or master != self.dtype
+        if sharded and self._tuned_for_cpu and (copies := WorkingCopies.of(self, self.mesh, self.dtype, master)):
+            self._copies = copies
+            self.register_forward_pre_hook(lambda *_: copies.gather())
+            return
         options: dict[str, Any] = {
             "mesh": init_device_mesh(self.mesh.device.type, (self.mesh.size,)),
             # The rotations stay in the precision that they were made in.
@@ -134,9 +146,7 @@ class Learner(nn.Module):
             return torch.from_numpy(np.ascontiguousarray(values)).to(self.mesh.device, non_blocking=True)
 
         hidden, slots = text.embed_tokens(here(part.tokens)), here(part.slots)
-        features = [
-            feature[part.first_feature : part.first_feature + len(slots)] for feature in self._features(part, pixels)
-        ]
+        features = features_for_slots(self.mesh, part, self._features(part, pixels))
         if features:
             hidden = hidden.index_copy(0, slots, features.pop(0))
         rotation, routing = self.family.rotation(hidden, here(part.positions)), Routing()
@@ -154,14 +164,17 @@ class Learner(nn.Module):
 
     def release(self) -> None:
         """Without a backward pass, FSDP leaves the outermost weights gathered."""
+        if self._copies:
+            self._copies.release()
         for module in self.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def _features(self, part: Slice, pixels: list[Tensor]) -> list[Tensor]:
         shown = [(image, tensor) for (_, image), tensor in zip(part.images, pixels, strict=True)]
-        if not shown and self._trains_images and self.mesh.size > 1:
-            # The others would wait for ever for this rank's part in gathering the tower's weights and gradients.
+        under_fsdp = self._trains_images and self.mesh.size > 1 and not self._copies
+        if not shown and (under_fsdp or part.most_image_tokens):
+            # The others would wait for ever for this rank's part in exchanging weights, features and gradients.
             shown = [(self.family.smallest, self.family.blank(self.family.smallest))]
         if not shown:
             return []

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from jori.infra.models import cpu
 from jori.schemas.train import TrainSettings
 from jori.tasks.training.families import text_widths
 from jori.tasks.training.loss import logits_at_once
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _WITH_GRADIENTS = 1.3  # what a layer needs in its backward pass, as a multiple of all its activations
 _USABLE = {"cuda": 0.92, "cpu": 0.7}
 _MOST_FOR_WEIGHTS = 0.5  # of the memory; activations need the rest
+_MOST_FOR_WEIGHTS_ON_A_CPU = 0.7  # where stochastic rounding is slow
 
 
 class Stack(NamedTuple):
@@ -62,16 +63,18 @@ def room(mesh: Mesh) -> int:
     if mesh.device.type == "cuda":
         available = torch.cuda.mem_get_info(mesh.device)[0] + torch.cuda.memory_reserved(mesh.device)
     else:
-        available = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        available = cpu.memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     least = torch.tensor(int(available * _USABLE[mesh.device.type]), device=mesh.device)
     dist.all_reduce(least, dist.ReduceOp.MIN)
     return int(least)
 
 
-def choose_precision(settings: TrainSettings, mesh: Mesh, trained: int) -> str:
+def choose_precision(settings: TrainSettings, mesh: Mesh, trained: int, tuned_for_cpu: bool = False) -> str:
     """By the card's size and not by what is free, so that a resumed run chooses the same."""
     if settings.precision != "auto":
         return settings.precision
+    if tuned_for_cpu and cpu.has_bfloat16():
+        return "mixed" if 16 * trained <= _MOST_FOR_WEIGHTS_ON_A_CPU * cpu.memory().total else "bfloat16"
     if mesh.device.type == "cpu" or not torch.cuda.is_bf16_supported(including_emulation=False):
         return "float32"
     size = torch.cuda.get_device_properties(mesh.device).total_memory

@@ -130,10 +130,20 @@ class Slice(NamedTuple):
     learned: np.ndarray  # the places whose labels are learned
     first_learned: int  # how many of the pack's learned tokens lie before them
     lengths: list[int]  # of the whole pack's samples, and of its padding
-    images: list[tuple[int, SampleImage]]  # those that it touches, each with its sample
-    slots: np.ndarray  # its image tokens
-    first_feature: int  # of those images' features, the one for its first slot
-    most_image_tokens: int  # that any rank may have to encode for this pack
+    images: list[tuple[int, SampleImage]]  # those that this rank encodes, each with its sample, in the pack's order
+    sent: list[int]  # how many of their features belong in each rank's slice
+    received: list[int]  # how many features each rank has for this slice
+    slots: np.ndarray  # its image tokens, in the order in which their features arrive
+    most_image_tokens: int  # that any rank encodes for this pack
+
+
+def _share_out(images: list[SampleImage], ranks: int) -> tuple[dict[SampleImage, int], int]:
+    """The rank that encodes each image, and the most tokens that any gets. The largest go first, to the least busy."""
+    encoders, loads = {}, [0] * ranks
+    for image in sorted(dict.fromkeys(images), key=lambda image: -image.tokens):
+        encoders[image] = rank = loads.index(min(loads))
+        loads[rank] += image.tokens
+    return encoders, max(loads)
 
 
 def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Slice:
@@ -157,13 +167,13 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
     )
     tokens = joined([sample.tokens for sample in pack], 1).astype(np.int64)
 
-    is_slot = joined([sample.tokens == image_token for sample in pack])
-    before, slots = int(is_slot[:start].sum()), np.flatnonzero(is_slot[start:end])
+    slots = np.flatnonzero(joined([sample.tokens == image_token for sample in pack]))
     images = [(number, image) for number, sample in enumerate(pack) for image in sample.images]
-    bounds = np.cumsum([0, *(image.tokens for _, image in images)])
-    if bounds[-1] != is_slot.sum():
+    encoders, most_image_tokens = _share_out([image for _, image in images], ranks)
+    senders = np.array([encoders[image] for _, image in images], int).repeat([image.tokens for _, image in images])
+    if len(senders) != len(slots):
         raise ValueError(f"Image tokens and images differ in the pack of {[sample.id for sample in pack]}")
-    first, last = np.searchsorted(bounds, before, "right") - 1, np.searchsorted(bounds, before + len(slots))
+    is_here = slots // size == rank
     return Slice(
         tokens=tokens[start:end],
         positions=joined([sample.positions for sample in pack])[:, start:end].astype(np.int64),
@@ -173,8 +183,30 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
         learned=np.flatnonzero(weights[start + 1 : end + 1]),
         first_learned=int(np.count_nonzero(weights[: start + 1])),
         lengths=lengths + [padding] * (padding > 0),
-        images=images[first:last] if len(slots) else [],
-        slots=slots,
-        first_feature=int(before - bounds[first]) if len(slots) else 0,
-        most_image_tokens=min(int(bounds[-1]), size + 2 * max((image.tokens for _, image in images), default=0)),
+        images=[(number, image) for number, image in images if encoders[image] == rank],
+        sent=np.bincount(slots[senders == rank] // size, minlength=ranks).tolist(),
+        received=np.bincount(senders[is_here], minlength=ranks).tolist(),
+        slots=slots[is_here][senders[is_here].argsort(kind="stable")] - start,
+        most_image_tokens=most_image_tokens,
     )
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: Any) -> torch.Tensor:
+        context.reverse = received, sent, group
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _Exchange.apply(gradient, *context.reverse), None, None, None
+
+
+def features_for_slots(mesh: Mesh, part: Slice, encoded: list[torch.Tensor]) -> list[torch.Tensor]:
+    """From the features of this rank's images, each [tokens, width], to those of its slice. A blank's are dropped."""
+    encoded = [features[: sum(part.sent)] for features in encoded]
+    if mesh.sequence_group is None or not part.most_image_tokens:
+        return encoded
+    return list(_Exchange.apply(torch.stack(encoded, 1), part.sent, part.received, mesh.sequence_group).unbind(1))

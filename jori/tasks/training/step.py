@@ -33,7 +33,7 @@ class StepTotals(NamedTuple):
 
 
 def load(learner: Learner, pixels_of: Callable[[SampleImage], Tensor], threads: Executor, pack: Pack) -> LoadedPack:
-    """Only the images that this rank's slice touches."""
+    """Only the images that this rank encodes."""
     mesh = learner.mesh
     part = cut(pack, mesh.sequence_rank, mesh.sequence, learner.model.config.image_token_id, learner.settings.average)
     broken = set()

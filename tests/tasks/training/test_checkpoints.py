@@ -13,6 +13,7 @@ from jori.infra import storage, versions
 from jori.infra.storage import s3
 from jori.tasks.training import checkpoints as tensor_store
 from jori.tasks.training import loop, models
+from tests.exactness import tuned_for_cpu
 from tests.helpers import TEXT_ONLY, article, curate, document, read_table, write_jsonl
 from tests.tiny_models import tiny_model
 from tests.train_runs import conversations, losses, tied_model, train_here
@@ -100,6 +101,21 @@ def test_the_saved_model_is_the_trained_one(chats, tmp_path, monkeypatch, family
     (index,) = tmp_path.glob("first/checkpoints/*/*/index.pickle")
     stored = tensor_store.TensorReader(str(index.parent)).read_metadata().state_dict_metadata
     assert any("embed_tokens" in name for name in stored) == ("lora" not in way)
+
+
+def test_a_run_in_float32_resumes_on_working_copies_and_those_resume_bit_for_bit(chats, model, tmp_path, capsys):
+    for name in ("once", "twice"):
+        stopped(chats, tmp_path / name, model, *SIX)
+    with tuned_for_cpu(bfloat16=True):
+        stopped(chats, tmp_path / "twice", model, *SIX, before="000000006/progress.json")
+        assert [train_here(chats, tmp_path / name, model, *SIX) for name in ("once", "twice")] == [0, 0]
+    assert "from the checkpoint of step 4" in capsys.readouterr().err
+    assert losses(tmp_path / "once") == losses(tmp_path / "twice")
+    assert trained(tmp_path / "once").dtype == torch.bfloat16
+
+    assert train_here(chats, tmp_path / "float32", model, *SIX) == 0
+    mixed, exact = (versions.current(f"{tmp_path}/{name}").training.held_out_loss for name in ("once", "float32"))
+    assert mixed[1] == pytest.approx(exact[1], rel=0.01) and mixed[1] < 0.9 * mixed[0]
 
 
 def test_in_s3_from_a_model_in_s3(chats, model, bucket, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from tests.exactness import (
     IMAGE,
     METHOD_CASES,
     NEWER_CASES,
+    SHARED_MEMORY_CASES,
     inputs_of,
     learn,
     longer_packs,
@@ -99,11 +100,19 @@ def test_two_slices_of_a_newer_qwen_match_one_process(in_processes, case):
         assert_same(rank[case], expected)
 
 
+@pytest.mark.parametrize(("data", "sequence"), [(1, 2), (2, 2)])
+@pytest.mark.parametrize("case", SHARED_MEMORY_CASES)
 @pytest.mark.integration
-def test_each_rank_encodes_only_the_images_that_its_slice_touches(in_processes):
-    # Image n has the tokens 10n + 1 to 10n + 8, and each slice has 26.
+def test_ranks_that_share_memory_match_one_process(in_processes, case, data, sequence):
+    expected = learn(case)
+    for rank in in_processes[data * sequence]:
+        assert_same(rank["shared", case, data, sequence], expected)
+
+
+@pytest.mark.integration
+def test_the_ranks_share_the_images_evenly_and_encode_each_once(in_processes):
     seen = [[int(path.split()[1]) for path in rank["ten"]["encoded"][0]] for rank in in_processes[4]]
-    assert seen == [[0, 1, 2], [2, 3, 4, 5], [5, 6, 7], [7, 8, 9]]
+    assert seen == [[0, 4, 8], [1, 5, 9], [2, 6], [3, 7]]
 
 
 def test_the_replies_of_a_pair_have_their_images_encoded_once():
@@ -144,12 +153,14 @@ def test_slices_put_together_are_the_pack():
             (a, b) for sample in pack for a, b in zip(sample.tokens, sample.tokens[1:], strict=False) if b != IMAGE
         ]
         assert sum(part.weights.sum() for part in parts) == pytest.approx(len(pack))
-        placed = []
-        for part in parts:
-            features = [(image.path, place) for _, image in part.images for place in range(image.tokens)]
-            placed += (own := features[part.first_feature : part.first_feature + len(part.slots)])
-            assert {path for path, _ in own} == {image.path for _, image in part.images}
-            assert len(features) <= part.most_image_tokens
+        encoded = [[(image.path, place) for _, image in part.images for place in range(image.tokens)] for part in parts]
+        loads, streams, placed = list(map(len, encoded)), list(map(iter, encoded)), []
+        assert {part.most_image_tokens for part in parts} == {max(loads)} and max(loads) - min(loads) <= 9
+        for rank, part in enumerate(parts):
+            assert part.received == [other.sent[rank] for other in parts]
+            arrived = [next(stream) for stream, count in zip(streams, part.received, strict=True) for _ in range(count)]
+            placed += [feature for _, feature in sorted(zip(part.slots, arrived, strict=True))]
+            assert sorted(part.slots) == np.flatnonzero(part.tokens == IMAGE).tolist()
         assert placed == [(one.path, place) for sample in pack for one in sample.images for place in range(one.tokens)]
 
 
