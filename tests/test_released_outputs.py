@@ -24,7 +24,7 @@ from jori.view.server import viewing
 from tests.helpers import read_table
 from tests.make_released_outputs import MODELS, run_subflows
 from tests.model_server import ModelServer
-from tests.pdf_runs import run_flow
+from tests.pdf_runs import ONE_PER_CHUNK, run_flow, script
 from tests.reasoning_runs import WithScriptedLocalModels
 from tests.tasks.training.test_exactness import _on_loopback  # noqa: F401
 from tests.train_runs import losses, train_here
@@ -45,10 +45,11 @@ def released(tmp_path_factory):
         pytest.skip(f"The Git history does not reach back to {RELEASE}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(code, filter="data")
-    script = shutil.copy(Path(__file__).with_name("make_released_outputs.py"), code)
+    shutil.copytree(next(code.rglob("item_cause.en.txt")).parent, folder / "pdf-prompts")
+    maker = shutil.copy(Path(__file__).with_name("make_released_outputs.py"), code)
     environment = os.environ | {"PYTHONPATH": str(code), "GLOO_SOCKET_IFNAME": "lo"}
     environment["NUMBA_OPT"] = "0"  # its kernels are compiled afresh, for a few rows
-    subprocess.run([sys.executable, script, folder], cwd=code, env=environment, check=True)
+    subprocess.run([sys.executable, maker, folder], cwd=code, env=environment, check=True)
     return folder, json.loads((folder / "runs.json").read_text())
 
 
@@ -86,6 +87,8 @@ def test_an_output_opens_exports_and_reruns_to_the_same_rows_without_a_call(rele
     )
     assert f"Exported {len(tables[table])} rows" in capsys.readouterr().out and tables[table]
 
+    if flow in ("pdf", "benchmark"):  # whose prompts have changed
+        return
     source, settings = runs[flow]
     with ModelServer(lambda call: "en, eight", models=MODELS) as server:
         settings = [setting.replace("URL", server.url) for setting in settings]
@@ -94,6 +97,20 @@ def test_an_output_opens_exports_and_reruns_to_the_same_rows_without_a_call(rele
     for name, rows in tables.items():
         assert without_nulls(read_table(output, name)) == without_nulls(rows), name
     assert exit_status(["tune", str(output)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("flow", "table", "column"), [("pdf", "kept", "question"), ("benchmark", "items", "review_key")]
+)
+def test_with_the_released_prompts_documents_are_only_verified_again(released, tmp_path, flow, table, column):
+    folder, runs = released
+    (source, settings), output = runs[flow], shutil.copytree(folder / flow, tmp_path / "out")
+    before = [row[column] for row in read_table(output, table)]
+    with ModelServer(script(), models=MODELS) as server:
+        settings = [setting.replace("URL", server.url) for setting in settings]
+        run_flow(flow, source, output, *settings, f"prompts={folder}/pdf-prompts", *ONE_PER_CHUNK * (flow == "pdf"))
+    assert {call.schema for call in server.calls} == {"Solution", "Verification"}
+    assert [row[column] for row in read_table(output, table)] == before
 
 
 @pytest.mark.parametrize("flow", [*FLOWS, "train"])
@@ -119,6 +136,7 @@ def test_a_run_drops_the_rows_that_a_released_output_kept(released, tmp_path, fl
     shutil.move(earlier / "cache", tmp_path / "out")  # for its stored replies
     with ModelServer(lambda call: "en, eight", models=MODELS) as server:
         settings = [setting.replace("URL", server.url) for setting in settings]
+        settings += [f"prompts={folder}/pdf-prompts"] * (flow == "pdf")
         result = run_flow(flow, source, tmp_path / "out", *settings, f"dedup.against={earlier}")
     kept_before = read_table(earlier, "documents" if flow == "pdf" else "kept")
     named = {row["duplicate_of"] for row in result.rejected} - {None}

@@ -10,6 +10,7 @@ from jori.schemas.recipe import DedupSettings, ExcludeSettings, ModelRecipeSetti
 
 BasicType = Literal["structure", "specific_text", "table_or_figure", "list_or_count"]
 ReasoningType = Literal["integration", "comparison", "cause", "calculation"]
+CrossPageType = Literal["integration", "comparison", "calculation", "list_or_count"]
 QUESTION_TYPES = (*get_args(BasicType), *get_args(ReasoningType))
 MAX_CHUNK_PAGES = 32
 NumberKind = Literal["resident", "foreigner", "passport", "licence", "card", "account"]
@@ -21,6 +22,12 @@ class PdfModels(RecipeModels):
     reader: Role = Role()
     writer: Role = Role()
     verifier: Role = Role()
+
+
+class PdfModelsWithThinker(PdfModels):
+    """The reader makes Markdown, the writer questions and the thinker traces. `default` fills all but the verifier."""
+
+    thinker: Role = Role()
 
 
 class RenderSettings(Settings):
@@ -54,7 +61,7 @@ class ShownNumbers(Settings):
 
 
 class ChunkSettings(Settings):
-    """The pages that one question is about."""
+    """The neighbouring pages that a question is about."""
 
     max_pages: int = Field(4, ge=1, le=MAX_CHUNK_PAGES, description="Most pages in a chunk.")
 
@@ -64,6 +71,34 @@ class QuestionSettings(Settings):
 
     min_confidence: float | None = Field(0.7, ge=0, le=1, description="Lowest confidence of a passing verdict.")
     max_tokens: int = Field(2048, ge=16, le=65_536, description="Longest reply of the writer or the verifier.")
+
+
+class ChunkQuestionSettings(QuestionSettings):
+    """Writing and verifying questions."""
+
+    per_chunk: int = Field(3, ge=0, le=4, description="Questions about each chunk, each of another type.")
+    unanswerable: float = Field(
+        0.1, ge=0, le=1, description="Share of the verified questions that get a twin which the pages do not answer."
+    )
+
+
+class CrossPageSettings(Settings):
+    """Questions that need pages far apart, asked with the whole document."""
+
+    questions: int = Field(2, ge=0, le=4, description="Questions per document, or per set of a longer one's pages.")
+    min_distance: int = Field(
+        5, ge=1, le=1000, description="Least difference between the first and the last page that a question needs."
+    )
+    max_pages: int = Field(
+        32, ge=2, le=256, description="Most pages in a request. A longer document gives several sets of pages."
+    )
+
+
+class ThinkingSettings(Settings):
+    """Thinking traces for the verified questions, in the table `traces`."""
+
+    enabled: bool = Field(False, description="Have the thinker solve each question, and the verifier check its trace.")
+    max_tokens: int = Field(8192, ge=16, le=65_536, description="Longest reply of the thinker.")
 
 
 class Scorers(Settings):
@@ -112,6 +147,10 @@ class DocumentSettings(ModelRecipeSettings):
 
 
 class PdfSettings(DocumentSettings):
+    models: PdfModelsWithThinker = PdfModelsWithThinker()
+    questions: ChunkQuestionSettings = ChunkQuestionSettings()
+    cross_page: CrossPageSettings = CrossPageSettings()
+    thinking: ThinkingSettings = ThinkingSettings()
     edu: EduSettings = EduSettings()
 
 

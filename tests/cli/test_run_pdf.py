@@ -9,7 +9,7 @@ import pytest
 from jori.cli import exit_status
 from tests.helpers import read_result, read_table
 from tests.model_server import ModelServer
-from tests.pdf_runs import run_pdf, script, servers, write_pdfs
+from tests.pdf_runs import ONE_PER_CHUNK, run_pdf, script, servers, write_pdfs
 from tests.pdfs import crashing_pdf
 from tests.processes import finish, set_flags, start, wait_until
 
@@ -18,7 +18,7 @@ from tests.processes import finish, set_flags, start, wait_until
 def test_a_stopped_run_sends_only_unanswered_requests_again_and_a_crashing_pdf_costs_only_itself(tmp_path):
     source, output = write_pdfs(tmp_path / "in", a=30, b=9, c=5, e=1), tmp_path / "out"
     with ModelServer(script(), seconds=0.1) as server:
-        flags = set_flags(*servers(server), "render.longest_side=400", "models.concurrency=4")
+        flags = set_flags(*servers(server), *ONE_PER_CHUNK, "render.longest_side=400", "models.concurrency=4")
 
         def repeats():
             return len(server.calls) - len({call.digest for call in server.calls})

@@ -50,14 +50,15 @@ def test_a_document_has_its_metadata_pages_and_chunks(jori, output):
     lines = jori("show", output, "book").splitlines()
     assert lines[2] == "kept" and {"domain: 세무", "language: ko"} <= set(lines)
     assert [line.split() for line in lines if ".m" in line] == [["markdown.max_unread_share", "0.5", "0.333333"]]
-    assert lines[-4:] == [
+    assert lines[-5:] == [
         "book#page=1: reader",
         "book#page=2: rejected at pages as cut_off",
         "book#page=3: reader",
         "book#pages=1-3: kept",
+        "book#pages=1-3&question=1: kept",
     ]
     record = json.loads(jori("show", output, "book", "--json"))["record"]
-    assert record["domain"] == "세무" and [part["pages"] for part in record["parts"]] == [[1], [2], [3], [1, 3]]
+    assert record["domain"] == "세무" and [part["pages"] for part in record["parts"]] == [[1], [2], [3], [1, 3], [1, 3]]
 
 
 def test_a_page_has_its_markdown_or_its_reason(jori, output):
@@ -68,8 +69,9 @@ def test_a_page_has_its_markdown_or_its_reason(jori, output):
     assert "'copy' was rejected at dedup as duplicate" in jori("show", output, "copy#page=1", status=2)
 
 
-def test_a_chunk_has_its_scores_and_each_attempt(jori, output):
-    scores, first, second = jori("show", output, "book#pages=1-3").split("attempts, ")
+def test_a_chunk_has_its_score_and_a_question_each_attempt(jori, output):
+    scores, first, second = jori("show", output, "book#pages=1-3&question=1").split("attempts, ")
+    scores = jori("show", output, "book#pages=1-3") + scores
     rules = [line.split() for line in scores.splitlines() if ".min_" in line]
     assert rules == [["edu.min_score", "1.5", "3"], ["questions.min_confidence", "0.7", "0.9"]]
     assert "scored_by: writer" in scores and "question:" not in scores
@@ -82,7 +84,7 @@ def test_a_document_with_personal_data_has_only_its_reason(jori, output):
     assert "홍길동" not in jori("show", output, "form", "--json")
 
 
-@pytest.mark.parametrize("id", ["book", "book#page=1", "book#pages=1-3", "copy"])
+@pytest.mark.parametrize("id", ["book", "book#page=1", "book#pages=1-3&question=1", "copy"])
 def test_a_models_text_sends_no_escape_codes(jori, output, id):
     shown = jori("show", output, id)
     assert "\ufffd[2J" in shown and not set(shown) & set("\x1b\x9b\r\x07")

@@ -188,7 +188,8 @@ class Client:
         try:
             result = await self._attempts(bill, name, request, parse)
         except BadReply as bad:
-            self._note_failure(purpose, bill, bad)
+            if not (request.can_be_split and bad.reason == "too_long"):
+                self._note_failure(purpose, bill, bad)
             raise
         self._failures[purpose] = None
         return result
@@ -239,7 +240,8 @@ class Client:
         async with self._loading[_place(role)]:
             body = await chat_body(role, request, attempt, key)
             try:
-                reply = await service.send(body, topic, sum(picture.pixels for picture in request.pictures))
+                pixels = sum(picture.pixels for picture in request.pictures)
+                reply = await service.send(body, topic, pixels, request.can_be_split)
             except BadReply as bad:
                 if name != "default":  # an evaluation, which has no result until every request is answered
                     sender = {"role": name, "model": fingerprint(identity(role)), "vllm_args": role.vllm_args}

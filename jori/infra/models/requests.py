@@ -65,6 +65,7 @@ class Request(NamedTuple):
     with_thinking: bool = False  # whether the reply is wanted with its <think> part
     start_will_do: bool = False  # whether a reply that was cut off is still of use
     must_be_unhindered: bool = False  # a reply that the server filtered or had no room for is refused, and not stored
+    can_be_split: bool = False  # if it is too long, smaller ones follow, so that is no failure of the model
     attempts: int | None = None  # in place of models.attempts
     about: str | None = None  # requests about one thing share a log and a replica; by default, their pictures
     transcript: list[str] | None = None  # collects the whole text of each reply, also of those that will not do

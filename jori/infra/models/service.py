@@ -209,7 +209,9 @@ def _proxy_for(url: URL) -> str | None:
 
 
 _TOO_LONG = re.compile(
-    r"context.(length|window|size)|maximum model length|cannot be greater than|too (long|large)", re.I
+    r"context.(length|window|size)|maximum model length|cannot be greater than|too (long|large)"
+    r"|at most \d+ image|too many images",
+    re.I,
 )
 _REQUEST_ERROR_STATUSES = (400, 403, 413, 422)
 _TRANSIENT_STATUSES = (408, 409, 429)
@@ -310,7 +312,7 @@ class Service:
             )
         return f"{server} does not answer as a chat API does {said}. Check its url, which usually ends in /v1."
 
-    async def send(self, body: Body, topic: str, pixels: int) -> Reply:
+    async def send(self, body: Body, topic: str, pixels: int, can_be_split: bool = False) -> Reply:
         """A request keeps its slot while it backs off, which is what eases the load."""
         async with AsyncExitStack() as held:
             for limit in self.limits:
@@ -323,9 +325,10 @@ class Service:
                 if not (reply := reply_in(answer)):
                     if answer.status not in _REQUEST_ERROR_STATUSES:
                         raise RunError(self._fault(replica, answer))
-                    await self._check_shape(body, topic)
+                    too_long = answer.status == 413 or _TOO_LONG.search(answer.message)
+                    if not (too_long and can_be_split):
+                        await self._check_shape(body, topic)
                     if self.dialect == sent_as:
-                        too_long = answer.status == 413 or _TOO_LONG.search(answer.message)
                         raise BadReply("too_long" if too_long else "refused", answer.message)
                 elif sent_as.after_reply(body, reply.output_tokens) == sent_as:  # or else its cap was ignored
                     if await self.read_whole(body, reply, pixels):

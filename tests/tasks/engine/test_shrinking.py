@@ -115,7 +115,7 @@ def test_a_server_that_now_refuses_the_questions(tmp_path, change):
     with ModelServer(pdf_runs.script()) as server:
         pdf_runs.run_pdf(source, output, server)
         server.script = pdf_runs.script(Verification=lambda call: error(400) if "질문" in call.text else {})
-        with pytest.raises(UserError, match=r"questions leaves 0 instead of 3 chunks \(refused \+3"):
+        with pytest.raises(UserError, match=r"questions leaves 0 instead of 3 questions \(refused \+3"):
             pdf_runs.run_pdf(source, output, server, change)
 
 

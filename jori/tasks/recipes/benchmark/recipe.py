@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, get_args
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from jori.infra.hashing import fingerprint
@@ -14,15 +13,13 @@ from jori.infra.models.service import BadReply
 from jori.schemas.manifest import TableTraits, Usage
 from jori.schemas.pdf import QUESTION_TYPES, BasicType, BenchmarkSettings
 from jori.schemas.tables import REJECTED, extended
-from jori.tasks.data.prompts import fill
-from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.tables import TableSpec
 from jori.tasks.engine.tune import Forecast
 from jori.tasks.recipes.benchmark.reviews import Review, read_reviews, standing
-from jori.tasks.recipes.pdf.questions import ModelReplies, Replies, StoredReplies
 from jori.tasks.recipes.pdf.recipe import ABOUT_DOCUMENTS, DOCUMENT_STAGES, DocumentRecipe
 from jori.tasks.recipes.pdf.records import Attempt, Document, Outcome, Topic
+from jori.tasks.recipes.pdf.replies import ModelReplies, Replies, StoredReplies, take_draft
 from jori.tasks.recipes.pdf.tables import (
     PAGES,
     PDF_DOCUMENTS,
@@ -32,6 +29,7 @@ from jori.tasks.recipes.pdf.tables import (
     question_row,
     question_signals,
     verdict_rows,
+    without_rows,
 )
 
 # `messages` and `images` of an item cover its whole document, and `pages` is the chunk that it was written from.
@@ -98,13 +96,12 @@ class Benchmark(DocumentRecipe[BenchmarkSettings]):
         verdict = await self.try_question(replies, attempt, topic.pages)
         return [Outcome(pages=topic.pages, attempts=[attempt], verdict=verdict)]
 
-    async def write_question(self, models: ModelReplies, attempt: Attempt, pages: list[int]) -> None:
-        wanted = fill(self.prompts, f"item_{attempt.type}", models.document.language)
-        item = await models.ask_writer(pages, "item", Item, wanted=wanted)
-        if not (item.possible and item.question.strip() and item.answer.strip()):
-            raise BadReply("not_possible", "The writer finds nothing in these pages for a question of this type.")
-        attempt.question, attempt.answer = nfc(item.question.strip()), nfc(item.answer.strip())
-        if len(attempt.answer) > _MAX_ANSWER_CHARS:
+    async def write_question(
+        self, models: ModelReplies, attempt: Attempt, pages: list[int], earlier: Sequence[Attempt]
+    ) -> None:
+        wanted = models.prompt(f"item_{attempt.type}")
+        take_draft(attempt, await models.ask_writer(pages, ["item"], Item, wanted=wanted))
+        if len(str(attempt.answer)) > _MAX_ANSWER_CHARS:
             raise BadReply("long_answer", f"An answer of over {_MAX_ANSWER_CHARS} characters cannot be scored.")
 
     def problem_of(self, verified: Attempt, pages: list[int]) -> str | None:
@@ -116,9 +113,8 @@ class Benchmark(DocumentRecipe[BenchmarkSettings]):
         asked: dict[str, str] = {}
         for topic, outcome in outcomes:
             id = f"{document.chunk_id(outcome.pages)}&type={topic.type}"
-            attempt, verdict = outcome.attempts[-1], outcome.verdict
-            wording = " ".join(str(attempt.question).casefold().split())
-            if not verdict and (first := asked.setdefault(wording, id)) != id:
+            attempt, verdict = outcome.last, outcome.verdict
+            if not verdict and (first := asked.setdefault(attempt.wording, id)) != id:
                 verdict = Verdict(stage="questions", reason="repeated", detail=f"{first} asks the same.")
             if not verdict:
                 key = fingerprint(attempt.question, attempt.answer, [page.image for page in shown])
@@ -144,8 +140,7 @@ class Benchmark(DocumentRecipe[BenchmarkSettings]):
 
     def drop_dependents(self, tables: dict[str, pa.Table], rejected: pa.Table) -> dict[str, pa.Table]:
         """An evaluation of unreviewed items reads `items`."""
-        is_gone = pc.is_in(tables["items"]["id"], rejected["id"].combine_chunks())
-        return tables | {"items": tables["items"].filter(pc.invert(is_gone))}
+        return without_rows(tables, "items", rejected)
 
 
 def _is_unsuitable(document: Document, type: str, pages: list[int]) -> bool:

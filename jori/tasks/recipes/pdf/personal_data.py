@@ -29,7 +29,7 @@ from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.lookup import read_columns, read_rows
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Document
+from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Document, cross_page_subject
 
 _CELL_ENDS = re.compile(r"\s*(?:</?t[dhr]\b[^<>]{0,100}>\s*)+")
 _MARKUP = re.compile(r"[*_`\\]|</?[a-z]{1,6}\b[^<>]{0,100}>")
@@ -226,6 +226,8 @@ def _purge(output: str, kinds: Collection[str], used: set[str], purges: list[Pen
             (shared if image in used else unshared).update(_log_of(output, [seen]) for seen in (image, *rotations))
         for chunk in _possible_chunks(purge.chunked):
             (shared if used.issuperset(chunk) else unshared).add(_log_of(output, chunk))
+        across = log_path(output, Request("", [], 0, about=cross_page_subject(purge.chunked)).topic)
+        (shared if used.issuperset(purge.chunked) else unshared).add(across)
         unshared.update(f"{output}/{image}" for image in purge.pages if image not in used)
     storage.delete(sorted(unshared - shared))
     forget_refusals(output, {_file_name(log).removesuffix(".jsonl") for log in unshared | shared})

@@ -29,6 +29,7 @@ from jori.tasks.engine.shards import Measured
 from jori.tasks.engine.tables import TableSpec, Written
 from jori.tasks.engine.tune import Forecast, refuse_changes
 from jori.tasks.engine.usage import estimate
+from jori.tasks.recipes.pdf.asking import Asker, are_far_apart, write_question
 from jori.tasks.recipes.pdf.edu import check_edu_files, choose_scoring, edu_file_stamps
 from jori.tasks.recipes.pdf.filters import (
     Group,
@@ -40,30 +41,37 @@ from jori.tasks.recipes.pdf.filters import (
     sign_documents,
 )
 from jori.tasks.recipes.pdf.personal_data import clean_kinds, purge_rejected, shown_numbers
-from jori.tasks.recipes.pdf.questions import (
-    BasicQuestion,
-    ModelReplies,
-    ReasoningQuestion,
-    Replies,
-    StoredReplies,
-    ask_questions,
-    with_outcomes,
-)
+from jori.tasks.recipes.pdf.questions import ask_questions, with_outcomes
 from jori.tasks.recipes.pdf.reading import count_pages, has_unread, read_documents, sampled
-from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Attempt, Document, Outcome, Topic, even_chunks
+from jori.tasks.recipes.pdf.records import (
+    CROSS_PAGE,
+    PAGES_STEP,
+    QUESTIONS_STEP,
+    TWIN_SUFFIX,
+    UNANSWERABLE,
+    Attempt,
+    Document,
+    Outcome,
+    Topic,
+    spread_sets,
+)
+from jori.tasks.recipes.pdf.replies import ModelReplies, Replies, StoredReplies
 from jori.tasks.recipes.pdf.scorer import score_texts
 from jori.tasks.recipes.pdf.sources import find_documents
 from jori.tasks.recipes.pdf.tables import (
     CHUNKS,
     PAGES,
     PDF_DOCUMENTS,
+    PDF_QUESTIONS,
     PDF_SIGNALS,
-    QUESTIONS,
+    TRACES,
     Row,
     document_verdict_rows,
     question_row,
     question_signals,
+    trace_row,
     verdict_rows,
+    without_rows,
 )
 
 if TYPE_CHECKING:
@@ -77,6 +85,8 @@ ABOUT_DOCUMENTS = TableTraits(kind="conversations", group_by="document", documen
 _DOCUMENTS_TO_COUNT = 500
 _FONT_FOLDERS = ("/usr/share/fonts", "/usr/local/share/fonts")  # where PDFium looks for those that a PDF lacks
 _FAILURES = {
+    "disagrees": "The verifier came to another answer before it saw this one.",
+    "nearby": "The verifier needs no pages that are far apart.",
     "incorrect": "The verifier finds the answer wrong.",
     "no_evidence": "The verifier names no page as evidence.",
     "evidence_outside": "The verifier names a page that it was not shown.",
@@ -88,9 +98,12 @@ class DocumentRecipe(Recipe[SettingsType]):
     """Reads, filters and deduplicates documents. A subclass says which questions are asked about those that stay."""
 
     prompt_folder = Path(__file__).with_name("prompts")
-    revisions = {PAGES_STEP: 1, QUESTIONS_STEP: 1, "tables": 1}
-    roles = ("reader", "writer", "verifier")
+    revisions = {PAGES_STEP: 2, QUESTIONS_STEP: 2, "tables": 2}
     unknowns: ClassVar[Mapping[str, str]]  # what `jori tune` says of each kind of `StoredReplies.missing`
+
+    @property
+    def roles(self) -> Sequence[str]:
+        return "reader", "writer", "verifier"
 
     def rules(self) -> list[Rule]:
         return [
@@ -170,7 +183,9 @@ class DocumentRecipe(Recipe[SettingsType]):
     async def ask(self, replies: Replies, topic: Topic) -> list[Outcome]:
         raise NotImplementedError
 
-    async def write_question(self, models: ModelReplies, attempt: Attempt, pages: list[int]) -> None:
+    async def write_question(
+        self, models: ModelReplies, attempt: Attempt, pages: list[int], earlier: Sequence[Attempt]
+    ) -> None:
         """Has the writer fill in the question and its answer. Raises BadReply."""
         raise NotImplementedError
 
@@ -179,8 +194,9 @@ class DocumentRecipe(Recipe[SettingsType]):
 
     def problem_of(self, verified: Attempt, pages: list[int]) -> str | None:
         problems = {
+            "disagrees": not verified.agrees,
             "incorrect": not verified.correct,
-            "no_evidence": not verified.evidence_pages,
+            "no_evidence": not verified.evidence_pages and verified.kind != UNANSWERABLE,
             "evidence_outside": not set(verified.evidence_pages or ()) <= set(pages),
             "low_confidence": (verified.confidence or 0) < (self.settings.questions.min_confidence or 0),
         }
@@ -190,13 +206,29 @@ class DocumentRecipe(Recipe[SettingsType]):
         """How many times a trial's calls of this kind the whole source takes."""
         return by_documents if usage.purpose == "metadata" else by_pages
 
-    async def try_question(self, replies: Replies, attempt: Attempt, pages: list[int]) -> Verdict | None:
+    async def try_question(
+        self, replies: Replies, attempt: Attempt, pages: list[int], earlier: Sequence[Attempt] = ()
+    ) -> Verdict | None:
         """Completes the attempt, and returns why it fails."""
+        verdict = await self.try_writing(replies, attempt, pages, earlier)
+        return verdict or await self.try_verifying(replies, attempt, pages)
+
+    async def try_writing(
+        self, replies: Replies, attempt: Attempt, pages: list[int], earlier: Sequence[Attempt]
+    ) -> Verdict | None:
         try:
-            await replies.complete(attempt, pages)
+            await replies.write(attempt, pages, earlier)
         except BadReply as bad:
-            attempt.problem = bad.reason
-            return Verdict(stage="questions", reason=bad.reason, detail=bad.detail)
+            return _failed(attempt, bad.reason, bad.detail)
+        if attempt.wording in [other.wording for other in earlier]:
+            return _failed(attempt, "repeated", "An earlier question about these pages asks the same.")
+        return None
+
+    async def try_verifying(self, replies: Replies, attempt: Attempt, pages: list[int]) -> Verdict | None:
+        try:
+            await replies.verify(attempt, pages)
+        except BadReply as bad:
+            return _failed(attempt, bad.reason, bad.detail)
         attempt.problem = self.problem_of(attempt, pages)
         if attempt.problem is None:
             return None
@@ -239,7 +271,7 @@ class DocumentRecipe(Recipe[SettingsType]):
                     rows += document_verdict_rows(document)
                     forecast.reasons["pages"][None, None] += len(document.read_pages)
                     if not document.verdict:
-                        stored = StoredReplies([row for row in parts if row["unit"] != "pages"])
+                        stored = StoredReplies(document, [row for row in parts if row["unit"] != "pages"])
                         topics = self.topics(document, stored)
                         outcomes = [_result(self.ask(stored, topic)) for topic in topics if not topic.verdict]
                         rows += self.question_rows(document, with_outcomes(topics, outcomes))
@@ -284,6 +316,11 @@ class DocumentRecipe(Recipe[SettingsType]):
                 yield load_documents(output, group), by_document
 
 
+def _failed(attempt: Attempt, reason: str, detail: str) -> Verdict:
+    attempt.problem = reason
+    return Verdict(stage="questions", reason=reason, detail=detail)
+
+
 def _result(asking: Coroutine[Any, Any, list[Outcome]]) -> list[Outcome]:
     """Stored replies never wait, so this needs no event loop, and works inside a notebook's."""
     try:
@@ -294,27 +331,34 @@ def _result(asking: Coroutine[Any, Any, list[Outcome]]) -> list[Outcome]:
 
 
 class Pdf(DocumentRecipe[PdfSettings]):
-    """Asks one verified question per chunk of pages that is educational enough."""
+    """Asks verified questions about each chunk that is educational enough, and about pages far apart."""
 
     name = "pdf"
     Settings = PdfSettings
-    stages = DOCUMENT_STAGES | {"edu": "chunks", "questions": "chunks"}
+    stages = DOCUMENT_STAGES | {"edu": "chunks", "questions": "questions"}
     tables = {
-        "kept": TableSpec(QUESTIONS, ABOUT_DOCUMENTS),
+        "kept": TableSpec(PDF_QUESTIONS, ABOUT_DOCUMENTS),
         "rejected": TableSpec(REJECTED),
         "signals": TableSpec(PDF_SIGNALS),
         "documents": TableSpec(PDF_DOCUMENTS),
         "pages": TableSpec(PAGES, ABOUT_DOCUMENTS),
         "chunks": TableSpec(CHUNKS),
+        "traces": TableSpec(TRACES, ABOUT_DOCUMENTS),
     }
     unknowns = {
-        "new": "Documents that now stay, but were never asked about: {:,}. Their chunks are counted as kept, unless a "
-        "scorer gates them.",
+        "new": "Documents that now stay, but were never asked about: {:,}. Their questions are counted as kept, unless "
+        "a scorer gates them.",
         "unscored": "Chunks that have no score, since the gate was off: {:,}. They are counted as passing it.",
-        "unasked": "Chunks that now pass the gate, but have no question yet: {:,}. They are counted as kept.",
-        "fallback": "Chunks that would now need a basic question, not yet written: {:,}. They are counted as kept.",
+        "unasked": "Questions not yet written, for chunks that now pass the gate or as twins: {:,}. They are counted "
+        "as kept.",
+        "fallback": "Questions that would now need a basic question in their place, not yet written: {:,}. They are "
+        "counted as kept.",
     }
     scorers: Mapping[str, str] = {}  # the file that scores each language, unless the writer does
+
+    @property
+    def roles(self) -> Sequence[str]:
+        return [*super().roles, *["thinker"] * self.settings.thinking.enabled]
 
     def rules(self) -> list[Rule]:
         unread, confidence = super().rules()
@@ -336,6 +380,16 @@ class Pdf(DocumentRecipe[PdfSettings]):
         self.scorers = {each.language: storage.resolve(output, each.scorer) for each in scorings if each.scorer}
 
     def topics(self, document: Document, stored: StoredReplies | None = None) -> list[Topic]:
+        chunks, settings = self._chunk_topics(document, stored), self.settings.cross_page
+        passing = {page for chunk in chunks if not chunk.verdict for page in chunk.pages}
+        sets = spread_sets([page.number for page in document.written_pages], settings.max_pages)
+        return chunks + [
+            Topic(pages, needs_label=chunks[0].needs_label, is_cross_page=True)
+            for pages in sets
+            if settings.questions and are_far_apart(pages, settings.min_distance) and passing.intersection(pages)
+        ]
+
+    def _chunk_topics(self, document: Document, stored: StoredReplies | None) -> list[Topic]:
         chunks = document.chunks(self.settings.chunks.max_pages)
         if document.language not in self.scorers:
             return [Topic(pages, needs_label=self.settings.edu.min_score is not None) for pages in chunks]
@@ -355,48 +409,72 @@ class Pdf(DocumentRecipe[PdfSettings]):
         return None
 
     def question_thresholds(self) -> Any:
-        return self.settings.questions, self.settings.edu.min_score
+        settings = self.settings
+        return settings.questions, settings.edu.min_score, settings.cross_page, settings.thinking, settings.chunks
 
     async def ask(self, replies: Replies, topic: Topic) -> list[Outcome]:
-        label = None
-        if topic.needs_label:
-            try:
-                verdict = self._edu_verdict(label := await replies.label(topic.pages))
-            except BadReply as bad:
-                verdict = Verdict(stage="edu", reason=bad.reason, detail=bad.detail)
-            if verdict:
-                return [Outcome(pages=topic.pages, label=label, verdict=verdict)]
-        return await self._ask_chunk(replies, topic.pages, label)
+        asker = Asker(self, replies)
+        if topic.is_cross_page:
+            is_worth_asking = not topic.needs_label or await self._any_chunk_passes(replies, topic.pages)
+            return await asker.across_pages(topic.pages) if is_worth_asking else []
+        label, verdict = await self._label(replies, topic.pages) if topic.needs_label else (None, None)
+        outcomes = [] if verdict else await asker.about_chunk(topic.pages)
+        outcomes = outcomes or [Outcome(pages=topic.pages, verdict=verdict)]
+        return [outcome.model_copy(update={"label": label}) for outcome in outcomes]
 
-    async def _ask_chunk(self, replies: Replies, pages: list[int], label: int | None) -> list[Outcome]:
-        """A reasoning question, and a basic one if that fails. A chunk that is too long for a model is halved."""
-        outcome = Outcome(pages=pages, label=label)
-        for kind in ("reasoning", "basic"):
-            outcome.attempts.append(attempt := Attempt(kind=kind))
-            outcome.verdict = await self.try_question(replies, attempt, pages)
-            if attempt.problem == "too_long" and len(pages) > 1:
-                halves = even_chunks(pages, -(-len(pages) // 2))
-                return [part for half in halves for part in await self._ask_chunk(replies, half, label)]
-            if attempt.problem in (None, "too_long"):
-                break
-        return [outcome]
+    async def _label(
+        self, replies: Replies, pages: list[int], is_counted: bool = True
+    ) -> tuple[int | None, Verdict | None]:
+        try:
+            label = await replies.label(pages, is_counted)
+        except BadReply as bad:
+            return None, Verdict(stage="edu", reason=bad.reason, detail=bad.detail)
+        return label, self._edu_verdict(label)
 
-    async def write_question(self, models: ModelReplies, attempt: Attempt, pages: list[int]) -> None:
-        schema = ReasoningQuestion if attempt.kind == "reasoning" else BasicQuestion
-        written = await models.ask_writer(pages, attempt.kind, schema)
-        attempt.type, attempt.question, attempt.answer = written.type, written.question, written.answer
+    async def _any_chunk_passes(self, replies: Replies, pages: list[int]) -> bool:
+        """Each chunk's own topic sends the same request, so this costs none."""
+        for chunk in replies.document.chunks(self.settings.chunks.max_pages):
+            if not set(chunk).isdisjoint(pages) and not (await self._label(replies, chunk, is_counted=False))[1]:
+                return True
+        return False
+
+    async def write_question(
+        self, models: ModelReplies, attempt: Attempt, pages: list[int], earlier: Sequence[Attempt]
+    ) -> None:
+        await write_question(models, attempt, pages, earlier, self.settings.cross_page.min_distance)
+
+    def problem_of(self, verified: Attempt, pages: list[int]) -> str | None:
+        if (problem := super().problem_of(verified, pages)) or verified.kind != CROSS_PAGE:
+            return problem
+        # The pages that the verifier needed before it saw the answer, and those that the answer rests on.
+        named = [page for page in verified.solution_pages or () if page in pages], verified.evidence_pages
+        return None if all(are_far_apart(each, self.settings.cross_page.min_distance) for each in named) else "nearby"
 
     def question_rows(self, document: Document, outcomes: Iterable[tuple[Topic, Outcome]]) -> Iterator[Row]:
+        listed = set()
         for topic, outcome in outcomes:
             id, pages = document.chunk_id(outcome.pages), document.at(outcome.pages)
-            score = outcome.label if topic.needs_label else topic.edu_score
-            scored_by = None if score is None else "writer" if topic.needs_label else "scorer"
-            chunk = {"id": id, "document": document.id, "pages": outcome.pages}
-            yield "chunks", chunk | {"edu_score": score, "scored_by": scored_by}
-            signals = question_signals(outcome)
-            yield from verdict_rows(id, "chunks", document, pages, outcome.verdict, edu_score=score, **signals)
+            if not topic.is_cross_page and id not in listed:
+                listed.add(id)
+                score = outcome.label if topic.needs_label else topic.edu_score
+                scored_by = None if score is None else "writer" if topic.needs_label else "scorer"
+                chunk = {"id": id, "document": document.id, "pages": outcome.pages}
+                yield "chunks", chunk | {"edu_score": score, "scored_by": scored_by}
+                verdict = None if outcome.name else outcome.verdict
+                yield from verdict_rows(id, "chunks", document, pages, verdict, edu_score=score)
+            if not outcome.name:
+                continue
+            id = f"{id}&{outcome.name}"
+            yield from verdict_rows(id, "questions", document, pages, outcome.verdict, **question_signals(outcome))
             if not outcome.verdict:
-                yield "kept", question_row(self, id, document, outcome, pages)
+                row = question_row(self, id, document, outcome, pages)
+                row["twin_of"] = id.removesuffix(TWIN_SUFFIX) if outcome.last.kind == UNANSWERABLE else None
+                yield "kept", row
+                if outcome.last.trace == "kept":
+                    yield "traces", trace_row(self, row)
+
+    def drop_dependents(self, tables: dict[str, pa.Table], rejected: pa.Table) -> dict[str, pa.Table]:
+        return without_rows(tables, "traces", rejected)
 
     def usage_factor(self, usage: Usage, by_documents: float, by_pages: float) -> float:
         if usage.purpose == "label":  # a scorer takes over

@@ -10,7 +10,11 @@ from pydantic import BaseModel
 from jori.tasks.engine.rules import Verdict
 
 PAGES_STEP, QUESTIONS_STEP = "pages", "questions"  # their entries hold a Document and its Answers
+CROSS_PAGE, UNANSWERABLE = "cross_page", "unanswerable"
+KINDS = ("reasoning", "basic", CROSS_PAGE, UNANSWERABLE)
+TWIN_SUFFIX = "&twin"  # after the id of the question that it was made from
 _EXCERPT_CHARS = 6000
+_SECTIONS = 4
 
 
 class Page(BaseModel):
@@ -88,23 +92,49 @@ def even_chunks(numbers: Sequence[int], max_pages: int) -> list[list[int]]:
     return [list(numbers[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
+def spread_sets(numbers: Sequence[int], max_pages: int) -> list[list[int]]:
+    """Deals pages into sets of at most `max_pages`, each with a run of pages from every quarter of the document."""
+    sections = even_chunks(numbers, -(-len(numbers) // min(_SECTIONS, max_pages)) or 1)
+    count = -(-len(numbers) // max_pages)
+    sets: list[list[int]] = [[] for _ in range(count)]
+    dealt = 0
+    for section in sections:
+        # As many as each set would get if pages were dealt one by one, so that the sets differ by one page at most.
+        sizes = Counter(turn % count for turn in range(dealt, dealt + len(section)))
+        remaining = iter(section)
+        for index, pages in enumerate(sets):
+            pages += itertools.islice(remaining, sizes[index])
+        dealt += len(section)
+    return sets
+
+
+def cross_page_subject(images: Sequence[str]) -> str:
+    """What the replies about any set of a document's pages are stored under, so that a purge can find them."""
+    return " ".join([CROSS_PAGE, *images])
+
+
 class Topic(NamedTuple):
-    """What one question is to be about."""
+    """The pages that one or several questions are to be about."""
 
     pages: list[int]
     type: str | None = None  # of a benchmark item
     needs_label: bool = False
     edu_score: float | None = None  # a scorer's
     verdict: Verdict | None = None  # of that score; such a topic is not asked about
+    is_cross_page: bool = False
 
 
 class Attempt(BaseModel):
     """One question and its verdict, as far as it got."""
 
     kind: str
+    number: int | None = None  # among the questions of its kind about these pages
     type: str | None = None
     question: str | None = None
     answer: str | None = None
+    solution: str | None = None  # the verifier's own, from before it saw the answer
+    solution_pages: list[int] | None = None
+    agrees: bool | None = None
     correct: bool | None = None
     evidence_pages: list[int] | None = None
     confidence: float | None = None
@@ -112,17 +142,29 @@ class Attempt(BaseModel):
     standalone: bool | None = None
     check: str | None = None
     problem: str | None = None
+    think: str | None = None
+    trace: str | None = None  # kept, or why `think` is not
+
+    @property
+    def wording(self) -> str:
+        """What two questions that ask the same have in common."""
+        return " ".join(str(self.question).casefold().split())
 
 
 class Outcome(BaseModel):
     """Without a verdict, its last attempt is a verified question."""
 
     pages: list[int]
+    name: str | None = None  # what its id has after the pages; None if it is only a chunk
     label: int | None = None
     attempts: list[Attempt] = []
     verdict: Verdict | None = None
 
+    @property
+    def last(self) -> Attempt:
+        return self.attempts[-1]
+
 
 class Answers(BaseModel):
-    outcomes: list[list[Outcome]]  # of each topic without a verdict, which has several if it had to be split
+    outcomes: list[list[Outcome]]  # of each topic without a verdict, with one for each question
     bill: Counter[str]

@@ -20,13 +20,13 @@ from jori.tasks.engine.report.images import READABLE, make_thumbnails
 from jori.tasks.engine.report.summary import Picture, Row, SignalsBatch, SummarySpec, summarise
 from jori.tasks.engine.rules import PLUGIN_STAGE
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.pdf.records import page_id
+from jori.tasks.recipes.pdf.records import KINDS, page_id
 
 if TYPE_CHECKING:
     from jori.tasks.engine.report.page import Report
 
 PAGES_SHOWN = 16
-_REASONING_SHOWN, _FALLBACKS_SHOWN, _SHOWN_PER_TYPE = 8, 4, 2
+_SHOWN_PER_KIND, _SHOWN_PER_TYPE = dict.fromkeys(KINDS, 4) | {"reasoning": 8}, 2
 _SHOWN_PER_REASON = {
     "pii": 20,
     "pages": 4,
@@ -37,7 +37,7 @@ _SHOWN_PER_REASON = {
     "review": 2,
     PLUGIN_STAGE: 2,
 }
-_TALLIED = ("kind", "type", "difficulty")
+_TALLIED = ("kind", "type", "difficulty", "trace")
 
 
 def _collect(batch: SignalsBatch) -> None:
@@ -48,9 +48,8 @@ def _collect(batch: SignalsBatch) -> None:
 
     # A row that reviewers or a plugin's signal stopped has passed the verifier.
     by_plugin = batch.where("stage", PLUGIN_STAGE)
-    verified = ~batch.where("unit", "documents") & (
-        batch.where("stage", None) | batch.where("stage", "review") | by_plugin
-    )
+    questions, items = batch.where("unit", "questions"), batch.where("unit", "items")
+    verified = (questions | items) & (batch.where("stage", None) | batch.where("stage", "review") | by_plugin)
     attempts = batch.table["attempts"].filter(verified).combine_chunks()
     last = attempts.flatten().take(np.cumsum(pc.list_value_length(attempts).to_numpy()) - 1)
     for name in _TALLIED:
@@ -63,10 +62,9 @@ def _collect(batch: SignalsBatch) -> None:
         found[verified] = pc.equal(last.field(name), value).to_numpy(zero_copy_only=False)
         return found & ~by_plugin
 
-    chunks = batch.where("unit", "chunks")
-    for kind, size in (("reasoning", _REASONING_SHOWN), ("basic", _FALLBACKS_SHOWN)):
-        batch.choose(("verified", kind), size, chunks & having("kind", kind))
-    items = ~chunks & ~batch.where("reason", "reviewer_rejected")
+    for kind, size in _SHOWN_PER_KIND.items():
+        batch.choose(("verified", kind), size, questions & having("kind", kind))
+    items = items & ~batch.where("reason", "reviewer_rejected")
     for type in QUESTION_TYPES:
         batch.choose(("verified", type), _SHOWN_PER_TYPE, items & having("type", type))
 
@@ -198,7 +196,7 @@ def documents_report(run: Run, manifest: Manifest) -> "Report":
     def rejected_at(*stages: str) -> list[Row]:
         return [row for stage in stages for rows in rejected.get(stage, {}).values() for row in rows]
 
-    names = ("reasoning", "basic", *QUESTION_TYPES)
+    names = (*KINDS, *QUESTION_TYPES)
     verified = {name: rows for name in names if (rows := summary.shown("verified", name))}
     questions = [row for rows in verified.values() for row in rows] + rejected_at("questions", "review", PLUGIN_STAGE)
     pairs, documents = duplicate_pairs(runner, output, manifest, summary), summary.shown("documents")
@@ -213,6 +211,7 @@ def documents_report(run: Run, manifest: Manifest) -> "Report":
     small += [list(examples[row.id].opening.values()) for row in cards]
     values = {
         "tallies": summary.tallies,
+        "kinds": KINDS,
         "types": QUESTION_TYPES,
         "pages": pages,
         "verified": verified,

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jori.infra.hashing import fingerprint
 from jori.schemas.conversations import CONVERSATIONS, IMAGE_MARK
 from jori.schemas.tables import IMAGE, VERDICT, extended
-from jori.tasks.data.conversations.conversation import exchange, page_label
+from jori.tasks.data.conversations.conversation import exchange, page_label, without_marks
 from jori.tasks.data.pii.record import default_excerpt
 from jori.tasks.data.prompts import fill_one_of
 from jori.tasks.engine.recipe import Recipe
@@ -56,6 +57,7 @@ _QUESTION = {
     "type": pa.string(),
     "question": pa.string(),
     "answer": pa.string(),
+    "solution": pa.string(),
     "correct": pa.bool_(),
     "evidence_pages": _NUMBERS,
     "confidence": pa.float64(),
@@ -63,8 +65,13 @@ _QUESTION = {
     "standalone": pa.bool_(),
     "check": pa.string(),
 }
-# One question and its verdict, as far as it got. `problem` is null if it passed.
-ATTEMPT = pa.struct(_QUESTION | {"problem": pa.string()})
+# One question and its verdict, as far as it got. `problem` is null if it passed. `trace` is kept, or why `think`
+# is not.
+ATTEMPT = pa.struct(
+    _QUESTION
+    | {"number": pa.int32(), "solution_pages": _NUMBERS, "agrees": pa.bool_()}
+    | dict.fromkeys(("problem", "think", "trace"), pa.string())
+)
 QUESTIONS = extended(
     CONVERSATIONS,
     document=pa.string(),
@@ -75,8 +82,12 @@ QUESTIONS = extended(
     writer=pa.string(),
     verifier=pa.string(),
 )
+# `twin_of` is the id of the question that an unanswerable one was made from.
+PDF_QUESTIONS = extended(QUESTIONS, twin_of=pa.string())
+# The questions whose trace passed. In `messages`, the answer follows `think`.
+TRACES = extended(PDF_QUESTIONS, think=pa.string(), thinker=pa.string())
 
-# A row for each document, each page without Markdown, and each chunk or item; `unit` says which, as the funnel does.
+# A row for each document, each page without Markdown, and each chunk, question or item; `unit` says which.
 # `images` runs parallel to `pages`, and both are empty for a document that shows personal data.
 PDF_SIGNALS = extended(
     VERDICT,
@@ -143,7 +154,7 @@ def document_rows(recipe: Recipe, document: Document) -> Iterator[Row]:
 def question_row(
     recipe: Recipe, id: str, document: Document, outcome: Outcome, shown: Sequence[Page]
 ) -> dict[str, Any]:
-    passed = outcome.attempts[-1]
+    passed = outcome.last
     marks = [line for page in shown for line in (page_label(page.number, document.language), IMAGE_MARK)]
     return passed.model_dump() | {
         "id": id,
@@ -158,6 +169,19 @@ def question_row(
     }
 
 
+def trace_row(recipe: Recipe, question: dict[str, Any]) -> dict[str, Any]:
+    asked, answer = question["messages"]
+    content = f"<think>\n{without_marks(question['think'])}\n</think>\n\n{answer['content']}"
+    return question | {"messages": [asked, answer | {"content": content}], "thinker": recipe.models["thinker"].name}
+
+
+def without_rows(tables: dict[str, pa.Table], name: str, rejected: pa.Table) -> dict[str, pa.Table]:
+    """For a table that repeats rows of `kept` under the same ids."""
+    if name not in tables:  # a table has no file where it has no rows
+        return tables
+    is_gone = pc.is_in(tables[name]["id"], rejected["id"].combine_chunks())
+    return tables | {name: tables[name].filter(pc.invert(is_gone))}
+
+
 def question_signals(outcome: Outcome) -> dict[str, Any]:
-    confidence = outcome.attempts[-1].confidence if outcome.attempts else None
-    return {"confidence": confidence, "attempts": [attempt.model_dump() for attempt in outcome.attempts]}
+    return {"confidence": outcome.last.confidence, "attempts": [attempt.model_dump() for attempt in outcome.attempts]}

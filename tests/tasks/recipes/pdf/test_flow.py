@@ -14,7 +14,17 @@ from jori.tasks.export.write import prepare_export, write_export
 from jori.tasks.recipes.pdf.records import even_chunks
 from tests.helpers import article, photo, read_table
 from tests.model_server import ModelServer, error, reply
-from tests.pdf_runs import mark, pages_shown, run_flow, run_pdf, script, servers, verification, write_pdfs
+from tests.pdf_runs import (
+    ONE_PER_CHUNK,
+    mark,
+    pages_shown,
+    run_flow,
+    run_pdf,
+    script,
+    servers,
+    verification,
+    write_pdfs,
+)
 from tests.pdfs import encrypted_pdf, make_pdf
 
 
@@ -57,7 +67,7 @@ def test_chunks_are_even_fewest_and_in_order():
 
 def test_every_real_page_has_markdown_or_a_reason(shared, tmp_path):
     with ModelServer(script()) as server:
-        result = run_flow("pdf", shared / "data/pdf", tmp_path, *servers(server))
+        result = run_flow("pdf", shared / "data/pdf", tmp_path, *servers(server), *ONE_PER_CHUNK)
     pages, failed = read_table(tmp_path, "pages"), [row for row in result.rejected if row["stage"] == "pages"]
     assert len(read_table(tmp_path, "documents")) == 17
     assert len(pages) + len(failed) == 176
@@ -76,12 +86,12 @@ def test_tables_hold_what_training_needs(tmp_path):
     assert [chunk["pages"] for chunk in read_table(out, "chunks")] == [[1, 2, 3, 4], [5, 6, 7]]
 
     row = result.kept[1]
-    assert row["id"] == "a.pdf#pages=5-7" and row["images"] == document["images"][4:]
+    assert row["id"] == "a.pdf#pages=5-7&question=1" and row["images"] == document["images"][4:]
     assert row["messages"][0]["content"] == f"[5쪽]\n<image>\n[6쪽]\n<image>\n[7쪽]\n<image>\n{row['question']}"
     assert (row["kind"], row["type"], row["evidence_pages"]) == ("reasoning", "comparison", [5])
     assert (row["writer"], row["verifier"], row["standalone"]) == ("small", "large", True)
-    assert funnel(result)["pages"] == ("pages", 7, 0) and funnel(result)["questions"] == ("chunks", 2, 0)
-    assert result.manifest.work.model_calls == len(server.calls) == 7 + 1 + 2 * 3
+    assert funnel(result)["pages"] == ("pages", 7, 0) and funnel(result)["questions"] == ("questions", 2, 0)
+    assert result.manifest.work.model_calls == len(server.calls) == 7 + 1 + 2 * 4
     usage = {one.purpose: (one.role, one.calls, one.input_tokens, one.output_tokens) for one in result.manifest.usage}
     assert usage["markdown"] == ("reader", 7, 700, 70) and usage["verify"] == ("verifier", 2, 200, 20)
 
@@ -101,6 +111,7 @@ def test_the_writer_sees_everything_and_the_verifier_only_pixels(tmp_path):
 
 
 FAILURES = {
+    "disagrees": {"agrees": False},
     "incorrect": {"correct": False},
     "evidence_outside": {"evidence_pages": [1, 4]},
     "no_evidence": {"evidence_pages": []},
@@ -124,14 +135,14 @@ def test_a_failed_question_gives_way_to_a_basic_one(tmp_path, problem):
 @pytest.mark.parametrize("problem", FAILURES)
 def test_two_failures_reject_the_chunk(tmp_path, problem):
     result, server = run(tmp_path, Verification=lambda call: verification(call, **FAILURES[problem]))
-    assert not result.kept and result.reasons == {"a.pdf#pages=1-3": ("questions", problem)}
+    assert not result.kept and result.reasons == {"a.pdf#pages=1-3&question=1": ("questions", problem)}
     assert len(server.of("BasicQuestion")) == 1
 
 
 def test_evidence_goes_by_the_number_in_the_document(tmp_path):
     result, _ = run(tmp_path, pages={"a": 7}, Verification=lambda call: verification(call, evidence_pages=[1]))
-    assert result.kept_ids == ["a.pdf#pages=1-4"]
-    assert result.reasons == {"a.pdf#pages=5-7": ("questions", "evidence_outside")}
+    assert result.kept_ids == ["a.pdf#pages=1-4&question=1"]
+    assert result.reasons == {"a.pdf#pages=5-7&question=1": ("questions", "evidence_outside")}
 
 
 def test_a_blank_page_costs_no_call_and_is_in_no_chunk(tmp_path):
@@ -201,7 +212,7 @@ def test_bad_files_are_rejected_by_name_without_a_call(tmp_path):
     assert {id: stage for id, (stage, _) in result.reasons.items()} == dict.fromkeys(
         ("empty.pdf", "none.pdf", "page.pdf"), "read"
     )
-    assert result.kept_ids == ["good.pdf#pages=1-1"] and len(server.of(None)) == 1
+    assert result.kept_ids == ["good.pdf#pages=1-1&question=1"] and len(server.of(None)) == 1
 
 
 def test_only_a_user_password_keeps_a_pdf_out(tmp_path):
@@ -300,7 +311,11 @@ def test_too_long_a_chunk_is_split_and_no_request_is_repeated(tmp_path):
     for name in "abcd":
         write_scans(tmp_path / f"in/{name}", 3)
     result, server = run(tmp_path, markdown=long_text, ReasoningQuestion=write)
-    assert result.kept_ids == [*(f"{name}#pages=1-3" for name in "abcd"), "long#pages=1-2", "long#pages=3-4"]
+    assert result.kept_ids == [
+        *(f"{name}#pages=1-3&question=1" for name in "abcd"),
+        "long#pages=1-2&question=1",
+        "long#pages=3-4&question=1",
+    ]
     assert max(Counter(call.digest for call in server.calls).values()) == 1
 
 

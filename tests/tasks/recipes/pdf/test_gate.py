@@ -29,7 +29,7 @@ def run(tmp_path, documents, label, *assignments):
 
 def assert_only_lessons_kept(output, result, scored_by):
     lessons = {
-        f"{row['document']}#pages={row['page']}-{row['page']}"
+        f"{row['document']}#pages={row['page']}-{row['page']}&question=1"
         for row in read_table(output, "pages")
         if LESSON in row["markdown"]
     }

@@ -153,7 +153,7 @@ def test_a_click_enlarges_a_picture_and_another_puts_it_back(opened):
 
 def test_a_question_has_its_verdict_and_its_evidence(opened):
     assert len(opened.texts("#verified-reasoning .question")) == 3
-    good = "#verified-reasoning .question:has-text('good#pages=1-2')"
+    good = "#verified-reasoning .question:has-text('good#pages=1-2&question=1')"
     assert opened.texts(f"{good} dd") == ["yes", "0.9", "medium", "yes", "2"]
     assert opened.texts(f"{good} .check") == ["맞습니다."] and opened.widths(good) == [302]
     assert opened.texts("#verified-basic h5") == [
@@ -161,14 +161,17 @@ def test_a_question_has_its_verdict_and_its_evidence(opened):
         "basic · specific_text · passed",
     ]
     assert opened.widths("#verified-basic") == [312]
-    assert opened.texts("#rejected-incorrect .id") == ["wrong#pages=1-1"]
+    assert opened.texts("#rejected-incorrect .id") == ["wrong#pages=1-1&question=1"]
     assert opened.widths("#rejected-low_confidence") == [331]
 
 
 def test_the_counts_are_those_of_the_tables(opened):
     manifest = opened.result.manifest
-    assert opened.texts("#funnel h1") == ["4 of 7 chunks kept 57.1%"]
-    assert opened.texts("#funnel tbody th") == [*(f"{one.name} {one.unit}" for one in manifest.stages), "kept chunks"]
+    assert opened.texts("#funnel h1") == ["4 of 6 questions kept 66.7%"]
+    assert opened.texts("#funnel tbody th") == [
+        *(f"{one.name} {one.unit}" for one in manifest.stages),
+        "kept questions",
+    ]
     bars = opened.page.locator("#funnel .flow div").evaluate_all(
         "bars => bars.map(bar => [...bar.children].reduce((sum, part) => sum + parseFloat(part.style.width), 0))"
     )
@@ -185,8 +188,8 @@ def test_each_threshold_has_examples_from_both_sides(opened):
         cards = f"[id='near-{setting}'] .{name}"
         return list(zip(opened.texts(f"{cards} .id"), opened.texts(f"{cards} .value"), strict=True))
 
-    assert side("questions.min_confidence", "breaks") == [("unsure#pages=1-1", "0.65")]
-    assert side("questions.min_confidence", "passes")[0] == (f"{FILE_NAME}#pages=1-1", "0.75")
+    assert side("questions.min_confidence", "breaks") == [("unsure#pages=1-1&question=1", "0.65")]
+    assert side("questions.min_confidence", "passes")[0] == (f"{FILE_NAME}#pages=1-1&question=1", "0.75")
     assert side("edu.min_score", "breaks") == [("advert#pages=1-1", "1")] and len(side("edu.min_score", "passes")) == 3
     assert side("markdown.max_unread_share", "breaks") == [("unread", "1")]
     assert side("markdown.max_unread_share", "passes")[0] == ("good", "0.333")
@@ -243,7 +246,7 @@ def test_a_run_of_nothing_but_bad_files_has_a_page(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/empty.pdf").write_bytes(b"")
     html = html_of(tmp_path / "out", run(tmp_path / "in", tmp_path / "out"))
-    assert "0 of 0 chunks kept" in html and "empty.pdf" in html and "No chunk reached the gate" in html
+    assert "0 of 0 questions kept" in html and "empty.pdf" in html and "No chunk reached the gate" in html
 
 
 def test_samples_spread_over_documents_however_the_work_is_shared_out(tmp_path, folder, monkeypatch):
@@ -281,5 +284,5 @@ def test_a_question_that_a_plugin_rejected_is_shown_and_still_counts_as_verified
     plugin = write_plugin(tmp_path / "p.py", "@jori.signal(min=1)\ndef low_score(row):\n    return int(row.id > 'b')")
     result = run(write_pdfs(tmp_path / "in", a=1, b=1), tmp_path / "out", f"plugins={plugin}")
     questions, _, rejected = html_of(tmp_path / "out", result).partition('<section id="rejected">')
-    assert 'Verified questions <span class="note">2<' in questions and "a.pdf#pages=1-1" not in questions
+    assert 'Verified questions <span class="note">2<' in questions and "a.pdf#pages=1-1&" not in questions
     assert "a.pdf#pages=1-1" in rejected.partition("</section>")[0]

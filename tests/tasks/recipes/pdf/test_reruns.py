@@ -17,7 +17,7 @@ from jori.tasks.engine.garbage import find_garbage
 from jori.tasks.recipes.pdf import reading, recipe
 from tests.helpers import read_table
 from tests.model_server import ModelServer, error
-from tests.pdf_runs import run_flow, run_pdf, script, servers, write_pdfs
+from tests.pdf_runs import ONE_PER_CHUNK, run_flow, run_pdf, script, servers, write_pdfs
 from tests.pdfs import make_pdf
 
 
@@ -66,7 +66,7 @@ def test_a_changed_question_prompt_does_not_redo_the_markdown(source, tmp_path, 
     (tmp_path / "prompts/reasoning.ko.txt").write_bytes("\ufeff어려운 질문을 만드세요.\r\n{{ markdown }}\r\n".encode())
     changed = run_pdf(source, tmp_path / "out", server, f"prompts={tmp_path}/prompts")
     assert "\n어려운 질문을 만드세요.\n<page" in server.of("ReasoningQuestion")[0].text
-    assert asked(server) == {"ReasoningQuestion", "Verification"} and changed.manifest.work.measured == 0
+    assert asked(server) == {"ReasoningQuestion", "Solution", "Verification"} and changed.manifest.work.measured == 0
 
 
 def test_only_new_pages_are_paid_for(source, tmp_path, server):
@@ -75,7 +75,7 @@ def test_only_new_pages_are_paid_for(source, tmp_path, server):
     (source / "a.pdf").rename(source / "renamed.pdf")
     write_pdfs(source, b=3)
     result = run_pdf(source, tmp_path / "out", server)
-    assert len(server.of(None)) == 1 and len(server.calls) == 4 and result.manifest.work.measured == 2
+    assert len(server.of(None)) == 1 and len(server.calls) == 5 and result.manifest.work.measured == 2
     assert result[1:] == run_pdf(source, tmp_path / "fresh", server)[1:]
 
 
@@ -90,13 +90,19 @@ def test_a_verifier_outage_rejects_nothing(tmp_path, server):
     source = write_pdfs(tmp_path / "in", long=50)
     served, usual = itertools.count(), script()
     with ModelServer(lambda call: usual(call) if next(served) < 10 else error(503)) as verifier:
-        flags = *servers(server, verifier), "chunks.max_pages=1", "models.patience=1", "render.longest_side=400"
+        flags = (
+            *servers(server, verifier),
+            *ONE_PER_CHUNK,
+            "chunks.max_pages=1",
+            "models.patience=1",
+            "render.longest_side=400",
+        )
         with pytest.raises(RunError, match=f"verifier's server at {verifier.url}"):
             run_flow("pdf", source, tmp_path / "out", *flags)
         assert not (tmp_path / "out/manifest.json").exists()
         verifier.script, verifier.calls = usual, []
         result = run_flow("pdf", source, tmp_path / "out", *flags)
-    assert len(result.kept) == 50 and not result.rejected and len(verifier.calls) == 40
+    assert len(result.kept) == 50 and not result.rejected and len(verifier.calls) == 90
     assert len({call.digest for call in server.calls}) == len(server.calls)
 
 
