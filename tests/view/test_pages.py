@@ -184,7 +184,7 @@ def test_a_rejected_chunk_has_the_markdown_of_all_its_pages(tmp_path, browse):
     with ModelServer(pdf_runs.script(), models=("small", "large")) as server:
         pdf_runs.run_pdf(pdf_runs.write_pdfs(tmp_path / "in", a=2), tmp_path / "out", server, "edu.min_score=4")
     markdown = " ".join(row["markdown"] for row in rows(jori.open(tmp_path / "out"), "pages"))
-    page = record(browse(tmp_path / "out"), "a.pdf#pages=1-2&question=1")
+    page = record(browse(tmp_path / "out"), "a.pdf#pages=1-2")
     assert texts(page, "article .text") == [" ".join(markdown.split())] and texts(page, "#verdict .bad")
 
 
