@@ -1,15 +1,30 @@
 """Settings of the gui flow."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from jori.schemas.base import Settings
 from jori.schemas.benchmarks import BoxForm
+from jori.schemas.clean import CleanPiiSettings
 from jori.schemas.models import Role
-from jori.schemas.recipe import ModelRecipeSettings, RecipeModels
+from jori.schemas.recipe import ModelRecipeSettings, Names, RecipeModels
 
 Profile = Literal["ui-venus", "ui-venus-72b", "gta1", "qwen3-vl"]
+Layout = Literal[
+    "auto",
+    "jori",
+    "aguvis",
+    "jedi",
+    "gta1",
+    "scalecua",
+    "groundcua",
+    "agentnet",
+    "androidcontrol",
+    "aitz",
+    "gui-odyssey",
+    "os-atlas",
+]
 Domain = Literal["mobile", "desktop", "web"]
 
 
@@ -28,14 +43,33 @@ class GuiModels(RecipeModels):
     writer: Role = Role()
 
 
+class GuiColumns(Settings):
+    """The source's names for the fields of jori's own layout. Null keeps jori's, and a dot reaches into an object."""
+
+    id: str | None = Field(None, description="The row's id.")
+    image: str | None = Field(None, description="The path of the screenshot.")
+    instruction: str | None = Field(None, description="What to find, or what this step does.")
+    point: Names = Field([], description="The point: one field, or two for x and y.")
+    box: Names = Field([], description="The box: one field, or four.")
+    action: str | None = Field(None, description="The action: calls, a name, or an object with `action_type`.")
+    task: str | None = Field(None, description="Whether the row is for grounding, action or referring.")
+    domain: str | None = Field(None, description="The row's platform.")
+    image_size: Names = Field([], description="The size that its pixels refer to: one field, or width and height.")
+    episode: str | None = Field(None, description="The id of the step's episode.")
+    step: str | None = Field(None, description="The step's number, by which other rows become its history.")
+    goal: str | None = Field(None, description="What the whole episode is to achieve.")
+    history: str | None = Field(None, description="The steps before this one.")
+    thought: str | None = Field(None, description="The reasoning that leads to the action.")
+    steps: str | None = Field(None, description="The list of steps, where a row is a whole episode.")
+
+
 class Dataset(Settings):
     """How to read the source."""
 
     name: str | None = Field(None, description="Its name in the tables and the report; null makes each file one.")
     files: str | None = Field(None, description="Its annotations: a file, folder or glob below the source.")
-    layout: Literal["auto", "jori", "aguvis", "jedi", "gta1", "scalecua", "groundcua"] = Field(
-        "auto", description="The layout of its rows."
-    )
+    layout: Layout = Field("auto", description="The layout of its rows.")
+    columns: GuiColumns = GuiColumns()
     image_root: str | None = Field(
         None, description="Folder that image paths resolve under: absolute, or relative to the source's folder."
     )
@@ -45,6 +79,12 @@ class Dataset(Settings):
     max_pixels: int = Field(2_116_800, ge=3136, description="For the space resized: the largest area after resizing.")
     box: BoxForm | None = Field(None, description="How it writes a box; null is the layout's own.")
     domain: Domain | None = Field(None, description="Its domain; null goes by each row, or else by its name.")
+
+    @model_validator(mode="after")
+    def _maps_to_own_layout(self) -> Self:
+        if self.columns != GuiColumns() and self.layout not in ("auto", "jori"):
+            raise ValueError(f"columns maps a table to jori's own layout, so it does not go with layout={self.layout}")
+        return self
 
 
 class ScreenshotSettings(Settings):
@@ -89,6 +129,16 @@ class TranslateSettings(Settings):
     share: float = Field(0, ge=0, le=1, description="Share of the kept samples to translate.")
 
 
+class PlanningSettings(Settings):
+    """The steps of episodes."""
+
+    max_history: int = Field(30, ge=1, le=1000, description="The most previous steps that a sample has: the latest.")
+
+
+class GuiPiiSettings(CleanPiiSettings):
+    """Masking of personal data in goals, previous steps and thoughts, and in all of the table `planning`."""
+
+
 class GuiSettings(ModelRecipeSettings):
     shard_mb: float = Field(8, ge=0.001, le=256, description="Uncompressed MB of a source file that one task takes.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds every choice of samples.")
@@ -102,3 +152,5 @@ class GuiSettings(ModelRecipeSettings):
     cross_check: CrossCheckSettings = CrossCheckSettings()
     balance: BalanceSettings = BalanceSettings()
     translate: TranslateSettings = TranslateSettings()
+    planning: PlanningSettings = PlanningSettings()
+    pii: GuiPiiSettings = GuiPiiSettings()

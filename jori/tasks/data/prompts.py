@@ -13,6 +13,7 @@ from jori.tasks.data.text.normal import nfc
 Prompts = dict[str, str]  # by file name
 _BLANK = re.compile(r"\{\{ *([a-z_]+) *\}\}")
 _ESSENTIAL = {"question", "answer", "text", "wanted", "instruction", "place", "problem", "object", "steps", "trace"}
+_ESSENTIAL |= {"goal"}
 _OF_GROUNDING_PROMPTS = {"instruction", "width", "height"}
 _MOST_BYTES = 1 << 20
 

@@ -25,9 +25,9 @@ def said(row):
     return [message["content"].removeprefix("<image>") for message in row["messages"]]
 
 
-def export(output, format, *options):
+def export(output, format, *options, table="kept"):
     write.write_export(
-        InProcess(), write.prepare_export(str(output), format, str(output.parent / "to"), "kept", *options)
+        InProcess(), write.prepare_export(str(output), format, str(output.parent / "to"), table, *options)
     )
     return read_jsonl(output.parent / "to"), (output.parent / "to/README.md").read_text()
 

@@ -131,13 +131,18 @@ def _may_be_rounded(value: Any) -> bool:
 
 
 def read_list_files(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterator[Chunk]:
-    """A bundle of small files that each hold one JSON list. A file is a record, with its `path` and `elements`."""
+    """A bundle of small files that each hold one JSON value, and are one record.
+
+    A list becomes the record's `elements`, with the file's `path` and `name`.
+    """
     return one_chunk(numbers, _list_records(part))
 
 
 def _list_records(part: Part) -> Iterator[Record]:
     for name, file, content in read_files(part, lambda file: storage.read(file.path)):
-        elements = parse_json(content.removeprefix(codecs.BOM_UTF8))
-        if not isinstance(elements, list | BadRow):
-            elements = BadRow("wrong_type", "The file is not a JSON list.")
-        yield Record(name, 1, elements if isinstance(elements, BadRow) else {"path": file.path, "elements": elements})
+        value = parse_json(content.removeprefix(codecs.BOM_UTF8))
+        if isinstance(value, list):
+            value = {"path": file.path, "name": name, "elements": value}
+        elif not isinstance(value, dict | BadRow):
+            value = BadRow("wrong_type", "The file is neither a JSON list nor an object.")
+        yield Record(name, 1, value)

@@ -10,6 +10,7 @@ import orjson
 
 from jori.tasks.data.conversations.conversation import without_marks
 from jori.tasks.data.coordinates.conventions import mark, unmarked
+from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.data.text.normal import nfc
 from jori.tasks.recipes.gui.questions import Call, Place, read_place
@@ -30,7 +31,7 @@ _VOCABULARY = {
     "scroll": ("vscroll", "value x y"),
     "hscroll": ("", "value x y"),
     "select": ("selectoption", "x y value"),
-    "write": ("type typewrite", "value interval"),
+    "write": ("type typewrite inputtext", "value interval"),
     "press": ("systembutton", "value presses"),
     "hotkey": ("key", ""),
     "key_down": ("", "value"),
@@ -91,6 +92,24 @@ def make_call(module: str, spelling: str, positional: Sequence[Any], named: dict
     options = [f"{key}={_printed(given[key])}" for key in sorted(given.keys() & _OPTIONS)]
     domain = _DOMAINS.get(module) or ("mobile" if name in _ONLY_ON_PHONES else None)
     return Call(name, places, (*map(_printed, values), *options), domain)
+
+
+def parse_tool_call(text: str) -> Call:
+    match parse_json(text.encode()):
+        case {"name": str(tool), "arguments": {"action": str(action), **rest}}:
+            return make_call(tool, action, (), {str(key): value for key, value in rest.items()})
+    raise bad_action("is not a tool call in JSON")
+
+
+def call_of_object(action: Any) -> Call:
+    """As AndroidControl and AndroidWorld write one: {"action_type": "click", "x": 540, "y": 209}."""
+    match action:
+        case {"action_type": "status"}:
+            has_failed = action.get("goal_status") in ("infeasible", "impossible")
+            return make_call("", "terminate", ["failure" if has_failed else "success"], {})
+        case {"action_type": str(name), **rest}:
+            return make_call("", name, (), {str(key): value for key, value in rest.items()})
+    raise bad_action("is not an object with an `action_type`")
 
 
 def _bind(name: str, positional: Sequence[Any], named: dict[str, Any]) -> tuple[tuple[Place, ...], dict[str, Any]]:
@@ -170,6 +189,8 @@ _MAX_CODE_CHARS = 10_000
 _NUMBER = r"((?:0|[1-9][0-9]{0,4})(?:\.[0-9]+)?)"
 # Nine samples in ten are this, which needs no syntax tree.
 _PLAIN_CLICK = re.compile(rf"(?:pyautogui\.)?click\(x={_NUMBER}, ?y={_NUMBER}\)")
+# Aguvis pastes a final answer between quotes, with its own apostrophes and line breaks.
+_UNESCAPED_ANSWER = re.compile(r"answer\('((?:(?!'\)\n).)*)'\)", re.DOTALL)
 _STRING_OR_MARK = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|<(point|box)>([^<]*+)</\1>""")
 
 
@@ -183,7 +204,12 @@ def parse_calls(code: str) -> list[Call]:
         code = code.partition("\n")[2].removesuffix("```")
     if "</" in code:
         code = _STRING_OR_MARK.sub(lambda found: f"[{found[2]}]" if found[1] else found[0], code)
-    statements = [statement for statement in _statements(code) if not isinstance(statement, ast.Import)]
+    try:
+        statements = [statement for statement in _statements(code) if not isinstance(statement, ast.Import)]
+    except BadRow:
+        if not (answer := _UNESCAPED_ANSWER.fullmatch(code)):
+            raise
+        return [make_call("", "answer", [answer[1]], {})]
     if not 0 < len(statements) <= MAX_CALLS:
         raise bad_action(f"has no call, or over {MAX_CALLS}")
     return with_whole_drags([_call(statement) for statement in statements])

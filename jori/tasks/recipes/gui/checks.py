@@ -24,6 +24,12 @@ from jori.tasks.recipes.gui.sources import PartSettings, settings_of
 _TOO_MANY_BAD_ROWS = 5
 _SPACES = "0-1, 0-100, 0-1000, pixels, stated-size or resized"
 _LEAVE_OUT = "To leave it out, narrow the source with a glob, or list the files under `datasets`."
+_MAP_COLUMNS = "jori's own are image, instruction, and point, box or action; dataset.columns maps yours to them."
+_BENCHMARK_FIELDS = {"ui_type", "data_source", "grounding_type", "prompt_to_evaluate", "box_coordinates"}
+_A_BENCHMARK = (
+    "Those are a benchmark's, such as ScreenSpot-Pro's, which is for `evaluate` or exclude.benchmarks. "
+    "To train on it all the same, set dataset.columns."
+)
 
 
 def _objects(records: Sequence[Record]) -> list[Fields]:
@@ -36,9 +42,10 @@ def layout_of(records: Sequence[Record]) -> str:
         return "jori"  # any would do
     if layout := recognise(rows):
         return layout
+    advice = _A_BENCHMARK if rows[0].keys() & _BENCHMARK_FIELDS else _MAP_COLUMNS
     raise UserError(
         f"{records[0].file} is in no GUI layout that jori knows, or has no points, boxes or actions. Its fields are: "
-        f"{', '.join(list(rows[0])[:30])}. jori's own are image, instruction, and point or box. {_LEAVE_OUT}"
+        f"{', '.join(list(rows[0])[:30])}. {advice} {_LEAVE_OUT}"
     )
 
 

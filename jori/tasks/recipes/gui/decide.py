@@ -66,13 +66,16 @@ def compared_content(samples: pa.Table) -> list[str]:
     """What two samples on copies of one screenshot must share to be duplicates. Places count to a fiftieth."""
     contents = []
     columns = samples.select(["task", "instruction", "target", "action", "space", "max_pixels", "width", "height"])
+    episodes = zip(*samples.select(["goal", "previous_steps"]).to_pydict().values(), strict=True)
     for task, instruction, target, action, *space in zip(*columns.to_pydict().values(), strict=True):
         extent = extent_of(*space)
         places = [
             [round(_GRID * value / extent[index % 2]) for index, value in enumerate(place)]
             for place in (target, *marks.places(action or ""))
         ]
-        contents.append(repr((task, instruction.casefold().split(), marks.rewrite(action or "", lambda _: ""), places)))
+        said = instruction.casefold().split(), marks.rewrite(action or "", lambda _: "")
+        # The same click for another goal, or after other steps, is another planning sample.
+        contents.append(repr((task, *said, places, next(episodes))))
     return contents
 
 

@@ -9,21 +9,29 @@ from typing import Any
 
 from jori.tasks.data.conversations.reader import has_conversation
 from jori.tasks.data.coordinates.evidence import STATED_SIZE
-from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import BadRow
-from jori.tasks.recipes.gui.actions import MAX_CALLS, bad_action, make_call, parse_calls, with_whole_drags
+from jori.tasks.recipes.gui import episodes
+from jori.tasks.recipes.gui.actions import (
+    MAX_CALLS,
+    bad_action,
+    make_call,
+    parse_calls,
+    parse_tool_call,
+    with_whole_drags,
+)
+from jori.tasks.recipes.gui.own_layout import is_jori, jori_questions
 from jori.tasks.recipes.gui.questions import (
+    NUMBERS,
     Call,
     Exchange,
     Fields,
     Layout,
     Place,
     Question,
-    action_question,
     any_turn_matches,
     check_learned,
+    place_of,
     read_each,
-    read_each_exchange,
     read_exchanges,
     read_image,
     read_place,
@@ -32,14 +40,9 @@ from jori.tasks.recipes.gui.questions import (
     tagged,
     without_boilerplate,
 )
+from jori.tasks.recipes.gui.steps import action_question, in_episode, read_each_exchange, read_history, step_question
 
-_NUMBER = r"""\s{0,9}(?:["']?(?:[xy][12]?|w|h|width|height)["']? ?[=:] ?)?(-?[0-9]{1,9}(?:\.[0-9]{1,20})?)"""
-NUMBERS = rf"{_NUMBER},{_NUMBER}(?:,{_NUMBER},{_NUMBER})?"
 _BRACKETED_PLACE = re.compile(rf"[\[({{]{NUMBERS}\s{{0,9}}[\])}}]")
-
-
-def place_of(found: re.Match[str]) -> Place:
-    return read_place([float(number) for number in found.groups() if number], 2, 4)
 
 
 def _single_place(text: str) -> Place:
@@ -58,50 +61,6 @@ def _prose_questions(space: str | None, exchange: Exchange) -> list[Question]:
     if not answered:
         raise BadRow("no_label", "The turn has no point, box or action.")
     return [Question(exchange.image, "grounding", without_boilerplate(exchange.prompt), space, _single_place(reply))]
-
-
-_POINTING_ACTIONS = (
-    "click",
-    "double_click",
-    "triple_click",
-    "right_click",
-    "middle_click",
-    "long_press",
-    "move",
-    "select",
-)
-
-
-def _is_jori(fields: Fields) -> bool:
-    return "instruction" in fields and ("point" in fields or "box" in fields or "action" in fields)
-
-
-def _jori_questions(fields: Fields) -> list[Question]:
-    """jori's own layout: image, instruction, and a point, a box or an action, from 0 to 1."""
-    image, instruction = read_image(fields), read_text(fields.get("instruction"), "instruction")
-    place, action = _jori_place(fields), fields.get("action")
-    task = fields.get("task") or ("action" if action else "grounding")
-    if task not in ("grounding", "action", "referring"):
-        raise BadRow("unknown_task", "The task is not grounding, action or referring.")
-    if not place and not (task == "action" and action):
-        raise BadRow("no_label", "The row has no point, box or action for its task.")
-    calls = _jori_calls(read_text(action or "click", "action"), place) if task == "action" else ()
-    return [Question(image, task, instruction, "0-1", place, calls)]
-
-
-def _jori_place(fields: Fields) -> Place:
-    for name, length in (("box", 4), ("point", 2)):
-        if (value := fields.get(name)) not in (None, "", []):
-            return read_place(value, length)
-    return ()
-
-
-def _jori_calls(action: str, place: Place) -> list[Call]:
-    """An action may be only a name, and may leave its place to the row."""
-    first, *rest = parse_calls(f"{action}()" if action.isidentifier() else action)
-    if place and not first.places and first.name in _POINTING_ACTIONS:
-        first = first._replace(places=(place,))
-    return [first, *rest]
 
 
 def _is_gta1(fields: Fields) -> bool:
@@ -132,21 +91,15 @@ def _jedi_questions(exchange: Exchange) -> list[Question]:
         return _prose_questions(space, exchange)
     if len(texts) > MAX_CALLS:
         raise bad_action(f"has over {MAX_CALLS} calls")
-    step = step_in(reply.partition(_TOOL_CALL)[0])
-    question = action_question(exchange, step, with_whole_drags([_parse_tool_call(text) for text in texts]), space)
+    prose, calls = reply.partition(_TOOL_CALL)[0], with_whole_drags([parse_tool_call(text) for text in texts])
+    step = step_in(prose)
+    question = action_question(exchange, step, calls, space, prose)
     if step or question.unchecked or len(question.calls) > 1:
         return [question]
     # Outside an episode, these say that the screen does not have what was asked for.
     call = _GIVING_UP if question.places == [(-1, -1)] else question.calls[0]
     refuses = call.name == "wait" or call[:3] == _GIVING_UP[:3]
     return [question._replace(calls=[call], unchecked="refusal") if refuses else question]
-
-
-def _parse_tool_call(text: str) -> Call:
-    match parse_json(text.encode()):
-        case {"name": str(tool), "arguments": {"action": str(action), **rest}}:
-            return make_call(tool, action, (), {str(key): value for key, value in rest.items()})
-    raise bad_action("is not a tool call in JSON")
 
 
 # A call without its module could also be a line within ScaleCUA's <action>.
@@ -162,7 +115,7 @@ def _aguvis_questions(exchange: Exchange) -> list[Question]:
         raise BadRow("no_label", "The turn has no reply.")
     code = last[call.start() :] if (call := _AGUVIS_CALL.search(last)) and step_in(last[: call.start()]) else last
     prose = reply.removesuffix(code)
-    question = action_question(exchange, prose and step_in(prose), parse_calls(code), "0-1")
+    question = action_question(exchange, prose and step_in(prose), parse_calls(code), "0-1", prose)
     # The system turn lists the functions on offer.
     return [question._replace(domain="mobile") if "mobile." in exchange.system else question]
 
@@ -201,12 +154,49 @@ def _scalecua_grounding(image: str, description: str, answer: str) -> Question:
     return Question(image, "grounding", description, "0-1000", place)
 
 
+_ATLAS_ACTION = re.compile(r"^actions:\n([A-Z_]+)(?: (.*))?\s*\Z", re.MULTILINE)
+_ATLAS_CALLS = {
+    "PRESS_BACK": "back()",
+    "PRESS_HOME": "home()",
+    "PRESS_RECENT": "press('app_switch')",
+    "ENTER": "press('enter')",
+    "COMPLETE": "terminate('success')",
+    "IMPOSSIBLE": "terminate('failure')",
+}
+
+
+def _atlas_questions(exchange: Exchange) -> list[Question]:
+    """OS-Atlas's steps, in thousandths. What it calls thoughts is the step's instruction."""
+    reply = "\n".join(exchange.replies)
+    if not (found := _ATLAS_ACTION.search(reply)):
+        raise BadRow("no_label", "The turn has no action.")
+    name, argument = found[1], (found[2] or "").strip()
+    if name in _ATLAS_CALLS:
+        calls = parse_calls(_ATLAS_CALLS[name])
+    elif argument.startswith("<point>"):
+        calls = [make_call("", name, [list(_single_place(argument))], {})]
+    else:
+        value = argument.removeprefix("[").removesuffix("]")
+        calls = [make_call("", name, [value.lower() if name == "SCROLL" else value] if value else [], {})]
+    step = reply[: found.start()].strip().removeprefix("thoughts:")
+    task, has_history, history = exchange.prompt.rpartition("\nTask:")[2].partition("\nHistory:")
+    goal = task.partition(" You need to:")[0].strip()
+    question = step_question(exchange.image, step, "0-1000", calls)
+    return [in_episode(question, None, goal, read_history(history) if has_history else None)]
+
+
 _CENTRES = ("coordinate", "cordinate")  # some published files have the second spelling
 _IMAGE_FIELDS = ("image", "images", "image_path", "img_filename", "file_name")
 
 
+def _is_groundcua_for_rl(fields: Fields) -> bool:
+    return all(fields.get(name) is not None for name in ("unique_id", "image_path", "bbox"))
+
+
 def _is_groundcua(fields: Fields) -> bool:
     """Benchmarks have a platform and a box too. But they name their screenshot, where these rows imply it."""
+    if _is_groundcua_for_rl(fields):
+        return True
     implied = f"{fields.get('platform')}/{fields.get('id')}.png"
     if any(fields.get(name) and not str(fields[name]).endswith(implied) for name in _IMAGE_FIELDS):
         return False
@@ -218,14 +208,17 @@ def _groundcua_questions(fields: Fields) -> Sequence[Question | BadRow]:
     if isinstance(elements := fields.get("elements"), list) and isinstance(fields.get("path"), str):
         path = PurePosixPath(fields["path"])
         return read_each(partial(_groundcua_element, f"{path.parent.name}/{path.stem}.png"), elements)
-    if not isinstance(fields.get("platform"), str) or fields.get("id") is None:
+    if _is_groundcua_for_rl(fields):
+        image = read_image(fields)
+    elif isinstance(fields.get("platform"), str) and fields.get("id") is not None:
+        image = f"{fields['platform']}/{fields['id']}.png"
+    else:
         raise BadRow("no_image", "The row has no platform and id to name its screenshot.")
     instruction = fields.get("instruction")
     if not instruction and isinstance(variants := fields.get("all_instructions"), dict):
         instruction = next(filter(None, variants.values()), None)
     centre = next(filter(None, map(fields.get, _CENTRES)), None)
     place = read_place(fields["bbox"], 4) if fields.get("bbox") else read_place(centre, 2)
-    image = f"{fields['platform']}/{fields['id']}.png"
     return [Question(image, "grounding", read_text(instruction, "instruction"), "pixels", place, domain="desktop")]
 
 
@@ -238,7 +231,12 @@ def _groundcua_element(image: str, element: Any) -> list[Question]:
 
 # A row is in the first that recognises it.
 LAYOUTS = {
-    "jori": Layout(_is_jori, _jori_questions),
+    "jori": Layout(is_jori, jori_questions),
+    "agentnet": Layout(episodes.is_agentnet, episodes.agentnet_questions),
+    "androidcontrol": Layout(episodes.is_androidcontrol, episodes.androidcontrol_questions),
+    "aitz": Layout(episodes.is_aitz, episodes.aitz_questions),
+    "gui-odyssey": Layout(episodes.is_odyssey, episodes.odyssey_questions),
+    "os-atlas": Layout(partial(any_turn_matches, pattern=_ATLAS_ACTION), partial(read_each_exchange, _atlas_questions)),
     "gta1": Layout(_is_gta1, _gta1_questions),
     "jedi": Layout(
         partial(any_turn_matches, pattern=re.compile(_TOOL_CALL)), partial(read_each_exchange, _jedi_questions), "xywh"

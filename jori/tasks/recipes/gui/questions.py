@@ -10,11 +10,15 @@ from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations.conversation import Conversation, Message, to_json
 from jori.tasks.data.conversations.messages import unsupported
 from jori.tasks.data.conversations.reader import read_unplaced
+from jori.tasks.data.fields import is_blank, parsed
 from jori.tasks.data.readers.records import BadRow
 
 Fields = dict[str, Any]
 Place = tuple[float, ...]
+NO_STEP_INSTRUCTION = "no_step_instruction"
 _MAX_COORDINATE = 1e9
+_NUMBER = r"""\s{0,9}(?:["']?(?:[xy][12]?|w|h|width|height)["']? ?[=:] ?)?(-?[0-9]{1,9}(?:\.[0-9]{1,20})?)"""
+NUMBERS = rf"{_NUMBER},{_NUMBER}(?:,{_NUMBER},{_NUMBER})?"
 
 
 class Call(NamedTuple):
@@ -24,6 +28,24 @@ class Call(NamedTuple):
     places: tuple[Place, ...] = ()
     arguments: tuple[str, ...] = ()  # as they are printed
     domain: str | None = None  # that its spelling gave away
+
+
+class PastStep(NamedTuple):
+    """An earlier step of an episode. One that could not be read has nothing."""
+
+    instruction: str = ""
+    calls: Sequence[Call] = ()
+    resolution: Place | None = None
+
+
+class Context(NamedTuple):
+    """What a step's episode adds to it."""
+
+    id: str | None = None
+    goal: str = ""
+    history: Sequence[PastStep] | None = None  # None if the source does not tell it
+    thought: str = ""
+    number: int | None = None  # as the source counts it, where the history is in other rows
 
 
 class Question(NamedTuple):
@@ -38,6 +60,7 @@ class Question(NamedTuple):
     unchecked: str | None = None  # where only the layout can tell
     domain: str | None = None
     resolution: Place | None = None  # of the screen, if the conversation tells it to the model
+    context: Context | None = None
 
     @property
     def places(self) -> list[Place]:
@@ -58,6 +81,29 @@ def read_place(value: Any, *lengths: int) -> Place:
         if type(number) not in (int, float) or not -_MAX_COORDINATE < number < _MAX_COORDINATE:
             raise BadRow("invalid_label", "A coordinate is not a finite number.")
     return tuple(value)
+
+
+def place_of(found: re.Match[str]) -> Place:
+    return read_place([float(number) for number in found.groups() if number], 2, 4)
+
+
+def as_size(size: Any) -> Place | None:
+    is_size = isinstance(size, list) and len(size) == 2
+    return tuple(size) if is_size and all(type(side) in (int, float) and 0 < side < 1e9 for side in size) else None
+
+
+def stated_size(fields: Fields) -> Place | None:
+    return as_size(fields.get("img_size") or fields.get("image_size") or [fields.get("width"), fields.get("height")])
+
+
+def as_object(value: Any) -> Fields:
+    if not isinstance(value := parsed(value), dict):
+        raise BadRow("not_an_object", "A part of the episode is not a JSON object.")
+    return value
+
+
+def optional_text(value: Any, what: str) -> str:
+    return "" if is_blank(value) and not isinstance(value, str) else read_text(value, what).strip()
 
 
 def read_text(value: Any, what: str) -> str:
@@ -97,8 +143,8 @@ def read_each(read: Callable[[Any], Sequence[Question]], items: Sequence[Any]) -
 
 _NUMBERED_IMAGE = re.compile(r"Image-\d+: ?<image>")
 _BOILERPLATE = re.compile(r"(?:Please generate the next move[^\n]*+\s*+(?:Task:)?)?(?:Instruction:)?", re.IGNORECASE)
-_HISTORY = re.compile(r"\s?\bPrevious (?:actions|operations) ?:", re.IGNORECASE)
-_STEP = re.compile(r"^(?:Action|Low-level Instruction|\AStep \d+):", re.MULTILINE | re.IGNORECASE)
+HISTORY = re.compile(r"\s?\bPrevious (?:actions|operations) ?:", re.IGNORECASE)
+STEP = re.compile(r"^(?:Action|Low-level Instruction|\AStep \d+):", re.MULTILINE | re.IGNORECASE)
 _RESOLUTION = re.compile(
     r"(?:screen|display|screenshot)(?:\\?['’]s)? (?:resolution|size)(?: is|:) ?([1-9]\d{1,4}) ?[x×*] ?([1-9]\d{1,4})"
     r'|"display_width_px": ?([1-9]\d{1,4}), ?"display_height_px": ?([1-9]\d{1,4})',
@@ -114,6 +160,8 @@ class Exchange(NamedTuple):
     is_goal: bool  # the prompt is that of a whole episode
     is_learned: bool = True
     resolution: Place | None = None
+    thought: str = ""  # within <think>
+    is_chained: bool = False  # the turns before it are the earlier steps of its episode
 
 
 def _as_text(message: Message) -> str:
@@ -138,6 +186,7 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
     system = ""
     prompts: list[str] = []
     replies: list[list[str]] = []
+    thoughts: dict[int, str] = {}
     unlearned: set[int] = set()
     for message in conversation.messages:
         if message.role == "system":
@@ -148,13 +197,16 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
         elif message.role == "assistant" and replies:
             if message.weight not in (0, 1):
                 raise unsupported("weight", "or `loss_scale` other than 0 and 1, and GUI samples all weigh the same")
-            replies[-1].append(_as_text(message).rpartition("</think>")[2].lstrip("\n"))
+            thought, _, reply = _as_text(message).rpartition("</think>")
+            replies[-1].append(reply.lstrip("\n"))
+            if thought:
+                thoughts[len(prompts) - 1] = thought.replace("<think>", "").strip()
             (unlearned.discard if message.weight else unlearned.add)(len(prompts) - 1)  # the last holds the label
     if not prompts:
         raise BadRow("no_instruction", "The row has no conversation with a human turn.")
     images = _current_images(_paths(conversation), prompts)
     is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
-    is_episode = is_goal or any(map(_HISTORY.search, prompts))
+    is_episode = is_goal or any(map(HISTORY.search, prompts))
     prompts = [without_images(prompt) for prompt in prompts]
     # Elsewhere in a prompt, a resolution may be what the instruction is about.
     resolution = _stated_resolution(system or prompts[0].rpartition("</tools>")[0])
@@ -162,9 +214,17 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
         resolution = _stated_resolution(to_json(conversation.tools))
     return [
         Exchange(
-            image, prompts[0] if is_goal else prompt, reply, system, is_episode, index not in unlearned, resolution
+            image,
+            prompts[0] if is_goal else prompt,
+            turn,
+            system,
+            is_episode,
+            index not in unlearned,
+            resolution,
+            thoughts.get(index, ""),
+            is_chained=is_goal,
         )
-        for index, (image, prompt, reply) in enumerate(zip(images, prompts, replies, strict=True))
+        for index, (image, prompt, turn) in enumerate(zip(images, prompts, replies, strict=True))
     ]
 
 
@@ -181,18 +241,13 @@ def _paths(conversation: Conversation) -> list[str]:
     return list(map(str, paths))
 
 
-def check_learned(exchange: Exchange) -> Exchange:
+def not_learned() -> BadRow:
+    return BadRow("not_learned", "The reply is marked, by `loss` or `weight`, as one not to learn.")
+
+
+def check_learned(exchange: Exchange) -> None:
     if not exchange.is_learned:
-        raise BadRow("not_learned", "The reply is marked, by `loss` or `weight`, as one not to learn.")
-    return exchange
-
-
-def read_each_exchange(read: Callable[[Exchange], Sequence[Question]], fields: Fields) -> list[Question | BadRow]:
-    def questions_of(exchange: Exchange) -> Sequence[Question]:
-        questions, resolution = read(check_learned(exchange)), exchange.resolution
-        return [question._replace(resolution=resolution) for question in questions] if resolution else questions
-
-    return read_each(questions_of, read_exchanges(fields))
+        raise not_learned()
 
 
 def _current_images(images: list[str], prompts: list[str]) -> list[str]:
@@ -227,16 +282,5 @@ def tagged(text: str, tag: str) -> list[str]:
 
 def step_in(prose: str) -> str:
     """What follows the observation and the thought."""
-    _, *steps = _STEP.split(prose)
+    _, *steps = STEP.split(prose)
     return steps[-1].strip() if steps else ""
-
-
-def action_question(exchange: Exchange, step: str, calls: Sequence[Call], space: str) -> Question:
-    """A prompt with a history states the goal of an episode, which does not say what this step does."""
-    if step:
-        return Question(exchange.image, "action", step, space, (), calls)
-    prompt = without_boilerplate(exchange.prompt)
-    goal, *history = _HISTORY.split(prompt, maxsplit=1)
-    instruction = goal if history and history[0].strip() in ("", "None") else prompt
-    unchecked = "no_step_instruction" if history or exchange.is_goal else None
-    return Question(exchange.image, "action", instruction, space, (), calls, unchecked)

@@ -15,15 +15,21 @@ from jori.infra.runner import batches
 from jori.schemas.gui import GuiSettings
 from jori.schemas.tables import LAST_IN_ANY_TIE
 from jori.tasks.data.coordinates.evidence import SCALES, STATED_SIZE
-from jori.tasks.data.fields import as_id
+from jori.tasks.data.fields import as_id, first_of
 from jori.tasks.data.images.find import best_root
+from jori.tasks.data.pii.mask import Tokens
+from jori.tasks.data.pii.record import DEFAULT_TOKENS
+from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.records import BadRow, Part, Record
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Reader, first_records, opening_records
-from jori.tasks.recipes.gui.actions import action_text, aimed_at, as_plain_text
+from jori.tasks.recipes.gui.actions import action_text, aimed_at
 from jori.tasks.recipes.gui.checks import check_box_form, checked_questions, layout_of
-from jori.tasks.recipes.gui.layouts import LAYOUTS, NUMBERS, place_of, read_questions
-from jori.tasks.recipes.gui.questions import Fields, Place, Question, without_images
+from jori.tasks.recipes.gui.instructions import without_label
+from jori.tasks.recipes.gui.layouts import LAYOUTS, read_questions
+from jori.tasks.recipes.gui.own_layout import Columns, check_columns, chosen_columns, with_columns_mapped
+from jori.tasks.recipes.gui.planning import EpisodeFields, episode_fields
+from jori.tasks.recipes.gui.questions import NO_STEP_INSTRUCTION, Fields, PastStep, Place, Question, stated_size
 from jori.tasks.recipes.gui.sources import PartSettings, likely_roots, roots_under, settings_of, stem_of
 from jori.tasks.recipes.gui.tables import GUI_SAMPLES
 
@@ -42,6 +48,9 @@ class _ReadOptions(NamedTuple):
     max_pixels: int
     domain: str | None  # from the settings
     likely_domain: str | None  # from its name
+    columns: Columns
+    pii_tokens: Tokens
+    max_history: int
 
     def convert(self, place: Place, extent: Place | None) -> Place:
         """With sorted corners, and from 0 to 1 if it is known what its numbers count to."""
@@ -79,8 +88,16 @@ def sample_reader(run: Run[GuiSettings]) -> Reader:
         settings, name = file.settings, file.part.names[0]
         likely_domain = _domain_named(settings.name) or _domain_named(name)
         frame = settings.space, settings.box or LAYOUTS[file.layout].box, settings.max_pixels
+        of_episodes = run.settings.pii.chosen_tokens, run.settings.planning.max_history
         by_file[name] = _ReadOptions(
-            settings.name, file.layout, roots[file.family], *frame, settings.domain, likely_domain
+            settings.name,
+            file.layout,
+            roots[file.family],
+            *frame,
+            settings.domain,
+            likely_domain,
+            chosen_columns(settings.columns),
+            *of_episodes,
         )
     return Reader(partial(_measure, by_file), partial(_check_opening, by_file), by_file, by_part=True)
 
@@ -90,9 +107,12 @@ def _open(part: Part) -> _OpenedPart:
     if part.kind == "json_lists":
         few = Part(part.kind, part.names[:_BUNDLE_RECORDS], part.files[:_BUNDLE_RECORDS])
         records = list(opening_records(few))
-        layout = "groundcua"
     else:
         records = first_records(opening_records(part))
+    if columns := chosen_columns(settings.columns):
+        check_columns(columns, records)
+        records, layout = [with_columns_mapped(columns, record) for record in records], "jori"
+    else:
         layout = layout_of(records) if settings.layout == "auto" else settings.layout
     questions = checked_questions(layout, settings.space, records)
     if not settings.box:
@@ -133,7 +153,7 @@ def _image_roots(source_root: str, opened: Sequence[_OpenedPart]) -> dict[tuple[
 def _check_opening(by_file: dict[str, _ReadOptions], records: Iterator[Record]) -> None:
     if first := first_records(records):
         options = by_file[first[0].file]
-        checked_questions(options.layout, options.space, first)
+        checked_questions(options.layout, options.space, [with_columns_mapped(options.columns, row) for row in first])
 
 
 def _measure(by_file: dict[str, _ReadOptions], records: Iterator[Record]) -> pa.Table:
@@ -142,7 +162,7 @@ def _measure(by_file: dict[str, _ReadOptions], records: Iterator[Record]) -> pa.
         for record in records:
             # A part's options go by the name of its first file.
             options = by_file.get(record.file, options) if options else by_file[record.file]
-            yield from _record_rows(options, record)
+            yield from _record_rows(options, with_columns_mapped(options.columns, record))
 
     tables = [
         pa.RecordBatch.from_arrays(
@@ -154,20 +174,19 @@ def _measure(by_file: dict[str, _ReadOptions], records: Iterator[Record]) -> pa.
     return pa.Table.from_batches(tables, GUI_SAMPLES).combine_chunks()
 
 
+# GroundCUA's `id` is that of the screenshot, which many rows share.
+_ID_FIELDS = {"groundcua": ["unique_id"], "agentnet": ["task_id"]}
+_ID_FIELDS |= {"androidcontrol": ["episode_id"], "gui-odyssey": ["episode_id"]}
+_NO_EPISODE = EpisodeFields()
 _EXTENTS: dict[str | None, Place] = {space: (scale, scale) for space, scale in SCALES.items() if scale > 1}
-_MAY_HOLD_A_PLACE = re.compile(r",(?<=[0-9],)")
-_BETWEEN_AXES = re.compile(r"(?<=[0-9]) (?:and )?(?=y=)")
-_SPELLED_PLACE = re.compile(
-    r"(?: at)?(?: the)?(?: (?:coordinates?|position|location|point):?)? ?(?:<(?:point|box)>)?[\[({]{0,2}"
-    rf"(?<![0-9.]){NUMBERS}[\])}}]{{0,2}}(?:</(?:point|box)>)?"
-)
 
 
 def _record_rows(options: _ReadOptions, record: Record) -> Iterator[tuple[Any, ...]]:
     """In the order of the schema."""
     fields = record.fields if isinstance(record.fields, dict) else {}
-    # GroundCUA's id is that of the screenshot, which many rows share.
-    id = None if options.layout == "groundcua" else as_id(fields.get("id"))
+    id = as_id(first_of(fields, *_ID_FIELDS.get(options.layout, ("id",))))
+    if id and options.layout == "agentnet":  # its recorder puts the annotator's e-mail address into the id
+        id = mask_reference(id, DEFAULT_TOKENS)
     stated = fields.get("domain") or (options.layout != "groundcua" and fields.get("platform"))
     domain = options.domain or (_domain_named(stated) if isinstance(stated, str) else None)
     questions = read_questions(options.layout, record.fields)
@@ -187,19 +206,13 @@ def _bad_row(
 ) -> tuple[Any, ...]:
     described = options.dataset, options.image_root, (), None, domain or options.likely_domain
     label = None, (), None, "0-1", options.max_pixels, None
-    return bad.reason, bad.detail, LAST_IN_ANY_TIE, *described, *label, *written
-
-
-def _stated_size(fields: Fields) -> Place | None:
-    size = fields.get("img_size") or fields.get("image_size") or [fields.get("width"), fields.get("height")]
-    is_size = isinstance(size, list) and len(size) == 2
-    return tuple(size) if is_size and all(type(side) in (int, float) and 0 < side < 1e9 for side in size) else None
+    return bad.reason, bad.detail, LAST_IN_ANY_TIE, *described, *label, *written, *_NO_EPISODE
 
 
 def _sample_row(options: _ReadOptions, question: Question, domain: str | None, fields: Fields) -> tuple[Any, ...]:
-    image, task, instruction, space, place, calls, unchecked, layouts_domain, resolution = question
+    image, task, instruction, space, place, calls, unchecked, layouts_domain, resolution, context = question
     space, action, why_no_aim = options.space or space, None, None
-    stated = _stated_size(fields) if space in ("pixels", STATED_SIZE) else None
+    stated = stated_size(fields) if space in ("pixels", STATED_SIZE) else None
     if space == STATED_SIZE:
         stated = resolution or stated
     extent = stated if space == STATED_SIZE else _EXTENTS.get(space)
@@ -217,11 +230,23 @@ def _sample_row(options: _ReadOptions, question: Question, domain: str | None, f
         bad = BadRow("invalid_label", f"Its place runs from 0 to 1, in a file that counts in {space}.")
         return _bad_row(options, bad, domain, written)
     target = options.convert(place, extent)
+    episode = _NO_EPISODE
+    if context:
+        action_of = partial(_action_of_step, options, extent, space == STATED_SIZE)
+        episode = episode_fields(question, action_of, options.pii_tokens, options.max_history)
+        if unchecked == NO_STEP_INSTRUCTION:
+            instruction = episode.goal or instruction
     content_hash = xxhash.xxh3_64_intdigest(f"{image}\0{task}\0{instruction}\0{target}\0{action}".encode())
     described = options.dataset, options.image_root, (image,), task, domain or layouts_domain or options.likely_domain
     frame = "0-1" if extent else "pixels" if space == STATED_SIZE else space, options.max_pixels
     unchecked = "referring" if task == "referring" else unchecked or why_no_aim
-    return None, None, content_hash, *described, instruction, target, action, *frame, unchecked, *written
+    return None, None, content_hash, *described, instruction, target, action, *frame, unchecked, *written, *episode
+
+
+def _action_of_step(options: _ReadOptions, extent: Place | None, has_own_size: bool, step: PastStep) -> str:
+    """`extent` is that of the current step. The screen may have been turned since."""
+    extent = (has_own_size and extent and step.resolution) or extent
+    return action_text(step.calls, lambda place: options.convert(place, extent))
 
 
 def _lies_in(inner: Place, outer: Place) -> bool:
@@ -229,28 +254,9 @@ def _lies_in(inner: Place, outer: Place) -> bool:
 
 
 def _with_clean_instruction(question: Question) -> Question | BadRow:
-    text = question.instruction
-    if _MAY_HOLD_A_PLACE.search(spelled := _BETWEEN_AXES.sub(", ", text) if "y=" in text else text):
-        places = question.places
-        cleaned = _SPELLED_PLACE.sub(lambda found: "" if _is_among(place_of(found), places) else found[0], spelled)
-        text = text if cleaned == spelled else cleaned
-    text = as_plain_text(without_images(text))
-    if not text:
+    if not (text := without_label(question.instruction, question.places)):
         return BadRow("no_instruction", "The instruction is empty.")
     return question if text == question.instruction else question._replace(instruction=text)
-
-
-def _is_among(spelled: Place, places: Sequence[Place]) -> bool:
-    """Allows for rounding, for a box's centre, and for thousandths in place of fractions."""
-    centres = [((place[0] + place[2]) / 2, (place[1] + place[3]) / 2) for place in places if len(place) == 4]
-    for place in (*places, *centres):
-        ways = ((1, 0.0051), (1000, 1)) if max(place) <= 1 else ((1, 1),)
-        if len(place) == len(spelled) and any(
-            all(abs(value * scale - other) <= slack for value, other in zip(place, spelled, strict=True))
-            for scale, slack in ways
-        ):
-            return True
-    return False
 
 
 _DOMAIN_WORDS = {

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from jori.infra import versions
 from jori.infra.errors import UserError
+from jori.infra.exchange import Inbox
 from jori.infra.hashing import fingerprint
 from jori.infra.models.client import Bill, Client
 from jori.infra.models.requests import Request
@@ -34,11 +35,12 @@ from jori.tasks.engine.row_groups import RowGroup, draws, group_rows
 from jori.tasks.engine.rules import Rule, funnel
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.shards import Measured, measure_source, peek_at_source, with_columns
-from jori.tasks.engine.tables import Written, file_slots, join_written
+from jori.tasks.engine.tables import TableSpec, Written, file_slots, join_written
 from jori.tasks.engine.tune import Forecast
 from jori.tasks.recipes.gui import decide
 from jori.tasks.recipes.gui.checks import check_labels
 from jori.tasks.recipes.gui.cross_check import Checked, cross_check
+from jori.tasks.recipes.gui.histories import join_histories
 from jori.tasks.recipes.gui.predictions import join_predictions
 from jori.tasks.recipes.gui.reading import sample_reader
 from jori.tasks.recipes.gui.report import gui_report
@@ -71,9 +73,14 @@ class Gui(Recipe[GuiSettings]):
     name = "gui"
     Settings = GuiSettings
     prompt_folder = GUI_PROMPTS
-    revisions = {"signals": 1, "screenshots": 1, "tables": 2}
-    tables = TABLES
+    revisions = {"signals": 2, "screenshots": 1, "tables": 3}
     excludes_after = "read"
+
+    @property
+    def tables(self) -> Mapping[str, TableSpec]:
+        schema, traits = TABLES["planning"]
+        masked = traits.model_copy(update={"pii_masked": self.settings.pii.enabled})
+        return TABLES | {"planning": TableSpec(schema, masked)}
 
     @property
     def stages(self) -> Mapping[str, str]:
@@ -166,7 +173,8 @@ class Gui(Recipe[GuiSettings]):
             return made
         checked = run.step(cross_check, run, self, groups, partitions)
         run.step(check_labels, run, measured, groups, checked.decisions)
-        written = run.step(self.translate_and_write, run, version, groups, checked)
+        histories = run.step(join_histories, run, groups)
+        written = run.step(self.translate_and_write, run, version, groups, checked, histories)
         _check_funnel(run, funnel(self.stages, written.reasons))
         return run.step(self.seal, run, version, written, measured)
 
@@ -174,12 +182,17 @@ class Gui(Recipe[GuiSettings]):
         return measure_source(run, sample_reader(run))
 
     def translate_and_write(
-        self, run: Run[GuiSettings], version: str, groups: Sequence[RowGroup], checked: Checked
+        self,
+        run: Run[GuiSettings],
+        version: str,
+        groups: Sequence[RowGroup],
+        checked: Checked,
+        histories: Sequence[Inbox],
     ) -> Written:
         slots, share = file_slots(run, version, [group.name for group in groups]), self.settings.translate.share
         jobs = [
-            WriteJob(group, decisions, checked.first_surplus, slot)
-            for group, decisions, slot in zip(groups, checked.decisions, slots, strict=True)
+            WriteJob(group, decisions, joined, checked.first_surplus, slot)
+            for group, decisions, joined, slot in zip(groups, checked.decisions, histories, slots, strict=True)
         ]
         if share:
             step = ModelStep[WriteJob, str, Translated, Written](
@@ -206,6 +219,12 @@ class Gui(Recipe[GuiSettings]):
         with suppress(BadReply):
             korean = nfc((await client.ask_for(bill, "writer", request, Translation)).korean.strip())
         return Translated(instruction, korean if HANGUL.search(korean) else None, bill)
+
+    def drop_dependents(self, tables: dict[str, pa.Table], rejected: pa.Table) -> dict[str, pa.Table]:
+        if (planning := tables.get("planning")) is None:
+            return tables
+        is_gone = pc.is_in(planning["id"], rejected["id"].combine_chunks())
+        return tables | {"planning": planning.filter(pc.invert(is_gone))}
 
     def report(self, run: Run[GuiSettings], manifest: Manifest) -> "Report":
         return gui_report(run, manifest)

@@ -4,14 +4,15 @@ import codecs
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.schemas.gui import Dataset, GuiSettings
+from jori.schemas.gui import Dataset, GuiColumns, GuiSettings
 from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import Part
 from jori.tasks.data.readers.sources import Listing, Source, bundles, is_housekeeping, list_tables, table_parts
@@ -60,11 +61,10 @@ def find_datasets(source: str, output: str, settings: GuiSettings) -> Source:
     parts: list[Part] = []
     tables: list[tuple[Dataset, Part]] = []
     for dataset, subset in datasets:
-        elements = _element_files(subset.files) if dataset.layout in ("auto", "groundcua") else []
-        parts += _element_bundles(subset._replace(files=elements), dataset)
-        tables += [
-            (dataset, part) for part in table_parts(subset._replace(files=sorted({*subset.files} - {*elements})))
-        ]
+        whole_files = _whole_files(subset.files, dataset)
+        parts += _whole_file_bundles(subset, dataset, whole_files)
+        others = [file for file in subset.files if file not in whole_files]
+        tables += [(dataset, part) for part in table_parts(subset._replace(files=sorted(others)))]
     parts += _table_datasets(listing, tables, taken | predictions, warnings)
     if not parts:
         raise UserError(
@@ -98,14 +98,18 @@ def _files_by_dataset(listing: Listing, output: str, settings: GuiSettings) -> l
         for file in files:
             if owners.setdefault(file.path, setting) != setting:
                 raise UserError(f"{listing.name(file)} is named by both {owners[file.path]} and {setting}.")
-        dataset = settings.dataset.model_copy(update=entry.model_dump(exclude_defaults=True))
+        dataset = Dataset(**settings.dataset.model_dump() | entry.model_dump(exclude_defaults=True))
         datasets.append((dataset, listing._replace(files=files)))
     return datasets
 
 
-def _element_bundles(listing: Listing, dataset: Dataset) -> Iterator[Part]:
-    named = {listing.name(file): file for file in listing.files}
-    return (_with_settings(part, dataset, "groundcua") for part in bundles("json_lists", named))
+def _whole_file_bundles(listing: Listing, dataset: Dataset, layouts: Mapping[storage.File, str]) -> Iterator[Part]:
+    """The files of one layout form a dataset, which is named after it."""
+    for layout in sorted(set(layouts.values())):
+        named = {listing.name(file): file for file in sorted(layouts) if layouts[file] == layout}
+        of_layout = dataset.model_copy(update={"layout": layout})
+        name = "episodes" if layout == "jori" else layout
+        yield from (_with_settings(part, of_layout, name) for part in bundles("json_lists", named))
 
 
 def _table_datasets(
@@ -167,34 +171,58 @@ def _dataset_names(root: str, paths: Sequence[str]) -> dict[str, str]:
 
 _SNIFFED_BYTES, _SNIFFED_FILES, _MAX_ELEMENT_BYTES = 4096, 8, 16 << 20
 _OF_ANOTHER_LAYOUT = re.compile(rb'(instructions?|conversations|messages|prompt_to_evaluate|img_filename)"\s*:')
+_KEY = re.compile(rb'"(\w+)"\s*:')
+_SPREAD_OBJECT = re.compile(rb"\{[ \t\r]*\n")
+# A field near the start of a file that is one episode, and its layout.
+_EPISODE_KEYS = {b"traj": "agentnet", b"user_task_description": "agentnet", b"device_info": "gui-odyssey"}
+_EPISODE_KEYS |= {b"step_instructions": "androidcontrol", b"goal": "jori"}
 
 
-def _element_files(files: Sequence[storage.File]) -> list[storage.File]:
-    """GroundCUA has tens of thousands, one per screenshot, so a few stand for their folder where they agree."""
-    small = (file for file in files if file.path.endswith(".json") and file.size <= _MAX_ELEMENT_BYTES)
-    found = []
-    for folder, group in itertools.groupby(sorted(small, key=_folder), _folder):
-        neighbours = list(group)
-        sample = neighbours[:: max(len(neighbours) // _SNIFFED_FILES, 1)]
-        verdicts = set(storage.overlapped(folder, _holds_elements, sample)) - {None}
-        if verdicts == {True}:
-            found += neighbours
-        elif True in verdicts:
-            found += itertools.compress(neighbours, storage.overlapped(folder, _holds_elements, neighbours))
-    return sorted(found)
+def _whole_files(files: Sequence[storage.File], dataset: Dataset) -> dict[storage.File, str]:
+    """The files that are one record each, such as a screenshot's elements or an episode, with their layouts.
+
+    There are tens of thousands, so a few stand for their folder where they agree.
+    """
+    small = sorted(
+        (file for file in files if file.path.endswith(".json") and file.size <= _MAX_ELEMENT_BYTES), key=_folder
+    )
+    folders = [list(group) for _, group in itertools.groupby(small, _folder)]
+    sniff = partial(_layout_of_whole_file, dataset)
+    samples = [file for folder in folders for file in folder[:: max(len(folder) // _SNIFFED_FILES, 1)]]
+    sniffed = dict(zip(samples, storage.overlapped(samples[0].path, sniff, samples), strict=True)) if samples else {}
+    found: dict[storage.File, str | None] = {}
+    for folder in folders:
+        verdicts = {sniffed.get(file) for file in folder} - {None}
+        if len(verdicts) == 1:
+            found |= dict.fromkeys(folder, verdicts.pop())
+        elif verdicts:
+            found |= zip(folder, storage.overlapped(folder[0].path, sniff, folder), strict=True)
+    return {file: layout for file, layout in found.items() if layout}
 
 
 def _folder(file: storage.File) -> str:
     return file.path.rpartition("/")[0]
 
 
-def _holds_elements(file: storage.File) -> bool | None:
-    """None for an empty file, which could be anything."""
-    opening = storage.read(file.path, 0, _SNIFFED_BYTES).removeprefix(codecs.BOM_UTF8) if file.size else b""
+def _layout_of_whole_file(dataset: Dataset, file: storage.File) -> str | None:
+    """Empty for a table of rows, and None for an empty file, which could be anything."""
+    opening = storage.read(file.path, 0, _SNIFFED_BYTES).removeprefix(codecs.BOM_UTF8).lstrip() if file.size else b""
     if not opening.strip(b"[] \t\r\n"):
         return None
-    has_fields = b'"bbox"' in opening and re.search(rb'"text"\s*:', opening) is not None
-    return opening.lstrip().startswith(b"[") and has_fields and not _OF_ANOTHER_LAYOUT.search(opening)
+    keys = set(_KEY.findall(opening))
+    is_mapped = dataset.columns != GuiColumns()
+    layout = ""
+    if opening.startswith(b"["):
+        if keys >= {b"bbox", b"text"} and not _OF_ANOTHER_LAYOUT.search(opening):
+            layout = "groundcua"
+        elif keys >= {b"episode_id", b"episode_length", b"step_id"}:
+            layout = "aitz"
+        layout = "" if is_mapped else layout
+    elif _SPREAD_OBJECT.match(opening) or (
+        opening.startswith(b"{") and b"device_info" in keys and b"\n{" not in opening
+    ):
+        layout = "jori" if is_mapped else next((name for key, name in _EPISODE_KEYS.items() if key in keys), "")
+    return layout if dataset.layout in ("auto", layout) else ""
 
 
 _MAX_META_BYTES = 4 << 20

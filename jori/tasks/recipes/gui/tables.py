@@ -25,7 +25,18 @@ from jori.tasks.engine.row_groups import RowGroup, load_rows, redraw
 from jori.tasks.engine.rules import with_verdicts
 from jori.tasks.engine.shards import values_at, with_columns
 from jori.tasks.engine.tables import FileSlot, TableSpec, Written, write_tables
-from jori.tasks.recipes.gui.decide import VERIFIERS, extent_of, on_screen, reject_surplus
+from jori.tasks.recipes.gui.decide import VERIFIERS, extent_of, reject_surplus
+from jori.tasks.recipes.gui.histories import with_histories
+from jori.tasks.recipes.gui.planning import (
+    EPISODE_COLUMNS,
+    STEP_TYPE,
+    EpisodeFields,
+    action_in_unit_space,
+    planning_prompt,
+    planning_turns,
+    steps_in_unit_space,
+)
+from jori.tasks.recipes.gui.questions import NO_STEP_INSTRUCTION
 
 PLACE = pa.list_(pa.float64())
 
@@ -49,6 +60,9 @@ GUI_SAMPLES = extended(
     written_space=pa.string(),
     written_box=pa.string(),
     stated_size=pa.list_(pa.float64()),
+    **EPISODE_COLUMNS,
+    masked_step=STEP_TYPE,
+    source_step=pa.int32(),
 )
 
 # From here on, places run from 0 to 1. `type` is A, B, C, D or A/C, and null if the sample was not classified.
@@ -71,6 +85,7 @@ GUI_KEPT = extended(
     first=pa.string(),
     second=pa.string(),
     writer=pa.string(),
+    **EPISODE_COLUMNS,
 )
 # `audited` marks the random share on which both verifiers are always asked, so it alone gives unbiased shares of A
 # and C. A point is null if its verifier was not asked, and empty if it gave none. `opens_image` is true for one sample
@@ -89,7 +104,8 @@ GUI_SIGNALS = extended(
     distance=pa.float64(),  # of the nearer point from the label; 0 inside a box
 )
 TABLES = {
-    "kept": TableSpec(GUI_KEPT, TableTraits(kind="conversations", verifiable=True)),
+    "kept": TableSpec(GUI_KEPT, TableTraits(kind="conversations", verifiable=True, group_by="episode")),
+    "planning": TableSpec(GUI_KEPT, TableTraits(kind="conversations", verifiable=True, group_by="episode")),
     "rejected": TableSpec(REJECTED),
     "signals": TableSpec(GUI_SIGNALS),
 }
@@ -104,6 +120,7 @@ _DETAILS = {
 class WriteJob(NamedTuple):
     group: RowGroup
     decisions: Inbox
+    histories: Inbox
     first_surplus: Mapping[str, int]
     slot: FileSlot
 
@@ -140,14 +157,18 @@ def instructions_to_translate(share: float, job: WriteJob) -> list[str]:
 
 def write_group(recipe: Recipe[GuiSettings], job: WriteJob, translations: Sequence[Translated] = ()) -> Written:
     korean = {translation.instruction: translation.korean for translation in translations}
-    table = _decided_rows(job).combine_chunks()
+    table = with_histories(_decided_rows(job), job.histories).combine_chunks()
     table = with_columns(
         table, images=_images(table), action=_actions(table), duplicate_of=pa.nulls(len(table), pa.string())
     )
     rejected = table.filter(table["stage"].is_valid())
     excerpts = [text and default_excerpt([text]) for text in rejected["instruction"].to_pylist()]
+    kept = table.filter(table["stage"].is_null())
+    episodes = _episodes(kept)
+    kept = _conversations(recipe, kept, episodes, korean)
     tables = {
-        "kept": _conversations(recipe, table.filter(table["stage"].is_null()), korean),
+        "kept": kept,
+        "planning": _planning(recipe, kept, episodes),
         "rejected": with_columns(rejected, excerpt=pa.array(excerpts, pa.string())),
         "signals": table,
     }
@@ -173,28 +194,51 @@ def _actions(table: pa.Table) -> pa.Array:
     columns = table.select(["action", "space", "max_pixels", "width", "height"]).filter(known).to_pydict().values()
     for index, action, *space in zip(np.flatnonzero(known), *columns, strict=True):
         with suppress(ValueError):  # a screenshot that is too thin to be resized, and so was rejected
-            actions[index] = _in_unit_space(action, extent_of(*space))
+            actions[index] = action_in_unit_space(action, extent_of(*space))
     return pa.array(actions, pa.string())
 
 
-def _conversations(recipe: Recipe[GuiSettings], kept: pa.Table, korean: Mapping[str, str | None]) -> pa.Table:
+def _episodes(kept: pa.Table) -> dict[int, EpisodeFields]:
+    """By row, for those that have a goal, with their places from 0 to 1."""
+    has_goal = kept["goal"].is_valid()
+    columns = kept.select(["space", "max_pixels", "width", "height", *EpisodeFields._fields]).filter(has_goal)
+    episodes = {}
+    for index, *values in zip(np.flatnonzero(has_goal.to_numpy()).tolist(), *columns.to_pydict().values(), strict=True):
+        extent, fields = extent_of(*values[:4]), EpisodeFields._make(values[4:])
+        assert fields.masked_step
+        *previous, current = steps_in_unit_space([*(fields.previous_steps or ()), fields.masked_step], extent)
+        episodes[index] = fields._replace(previous_steps=fields.previous_steps and previous, masked_step=current)
+    return episodes
+
+
+def _language(text: str) -> str:
+    return "ko" if HANGUL.search(text) else "en"
+
+
+def _conversations(
+    recipe: Recipe[GuiSettings], kept: pa.Table, episodes: Mapping[int, EpisodeFields], korean: Mapping[str, str | None]
+) -> pa.Table:
     columns: dict[str, list[Any]] = {"messages": [], "instruction": [], "language": [], "writer": []}
+    columns["previous_steps"] = [episodes.get(index, EpisodeFields()).previous_steps for index in range(len(kept))]
     share = recipe.settings.translate.share
-    names = ["draw", "task", "instruction", "target", "action"]
-    for draw, task, instruction, target, action in zip(*kept.select(names).to_pydict().values(), strict=True):
+    names = ["draw", "task", "instruction", "target", "action", "unchecked"]
+    rows = zip(*kept.select(names).to_pydict().values(), strict=True)
+    for index, (draw, task, instruction, target, action, unchecked) in enumerate(rows):
         translated = korean.get(instruction) if _is_translated(share, draw, instruction) else None
         text = translated or instruction
-        language = "ko" if HANGUL.search(text) else "en"
-        if task == "referring":
-            values, answer = {"place": marks.mark(target)}, marks.unmarked(text)
+        language = _language(text)
+        if unchecked == NO_STEP_INSTRUCTION and (fields := episodes.get(index)) and fields.masked_step:
+            prompt = planning_prompt(recipe.prompts, language, marks.unmarked(text), fields)
+            answer = fields.masked_step["action"]
+        elif task == "referring":
+            prompt = fill_one_of(recipe.prompts, task, language, draw, place=marks.mark(target))
+            answer = marks.unmarked(text)
         else:
-            values = {"instruction": marks.unmarked(text)}
-            answer = action or (marks.mark(target) if target else "")
             task = "grounding_box" if task == "grounding" and len(target) == 4 else task
+            prompt = fill_one_of(recipe.prompts, task, language, draw, instruction=marks.unmarked(text))
+            answer = action or (marks.mark(target) if target else "")
         answer = answer or fill(recipe.prompts, "not_on_screen", language)
-        columns["messages"].append(
-            exchange([IMAGE_MARK], fill_one_of(recipe.prompts, task, language, draw, **values), answer)
-        )
+        columns["messages"].append(exchange([IMAGE_MARK], prompt, answer))
         columns["instruction"].append(text)
         columns["language"].append(language)
         columns["writer"].append(translated and recipe.models["writer"].name)
@@ -205,9 +249,22 @@ def _conversations(recipe: Recipe[GuiSettings], kept: pa.Table, korean: Mapping[
         return pc.if_else(kept[f"{name}_point"].is_valid(), model, pa.scalar(None, pa.string()))
 
     images = pa.ListArray.from_arrays(np.arange(len(kept) + 1, dtype=np.int32), kept["location"].combine_chunks())
-    made = {name: pa.array(values, GUI_KEPT.field(name).type) for name, values in columns.items()}
+    made = _as_kept_columns(columns)
     return with_columns(kept, **made, images=images, **{name: verifier_names(name) for name in VERIFIERS})
 
 
-def _in_unit_space(action: str, extent: tuple[int, int]) -> str:
-    return marks.rewrite(action, lambda place: marks.mark(on_screen(place, extent) or place))
+def _planning(recipe: Recipe[GuiSettings], kept: pa.Table, episodes: Mapping[int, EpisodeFields]) -> pa.Table:
+    """The kept steps again, asked by their goal and history. They are never translated."""
+    columns: dict[str, list[Any]] = {"messages": [], "instruction": [], "language": [], "writer": [], "task": []}
+    for fields in episodes.values():
+        assert fields.goal and fields.masked_step
+        language = _language(fields.goal)
+        messages = exchange([IMAGE_MARK], *planning_turns(recipe.prompts, language, fields))
+        values = messages, fields.masked_step["instruction"], language, None, "planning"
+        for column, value in zip(columns.values(), values, strict=True):
+            column.append(value)
+    return with_columns(kept.take(pa.array(list(episodes), pa.int64())), **_as_kept_columns(columns))
+
+
+def _as_kept_columns(columns: Mapping[str, list[Any]]) -> dict[str, pa.Array]:
+    return {name: pa.array(values, GUI_KEPT.field(name).type) for name, values in columns.items()}

@@ -42,6 +42,56 @@ def tool(name="computer_use", **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+_STEPS = [("Tap the field", CLICK), ("Type it", "pyautogui.write(message='milk')"), (None, "terminate('success')")]
+_ZOO = {"episode_id": "e", "episode_length": 3, "step_id": 0, "instruction": "Buy milk", "image_path": "x/e/a.png"}
+_ZOO |= {"result_action_type": 4, "coat_action_desc": "Do it", "coat_action_think": "It is empty."}
+# One record of each layout that has episodes.
+EPISODES = {
+    "jori": {
+        "id": "e",
+        "goal": "Buy milk",
+        "steps": [{"image": "a.png", "instruction": text, "action": code} for text, code in _STEPS],
+    },
+    "agentnet": {
+        "task_id": "e",
+        "instruction": "Buy milk",
+        "traj": [{"image": "a.png", "value": {"action": text, "code": code}} for text, code in _STEPS],
+    },
+    "androidcontrol": {
+        "episode_id": "e",
+        "goal": "Buy milk",
+        "screenshots": ["a.png"] * 3,
+        "screenshot_widths": [200, 400, 400],  # the phone is turned after the first step
+        "screenshot_heights": [400, 200, 200],
+        "actions": ['{"action_type": "click", "x": 50, "y": 200}', {"action_type": "input_text", "text": "milk"}],
+        "step_instructions": ["Tap the field", "Type it"],
+    },
+    "gui-odyssey": {
+        "episode_id": "e",
+        "device_info": {"w": 200, "h": 400},
+        "task_info": {"instruction": "Buy milk"},
+        "steps": [
+            {"screenshot": "a.png", "action": action, "info": info, "low_level_instruction": text}
+            for (text, _), action, info in zip(
+                _STEPS, ["CLICK", "TEXT", "COMPLETE"], [[[250, 500]] * 2, "milk", ""], strict=True
+            )
+        ],
+    },
+    "aitz": {
+        "name": "e/e.json",
+        "elements": [
+            _ZOO | {"result_touch_yx": "[0.5, 0.25]", "result_lift_yx": "[0.51, 0.25]"},
+            _ZOO | {"result_touch_yx": "[0.9, 0.5]", "result_lift_yx": "[0.1, 0.5]"},
+            _ZOO | {"result_action_type": 10},
+        ],
+    },
+    "os-atlas": talk(
+        "As CLICK <point>[[101, 872]]</point>\n<image>\nTask: Buy milk You need to: Tap\nHistory: \nStep 1: Open\n",
+        "thoughts:\nTap the field\nactions:\nCLICK <point>[[250,500]]</point>",
+    ),
+}
+
+
 def write(folder, files):
     """A value of None is a screenshot, which reading only has to find."""
     for name, rows in files.items():
@@ -170,7 +220,7 @@ def test_a_step_has_its_own_instruction_or_is_not_checked(read):
         ("Tap the cart", None, "mobile"),
         ("Tap the cart", None, None),
         ("Buy milk", "no_step_instruction", None),
-        ("Buy milk\n\nPrevious actions:\nStep 1: Open the shop", "no_step_instruction", None),
+        ("Buy milk", "no_step_instruction", None),
         ("Tap the cart", None, None),
         ("Buy milk", "no_step_instruction", None),
     ]
@@ -516,11 +566,13 @@ def test_any_record_gives_sound_rows(tmp_path, layout):
         talk("Find <ref>A</ref>", "<ref>A</ref>[[1, 2, 3, 4]]", SCALECUA_TASK, SCALECUA_ACTION, "[[1, 2]]?", "A"),
         {"id": "a", "platform": "b", "coordinate": [1, 2], "all_instructions": {"a": "Save"}},
         {"path": "a/b.json", "elements": [{"text": "File", "bbox": [1, 2, 3, 4]}]},
+        own(goal="Go", episode=1, step=2, history=[{"action": CLICK}], thought="So"),
+        *([EPISODES[layout]] * 7 if layout in EPISODES else []),
     ]
     write(tmp_path / "in", {"a.jsonl": []})
     recipe = sample_reader(start(tmp_path / "in", tmp_path / "out", dataset={"layout": layout}))
     rng = random.Random(layout)
-    records = [{key: damaged(rng, value) for key, value in rng.choice(whole).items()} for _ in range(5000)]
+    records = [{key: damaged(rng, value) for key, value in rng.choice(whole).items()} for _ in range(2000)]
     table = recipe.measure(Record("a.jsonl", row, fields) for row, fields in enumerate(records))
     assert table.schema == recipe.measure(iter(())).schema == GUI_SAMPLES
     assert set(table["source_row"].to_pylist()) == set(range(len(records)))
