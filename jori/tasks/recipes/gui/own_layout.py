@@ -44,7 +44,7 @@ def jori_questions(fields: Fields) -> list[Question | BadRow]:
         read_text(fields.get("instruction"), "instruction")
     question = _question(fields, "action" if goal else None)
     if (not goal or question.task != "action") and is_blank(episode):
-        return [question._replace(context=None)]
+        return [question]
     history = read_history(fields["history"]) if goal and fields.get("history") is not None else None
     if history is None and as_id(episode) and (number := _step_number(fields.get("step"))) is not None:
         question = question._replace(context=(question.context or Context())._replace(number=number))
@@ -75,7 +75,9 @@ def _question(fields: Fields, usual_task: str | None) -> Question:
         raise BadRow("no_label", "The row has no point, box or action for its task.")
     calls = _calls(action or "click", place) if task == "action" else ()
     thought = optional_text(fields.get("thought"), "thought") if calls else ""
-    return Question(image, task, instruction, "0-1", place, calls, context=Context(thought=thought))
+    return Question(
+        image, task, instruction, "0-1", place, calls, context=Context(thought=thought) if thought else None
+    )
 
 
 def _place(fields: Fields) -> Place:

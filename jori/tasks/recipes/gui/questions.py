@@ -16,6 +16,8 @@ from jori.tasks.data.readers.records import BadRow
 Fields = dict[str, Any]
 Place = tuple[float, ...]
 NO_STEP_INSTRUCTION = "no_step_instruction"
+# Each step repeats the goal and the steps before it, so these bound what a record can grow to.
+MAX_STEPS, MAX_GOAL_CHARS = 1000, 10_000
 _MAX_COORDINATE = 1e9
 _NUMBER = r"""\s{0,9}(?:["']?(?:[xy][12]?|w|h|width|height)["']? ?[=:] ?)?(-?[0-9]{1,9}(?:\.[0-9]{1,20})?)"""
 NUMBERS = rf"{_NUMBER},{_NUMBER}(?:,{_NUMBER},{_NUMBER})?"
@@ -118,7 +120,7 @@ def read_images(fields: Fields) -> list[str]:
         return [value]
     images = value if isinstance(value, list) else [value]
     paths: list[Any] = [image.get("path") if isinstance(image, dict) else image for image in images]
-    if not all(path and isinstance(path, str) for path in paths):
+    if not paths or not all(path and isinstance(path, str) for path in paths):
         raise BadRow("no_image", "The row has no path of a screenshot in `image`.")
     return paths
 
@@ -208,6 +210,9 @@ def read_exchanges(fields: Fields) -> list[Exchange]:
     is_goal = len(prompts) > 1 and all(prompt.strip() == IMAGE_MARK for prompt in prompts[1:])
     is_episode = is_goal or any(map(HISTORY.search, prompts))
     prompts = [without_images(prompt) for prompt in prompts]
+    if is_episode:  # a later prompt may have only the history
+        goal = HISTORY.split(prompts[0], maxsplit=1)[0][: MAX_GOAL_CHARS + 1]
+        prompts = [f"{goal}\n{prompt}" if HISTORY.match(prompt) else prompt for prompt in prompts]
     # Elsewhere in a prompt, a resolution may be what the instruction is about.
     resolution = _stated_resolution(system or prompts[0].rpartition("</tools>")[0])
     if not resolution and conversation.tools:

@@ -231,7 +231,7 @@ def _sample_row(options: _ReadOptions, question: Question, domain: str | None, f
         return _bad_row(options, bad, domain, written)
     target = options.convert(place, extent)
     episode = _NO_EPISODE
-    if context:
+    if context and (context.goal or context.id):
         action_of = partial(_action_of_step, options, extent, space == STATED_SIZE)
         episode = episode_fields(question, action_of, options.pii_tokens, options.max_history)
         if unchecked == NO_STEP_INSTRUCTION:

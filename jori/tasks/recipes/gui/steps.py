@@ -10,6 +10,8 @@ from jori.tasks.data.readers.records import BadRow
 from jori.tasks.recipes.gui.actions import call_of_object, parse_calls, parse_tool_call
 from jori.tasks.recipes.gui.questions import (
     HISTORY,
+    MAX_GOAL_CHARS,
+    MAX_STEPS,
     NO_STEP_INSTRUCTION,
     STEP,
     Call,
@@ -26,9 +28,6 @@ from jori.tasks.recipes.gui.questions import (
     tagged,
     without_boilerplate,
 )
-
-# Each step repeats the goal and the steps before it, so these bound what a record can grow to.
-MAX_STEPS, MAX_GOAL_CHARS = 1000, 10_000
 
 # A step, and why it is not to be learned. Such a step was taken all the same, so it stays in the later ones' history.
 ReadStep = tuple[Question, BadRow | None]

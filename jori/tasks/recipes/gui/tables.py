@@ -219,7 +219,9 @@ def _conversations(
     recipe: Recipe[GuiSettings], kept: pa.Table, episodes: Mapping[int, EpisodeFields], korean: Mapping[str, str | None]
 ) -> pa.Table:
     columns: dict[str, list[Any]] = {"messages": [], "instruction": [], "language": [], "writer": []}
-    columns["previous_steps"] = [episodes.get(index, EpisodeFields()).previous_steps for index in range(len(kept))]
+    columns["previous_steps"] = [
+        episodes[index].previous_steps if index in episodes else None for index in range(len(kept))
+    ]
     share = recipe.settings.translate.share
     names = ["draw", "task", "instruction", "target", "action", "unchecked"]
     rows = zip(*kept.select(names).to_pydict().values(), strict=True)
