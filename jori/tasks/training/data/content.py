@@ -91,8 +91,8 @@ def _without_spaces(texts: Iterable[str | None]) -> str:
 
 
 def _group_value(dataset: Dataset, row: dict[str, Any]) -> str | None:
-    column = dataset.traits.group_by if dataset.is_table else "document"
-    return None if not column or row.get(column) in (None, "") else str(row[column])
+    columns = [dataset.traits.group_by] if dataset.is_table else ["document", "episode"]
+    return next((str(row[column]) for column in columns if column and row.get(column) not in (None, "")), None)
 
 
 def group_key(dataset: Dataset, entry: Entry, content: Content) -> int:
