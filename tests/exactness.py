@@ -21,6 +21,7 @@ from jori.tasks.training.methods.dpo import prefer
 from jori.tasks.training.methods.grpo import Rollout, reinforce
 from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
 from jori.tasks.training.step import StepTotals, clip_gradients, load, measure
+from tests.plain_models import PLAIN, PLAIN_CASES, learn_plainly, plain_encoder
 from tests.tiny_models import NEWER_QWENS, newer_qwen_text
 
 IMAGE, START, END = 90, 91, 92
@@ -225,6 +226,7 @@ def _run_rank(rank, ranks, file):
     results["ten"] = learn("qwen3_vl", 1, ranks, lambda model: [ten_images(model)])
     if ranks == 2:
         results |= {case: learn(case, 1, 2, longer_packs) for case in NEWER_CASES}
+        results |= {case: learn_plainly(case, 2) for case in PLAIN_CASES}
     with tuned_for_cpu():
         results |= {("shared", case, *meshes[-1]): learn(case, *meshes[-1]) for case in SHARED_MEMORY_CASES}
     torch.save(results, f"{file}.{ranks}.{rank}")
@@ -235,6 +237,8 @@ if __name__ == "__main__":
     # The ranks are forked once all is imported, which takes longer than their work.
     for family in (*HEADS, *NEWER_QWENS):
         tiny(family)
+    for family in PLAIN:
+        plain_encoder(family)
     importlib.import_module("peft")
     gc.freeze()
     for ranks in (2, 4):

@@ -133,7 +133,7 @@ class TrainSettings(FlowSettings):
         | {"grpo": {"at_once", "url", "api_key_env", "weights"}}
     )
 
-    model: str | None = Field(None, description="A Qwen3-VL, Qwen2.5-VL or SmolVLM: a Hub name, folder or jori OUTPUT.")
+    model: str | None = Field(None, description="An image-text model: a Hub name, a folder or a jori OUTPUT.")
     revision: str | None = Field(None, description="Its branch, tag or commit.")
     method: Method = Field("sft", description="Learn answers (sft), preferences (dpo) or from rewards (grpo).")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the order of the data, the held-out rows and LoRA.")

@@ -26,7 +26,7 @@ from jori.infra import storage
 from jori.infra.models import cpu, cpu_inference
 from jori.infra.models.decoding import Decoder, Sampler, State, can_batch
 from jori.infra.models.dialect import with_prefill
-from jori.infra.models.loading import Options, check_weights, load, local_copy, not_finite
+from jori.infra.models.loading import Options, check_weights, load, local_copy, not_finite, processor_class
 from jori.infra.models.loops import is_looping
 from jori.schemas.models import EMBEDDED_BATCH
 
@@ -370,20 +370,11 @@ def _longest_edge(images: list[Image.Image], tile: int) -> int:
     return tile
 
 
-def _processor_class(config: Any) -> Any:
-    """Qwen's processors also load one for video, which needs torchvision and would never be used."""
-    if not config.model_type.startswith("qwen"):
-        return transformers.AutoProcessor
-    whole: Any = transformers.PROCESSOR_MAPPING[type(config)]
-    parts = [name for name in whole.get_attributes() if name != "video_processor"]
-    return type(whole.__name__, (whole,), {"get_attributes": staticmethod(lambda: parts)})
-
-
 def _from_pretrained(name: str, options: Options) -> tuple[Any, Any]:
     config = transformers.AutoConfig.from_pretrained(name, **options)
     kinds: tuple[Any, Any] = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        kinds = _processor_class(config), transformers.AutoModelForImageTextToText
+        kinds = processor_class(config), transformers.AutoModelForImageTextToText
     processor = kinds[0].from_pretrained(name, **options)
     if not processor.chat_template:
         raise ValueError("it has no chat template")

@@ -53,6 +53,15 @@ def cached_first(name: str, revision: str | None, from_pretrained: Callable[[str
         raise UserError(f"Cannot load the model {described}: {_why_not(error)}.") from error
 
 
+def processor_class(config: Any) -> Any:
+    """Many processors also load one for video, which needs torchvision and would never be used."""
+    whole: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if whole is None or "video_processor" not in whole.get_attributes():
+        return transformers.AutoProcessor
+    parts = [name for name in whole.get_attributes() if name != "video_processor"]
+    return type(whole.__name__, (whole,), {"get_attributes": staticmethod(lambda: parts)})
+
+
 def _on_freest_gpu(model: Any) -> Any:
     # Copies start together. They take turns by a lock on this file, or all would find the same GPU the freest.
     with Path(__file__).open("rb") as turn:

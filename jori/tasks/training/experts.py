@@ -49,8 +49,8 @@ class Routing(NamedTuple):
         if self.total is None or not self.total.requires_grad or not config.router_aux_loss_coef:
             return loss
         lengths, size, device = np.array(part.lengths), len(part.tokens), self.total.device
-        owners = np.arange(len(lengths)).repeat(lengths)[mesh.sequence_rank * size :][:size]
-        owners = torch.from_numpy(owners).to(device, non_blocking=True)
+        numbers = np.arange(len(lengths)).repeat(lengths)[mesh.sequence_rank * size :][:size]
+        owners = torch.from_numpy(numbers).to(device, non_blocking=True)
         probabilities, chosen = self.total
         own = torch.cat([chosen.detach(), torch.from_numpy(weights[:, None]).to(chosen, non_blocking=True)], 1).double()
         per_sample = own.new_zeros(len(lengths), own.shape[1]).index_add_(0, owners, own)

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from jori.infra.errors import UserError
+from jori.schemas.train import TrainSettings
 from jori.tasks.training import layers, linear_attention
 from jori.tasks.training.layers import Halves, Rotation, run_layer
 from jori.tasks.training.packs import SampleImage
@@ -85,6 +88,43 @@ class SmolVlm:
             block.forward = partial(forward, block)
 
 
+class Plain:
+    """Any other model. It keeps its own forward pass, so only its parts need finding."""
+
+    position_axes = 1
+
+    def __init__(self, model: Any) -> None:
+        decoder, tower = model.get_decoder(), model.get_encoder("image")
+        self.tower = nn.Module() if tower in (model, model.base_model) else tower
+        in_tower = set(self.tower.modules())
+        stacks = [
+            module for module in decoder.modules() if isinstance(module, nn.ModuleList) and module not in in_tower
+        ]
+        if not stacks or not hasattr(model, "lm_head"):
+            raise UserError(
+                f"jori cannot find the layers and the head of a model of the type {model.config.model_type}."
+            )
+        largest = max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
+        self.text = SimpleNamespace(layers=largest, embed_tokens=model.get_input_embeddings())
+        self.blocks = [
+            module for module in self.tower.modules() if isinstance(module, transformers.GradientCheckpointingLayer)
+        ]
+        seeing = set(self.tower.parameters())
+        language = {*decoder.parameters(), *model.lm_head.parameters(), *self.text.embed_tokens.parameters()} - seeing
+        named = {
+            name: weight
+            for name, weight in model.named_parameters()
+            if weight not in language and not self.is_unused(name)
+        }
+        self.for_images = list(named)  # by name, since sharding replaces the weights
+        between = nn.ParameterList(weight for weight in named.values() if weight not in seeing)
+        self.projectors = [between, *(child for name, child in self.tower.named_children() if "merger" in name)]
+
+    @staticmethod
+    def is_unused(weight_name: str) -> bool:
+        return "audio" in weight_name
+
+
 Family = Qwen | SmolVlm
 _FAMILIES: dict[str, type[Family]] = {"idefics3": SmolVlm, "smolvlm": SmolVlm}
 _FAMILIES |= dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen)
@@ -107,11 +147,25 @@ def text_widths(config: Any) -> tuple[int, int]:
     return attention, inner
 
 
-def family_of(config: Any) -> type[Family]:
-    if config.model_type not in _FAMILIES:
+def family_of(config: Any) -> type[Family | Plain]:
+    """Refuses a model that neither path can train."""
+    kind = config.model_type
+    if kind in _FAMILIES and not getattr(config.get_text_config(), "use_sliding_window", False):
+        return _FAMILIES[kind]
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise UserError(
-            f"jori trains Qwen3.5, Qwen3-VL, Qwen2.5-VL and SmolVLM, and not a model of the type {config.model_type}."
+            f"jori trains the image-text models that transformers loads, and not a model of the type {kind}."
         )
-    if getattr(config.get_text_config(), "use_sliding_window", False):
-        raise UserError("jori cannot train a model whose language layers attend within a sliding window.")
-    return _FAMILIES[config.model_type]
+    if config.is_encoder_decoder or getattr(config, "image_token_id", None) is None:
+        raise UserError(
+            f"jori cannot train a model of the type {kind}: it is not a decoder that takes images as tokens."
+        )
+    return Plain
+
+
+def check_path(config: Any, settings: TrainSettings) -> None:
+    if family_of(config) is Plain and settings.parallel.sequence > 1:
+        raise UserError(
+            f"A model of the type {config.model_type} trains on the plain path, which has no sequence parallelism. "
+            "Set parallel.sequence=1, or train a Qwen3.5, Qwen3-VL, Qwen2.5-VL or SmolVLM."
+        )

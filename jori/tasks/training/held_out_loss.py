@@ -25,9 +25,9 @@ from jori.tasks.training.history import (
     read_notes,
     trained_keys,
 )
-from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.models import load_weights, notes_folder, resolve_model
+from jori.tasks.training.plain import make_learner
 from jori.tasks.training.step import IMAGE_THREADS, load, sample_log_probs
 
 _MAX_LENGTH = 32_768
@@ -43,7 +43,9 @@ class HeldOutLoss:
         self._folder, self._trained_on = notes_folder(model), trained_on
         self._notes = read_notes(self._folder) if self._folder else {}
         self._encoder = Encoder(model, settings)
-        self._learner = Learner(load_weights(model), settings, join_mesh(settings.parallel, 1), frozen=True)
+        self._learner = make_learner(
+            load_weights(model), self._encoder, settings, join_mesh(settings.parallel, 1), frozen=True
+        )
 
     @functools.cached_property
     def _trained(self) -> KeySet:

@@ -35,7 +35,8 @@ class Learner(nn.Module):
     def __init__(self, model: Any, settings: TrainSettings, mesh: Mesh, frozen: bool = False) -> None:
         super().__init__()
         self.model, self.mesh, self.settings = model, mesh, settings
-        self.family = family = family_of(model.config)(model)
+        family: Any = family_of(model.config)(model)
+        self.family = family
         if frozen:
             model.requires_grad_(False)
         else:
@@ -55,14 +56,7 @@ class Learner(nn.Module):
 
         self.compiling = compiling = mesh.device.type == "cuda" if settings.compile is None else settings.compile
         self._score = torch.compile(loss_and_gradient, dynamic=True) if compiling else loss_and_gradient
-        family.take_over(family.halves.compiled() if compiling else family.halves)
-        text = layers.TEXT.compiled() if compiling else layers.TEXT
-        linear = linear_attention.Parts().compiled() if compiling else linear_attention.Parts()
-        for layer in family.text.layers:
-            if linear_attention.is_linear(layer):
-                layer.forward = partial(linear_attention.run_layer, linear, layer, group=mesh.sequence_group)
-            else:
-                layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
+        self._take_over()
 
         if mesh.device.type == "cpu":
             cpu.keep_freed_memory()
@@ -73,6 +67,17 @@ class Learner(nn.Module):
         self._copies: WorkingCopies | None = None
         self._place()
         self.room = room - self.held_bytes()
+
+    def _take_over(self) -> None:
+        family, mesh, compiling = self.family, self.mesh, self.compiling
+        family.take_over(family.halves.compiled() if compiling else family.halves)
+        text = layers.TEXT.compiled() if compiling else layers.TEXT
+        linear = linear_attention.Parts().compiled() if compiling else linear_attention.Parts()
+        for layer in family.text.layers:
+            if linear_attention.is_linear(layer):
+                layer.forward = partial(linear_attention.run_layer, linear, layer, group=mesh.sequence_group)
+            else:
+                layer.forward = partial(layers.run_layer, text, layer, causal=True, group=mesh.sequence_group)
 
     def held_bytes(self) -> int:
         """A trained weight comes with its gradient and two moments; a sharded one is now and then gathered."""

@@ -90,7 +90,7 @@ class Parts(NamedTuple):
     finish: Callable[..., Output] = finish
 
     def compiled(self) -> "Parts":
-        return Parts(*(torch.compile(part, dynamic=True) for part in self))
+        return self._make(torch.compile(part, dynamic=True) for part in self)
 
 
 def run_layer(parts: Parts, layer: Any, hidden: Tensor, _: Any, lengths: list[int], group: Any = None) -> Output:

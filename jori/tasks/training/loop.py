@@ -24,7 +24,6 @@ from jori.tasks.training.data.fitting import chance_limit
 from jori.tasks.training.data.lanes import ADVICE, Packer, first_causes
 from jori.tasks.training.history import keys_in, store_keys
 from jori.tasks.training.job import Job, Progress, StepRow
-from jori.tasks.training.learner import Learner
 from jori.tasks.training.mesh import join_mesh
 from jori.tasks.training.methods.base import Method, Sft
 from jori.tasks.training.methods.dpo import Dpo
@@ -32,6 +31,7 @@ from jori.tasks.training.methods.grpo import Grpo
 from jori.tasks.training.models import load_weights, save_model
 from jori.tasks.training.optimiser import learning_rate, make_optimiser
 from jori.tasks.training.packs import COUNTED_SKIPS, SHORTENED, SKIPS, Pack
+from jori.tasks.training.plain import make_learner
 from jori.tasks.training.step import IMAGE_THREADS, StepTotals, clip_gradients, load, update
 
 _MAX_UNREADABLE, _MIN_ROWS_TO_JUDGE = 0.01, 300
@@ -57,7 +57,7 @@ def train(job: Job, report: Callable[[StepRow], None], stop: StopRequests) -> Pr
     settings = job.settings
     mesh = join_mesh(settings.parallel, settings.packs_a_step)
     encoder = Encoder(job.model, settings)
-    learner = Learner(load_weights(job.model), settings, mesh).train()
+    learner = make_learner(load_weights(job.model), encoder, settings, mesh).train()
     optimiser = make_optimiser(learner)
     progress, lanes = checkpoints.load(job, learner, optimiser) or (Progress(), {})
     ends = list(itertools.accumulate(stage.steps for stage in job.plan.stages))

@@ -1,5 +1,6 @@
 """The model that a run starts from, and the one that it leaves."""
 
+import itertools
 import re
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from jori.infra.hashing import fingerprint
 from jori.infra.models.loading import Options, cached_first, local_copy
 from jori.infra.runner import batches
 from jori.schemas.train import TrainSettings
-from jori.tasks.training.families import family_of
+from jori.tasks.training.families import check_path
 from jori.tasks.training.history import KEYS_FILE, NOTES_FILE, all_keys
 from jori.tasks.training.job import Job, ModelFiles
 
@@ -29,11 +30,12 @@ if TYPE_CHECKING:
     from jori.tasks.training.learner import Learner
 
 _FILE_BYTES = 2 << 30
+_LAYER = re.compile(r"(?<=\d\.).*")  # what follows a layer's number in the name of a weight
 _WEIGHT_FILES = (".safetensors", ".bin")
 _CHOICES = (
-    "Name the model to train with --set model=NAME: Qwen/Qwen3-VL-4B-Instruct or another Qwen3-VL, a Qwen2.5-VL, "
-    "HuggingFaceTB/SmolVLM-256M-Instruct (small enough for a CPU), a folder with one of them, or the OUTPUT of an "
-    "earlier training run."
+    "Name the model to train with --set model=NAME: Qwen/Qwen3-VL-4B-Instruct, HuggingFaceTB/SmolVLM-256M-Instruct "
+    "(small enough for a CPU) or another image-text model that transformers loads, a folder with one of them, or the "
+    "OUTPUT of an earlier training run."
 )
 
 
@@ -56,7 +58,7 @@ def resolve_model(settings: TrainSettings) -> ModelFiles:
         raise UserError(
             f"revision is for a model on the Hugging Face Hub, and {storage.absolute(settings.model)} is a folder."
         )
-    _check_trainable(model.name, config_file)
+    _check_trainable(model.name, config_file, settings)
     return model
 
 
@@ -83,12 +85,12 @@ def _config_file(name: str, options: Options) -> str:
     return str(transformers.utils.cached_file(name, "config.json", **options))
 
 
-def _check_trainable(name: str, config_file: str) -> None:
+def _check_trainable(name: str, config_file: str, settings: TrainSettings) -> None:
     try:
         config = transformers.AutoConfig.for_model(**orjson.loads(storage.read(config_file)))
     except (ValueError, TypeError):
         raise UserError(f"The config.json of {name} describes no model that transformers knows. {_CHOICES}") from None
-    family_of(config)
+    check_path(config, settings)
     if getattr(config, "quantization_config", None):
         raise UserError(
             f"{name} is quantised, and jori trains only full weights. Name the model that it was made from."
@@ -124,7 +126,7 @@ def local_folder_or_name(model: ModelFiles, weights: bool = True) -> str:
 def load_weights(model: ModelFiles) -> transformers.PreTrainedModel:
     def from_pretrained(name: str, options: Options) -> transformers.PreTrainedModel:
         auto = transformers.AutoModelForImageTextToText
-        return auto.from_pretrained(name, dtype="auto", attn_implementation="sdpa", **options)
+        return auto.from_pretrained(name, dtype="auto", **options)  # with SDPA, if the model has it
 
     try:
         return cached_first(local_folder_or_name(model), model.revision, from_pretrained)
@@ -149,12 +151,20 @@ def base_weights(learner: "Learner") -> list[tuple[str, Tensor]]:
 @torch.no_grad()
 def save_weights(learner: "Learner", folder: str) -> None:
     """Every rank calls it. Rank 0 holds and writes one file's weights at a time."""
-    model, named_weights = learner.model, base_weights(learner)
-    groups = list(batches(named_weights, lambda named: named[1].numel() * learner.dtype.itemsize, _FILE_BYTES))
+    model = learner.model
+    # A layer stays in one file, since the makers' files may have several of its weights as one.
+    layers = [
+        list(layer) for _, layer in itertools.groupby(base_weights(learner), lambda named: _LAYER.sub("", named[0]))
+    ]
+    filled = batches(
+        layers, lambda layer: sum(weight.numel() for _, weight in layer) * learner.dtype.itemsize, _FILE_BYTES
+    )
+    groups = [list(itertools.chain(*file)) for file in filled]
     places, size = dict[str, str](), 0
     for number, group in enumerate(groups, 1):
         weights = {name: whole.cpu() for name, whole in merged_weights(learner, group) if learner.mesh.rank == 0}
         if weights:
+            weights |= _stored_buffers(model) if number == 1 else {}
             weights = _as_published(model, weights)
             file = f"model-{number:05}-of-{len(groups):05}.safetensors"
             storage.write(f"{folder}/{file}", safetensors.torch.save(weights, {"format": "pt"}))
@@ -163,6 +173,16 @@ def save_weights(learner: "Learner", folder: str) -> None:
     if learner.mesh.rank == 0:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         storage.write(f"{folder}/model.safetensors.index.json", orjson.dumps(index, option=orjson.OPT_INDENT_2))
+
+
+def _stored_buffers(model: Any) -> dict[str, Tensor]:
+    """Such as a batch norm's statistics."""
+    return {
+        f"{path}.{name}".lstrip("."): buffer.to("cpu", copy=True)
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
 
 
 def _as_published(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -194,7 +214,7 @@ def _whole(weight: Tensor) -> Tensor:
 
 def _save_descriptions(job: Job, learner: "Learner", encoder: "Encoder", folder: str) -> None:
     config = learner.model.config
-    for part in (config, config.get_text_config(), config.vision_config):
+    for part in (config, config.get_text_config(), getattr(config, "vision_config", None) or config):
         part.dtype = learner.dtype
     notes: dict[str, Any] = {
         "version": job.version,

@@ -12,6 +12,7 @@ from torch import Tensor
 from jori.tasks.training.learner import Learner, local
 from jori.tasks.training.mesh import Mesh, Slice, cut
 from jori.tasks.training.packs import Pack, Sample, SampleImage, UnreadableImage
+from jori.tasks.training.plain import Batch, PlainLearner
 
 IMAGE_THREADS = 8
 
@@ -19,7 +20,7 @@ IMAGE_THREADS = 8
 class LoadedPack(NamedTuple):
     pack: Pack
     part: Slice
-    pixels: list[Tensor]
+    pixels: list[Tensor] | list[Batch]
     unreadable: np.ndarray  # for each sample, as far as this rank has seen
 
 
@@ -36,6 +37,8 @@ def load(learner: Learner, pixels_of: Callable[[SampleImage], Tensor], threads: 
     """Only the images that this rank encodes."""
     mesh = learner.mesh
     part = cut(pack, mesh.sequence_rank, mesh.sequence, learner.model.config.image_token_id, learner.settings.average)
+    if isinstance(learner, PlainLearner):
+        return LoadedPack(pack, part, *learner.batches(pack, pixels_of, threads))
     broken = set()
 
     def load_image(image: SampleImage) -> Tensor:

@@ -30,6 +30,7 @@ from tests.exactness import (
     ten_images,
     tiny,
 )
+from tests.plain_models import PLAIN_CASES, learn_plainly
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -96,6 +97,14 @@ def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
 @pytest.mark.integration
 def test_two_slices_of_a_newer_qwen_match_one_process(in_processes, case):
     expected = learn(case, packs=longer_packs)
+    for rank in in_processes[2]:
+        assert_same(rank[case], expected)
+
+
+@pytest.mark.parametrize("case", PLAIN_CASES)
+@pytest.mark.integration
+def test_two_ranks_on_the_plain_path_match_one_process(in_processes, case):
+    expected = learn_plainly(case)
     for rank in in_processes[2]:
         assert_same(rank[case], expected)
 

@@ -25,14 +25,15 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.utils import cached_file
 
 from jori.infra.errors import UserError
-from jori.infra.models.loading import Options, cached_first
+from jori.infra.models.loading import Options, cached_first, processor_class
 from jori.schemas.train import TrainSettings
-from jori.tasks.data.conversations.conversation import Conversation
+from jori.tasks.data.conversations.conversation import Conversation, Message
 from jori.tasks.data.coordinates.conventions import Convention
 from jori.tasks.data.images.load import is_too_thin
 from jori.tasks.training.data.images import ImageInfo, perceptual_hash, read_image
+from jori.tasks.training.data.processor import ProcessorVision
 from jori.tasks.training.data.text import ChatTokenizer
-from jori.tasks.training.families import family_of
+from jori.tasks.training.families import Plain, family_of
 from jori.tasks.training.job import ModelFiles
 from jori.tasks.training.models import local_folder_or_name
 from jori.tasks.training.packs import Sample, SampleImage, Unfit
@@ -54,6 +55,7 @@ class QwenVision:
 
     def __init__(self, processor: Any, config: Any, max_pixels: int | None) -> None:
         self.processor, self.image_token = processor, config.image_token_id
+        self.resample = processor.resample
         self.patch, self.merge = processor.patch_size, processor.merge_size
         self.max_pixels = max_pixels or processor.size["longest_edge"]
         self.min_pixels = min(processor.size["shortest_edge"], self.max_pixels)
@@ -97,6 +99,7 @@ class SmolVision:
 
     def __init__(self, processor: Any, config: Any, max_pixels: int | None) -> None:
         self.processor, self.tile = processor, processor.max_image_size["longest_edge"]
+        self.resample = processor.resample
         self.tile_tokens = (self.tile // config.vision_config.patch_size // config.scale_factor) ** 2
         self.longest = processor.size["longest_edge"]
         if max_pixels:  # it can only limit the longer side, and in whole tiles
@@ -150,6 +153,8 @@ _KINDS: dict[str, tuple[type[QwenVision | SmolVision], Any, str]] = {
 }
 _REMEMBERED_IMAGES = 1 << 17
 _VIDEO_FILE = "video_preprocessor_config.json"
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+_USUAL_CONTEXT = 32_768
 
 
 class Encoder:
@@ -160,20 +165,33 @@ class Encoder:
 
     def _load(self, max_pixels: int | None, name: str, at: Options) -> None:
         config = transformers.AutoConfig.from_pretrained(name, **at)
-        family_of(config)  # refuses any other
-        self.context_length: int = config.get_text_config().max_position_embeddings
-        vision, images, processor_class = _KINDS[config.model_type]
-        self.vision = vision(images.from_pretrained(name, **at), config, max_pixels)
-        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **at)
+        self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", _USUAL_CONTEXT)
+        processor = processor_class(config).from_pretrained(name, **at) if family_of(config) is Plain else None
+        self.tokenizer: Any = (
+            processor.tokenizer if processor else transformers.AutoTokenizer.from_pretrained(name, **at)
+        )
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise UserError(f"{name} has no tokenizer of the `tokenizers` library, which jori needs for its labels.")
 
         described, extra = transformers.ProcessorMixin.get_processor_dict(name, **at)
         template = described.pop("chat_template", None) or extra.get("chat_template") or self.tokenizer.chat_template
         if not (template := template.get("default") if isinstance(template, dict) else template):
             raise UserError(f"{name} has no chat template. Train an instruct model, or add chat_template.jinja.")
         self.tokenizer.chat_template = template
-        self.chat_tokenizer = ChatTokenizer(self.tokenizer, self.vision.mark)
-        self._described = described | {"processor_class": processor_class}
-        self._video_file = cached_file(name, _VIDEO_FILE, _raise_exceptions_for_missing_entries=False, **at)
+        self.vision: QwenVision | SmolVision | ProcessorVision
+        if processor:
+            self.vision = own = ProcessorVision(processor, config, max_pixels)
+            self.chat_tokenizer = ChatTokenizer(self.tokenizer, own.mark, own.markup_tokens)
+            own.check(lambda parts, images: self.conversation("", Conversation([Message("user", parts)], []), images))
+        else:
+            vision, images, class_name = _KINDS[config.model_type]
+            self.vision = vision(images.from_pretrained(name, **at), config, max_pixels)
+            self.chat_tokenizer = ChatTokenizer(self.tokenizer, self.vision.mark)
+            self._described = described | {"processor_class": class_name}
+        self._unchanged_files = {
+            file: cached_file(name, file, _raise_exceptions_for_missing_entries=False, **at)
+            for file in (_VIDEO_FILE, *(_IMAGE_FILES if processor else ()))
+        }
 
     @property
     def coordinates(self) -> dict[str, Any]:
@@ -189,12 +207,18 @@ class Encoder:
         return self.vision.pixels(rgb, image)
 
     def sample(self, id: str, tokens: np.ndarray, learned: np.ndarray, images: Sequence[SampleImage]) -> Sample:
+        if isinstance(self.vision, ProcessorVision):
+            images = self.vision.together(images)
+            if sum(image.tokens for image in images) != np.count_nonzero(tokens == self.vision.image_token):
+                raise Unfit("The model's processor resizes images by their number, so a document can have only one.")
         return Sample(id, tokens, learned, self.vision.positions(tokens, images), tuple(images))
 
     def conversation(self, id: str, conversation: Conversation, images: Sequence[SampleImage]) -> Sample:
-        tokens, labels = self.chat_tokenizer.tokenize(
-            self.chat_tokenizer.conversation(conversation, map(self.vision.placeholder, images))
+        vision = self.vision
+        spelled = (
+            vision.placeholders(images) if isinstance(vision, ProcessorVision) else map(vision.placeholder, images)
         )
+        tokens, labels = self.chat_tokenizer.tokenize(self.chat_tokenizer.conversation(conversation, spelled))
         by_label = [0.0, *(message.weight for message in conversation.messages)]
         weights = np.array(by_label)[labels]
         sample = self.sample(id, tokens, weights > 0, images)
@@ -202,13 +226,16 @@ class Encoder:
 
     def save(self, folder: str) -> None:
         self.tokenizer.save_pretrained(folder)
+        for name, file in self._unchanged_files.items():
+            if file:
+                shutil.copyfile(file, Path(folder, name))
+        if isinstance(self.vision, ProcessorVision):
+            return
         images = self.vision.processor.to_dict() | self.vision.limits
         for older_name in ("min_pixels", "max_pixels"):  # they would win over `size`
             images.pop(older_name, None)
         images["processor_class"] = self._described["processor_class"]
         # Newer loaders look in the second file first.
         described = self._described | ({"image_processor": images} if "image_processor" in self._described else {})
-        for name, content in (("preprocessor_config.json", images), ("processor_config.json", described)):
+        for name, content in zip(_IMAGE_FILES, (images, described), strict=True):
             Path(folder, name).write_text(json.dumps(content, indent=2, sort_keys=True))
-        if self._video_file:
-            shutil.copyfile(self._video_file, Path(folder, _VIDEO_FILE))

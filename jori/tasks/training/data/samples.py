@@ -275,17 +275,19 @@ class RowEncoder(NamedTuple):
             else:
                 pieces += [(markup, number) for markup in chat_tokenizer.markup(vision.placeholder(block))]
         tokens, owners = chat_tokenizer.tokenize(pieces)
+        opening = np.array(chat_tokenizer.opening, np.int64)  # such as Gemma's <bos>, which every sample needs
+        most = self.max_length - len(opening)
         is_text = np.array([isinstance(block, str) for block in blocks])
-        fits = is_text | (np.bincount(owners, minlength=len(blocks)) <= self.max_length)
+        fits = is_text | (np.bincount(owners, minlength=len(blocks)) <= most)
         tokens, owners = tokens[fits[owners]], owners[fits[owners]]
 
         samples = []
-        for start, end in itertools.pairwise(_cuts(np.bincount(owners).tolist(), self.max_length)):
-            if (learned := is_text[owners[start:end]])[1:].any():
+        for start, end in itertools.pairwise(_cuts(np.bincount(owners).tolist(), most)):
+            if (learned := np.pad(is_text[owners[start:end]], (len(opening), 0)))[1:].any():
                 images = [
                     block for index in np.unique(owners[start:end]) if isinstance(block := blocks[index], SampleImage)
                 ]
-                samples.append(self.encoder.sample(row["id"], tokens[start:end], learned, images))
+                samples.append(self.encoder.sample(row["id"], np.append(opening, tokens[start:end]), learned, images))
         if not fits.all():
             return EncodedRow(samples, "too_long", "An image alone is longer than a pack.")
         return EncodedRow(samples) if samples else EncodedRow([], "unfit", "A document has no text to learn.")

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,6 +21,9 @@ from jori.tasks.training.packs import Unfit
 Segment = tuple[str | np.ndarray, int]
 # Unicode sets these two aside for internal use. The guard keeps a special token in a tool's JSON from being one.
 _SLOT, _GUARD = "\ufdd0", "\ufdd1"
+# Whitespace around the slot of a text, which is gone wherever the template trims that text.
+_LEFT, _RIGHT = "\x1e", "\x1f"
+_PADDED_SLOT = re.compile(f"({_LEFT}?{_SLOT}{_RIGHT}?)")
 _NO_THOUGHT = re.compile(r"<think>\s*</think>\s*$")
 _GROUNDING_TOKEN = re.compile(r"<\|(?:object_ref|box|quad)_(?:start|end)\|>")  # data for Qwen2-VL is written in these
 _SHORT = 32  # characters
@@ -34,12 +37,25 @@ class _Turn(NamedTuple):
     calls: str = "[]"
 
 
+_EXCHANGE = (_Turn("user", (False,)), _Turn("assistant", (False,)))
+
+
 class ChatTokenizer:
-    def __init__(self, tokenizer: Any, image_mark: str) -> None:
+    def __init__(self, tokenizer: Any, image_mark: str, markup_tokens: Collection[str] = ()) -> None:
+        """`markup_tokens` are special, whatever the tokenizer says."""
         self.tokenizer, self.image_mark = tokenizer, image_mark
         described = json.loads(tokenizer.backend_tokenizer.to_str())
         for token in described["added_tokens"]:
             token["special"] &= not _GROUNDING_TOKEN.fullmatch(token["content"])
+            token["special"] |= token["content"] in markup_tokens
+        # SentencePiece puts a space before a whole text, and must not put one before each of its runs.
+        self._first_space = ""
+        pre_tokenizer = described["pre_tokenizer"] or {}
+        for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
+            if step.get("prepend_scheme") == "first":
+                step["prepend_scheme"], self._first_space = "never", " "
+        whole, bare = (tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
+        self.opening: list[int] = whole[: whole.index(bare[0])]  # what the tokenizer begins every text with
         self.plain = Tokenizer.from_str(json.dumps(described))
         self.plain.no_truncation()
         self.plain.no_padding()
@@ -58,7 +74,10 @@ class ChatTokenizer:
         return ["".join(map(str, run)).replace(_GUARD, "") if is_text else np.array(list(run)) for is_text, run in runs]
 
     def _render(self, turns: Iterable[_Turn], tools: str) -> str:
-        text, image = {"type": "text", "text": _SLOT}, {"type": "image"}
+        return self._render_with_marks(turns, tools).replace(self.image_mark, _SLOT)
+
+    def _render_with_marks(self, turns: Iterable[_Turn], tools: str = "[]") -> str:
+        text, image = {"type": "text", "text": _LEFT + _SLOT + _RIGHT}, {"type": "image"}
         messages: list[dict[str, Any]] = []
         for turn in turns:
             messages.append({"role": turn.role, "content": [image if is_image else text for is_image in turn.is_image]})
@@ -67,12 +86,18 @@ class ChatTokenizer:
         rendered: str = self.tokenizer.apply_chat_template(
             messages, json.loads(tools) or None, tokenize=False, add_generation_prompt=messages[-1]["role"] == "user"
         )
-        return rendered.replace(self.image_mark, _SLOT)
+        return rendered
 
     def _frame(self, turns: tuple[_Turn, ...], tools: str = "[]") -> list[str]:
-        """The markup around the parts. The template never sees their text, so it cannot drop a <think> part."""
-        around = self._render(turns, tools).split(_SLOT)
-        if len(around) == 1 + sum(len(turn.is_image) for turn in turns):
+        """Markup and the parts' slots in turn. The template never sees their text, so it cannot drop a <think> part."""
+        try:
+            rendered = self._render(turns, tools)
+        except (TemplateError, TypeError) as error:
+            raise Unfit(f"The model's chat template refuses a conversation: {str(error).rstrip('.')}.") from None
+        if not (self.tokenizer.bos_token and rendered.startswith(self.tokenizer.bos_token)):
+            space = "" if self.pattern.match(rendered) or rendered.startswith(" ") else self._first_space
+            rendered = "".join(self.tokenizer.convert_ids_to_tokens(self.opening)) + space + rendered
+        if len(around := _PADDED_SLOT.split(rendered)) == 1 + 2 * sum(len(turn.is_image) for turn in turns):
             return around
         if tools != "[]" or any(turn.role == "tool" or turn.calls != "[]" for turn in turns):
             raise Unfit("The model's chat template does not show all of a row's `tools`, `tool_calls` and results.")
@@ -84,10 +109,22 @@ class ChatTokenizer:
         tool = {"name": offered, "description": "", "parameters": {"type": "object", "properties": {}}}
         calls = to_json([{"name": called, "arguments": {}}])
         turns = [_Turn("user", (False,)), _Turn("assistant", (False,), calls), _Turn("tool", (False,))]
-        with suppress(TemplateError):
+        with suppress(TemplateError, TypeError):
             rendered = self._render(turns, to_json([{"type": "function", "function": tool}]))
-            return offered in rendered and called in rendered and rendered.count(_SLOT) == len(turns)
+            if offered in rendered and called in rendered and rendered.count(_SLOT) == len(turns):
+                # Calls are learned up to the end of their turn, so that must be marked as an answer's is.
+                return self.end_of_answer in map(self.special.get, self.pattern.findall(rendered.split(_SLOT)[2]))
         return False
+
+    @functools.cached_property
+    def _images_come_first(self) -> bool:
+        """LLaVA's templates show a turn's images before its text, wherever they stand in it."""
+        rendered = self._render_with_marks([_Turn("user", (False, True))])
+        return self.image_mark in rendered.partition(_SLOT)[0]
+
+    def _parts(self, message: Message) -> list[str | None]:
+        parts = list(message.parts) or [""]
+        return sorted(parts, key=lambda part: part is not None) if None in parts and self._images_come_first else parts
 
     def _guarded_json(self, value: Any) -> str:
         if not value:
@@ -110,29 +147,38 @@ class ChatTokenizer:
         markup, label = next(around), 0  # the markup that comes next, and the label of the text before it
         for turn in turns:
             if turn[0].role != "assistant":
-                for part in turn[0].parts or [""]:
+                for part in self._parts(turn[0]):
                     pieces += self._between(markup, label)
-                    pieces += [(piece, 0) for piece in (self.markup(next(spelled)) if part is None else [part])]
+                    slot = next(around)
+                    shown = self.markup(next(spelled)) if part is None else _trimmed([part], slot)
+                    pieces += [(piece, 0) for piece in shown]
                     markup, label = next(around), 0
                 continue
             text = "".join(message.text for message in turn)
             if text.lstrip().startswith("<think>"):
                 markup = _NO_THOUGHT.sub("", markup)  # which Qwen's thinking templates put before a plain answer
             pieces += self._between(markup, label)
-            pieces += [(message.text, next(next_label)) for message in turn]
-            markup, label = next(around), pieces[-1][1]
-            if turn[-1].tool_calls and not separator_before_calls(text):
+            only_calls = turn[-1].tool_calls and not separator_before_calls(text)
+            slot = next(around) + _RIGHT * bool(only_calls)
+            pieces += [(said, next(next_label)) for said in _trimmed([message.text for message in turn], slot)]
+            markup, label = self._missing_end + next(around), pieces[-1][1]
+            if only_calls:
                 markup = markup.lstrip("\n")  # the template took the slot for a text
         return pieces + self._between(markup, label)
 
     def _shape(self, turn: list[Message]) -> _Turn:
         if turn[0].role == "assistant":
             return _Turn("assistant", (False,), self._guarded_json([call._asdict() for call in turn[-1].tool_calls]))
-        return _Turn(turn[0].role, tuple(part is None for part in turn[0].parts) or (False,))
+        return _Turn(turn[0].role, tuple(part is None for part in self._parts(turn[0])))
+
+    @functools.cached_property
+    def _missing_end(self) -> str:
+        """LLaVA-1.5's template ends an answer with no token. Without one, a model would not learn to stop."""
+        return "" if self.pattern.search(self.frame(_EXCHANGE)[-1]) else self.tokenizer.eos_token or ""
 
     @functools.cached_property
     def end_of_answer(self) -> int:
-        if not (token := self.pattern.search(self.frame((_Turn("user", (False,)), _Turn("assistant", (False,))))[-1])):
+        if not (token := self.pattern.search(self._missing_end + self.frame(_EXCHANGE)[-1])):
             raise UserError("The model's chat template ends an answer with no special token.")
         return self.special[token[0]]
 
@@ -165,6 +211,13 @@ class ChatTokenizer:
             return ids, np.full(len(ids), labels[0], np.int32)
         ends = [end for _, end in encoding.offsets]
         return ids, np.array(labels, np.int32)[np.searchsorted(np.cumsum(list(map(len, texts))), ends)]
+
+
+def _trimmed(texts: list[str], slot: str) -> list[str]:
+    """The texts that fill one slot, without the outer whitespace that the template would take off."""
+    texts[0] = texts[0] if _LEFT in slot else texts[0].lstrip()
+    texts[-1] = texts[-1] if _RIGHT in slot else texts[-1].rstrip()
+    return texts
 
 
 def _turns(messages: Iterable[Message]) -> list[list[Message]]:

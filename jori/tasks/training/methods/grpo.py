@@ -17,9 +17,10 @@ from jori.infra.runner import batches
 from jori.tasks.training.data.lanes import Packer
 from jori.tasks.training.learner import Learner
 from jori.tasks.training.methods.base import Method, Metrics
-from jori.tasks.training.methods.sampling import LocalSampler, Reply, Request, ServerSampler
+from jori.tasks.training.methods.sampling import Reply, Request, make_sampler
 from jori.tasks.training.models import load_weights
 from jori.tasks.training.packs import Pack, Sample
+from jori.tasks.training.plain import make_learner
 from jori.tasks.training.rewards import Verdict, judge
 from jori.tasks.training.step import LoadedPack, StepTotals, add_gradients, tally, unreadable_samples
 
@@ -96,11 +97,11 @@ class Grpo(Method):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         learner, self.settings = self.learner, self.job.settings.grpo
-        self._sampler = (ServerSampler if self.settings.url else LocalSampler)(self.job, learner, self.encoder)
+        self._sampler = make_sampler(self.job, learner, self.encoder)
         self._is_current, self._reference = False, None
         if self.settings.beta:
             alike = learner.settings.model_copy(update={"precision": learner.precision})
-            self._reference = Learner(load_weights(self.job.model), alike, self.mesh, frozen=True)
+            self._reference = make_learner(load_weights(self.job.model), self.encoder, alike, self.mesh, frozen=True)
         self._held = self._sampler.held_bytes + (self._reference.held_bytes() if self._reference else 0)
         learner.room -= self._held
 

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+import transformers
 import urllib3
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -28,6 +30,7 @@ from jori.schemas.train import GrpoSettings
 from jori.tasks.training.attention import attend
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.images import read_image
+from jori.tasks.training.data.processor import ProcessorVision
 from jori.tasks.training.experts import hidden_of
 from jori.tasks.training.families import family_of
 from jori.tasks.training.job import Job
@@ -36,6 +39,7 @@ from jori.tasks.training.learner import Learner
 from jori.tasks.training.linear_attention import Recurrence, is_linear
 from jori.tasks.training.models import base_weights, load_weights, merged_weights, save_weights
 from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
+from jori.tasks.training.plain import on_device
 
 
 class Request(NamedTuple):
@@ -75,7 +79,8 @@ class LocalSampler:
         self._model = model = load_weights(job.model).requires_grad_(False).eval()
         for weight in model.parameters():  # the buffers of the rotations stay in float32
             weight.data = weight.data.to(learner.dtype, copy=True)
-        self._device, self._family = learner.mesh.device, family_of(model.config)(model.to(learner.mesh.device))
+        self._device = learner.mesh.device
+        self._family: Any = family_of(model.config)(model.to(self._device))
         if self._device.type == "cpu":
             cpu.speed_up(model)
         self._ends, self.held_bytes = end_tokens(learner, encoder), sum(weight.nbytes for weight in model.parameters())
@@ -170,6 +175,50 @@ class LocalSampler:
                 hidden = hidden_of(TEXT.after(layer, hidden, attended.flatten(1, 2), *gate))
             positions = positions + 1
         return [as_reply(tokens, self._ends, image_token) for tokens in said]
+
+
+class PlainSampler(LocalSampler):
+    """For the plain path: the model's own `generate`, on the replies to one prompt at a time."""
+
+    @torch.no_grad()
+    def sample(self, asked: Sequence[Request], count: int, temperature: float) -> list[list[Reply]]:
+        groups: list[list[Reply]] = []
+        for prompt, seed in asked:
+            try:
+                images = [Image.fromarray(self._encoder.pixels(image).numpy()) for image in prompt.images]
+            except UnreadableImage:
+                groups.append([])
+                continue
+            dice = [np.random.default_rng([number, *seed]) for number in range(count)]
+            shares = batches(dice, lambda _: 1, self._settings.at_once)
+            groups.append([reply for share in shares for reply in self._generate(prompt, images, share, temperature)])
+        return groups
+
+    def _generate(
+        self, prompt: Sample, images: list[Image.Image], dice: Sequence[np.random.Generator], temperature: float
+    ) -> list[Reply]:
+        def only_the_drawn(_: Tensor, logits: Tensor) -> Tensor:
+            drawn = _draw(logits, [die.random() for die in dice], temperature)
+            return torch.full_like(logits, -torch.inf).scatter(1, drawn[:, None], 0)
+
+        model, vision = self._model, self._encoder.vision
+        assert isinstance(vision, ProcessorVision)
+        stops = sorted({*self._ends, vision.image_token})
+        # The makers' settings, such as a repetition penalty, would change the distribution that the loss assumes.
+        model.generation_config = transformers.GenerationConfig(
+            max_new_tokens=self._settings.max_tokens, eos_token_id=stops, pad_token_id=min(self._ends), use_cache=True
+        )
+        inputs = on_device(vision.inputs([prompt] * len(dice), [images] * len(dice)), self._device, self._learner.dtype)
+        replies = []
+        for row in model.generate(**inputs, logits_processor=[only_the_drawn])[:, len(prompt.tokens) :].tolist():
+            end = next((place + 1 for place, token in enumerate(row) if token in stops), len(row))
+            replies.append(as_reply(row[:end], self._ends, vision.image_token))
+        return replies
+
+
+def make_sampler(job: Job, learner: Learner, encoder: Encoder) -> "LocalSampler | ServerSampler":
+    local = PlainSampler if isinstance(encoder.vision, ProcessorVision) else LocalSampler
+    return (ServerSampler if job.settings.grpo.url else local)(job, learner, encoder)
 
 
 def _cache(stored: Sequence[Any], start: int, more: int) -> Tensor | Recurrence:
@@ -319,7 +368,5 @@ class ServerSampler:
 
     def _data_url(self, image: SampleImage) -> str:
         rgb, vision = read_image(image.path), self._encoder.vision
-        rgb.resize(vision.frame(*rgb.size), vision.processor.resample).save(
-            file := io.BytesIO(), "PNG", compress_level=1
-        )
+        rgb.resize(vision.frame(*rgb.size), vision.resample).save(file := io.BytesIO(), "PNG", compress_level=1)
         return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
