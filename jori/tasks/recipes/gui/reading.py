@@ -18,7 +18,6 @@ from jori.tasks.data.coordinates.evidence import SCALES, STATED_SIZE
 from jori.tasks.data.fields import as_id, first_of
 from jori.tasks.data.images.find import best_root
 from jori.tasks.data.pii.mask import Tokens
-from jori.tasks.data.pii.record import DEFAULT_TOKENS
 from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.readers.records import BadRow, Part, Record
 from jori.tasks.engine.run import Run
@@ -185,11 +184,11 @@ def _record_rows(options: _ReadOptions, record: Record) -> Iterator[tuple[Any, .
     """In the order of the schema."""
     fields = record.fields if isinstance(record.fields, dict) else {}
     id = as_id(first_of(fields, *_ID_FIELDS.get(options.layout, ("id",))))
-    if id and options.layout == "agentnet":  # its recorder puts the annotator's e-mail address into the id
-        id = mask_reference(id, DEFAULT_TOKENS)
     stated = fields.get("domain") or (options.layout != "groundcua" and fields.get("platform"))
     domain = options.domain or (_domain_named(stated) if isinstance(stated, str) else None)
     questions = read_questions(options.layout, record.fields)
+    if any(isinstance(question, Question) and question.context and question.context.goal for question in questions):
+        id = _masked_id(id, record.file, options.pii_tokens)
     for number, question in enumerate(questions, 1):
         origin = id, f"#{number}" if len(questions) > 1 else None, record.file, record.row
         if isinstance(question, Question):
@@ -199,6 +198,12 @@ def _record_rows(options: _ReadOptions, record: Record) -> Iterator[tuple[Any, .
             if isinstance(question, BadRow)
             else _sample_row(options, question, domain, fields)
         )
+
+
+def _masked_id(id: str | None, file: str, tokens: Tokens) -> str | None:
+    """Recorders name an episode by its annotator's e-mail address. A row without an id would go by its file's name."""
+    masked = mask_reference(id or file, tokens)
+    return None if not id and masked == file else masked
 
 
 def _bad_row(

@@ -184,7 +184,7 @@ def _whole_files(files: Sequence[storage.File], dataset: Dataset) -> dict[storag
     There are tens of thousands, so a few stand for their folder where they agree.
     """
     small = sorted(
-        (file for file in files if file.path.endswith(".json") and file.size <= _MAX_ELEMENT_BYTES), key=_folder
+        (file for file in files if file.path.lower().endswith(".json") and file.size <= _MAX_ELEMENT_BYTES), key=_folder
     )
     folders = [list(group) for _, group in itertools.groupby(small, _folder)]
     sniff = partial(_layout_of_whole_file, dataset)

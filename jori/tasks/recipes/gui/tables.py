@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from jori.schemas.tables import IMAGE, PARSED, REJECTED, VERDICT, extended
 from jori.tasks.data.conversations.conversation import exchange
 from jori.tasks.data.coordinates import conventions as marks
 from jori.tasks.data.pii.record import default_excerpt
+from jori.tasks.data.pii.references import mask_reference
 from jori.tasks.data.prompts import fill, fill_one_of
 from jori.tasks.engine.exclude import reject_overlaps
 from jori.tasks.engine.recipe import Recipe
@@ -265,7 +267,10 @@ def _planning(recipe: Recipe[GuiSettings], kept: pa.Table, episodes: Mapping[int
         values = messages, fields.masked_step["instruction"], language, None, "planning"
         for column, value in zip(columns.values(), values, strict=True):
             column.append(value)
-    return with_columns(kept.take(pa.array(list(episodes), pa.int64())), **_as_kept_columns(columns))
+    steps = kept.take(pa.array(list(episodes), pa.int64()))
+    masked = cache(partial(mask_reference, tokens=recipe.settings.pii.chosen_tokens))
+    columns |= {name: list(map(masked, steps[name].to_pylist())) for name in ("dataset", "source_file")}
+    return with_columns(steps, **_as_kept_columns(columns))
 
 
 def _as_kept_columns(columns: Mapping[str, list[Any]]) -> dict[str, pa.Array]:

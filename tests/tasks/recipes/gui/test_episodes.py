@@ -172,6 +172,12 @@ def test_planning_samples_are_masked_and_exported_in_the_models_convention(tmp_p
     assert said(planning[2]) == said(kept[2])
 
 
+def test_an_annotators_address_leaves_the_ids_and_names_of_planning_samples(tmp_path):
+    rows = [agentnet({"code": CLICK}, id=id) for id in ("1_kim@naver.com_a", None)]
+    kept, planning, _ = curated(tmp_path, {"kim@naver.com/rows.jsonl": rows}, "dataset.image_root=.")
+    assert len(planning) == 2 and columns(kept, "id") == columns(planning, "id") and "kim@" not in json.dumps(planning)
+
+
 def test_steps_that_are_rows_get_their_history_from_any_shard(tmp_path):
     steps = [
         {"id": f"{episode}{step}", "image": "a.png", "goal": "Go", "episode": episode, "step": step, "point": [x, 0.5]}
