@@ -1,6 +1,6 @@
 """Settings of the pdf and benchmark flows."""
 
-from typing import Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
@@ -28,6 +28,18 @@ class PdfModelsWithThinker(PdfModels):
     """The reader makes Markdown, the writer questions and the thinker traces. `default` fills all but the verifier."""
 
     thinker: Role = Role()
+
+
+class DownloadSettings(Settings):
+    """PDFs that the source gives by their addresses."""
+
+    timeout: float = Field(60, gt=0, le=3600, description="Seconds that one download may take.")
+    max_mb: float = Field(100, gt=0, le=512, description="Largest download.")
+    allow_private_hosts: bool = Field(False, description="Also download from private and loopback addresses.")
+    crawl: str | None = Field(
+        None, description="The crawl that a table's rows point into, such as s3://commoncrawl. Its copies come first."
+    )
+    truncated: bool = Field(False, description="Download a PDF of which a WARC in the source has only the start.")
 
 
 class RenderSettings(Settings):
@@ -135,8 +147,11 @@ class ItemSettings(Settings):
 
 
 class DocumentSettings(ModelRecipeSettings):
+    OPERATIONAL: ClassVar[dict[str, Any]] = ModelRecipeSettings.OPERATIONAL | {"download": {"timeout"}}
+
     models: PdfModels = PdfModels()
     language: Literal["auto", "ko", "en"] = Field("auto", description="The documents' language; auto goes by each.")
+    download: DownloadSettings = DownloadSettings()
     render: RenderSettings = RenderSettings()
     markdown: MarkdownSettings = MarkdownSettings()
     pii: ShownNumbers = ShownNumbers()

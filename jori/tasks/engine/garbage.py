@@ -29,7 +29,7 @@ _IN_A_VERSION = f"[0-9a-f]{{{versions.ID_LENGTH}}}/.+"
 _NAMED_BY_HASH = r"[0-9a-f]{2}/[0-9a-f]{32}(\.[a-z]+)?"
 _STEPS = (
     *("signals", "images", "pages", "questions", "screenshots", "studies", "samples"),
-    *("earlier", "copies", "fingerprints", "benchmark_pages", "lists"),
+    *("earlier", "copies", "fingerprints", "benchmark_pages", "lists", "archives"),
 )
 _PARTIAL = r"_[0-9a-f]{32}\.partial"
 _DEEPEST_PART = 4  # folders below an ablation: runs/VARIANT/SEED/train

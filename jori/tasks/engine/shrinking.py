@@ -71,7 +71,7 @@ _ACTING_AT = {
     "markdown": ["render", *_asking("default", "reader")],
     "edu": ["chunks", *_WRITER],
     "questions": [
-        *("chunks", "items", "objects", "detector", "compose.per_image", "compose.parts"),
+        *("chunks", "cross_page", "items", "objects", "detector", "compose.per_image", "compose.parts"),
         *_asking("default", "writer", "verifier"),
     ],
     # Whatever changes an item's wording or pages has it reviewed again.

@@ -40,8 +40,7 @@ MAX_RETRY_AFTER_SECONDS = 10
 
 _HEADERS = {
     "User-Agent": f"jori/{version('jori')}",
-    "Accept": "image/*,*/*;q=0.5",
-    # Images are compressed already. A server that compresses anyway is still understood.
+    # Images and PDFs are compressed already. A server that compresses anyway is still understood.
     "Accept-Encoding": "identity",
 }
 # Idle connections to more hosts than this could use up the process's file descriptors.
@@ -65,6 +64,7 @@ def download(
     max_bytes: int,
     allow_private: bool,
     concurrency: int = 64,
+    accept: str = "image/*,*/*;q=0.5",
 ) -> dict[str, str]:
     """Call `handle(url, body)` once for each distinct URL that arrives, and return why each other one did not.
 
@@ -73,7 +73,7 @@ def download(
     """
     if concurrency < 1:
         raise ValueError("concurrency must be at least 1")
-    downloader = _Downloader(handle, timeout, max_bytes, allow_private, concurrency)
+    downloader = _Downloader(handle, timeout, max_bytes, allow_private, concurrency, accept)
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -87,9 +87,16 @@ def download(
 
 class _Downloader:
     def __init__(
-        self, handle: Callable[[str, bytes], None], timeout: float, max_bytes: int, allow_private: bool, slots: int
+        self,
+        handle: Callable[[str, bytes], None],
+        timeout: float,
+        max_bytes: int,
+        allow_private: bool,
+        slots: int,
+        accept: str,
     ) -> None:
         self.handle = handle
+        self.accept = accept
         self.timeout = timeout
         self.max_bytes = max_bytes
         self.allow_private = allow_private
@@ -130,7 +137,7 @@ class _Downloader:
                 force_close=hosts > _MAX_HOSTS_KEPT_ALIVE,
                 socket_factory=None if self.allow_private else _public_socket,
             ),
-            headers=_HEADERS,
+            headers=_HEADERS | {"Accept": self.accept},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None),
             trust_env=False,

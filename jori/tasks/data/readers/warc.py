@@ -38,6 +38,7 @@ _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 256 << 10, 2 << 20
 _HTML = ("text/html", "application/xhtml+xml")
 _UNTYPED = ("", "application/octet-stream", "binary/octet-stream")
 _HTML_OPENING = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head)", re.IGNORECASE)
+_MAY_BE_PDF, _PDF_SEARCH_BYTES = re.compile(rb"%PDF-|(?i:application/(x-)?pdf|\.pdf)"), 16 << 10
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
 _CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]+[ \t]*(;[^\r\n]*)?\r\n")
 _ORIGIN = re.compile(r"(?:https?:)?//([^/?#]*?)(?::80|:443)?(?:/|$|(?=[?#]))([^#]*)", re.IGNORECASE)
@@ -248,3 +249,25 @@ def read_images(file: storage.File, kind: str, places: Iterable[tuple[int, int]]
     """Takes the offsets that a chunk noted, best in rising order."""
     with opened(file, kind) as frames:
         yield from map(_payload_or_nothing, itertools.starmap(frames.record_at, places))
+
+
+class ArchivedPdf(NamedTuple):
+    url: str
+    content: bytes
+    is_truncated: bool  # by the crawler
+
+
+def archived_pdf(record: bytes) -> ArchivedPdf | None:
+    """None for a record of anything else. Servers send PDFs under any media type, so the first bytes count too."""
+    if not _MAY_BE_PDF.search(record, 0, _PDF_SEARCH_BYTES) or not (response := _response(record)):
+        return None
+    headers = response.record.headers
+    if response.status not in (200, 203) or headers.get("WARC-Type") == "revisit":
+        return None
+    content = _payload(response)
+    is_named = "application/pdf" in (response.media_type, headers.get("WARC-Identified-Payload-Type"))
+    if not is_named and not content[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-"):
+        return None
+    # Common Crawl cuts at 1 MiB or 5 MiB, and its older crawls do not say so.
+    is_cut = len(content) in (1 << 20, 5 << 20) and b"%%EOF" not in content[-1024:]
+    return ArchivedPdf(response.url, content, is_cut or bool(headers.get("WARC-Truncated")))

@@ -29,7 +29,7 @@ from jori.tasks.data.text.normal import nfc
 from jori.tasks.engine.lookup import read_columns, read_rows
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
-from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Document, cross_page_subject
+from jori.tasks.recipes.pdf.records import PAGES_STEP, QUESTIONS_STEP, Document, cross_page_subject, fetched_name
 
 _CELL_ENDS = re.compile(r"\s*(?:</?t[dhr]\b[^<>]{0,100}>\s*)+")
 _MARKUP = re.compile(r"[*_`\\]|</?[a-z]{1,6}\b[^<>]{0,100}>")
@@ -92,6 +92,7 @@ class PendingPurge(BaseModel):
 
     pages: dict[str, list[str]]  # each page's image, and the same page as the reader saw it before it was turned
     chunked: list[str]  # the images of the pages that questions may be about, in order
+    fetched: str = ""  # the name that its PDF had in the scratch folder, if it was fetched
 
 
 class VerdictStore(NamedTuple):
@@ -125,6 +126,7 @@ class VerdictStore(NamedTuple):
         pending = PendingPurge(
             pages={page.image: page.other_rotations for page in document.pages if page.image},
             chunked=[page.image for page in document.written_pages if page.image],
+            fetched=fetched_name(document.id),
         )
         # In this order, so that after a kill no verdict is without its purge.
         storage.write(f"{self.output}/{PENDING}/{key}", pending.model_dump_json().encode())
@@ -200,7 +202,8 @@ def _purge_pending(run: Run, paths: list[str], manifest: Manifest, others: list[
     run.runner.map("purge", partial(_purge, output, run.settings.pii.reject, used), tasks)
     rotations = (image for purge in purges for page in purge.pages.values() for image in page)
     names = {_file_name(image) for image in (*images, *rotations) if image not in used}
-    # A killed run leaves the pages that it had drawn.
+    # A killed run leaves the PDFs that it had fetched and the pages that it had drawn.
+    names.update(purge.fetched for purge in purges)
     left = storage.list_files(f"{output}/cache/scratch", lambda name: _file_name(name) in names)
     storage.delete([file.path for file in left])
     storage.delete(paths)

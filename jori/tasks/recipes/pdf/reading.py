@@ -34,7 +34,9 @@ from jori.tasks.data.text.prompt_language import language_of
 from jori.tasks.engine.models import ModelStep, ask_groups
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.engine.run import Run
+from jori.tasks.recipes.pdf.fetching import Job, group_jobs, open_jobs
 from jori.tasks.recipes.pdf.filters import minhash
+from jori.tasks.recipes.pdf.originals import Original
 from jori.tasks.recipes.pdf.personal_data import StoredVerdict, VerdictStore, shown_numbers, verdict_store
 from jori.tasks.recipes.pdf.records import PAGES_STEP, Document, Metadata, Page
 
@@ -46,20 +48,20 @@ _REFUSAL = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _METADATA_TOKENS = 2048
-_FILES_PER_GROUP = 1000
+_ENTRIES_PER_TASK = 1000
 _PAGES_PER_DRAW_TASK = 4
 _PAGES_PER_CHECK_TASK = 20_000
 _PAGES_WORTH_A_LISTING = 1000  # which takes a request for each of 256 folders
 
 
-def sampled(parts: list[Part], count: int | None) -> list[Part]:
+def sampled(originals: list[Original], count: int | None) -> list[Original]:
     """Spread over the source, and a larger sample holds a smaller one."""
     if count is None:
-        return parts
-    return sorted(sorted(parts, key=lambda part: fingerprint(part.name))[:count], key=lambda part: part.name)
+        return originals
+    return sorted(sorted(originals, key=lambda each: fingerprint(each.name))[:count], key=lambda each: each.name)
 
 
-def _parts_by_key(run: Run) -> dict[str, Part]:
+def _originals_by_key(run: Run, originals: list[Original]) -> dict[str, Original]:
     recipe, settings = run.recipe, run.settings
     step_key = fingerprint(
         recipe.revisions[PAGES_STEP],
@@ -67,35 +69,65 @@ def _parts_by_key(run: Run) -> dict[str, Part]:
         [identity(recipe.models["reader"]), settings.models.retry_key],
         named(recipe.prompts, "markdown", "sideways", "metadata"),
     )
-    return {
-        fingerprint(step_key, part.name, part.names, [(file.path, file.stamp) for file in part.files]): part
-        for part in sampled(run.source.parts, settings.limit)
-    }
+    return {original.key(step_key, settings.download): original for original in sampled(originals, settings.limit)}
 
 
 def has_unread(run: Run) -> bool:
-    return bool(_parts_by_key(run).keys() - cache.finished(run.output, PAGES_STEP).keys())
+    """Before any engine starts, so it looks into no list and no WARC."""
+    originals = [Original(part.name, part) for part in run.source.parts]
+    if not all(original.is_in_source for original in originals):
+        return run.previous is None or run.previous.inputs != run.source.stamps
+    return bool(_originals_by_key(run, originals).keys() - cache.finished(run.output, PAGES_STEP).keys())
 
 
-def read_documents(run: Run, only_restore: bool) -> dict[str, cache.Entry]:
+def read_downloads(run: Run, originals: list[Original]) -> list[str]:
+    """Reads the documents, trying again those whose download failed. Returns the ids of those that still fail."""
+    by_key, finished = _originals_by_key(run, originals), cache.finished(run.output, PAGES_STEP)
+    before = {original.name: finished[key] for key, original in by_key.items() if key in finished}
+    storage.delete([f"{run.output}/{before[id].name}" for id in _failed_downloads(run, before)])
+    failed = _failed_downloads(run, read_documents(run, originals, False))
+    if 2 * len(failed) > len(by_key):
+        reason, _ = Counter(failed.values()).most_common(1)[0]
+        run.warnings.append(
+            f"{len(failed):,} of {len(by_key):,} downloads failed, most often as {reason}. Check the `download` "
+            "settings, and that the workers reach those hosts. The next run tries them again."
+        )
+    return [f"{id} {reason}" for id, reason in failed.items()]
+
+
+def _failed_downloads(run: Run, entries: Mapping[str, cache.Entry]) -> dict[str, str]:
+    """The reasons, by id."""
+    without_pages = [entry.name for entry in entries.values() if entry.note == "0"]
+    tasks = list(batches(without_pages, lambda _: 1, _ENTRIES_PER_TASK))
+    return dict(itertools.chain(*run.runner.map("downloads", partial(_download_failures, run.output), tasks)))
+
+
+def _download_failures(output: str, names: list[str]) -> list[tuple[str, str]]:
+    documents = storage.overlapped(output, lambda name: cache.get_record(output, name, Document), names)
+    verdicts = {document.id: document.verdict for document in documents if document.verdict}
+    return [(id, verdict.reason) for id, verdict in verdicts.items() if verdict.reason.startswith("download_")]
+
+
+def read_documents(run: Run, originals: list[Original], only_restore: bool) -> dict[str, cache.Entry]:
     """Each document's cache entry, by its id. With `only_restore`, none is read but those whose images have gone."""
-    parts = _parts_by_key(run)
-    entries = {key: entry for key, entry in cache.finished(run.output, PAGES_STEP).items() if key in parts}
+    by_key = _originals_by_key(run, originals)
+    entries = {key: entry for key, entry in cache.finished(run.output, PAGES_STEP).items() if key in by_key}
     verdicts = verdict_store(run, with_stored=not only_restore)
     stale = stale_entries(run.runner, run.output, list(entries.values()), None if only_restore else verdicts)
     storage.delete([f"{run.output}/{name}" for name in stale.outdated])
-    unread = {*map(cache.key_of, stale.incomplete), *(() if only_restore else parts.keys() - entries.keys())}
+    unread = {*map(cache.key_of, stale.incomplete), *(() if only_restore else by_key.keys() - entries.keys())}
     run.work.measured += len(unread)
     unread.update(map(cache.key_of, stale.outdated))
-    if wanted := [(key, part) for key, part in parts.items() if key in unread]:
-        reader = _Reader(run, verdicts)
+    if unread:
+        reader, settings = _Reader(run, verdicts), run.settings.download
+        settings = settings.model_copy(update={"crawl": settings.crawl and storage.absolute(settings.crawl)})
+        opening = partial(open_jobs, run.scratch, settings)
         step: ModelStep = ModelStep(
-            "markdown", "documents", len, list, reader.read_and_store, _by_key, reader.prepare, uses_workers=True
+            "markdown", "documents", len, opening, reader.read_and_store, _by_key, reader.prepare, uses_workers=True
         )
-        groups = list(batches(wanted, lambda job: len(job[1].files), _FILES_PER_GROUP))
-        for stored in ask_groups(run, run.recipe.models, step, groups):
+        for stored in ask_groups(run, run.recipe.models, step, group_jobs(by_key, unread, entries)):
             entries |= stored
-    return {part.name: entries[key] for key, part in parts.items() if key in entries}
+    return {original.name: entries[key] for key, original in by_key.items() if key in entries}
 
 
 def _by_key(_: object, entries: list[cache.Entry]) -> dict[str, cache.Entry]:
@@ -107,6 +139,7 @@ class _Reader:
 
     def __init__(self, run: Run, verdicts: VerdictStore) -> None:
         self.run, self.settings, self.prompts, self.verdicts = run, run.settings, run.recipe.prompts, verdicts
+        self.firsts: dict[str, asyncio.Future[str]] = {}  # by digest, the cache entry of the first such file
 
     async def prepare(self, client: Client) -> None:
         self.client, self.asking = client, Limiter(client.window)
@@ -114,22 +147,38 @@ class _Reader:
         self.drawing_documents, self.drawing_batches = asyncio.Semaphore(tasks), Limiter(tasks)
         await client.ready(*client.roles)
 
-    async def read_and_store(self, client: Client, job: tuple[str, Part]) -> cache.Entry:
-        key, part = job
-        folder = f"{self.run.scratch}/{key}"
-        transcripts: dict[int, list[str]] = defaultdict(list)
-        document = await self.read(folder, part, transcripts)
-        verdicts = self.verdicts._replace(stored=frozenset())  # which is sent along with every document
-        return await client.compute(store_document, verdicts, folder, self.settings, key, document, transcripts)
+    async def read_and_store(self, client: Client, job: Job) -> cache.Entry:
+        """Of files with the same bytes, the first is read, and the others take its result."""
+        source = job.copy_of
+        if job.digest and not source:
+            if job.digest not in self.firsts:
+                first = self.firsts[job.digest] = asyncio.get_running_loop().create_future()
+                first.set_result((entry := await self.read_first(job)).name)
+                return entry
+            source = await asyncio.shield(self.firsts[job.digest])
+        if source:
+            return await client.compute(_store_copy, self.run.output, source, job)
+        return await self.read_first(job)
 
-    async def read(self, folder: str, part: Part, transcripts: dict[int, list[str]]) -> Document:
+    async def read_first(self, job: Job) -> cache.Entry:
+        folder = f"{self.run.scratch}/{job.key}"
+        transcripts: dict[int, list[str]] = defaultdict(list)
+        document = await self.read(folder, job, transcripts)
+        verdicts = self.verdicts._replace(stored=frozenset())  # which is sent along with every document
+        store = partial(store_document, verdicts, folder, self.settings)
+        return await self.client.compute(store, job.key, document, transcripts)
+
+    async def read(self, folder: str, job: Job, transcripts: dict[int, list[str]]) -> Document:
         """A document is drawn whole first, so that no call is spent on one that is then refused."""
-        document = Document(id=part.name, source_file=part.names[0])
-        draw = partial(self.client.compute, _draw, folder, self.settings, part)
+        document = Document(id=job.original.name, source_file=job.original.part.names[0], verdict=job.verdict)
+        if job.verdict:
+            return document
+        draw = partial(self.client.compute, _draw, folder, self.settings, job.fetched or job.original.part)
         async with self.drawing_documents:
             drawn = [await draw(1)]
             later = range(1 + _PAGES_PER_DRAW_TASK, drawn[0].page_count + 1, _PAGES_PER_DRAW_TASK)
             drawn += await self.drawing_batches.map(draw, later) if later else []
+        await in_store(folder, job.discard_fetched)
         if verdict := next((batch.verdict for batch in drawn if batch.verdict), None):
             return document.model_copy(update={"verdict": verdict})
 
@@ -273,6 +322,13 @@ def count_pages(settings: DocumentSettings, part: Part) -> int:
         return render.render_pages(part, 1, 0, settings.render, False).page_count
     except BadRow:
         return 0
+
+
+def _store_copy(output: str, source: str, job: Job) -> cache.Entry:
+    job.discard_fetched()
+    names = {"id": job.original.name, "source_file": job.original.part.names[0]}
+    document = cache.get_record(output, source, Document).model_copy(update=names)
+    return cache.put_record(output, PAGES_STEP, job.key, str(len(document.pages)), document)
 
 
 def store_document(

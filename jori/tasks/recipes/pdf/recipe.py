@@ -40,9 +40,10 @@ from jori.tasks.recipes.pdf.filters import (
     page_digests,
     sign_documents,
 )
+from jori.tasks.recipes.pdf.originals import list_originals
 from jori.tasks.recipes.pdf.personal_data import clean_kinds, purge_rejected, shown_numbers
 from jori.tasks.recipes.pdf.questions import ask_questions, with_outcomes
-from jori.tasks.recipes.pdf.reading import count_pages, has_unread, read_documents, sampled
+from jori.tasks.recipes.pdf.reading import count_pages, has_unread, read_documents, read_downloads, sampled
 from jori.tasks.recipes.pdf.records import (
     CROSS_PAGE,
     PAGES_STEP,
@@ -131,13 +132,18 @@ class DocumentRecipe(Recipe[SettingsType]):
         fonts = sorted(str(path) for folder in _FONT_FOLDERS for path in Path(folder).rglob("*"))
         earlier = find_earlier(self, run.output)
         inputs = page_digests(excluded), fonts, self.load_other_inputs(run.output), *earlier.version_inputs
-        version = self.version_id(run, *inputs)
-        made = versions.finished(run.output, version)
-        was_clean_of = clean_kinds(run, will_ask=made is None)
-        if made:
-            run.step(read_documents, run, True)
+        originals, archive_entries = run.step(list_originals, run)
+        read = partial(run.step, read_documents, run, originals)
+        downloads = any(original.may_be_downloaded(self.settings.download) for original in originals)
+        was_clean_of = clean_kinds(run, will_ask=downloads)
+        # The rows depend on which downloads fail, and only trying them tells.
+        version = self.version_id(run, *inputs, *(run.step(read_downloads, run, originals) if downloads else ()))
+        if made := versions.finished(run.output, version):
+            read(True)
+        else:
+            clean_kinds(run, will_ask=True)
         while not made:  # again if a question gives a personal number away
-            entries = run.step(read_documents, run, False)
+            entries = read(False)
             signed = sign_earlier(run.runner, run.output, run.output, earlier, sign_documents, self.revisions)
             filters = self.settings, excluded, signed, run.benchmarks
             groups = run.step(filter_documents, run.runner, run.output, run.scratch, entries, *filters)
@@ -145,7 +151,7 @@ class DocumentRecipe(Recipe[SettingsType]):
             fields = self.prepare_questions(run, version, groups, bill)
             if written := run.step(ask_questions, self, run, version, groups):
                 written.bill.update(bill)
-                written.entries += entries_in(run.output, signed)
+                written.entries += [*entries_in(run.output, signed), *archive_entries]
                 made = run.step(self.seal_version, run, version, written, fields)
         purge_rejected(run, made, was_clean_of)
         return made
@@ -244,15 +250,18 @@ class DocumentRecipe(Recipe[SettingsType]):
 
     def estimate(self, run: Run[SettingsType], trial: Manifest, measured: Measured | None) -> Estimate:
         """Most of the work goes by pages, which are counted in a larger sample than was tried."""
-        parts, limit = run.source.parts, self.settings.limit
-        counted = sampled(parts, max(_DOCUMENTS_TO_COUNT, limit or 0))
-        counts = run.runner.map("count pages", partial(count_pages, self.settings), counted)
-        pages = {part.name: count for part, count in zip(counted, counts, strict=True)}
-        tried = [pages[part.name] for part in sampled(parts, limit)]
-        to_whole = len(parts) / len(counted)
+        (originals, _), limit = list_originals(run), self.settings.limit
+        if not all(original.is_in_source for original in originals):  # counting would take a download of each
+            factor = len(originals) / len(sampled(originals, limit))
+            return estimate(len(originals), trial.usage, lambda usage: self.usage_factor(usage, factor, factor))
+        counted = sampled(originals, max(_DOCUMENTS_TO_COUNT, limit or 0))
+        counts = run.runner.map("count pages", partial(count_pages, self.settings), [each.part for each in counted])
+        pages = {each.name: count for each, count in zip(counted, counts, strict=True)}
+        tried = [pages[each.name] for each in sampled(originals, limit)]
+        to_whole = len(originals) / len(counted)
         by_documents = to_whole * sum(map(bool, counts)) / max(sum(map(bool, tried)), 1)
         by_pages = to_whole * sum(counts) / max(sum(tried), 1)
-        return estimate(len(parts), trial.usage, lambda usage: self.usage_factor(usage, by_documents, by_pages))
+        return estimate(len(originals), trial.usage, lambda usage: self.usage_factor(usage, by_documents, by_pages))
 
     def forecast(self, forecast: Forecast) -> None:
         self.decide_again(forecast)

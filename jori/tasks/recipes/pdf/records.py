@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from jori.infra.hashing import fingerprint
 from jori.tasks.engine.rules import Verdict
 
 PAGES_STEP, QUESTIONS_STEP = "pages", "questions"  # their entries hold a Document and its Answers
@@ -82,6 +83,11 @@ class Document(BaseModel):
 
 def page_id(document: str, number: int) -> str:
     return f"{document}#page={number}"
+
+
+def fetched_name(document: str) -> str:
+    """Of its PDF in a run's scratch folder."""
+    return f"{fingerprint(document)}.pdf"
 
 
 def even_chunks(numbers: Sequence[int], max_pages: int) -> list[list[int]]:

@@ -1,9 +1,9 @@
-"""From --source to documents: PDFs, multi-page TIFFs and sets of page images."""
+"""From --source to documents: PDFs, multi-page TIFFs and sets of page images, or WARCs and lists that have PDFs."""
 
 import posixpath
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +13,10 @@ from jori.infra import storage
 from jori.infra.errors import UserError
 from jori.schemas.pdf import DocumentSettings
 from jori.tasks.data.pdf.render import has_several_pages
+from jori.tasks.data.pdf.url_lists import LIST_FILE, read_list
+from jori.tasks.data.readers.formats import WARC, format_of
 from jori.tasks.data.readers.records import Part
-from jori.tasks.data.readers.sources import Listing, Source, list_source
+from jori.tasks.data.readers.sources import Listing, Source, is_housekeeping, list_source, reader_of
 
 _LAST_NUMBER = re.compile(r"(.*?)(\d+)\D*", re.DOTALL)
 _FIRST_NUMBER = re.compile(r"(\D*)(\d+)")
@@ -79,14 +81,20 @@ def _first_numbers_count(stems: Sequence[str]) -> bool:
     return len(starts) == len(stems) and len({word for word, _ in starts}) == 1
 
 
-_KNOWN_FILES = ".pdf, and page images (.jpg, .png, .tif, .webp, .bmp, .gif and .avif)"
+URL_LIST = "url_list"
+_KNOWN_FILES = (
+    ".pdf, .warc(.gz) and page images (.jpg, .png, .tif, .webp, .bmp, .gif and .avif), or, where it finds none of "
+    "those, lists of addresses (.parquet, .jsonl, .csv, .tsv and .txt)"
+)
 _READABLE = re.compile(r"\.(pdf|jpe?g|jfif|png|tiff?|webp|bmp|gif|avif)$", re.IGNORECASE)
 _OTHER_DOCUMENTS = re.compile(
-    r"\.(docx?|hwpx?|pptx?|xlsx?|od[tp]|rtf|epub|djvu|xps|ps|hei[cf]|jp2|jxl|zip|7z|rar|tar|t?gz|zst)$", re.IGNORECASE
+    r"\.(docx?|hwpx?|pptx?|xlsx?|od[tp]|rtf|epub|djvu|xps|ps|hei[cf]|jp2|jxl|zip|7z|rar|tar|t?gz|zst|parquet)$",
+    re.IGNORECASE,
 )
 # The output of another run may lie inside the source too.
 _STORED_BY_JORI = re.compile(r"(^|/)(images|pages)/([0-9a-f]{2})/\3[0-9a-f]{30}\.\w+$")
 _EXPORT_SUFFIX = re.compile(r"(\.pdf)?([ _-](pages|images|files))?$", re.IGNORECASE)
+_LISTS_TRIED = 3
 _EXAMPLE = r"--set 'render.pattern=(?P<document>[^/]+)_(?P<page>\d+)\.'"
 
 Files = list[storage.File]
@@ -94,11 +102,17 @@ Warnings = defaultdict[str, Files]  # a sentence with {} for the files that it i
 
 
 def find_documents(source: str, output: str, settings: DocumentSettings) -> Source:
-    """One part per document, sorted by name."""
+    """One part per document, WARC or list, sorted by name."""
     pattern = _compiled(settings.render.pattern) if settings.render.pattern else None
-    listing = list_source(source, output, _is_readable, _OTHER_DOCUMENTS, _KNOWN_FILES)
+    try:
+        listing = list_source(source, output, _is_readable, _OTHER_DOCUMENTS, _KNOWN_FILES)
+    except UserError:  # Beside documents, text files and tables are their labels.
+        if lists := _find_lists(source, output):
+            return lists
+        raise
     pdfs = [file for file in listing.files if file.path.lower().endswith(".pdf")]
-    images = sorted(set(listing.files) - set(pdfs))
+    archives = [file for file in listing.files if format_of(file.path) == WARC]
+    images = sorted(set(listing.files) - {*pdfs, *archives})
     several = storage.overlapped(listing.root, has_several_pages, images)
     whole = [file for file, is_whole in zip(images, several, strict=True) if is_whole or file.path == listing.given]
     warnings: Warnings = defaultdict(list)
@@ -106,8 +120,14 @@ def find_documents(source: str, output: str, settings: DocumentSettings) -> Sour
 
     documents = [("pdf", _path(listing, file), [file]) for file in pdfs]
     documents += [("pages", _path(listing, file), [file]) for file in whole]
+    kinds = storage.overlapped(listing.root, reader_of, archives)
+    documents += [(kind, _path(listing, file), [file]) for kind, file in zip(kinds, archives, strict=True)]
     pdf_stems = {_path(listing, file)[: -len(".pdf")] for file in pdfs}
-    groups = _by_pattern(listing, pages, pattern, warnings) if pattern else _by_folder(listing, pages, pdfs, warnings)
+    groups = (
+        _by_pattern(listing, pages, pattern, warnings)
+        if pattern
+        else _by_folder(listing, pages, pdfs + archives, warnings)
+    )
     for name, files in groups:
         if name in pdf_stems or _EXPORT_SUFFIX.sub("", name) in pdf_stems:
             warnings["Left out {}: a PDF of the same name is read instead."] += files
@@ -122,7 +142,23 @@ def find_documents(source: str, output: str, settings: DocumentSettings) -> Sour
 
 
 def _is_readable(path: str) -> bool:
-    return bool(_READABLE.search(path)) and not _STORED_BY_JORI.search(path)
+    return format_of(path) == WARC or (bool(_READABLE.search(path)) and not _STORED_BY_JORI.search(path))
+
+
+def _find_lists(source: str, output: str) -> Source | None:
+    try:
+        listing = list_source(source, output, _is_list, _OTHER_DOCUMENTS, _KNOWN_FILES)
+    except UserError:
+        return None
+    for file in listing.files[:_LISTS_TRIED]:  # before any engine starts
+        read_list(file)
+    return listing.source(
+        _uniquely_named(listing, [(URL_LIST, _path(listing, file), [file]) for file in listing.files]), []
+    )
+
+
+def _is_list(path: str) -> bool:
+    return bool(LIST_FILE.search(path)) and not is_housekeeping(f"/{path}")
 
 
 def _nfc(text: str) -> str:
@@ -213,12 +249,20 @@ def _by_folder(listing: Listing, images: Files, pdfs: Files, warnings: Warnings)
 
 def _uniquely_named(listing: Listing, documents: Sequence[tuple[str, str, Files]]) -> list[Part]:
     """Two names may differ only in how their Hangul is composed, and a folder may hold one of its own name."""
-    wanted = {name for _, name, _ in documents}
-    parts: dict[str, Part] = {}
-    for kind, name, files in documents:
-        unique, copy = name, 1
-        while unique in parts or (copy > 1 and unique in wanted):
-            copy += 1
-            unique = f"{name} ({copy})"
-        parts[unique] = Part(kind, tuple(map(listing.name, files)), tuple(files), unique)
-    return [parts[name] for name in sorted(parts)]
+    names = unique_names([name for _, name, _ in documents])
+    parts = (
+        Part(kind, tuple(map(listing.name, files)), tuple(files), name)
+        for (kind, _, files), name in zip(documents, names, strict=True)
+    )
+    return sorted(parts, key=lambda part: part.name)
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """A name that comes again gets (2), (3) and so on, unless another has that name of its own."""
+    own, copies, unique = set(names), Counter[str](), []
+    for name in names:
+        copies[name] += 1
+        while copies[name] > 1 and f"{name} ({copies[name]})" in own:
+            copies[name] += 1
+        unique.append(f"{name} ({copies[name]})" if copies[name] > 1 else name)
+    return unique
