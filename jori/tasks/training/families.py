@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
 
 from jori.infra.errors import UserError
 from jori.schemas.train import TrainSettings
@@ -48,6 +50,14 @@ class Qwen:
 
         for block in self.blocks:
             block.forward = partial(forward, block)
+        # They take little time, and would keep three times their input.
+        for projector in self.projectors:
+            projector.forward = partial(checkpoint, projector.forward, use_reentrant=False, preserve_rng_state=False)
+        # Its patches do not overlap, so it is a matrix product. cuDNN would make a plan for each new number of them.
+        convolution = self.tower.patch_embed.proj
+        self.tower.patch_embed.forward = lambda patches: linear(
+            patches, convolution.weight.flatten(1), convolution.bias
+        )
 
 
 class SmolVlm:

@@ -85,8 +85,11 @@ class Learner(nn.Module):
         if self._copies:
             return weight_bytes + self._copies.extra_bytes
         outermost = {self.model.lm_head.weight, self.family.text.embed_tokens.weight}
-        gathered = [*outermost, *self.family.text.layers[:2].parameters()]
-        return weight_bytes + sum(8 * weight.numel() for weight in gathered if isinstance(weight, DTensor))
+        # A layer's gradient is also reduced in float32. The outermost weights' is only once the activations are gone.
+        gathered = dict.fromkeys(outermost, 4) | dict.fromkeys(self.family.text.layers[:2].parameters(), 8)
+        return weight_bytes + sum(
+            size * weight.numel() for weight, size in gathered.items() if isinstance(weight, DTensor)
+        )
 
     def _choose_trained(self) -> None:
         settings, family = self.settings, self.family

@@ -127,12 +127,14 @@ def plan_pack(learner: "Learner", part: Slice) -> int:
         stack(family.blocks, size * trained_patches, vision_layer, is_joined, learner.compiling),
         stack(family.text.layers, size * tokens, text_layer, is_copied, learner.compiling),
     ]
-    # The pixels and what the projectors keep are never recomputed.
+    # The pixels are always kept, and each projector's input and output. A trained layer keeps most inputs anyway.
     pixels = 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-    per_projector = 3 * width * patches + text.hidden_size * part.most_image_tokens
-    fixed_bytes = size * (pixels * patches + len(family.projectors) * per_projector)
+    inputs = width * (1 if trained_patches else len(family.projectors))
+    outputs = text.hidden_size * len(family.projectors)
+    fixed_bytes = size * ((pixels + inputs) * patches + outputs * part.most_image_tokens)
     # The head's gradient is added up in float32, and a chunk of logits is held in both precisions, with its gradient.
     head = learner.model.lm_head.weight
-    logits = min(logits_at_once(learner.mesh.device), tokens * len(head))
+    learned = len(part.learned) if learner.mesh.sequence == 1 else tokens
+    logits = min(logits_at_once(learner.mesh.device), learned * len(head))
     head_bytes = (4 + size) * head.numel() * head.requires_grad + 12 * logits
     return fixed_bytes + plan_recomputing(stacks, learner.room - fixed_bytes, head_bytes, learner.settings.recompute)

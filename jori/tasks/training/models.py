@@ -126,7 +126,8 @@ def local_folder_or_name(model: ModelFiles, weights: bool = True) -> str:
 def load_weights(model: ModelFiles) -> transformers.PreTrainedModel:
     def from_pretrained(name: str, options: Options) -> transformers.PreTrainedModel:
         auto = transformers.AutoModelForImageTextToText
-        return auto.from_pretrained(name, dtype="auto", **options)  # with SDPA, if the model has it
+        # Or `train()` on a GPU would download kernels from the Hub, and put them inside the layers that jori compiles.
+        return auto.from_pretrained(name, dtype="auto", use_kernels=False, **options)  # with SDPA, if the model has it
 
     try:
         return cached_first(local_folder_or_name(model), model.revision, from_pretrained)

@@ -17,6 +17,7 @@ import transformers
 import urllib3
 from PIL import Image
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from jori.infra import storage
@@ -40,6 +41,9 @@ from jori.tasks.training.linear_attention import Recurrence, is_linear
 from jori.tasks.training.models import base_weights, load_weights, merged_weights, save_weights
 from jori.tasks.training.packs import Sample, SampleImage, UnreadableImage
 from jori.tasks.training.plain import on_device
+
+# torch prefers cuDNN on new cards, but it makes a plan for every new length, and so for every token.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Request(NamedTuple):
@@ -94,6 +98,7 @@ class LocalSampler:
             self._model.get_parameter(name).copy_(weight)
 
     @torch.no_grad()
+    @sdpa_kernel(_WITHOUT_CUDNN)
     def sample(self, asked: Sequence[Request], count: int, temperature: float) -> list[list[Reply]]:
         groups: list[list[Reply]] = []
         for batch in batches(asked, lambda _: count, self._settings.at_once):
