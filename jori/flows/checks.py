@@ -7,6 +7,7 @@ from jori.flows.catalog import declared_tables, load, settings_class, use_plugin
 from jori.infra import storage
 from jori.infra.cluster import check_address, is_private
 from jori.infra.errors import UserError, check_installed, reading_input, within
+from jori.infra.overrides import overrides_of
 from jori.infra.progress import console
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings
@@ -17,12 +18,15 @@ from jori.schemas.train import TrainSettings
 if TYPE_CHECKING:
     from jori.tasks.engine.run import Run
 
+_TINY_SOURCE_BYTES = 256 << 10
+
 
 class Checked(NamedTuple):
     source: str | None
     output: str
-    needs_ray: bool = True
     files: int | None = None  # in the source
+    is_unchanged: bool = False  # as far as can be told at once: the images that a source names may have changed
+    is_tiny: bool = False  # done sooner than Ray starts
 
 
 def check(flow: str, source: str | None, output: str, settings: Any) -> Checked:
@@ -72,7 +76,19 @@ def check_curation(flow: str, source: str | None, output: str, settings: FlowSet
         check_signals(run)
     run.recipe.check(run)
     _ = run.recipe.model_key  # refuses wrong prompts
-    return Checked(run.source.given, run.output, files=len(run.source.stamps))
+    checked = Checked(run.source.given, run.output, len(run.source.stamps))
+    if run.settings.plugins or not run.recipe.is_built_in():  # a plugin's crash must not take this process with it
+        return checked
+    size = sum(file.size for part in run.source.parts for file in part.files)
+    is_tiny = size <= _TINY_SOURCE_BYTES and not (run.recipe.models or run.settings.workers)
+    return checked._replace(is_unchanged=_is_unchanged(run), is_tiny=is_tiny)
+
+
+def _is_unchanged(run: "Run") -> bool:
+    if not (run.head and run.previous):
+        return False
+    made_from = run.previous.inputs, run.head.manifest.overrides
+    return made_from == (run.source.stamps, overrides_of(run.settings))
 
 
 def check_evaluation(flow: str, source: str | None, output: str, settings: EvaluateSettings) -> Checked:
@@ -99,7 +115,7 @@ def check_training(flow: str, source: str | None, output: str, settings: TrainSe
     from jori.tasks.training.preparation import prepare_training
 
     run = prepare_training(source, output, settings)
-    return Checked(run.job.source, run.job.output, not run.finished)
+    return Checked(run.job.source, run.job.output, is_unchanged=bool(run.finished))
 
 
 def check_ablation(flow: str, source: str | None, output: str, settings: AblationSettings) -> Checked:

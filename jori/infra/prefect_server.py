@@ -98,6 +98,11 @@ def served_prefect(host: str, port: int) -> Iterator[tuple[AbstractContextManage
         yield _using(_private_server(listener, home)), login
 
 
+def is_named() -> bool:
+    """Whether the user has a server of their own, which is to record every run."""
+    return bool(os.environ.get("PREFECT_API_URL"))
+
+
 def is_seen() -> bool:
     """Whether anyone can look at what Prefect is told."""
     return "JORI_PREFECT_UNSEEN" not in os.environ

@@ -57,7 +57,7 @@ def test_an_installed_copy_ignores_the_users_modules_stays_on_loopback_and_leave
     (home := tmp_path / "home").mkdir()
     (temporary := tmp_path / "tmp").mkdir()
     environment = {"PYTHONPATH": str(site), "HOME": str(home), "TMPDIR": str(temporary), "XDG_CACHE_HOME": ""}
-    process, family = start("data", "out", command=[site / "bin/jori"], cwd=work, **environment)
+    process, family = start("data", "out", "--set", "workers=1", command=[site / "bin/jori"], cwd=work, **environment)
     addresses, programs = set(), set()
     while process.poll() is None:
         for member in family():
@@ -166,7 +166,7 @@ def test_from_and_to_a_real_s3_server_with_a_named_prefect_server_that_records_t
 
 @pytest.mark.slow
 def test_a_raylet_that_takes_longer_than_ray_expects_is_waited_for(tmp_path):
-    process, family = start(EXAMPLE, tmp_path)
+    process, family = start(EXAMPLE, tmp_path, "--set", "workers=1")
     wait_until(lambda: any(member.name() == "raylet" for member in family()), pause=0.001)
     (raylet,) = [member for member in family() if member.name() == "raylet"]
     raylet.suspend()

@@ -11,7 +11,7 @@ from jori.infra.prefect_server import configured_prefect
 
 with configured_prefect() as server, server:
     from prefect import flow
-    from jori.flows.skeleton import step
+    from jori.flows.prefect_flow import _call_as_task as step
 
     def measure(shard, unpicklable):
         return shard
