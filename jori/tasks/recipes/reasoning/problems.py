@@ -93,8 +93,8 @@ def _draft_problem(name: str, level: str, written: Written) -> Problem:
         problem.verdict = Verdict(stage="questions", reason="bad_options", detail=detail)
     elif leak := leak_in(problem.text):
         problem.verdict = Verdict(stage="questions", reason=leak, detail="It speaks of what the student will not see.")
-    elif detail := imbalance(options):
-        problem.verdict = Verdict(stage="questions", reason="unbalanced_options", detail=detail)
+    elif fault := imbalance(options):
+        problem.verdict = Verdict(stage="questions", reason="unbalanced_options", detail=fault)
     return problem
 
 
