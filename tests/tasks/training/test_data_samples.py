@@ -105,6 +105,22 @@ def test_pdf_questions_get_the_whole_document_or_a_window_around_their_chunk(tmp
     assert all({15, 16} < set(one) and one == tuple(range(one[0], one[-1] + 1)) for one in windows)
 
 
+@pytest.mark.parametrize("context", ["chunk", "document"])
+def test_a_question_across_pages_keeps_its_evidence_and_as_many_other_pages_as_fit(tmp_path, context):
+    pages = [picture(tmp_path / f"{number}.png") for number in range(1, 31)]
+    own = {"images": pages[:20], "pages": [*range(1, 21)], "required_pages": [2, 19], "standalone": True}
+    row = chat("a", "<image>\n" * 20 + "Why?", "So.", document="a.pdf", language="en", **own)
+    source = write_output(tmp_path / "o", "pdf", [row], documents=[{"id": "a.pdf", "images": pages}])
+
+    def shown(max_length):
+        plan = plan_of(mixture=[{"source": source, "context": context}], max_length=max_length)
+        texts = (text_of(sample, QWEN) for pack in packs_of(plan, 6, family=QWEN) for sample in pack)
+        return {tuple(map(int, re.findall(r"\[Page (\d+)]", text))) for text in texts}
+
+    assert shown(900) == {tuple(range(1, 21 if context == "chunk" else 31))}
+    assert len(some := shown(160)) > 2 and all({2, 19} < set(numbers) and len(numbers) < 20 for numbers in some)
+
+
 def parts(*content):
     return {"messages": [{"role": "user", "content": list(content)}, {"role": "assistant", "content": "A"}]}
 

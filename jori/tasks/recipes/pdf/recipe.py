@@ -70,6 +70,7 @@ from jori.tasks.recipes.pdf.tables import (
     document_verdict_rows,
     question_row,
     question_signals,
+    required_pages,
     trace_row,
     verdict_rows,
     without_rows,
@@ -99,7 +100,7 @@ class DocumentRecipe(Recipe[SettingsType]):
     """Reads, filters and deduplicates documents. A subclass says which questions are asked about those that stay."""
 
     prompt_folder = Path(__file__).with_name("prompts")
-    revisions = {PAGES_STEP: 2, QUESTIONS_STEP: 2, "tables": 2}
+    revisions = {PAGES_STEP: 2, QUESTIONS_STEP: 2, "tables": 3}
     unknowns: ClassVar[Mapping[str, str]]  # what `jori tune` says of each kind of `StoredReplies.missing`
 
     @property
@@ -478,6 +479,7 @@ class Pdf(DocumentRecipe[PdfSettings]):
             if not outcome.verdict:
                 row = question_row(self, id, document, outcome, pages)
                 row["twin_of"] = id.removesuffix(TWIN_SUFFIX) if outcome.last.kind == UNANSWERABLE else None
+                row["required_pages"] = required_pages(outcome) if topic.is_cross_page else None
                 yield "kept", row
                 if outcome.last.trace == "kept":
                     yield "traces", trace_row(self, row)

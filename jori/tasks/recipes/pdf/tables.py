@@ -1,5 +1,6 @@
 """The tables of the pdf and benchmark flows, and their rows. Pages count from 1, within their document."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jori.tasks.engine.recipe import Recipe
 from jori.tasks.engine.rules import Verdict
 from jori.tasks.recipes.pdf.records import Document, Outcome, Page, page_id
 
+_WHOLE_NUMBER = re.compile(r"(?<!\d)(?<!\d\.)\d{1,5}(?!\d|\.\d|%)")
 _NUMBERS = pa.list_(pa.int32())
 
 # `images` has one entry per page, null where a page was not read, and so not searched for personal data.
@@ -82,8 +84,9 @@ QUESTIONS = extended(
     writer=pa.string(),
     verifier=pa.string(),
 )
-# `twin_of` is the id of the question that an unanswerable one was made from.
-PDF_QUESTIONS = extended(QUESTIONS, twin_of=pa.string())
+# `twin_of` is the id of the question that an unanswerable one was made from. Where a row is too long to train
+# on, pages may be left out that are not among its `required_pages`. That is null if none may.
+PDF_QUESTIONS = extended(QUESTIONS, twin_of=pa.string(), required_pages=_NUMBERS)
 # The questions whose trace passed. In `messages`, the answer follows `think`.
 TRACES = extended(PDF_QUESTIONS, think=pa.string(), thinker=pa.string())
 
@@ -169,10 +172,20 @@ def question_row(
     }
 
 
+def required_pages(outcome: Outcome) -> list[int]:
+    """All that the verifier named. A twin has no answer on any of its pages, so one will do."""
+    named = {*(outcome.last.evidence_pages or ()), *(outcome.last.solution_pages or ())}
+    return [page for page in outcome.pages if page in named] or outcome.pages[:1]
+
+
 def trace_row(recipe: Recipe, question: dict[str, Any]) -> dict[str, Any]:
     asked, answer = question["messages"]
     content = f"<think>\n{without_marks(question['think'])}\n</think>\n\n{answer['content']}"
-    return question | {"messages": [asked, answer | {"content": content}], "thinker": recipe.models["thinker"].name}
+    row = question | {"messages": [asked, answer | {"content": content}], "thinker": recipe.models["thinker"].name}
+    if required := row["required_pages"]:  # any number in the trace may name a page
+        named = {*required, *map(int, _WHOLE_NUMBER.findall(question["think"]))}
+        row["required_pages"] = [page for page in row["pages"] if page in named]
+    return row
 
 
 def without_rows(tables: dict[str, pa.Table], name: str, rejected: pa.Table) -> dict[str, pa.Table]:

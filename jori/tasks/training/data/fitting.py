@@ -62,6 +62,7 @@ def _sample(plan: Plan, number: int, index: int, encoder: Encoder) -> list[Encod
     )
     prefetch_images(dataset, [image for content in contents if content for image in content.images])
     row_encoder = RowEncoder(encoder, ingredient, stage.max_length, plan.seed, stage.method, plan.reply_tokens)
+    row_encoder = row_encoder._replace(only_required_pages=True)
     return [row_encoder.encode(entry, 0) for entry in entries]
 
 

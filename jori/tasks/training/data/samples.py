@@ -142,6 +142,7 @@ class RowEncoder(NamedTuple):
     method: Method = "sft"
     reply_tokens: int = 0
     file: str = ""  # that the row at hand is from
+    only_required_pages: bool = False  # to measure what a pack has to hold
 
     def encode(self, entry: Entry, epoch: int) -> EncodedRow:
         try:
@@ -169,7 +170,12 @@ class RowEncoder(NamedTuple):
             is_curated = dataset.traits.verifiable or (dataset.is_table and bool(row.get("options")))
             return self._problem(id, *(curated_problem if is_curated else users_problem)(row), size)
         if self.ingredient.context == "document" and row["standalone"]:
-            return self._whole_pdf(row, document_pages(dataset, entry.file, row[dataset.traits.group_by or ""]), epoch)
+            pages = document_pages(dataset, entry.file, row[dataset.traits.group_by or ""])
+            return self._pdf_question(row, {number: image for number, image in enumerate(pages, 1) if image}, epoch)
+        if dataset.traits.documents_table and row.get("required_pages"):
+            shown = row["required_pages" if self.only_required_pages else "pages"]
+            own = zip(row["pages"], row["images"], strict=True)
+            return self._pdf_question(row, {number: image for number, image in own if number in shown}, epoch)
         conversation = read_conversation(row)
         if dataset.is_table and row.get("kind") == "corrected" and "short" in row:
             conversation.messages[-1:] = _without_opening(conversation.messages[-1].text, row["short"])
@@ -231,12 +237,14 @@ class RowEncoder(NamedTuple):
 
         return self._longest(build, len(ends) - 1, SHORTENED)
 
-    def _whole_pdf(self, row: dict[str, Any], pages: list[str | None], epoch: int) -> EncodedRow:
-        chunk, rng = row["pages"], random.Random(f"{self.seed} {epoch} {row['id']}")
-        present = {number: image for number, image in enumerate(pages, 1) if image}
+    def _pdf_question(self, row: dict[str, Any], present: dict[int, str], epoch: int) -> EncodedRow:
+        """With the pages that it needs, and as many others of those `present` as fit."""
+        chunk, rng = row.get("required_pages") or row["pages"], random.Random(f"{self.seed} {epoch} {row['id']}")
         # Pages join from both sides at an even pace of their own, so the chunk may stand anywhere in a window.
         pace = rng.random()
         order = sorted(present, key=lambda page: max((chunk[0] - page) * pace, (page - chunk[-1]) * (1 - pace), 0))
+        if row.get("required_pages"):  # they lie far apart, and the pages beside them would mark their places
+            rng.shuffle(order)
         order.sort(key=lambda page: page not in chunk)
         images: dict[int, SampleImage] = {}
         tokens = 0

@@ -80,6 +80,7 @@ def test_a_question_across_pages_is_asked_with_the_whole_document(tmp_path):
     result, server = run(tmp_path, *ONLY_ACROSS, pages=6)
     (row,) = result.kept
     assert (row["id"], row["kind"], row["evidence_pages"]) == ("a#pages=1-6&cross_page=1", "cross_page", [1, 6])
+    assert row["required_pages"] == [1, 6]
     assert len(row["images"]) == len(server.of("Solution")[0].urls) == 6
     assert len(server.of("EduLabel")) == 2 == next(one.calls for one in result.manifest.usage if one.purpose == "label")
 
@@ -154,6 +155,12 @@ def test_traces_are_a_table_that_exports_and_follows_kept(tmp_path):
     assert not any(result.kept[0]["answer"] in call.text for call in server.of(None))
     export = prepare_export(str(tmp_path / "out"), "llama-factory", str(tmp_path / "to"), "traces")
     assert write_export(InProcess(), export).rows == 2
+
+
+def test_a_trace_requires_the_pages_that_it_names(tmp_path):
+    thought = "3쪽에는 없고 [Page 4]에는 2.5%와 15가 있다. 그 둘을 견주면 된다.\n답: 7"
+    run(tmp_path, *ONLY_ACROSS, "thinking.enabled=true", pages=6, thinker=lambda call: thought)
+    assert read_table(tmp_path / "out", "traces")[0]["required_pages"] == [1, 3, 4, 6]
 
 
 @pytest.mark.parametrize("flaw", ["disagrees", "incorrect", "mentions_instructions", "no_thinking"])
