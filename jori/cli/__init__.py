@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that help and mistakes are answered at once."""
 
+import gc
 import os
 import sys
 import traceback
@@ -14,6 +15,7 @@ _COMMANDS = "jori.cli.commands:app"
 
 
 def main(app: str = _COMMANDS) -> None:
+    gc.set_threshold(100_000)  # by default, the collector keeps walking the million objects that the imports make
     status = exit_status(sys.argv[1:], app)
     with suppress(OSError):
         sys.stdout.flush()

@@ -19,7 +19,7 @@ def merged(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, An
 class Settings(BaseModel):
     """A group of settings. A subclass's docstring describes it in `jori settings` and in the form."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class FlowSettings(Settings):
