@@ -59,7 +59,13 @@ def processor_class(config: Any) -> Any:
     if whole is None or "video_processor" not in whole.get_attributes():
         return transformers.AutoProcessor
     parts = [name for name in whole.get_attributes() if name != "video_processor"]
-    return type(whole.__name__, (whole,), {"get_attributes": staticmethod(lambda: parts)})
+    lenient: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+
+    def from_dict(loaded: dict[str, Any], **options: Any) -> Any:
+        return lenient.from_dict(loaded | {"video_processor": None}, **options)
+
+    methods = {"get_attributes": staticmethod(lambda: parts), "from_dict": staticmethod(from_dict)}
+    return type(whole.__name__, (whole,), methods)
 
 
 def _on_freest_gpu(model: Any) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from jori.infra.signals import print_if_possible
 from jori.tasks.training.attention import own_slice, swap_for_heads
 from jori.tasks.training.experts import Output, feed_forward
 
@@ -124,9 +125,19 @@ def fused_kernel() -> Callable[..., tuple[Tensor, Any]] | None:
 
 def delta_rule(operands: Operands, lengths: Sequence[int]) -> Tensor:
     """[tokens, value heads, width]."""
-    if operands.value.is_cuda and operands.value.dtype == torch.bfloat16 and (kernel := fused_kernel()):
-        return _fused(kernel, operands, lengths)
+    if operands.value.is_cuda and operands.value.dtype == torch.bfloat16:
+        if kernel := fused_kernel():
+            return _fused(kernel, operands, lengths)
+        _advise_once()
     return chunked(operands, lengths)[0]
+
+
+@functools.cache
+def _advise_once() -> None:
+    if torch.distributed.get_rank() == 0:
+        print_if_possible(
+            "Linear attention runs without its fused kernel. For that, pip install flash-linear-attention."
+        )
 
 
 def _fused(kernel: Callable[..., tuple[Tensor, Any]], operands: Operands, lengths: Sequence[int]) -> Tensor:

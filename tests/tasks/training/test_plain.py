@@ -25,6 +25,7 @@ from jori.tasks.training.models import load_weights, resolve_model
 from jori.tasks.training.packs import Unfit
 from jori.tasks.training.plain import by_length, make_learner
 from tests.helpers import read_table
+from tests.infra import test_embedded
 from tests.plain_models import (
     BROKEN,
     PACKS,
@@ -36,7 +37,7 @@ from tests.plain_models import (
     sample_of,
     sizes_in,
 )
-from tests.tasks.training.data_inputs import chat, document, picture, plan_of, write_output
+from tests.tasks.training.data_inputs import chat, document, model_folder, picture, plan_of, write_output
 from tests.tasks.training.test_checkpoints import stopped, trained
 from tests.tasks.training.test_exactness import _on_loopback, assert_same  # noqa: F401
 from tests.tasks.training.test_method_runs import source  # noqa: F401
@@ -202,3 +203,20 @@ def test_what_the_plain_path_cannot_do_is_refused_before_weights_load(tmp_path):
     transformers.AutoConfig.for_model("pix2struct").save_pretrained(folder)
     with pytest.raises(UserError, match="pix2struct: it is not a decoder"):
         resolve_model(TrainSettings(model=str(folder)))
+
+
+@pytest.mark.parametrize("family", ["internvl", "qwen3_5_moe"])
+def test_the_embedded_model_answers_without_a_video_processor(family):
+    model = test_embedded.load(plain_model(family) if family == "internvl" else model_folder(family))
+    assert [status for status, _ in test_embedded.answer_all(model, test_embedded.mixed_requests(2))] == [200, 200]
+
+
+def test_a_template_that_moves_only_a_lone_image_is_followed():
+    """As Mistral's does."""
+    encoder = Encoder(ModelFiles(name=plain_model("internvl")), TrainSettings())
+    parts = "(turn.content[::-1] if turn.content | length == 2 and turn.content[0].type == 'text' else turn.content)"
+    encoder.tokenizer.chat_template = encoder.tokenizer.chat_template.replace("turn.content", parts)
+    processor = stock_processor(plain_model("internvl"))
+    processor.chat_template = encoder.tokenizer.chat_template
+    for turn in (["What?", (20, 20)], ["What is ", (20, 20), "this?"]):
+        assert sample_of(encoder, [turn]).tokens.tolist() == stock_inputs(processor, [turn])["input_ids"][0].tolist()

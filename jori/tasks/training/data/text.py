@@ -66,6 +66,7 @@ class ChatTokenizer:
         self.pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.special, key=len, reverse=True))) + ")")
         self.markup = functools.lru_cache(1024)(self._markup)
         self.frame = functools.lru_cache(1024)(self._frame)
+        self.order_shown = functools.lru_cache(1024)(self._order_shown)
         self.short_run = functools.lru_cache(4096)(self._run)
 
     def _markup(self, text: str) -> list[str | np.ndarray]:
@@ -116,15 +117,19 @@ class ChatTokenizer:
                 return self.end_of_answer in map(self.special.get, self.pattern.findall(rendered.split(_SLOT)[2]))
         return False
 
-    @functools.cached_property
-    def _images_come_first(self) -> bool:
-        """LLaVA's templates show a turn's images before its text, wherever they stand in it."""
-        rendered = self._render_with_marks([_Turn("user", (False, True))])
-        return self.image_mark in rendered.partition(_SLOT)[0]
+    def _order_shown(self, is_image: tuple[bool, ...]) -> list[bool]:
+        """LLaVA's templates show a turn's images before its text, and Mistral's does if it has one of each."""
+        rendered = self._render_with_marks([_Turn("user", is_image)])
+        shown = [found != _SLOT for found in re.findall(f"{re.escape(self.image_mark)}|{_SLOT}", rendered)]
+        return shown if sorted(shown) == sorted(is_image) else list(is_image)
 
     def _parts(self, message: Message) -> list[str | None]:
-        parts = list(message.parts) or [""]
-        return sorted(parts, key=lambda part: part is not None) if None in parts and self._images_come_first else parts
+        """In the order in which the template shows them."""
+        if None not in message.parts:
+            return list(message.parts) or [""]
+        texts = (part for part in message.parts if part is not None)
+        order = self.order_shown(tuple(part is None for part in message.parts))
+        return [None if is_image else next(texts) for is_image in order]
 
     def _guarded_json(self, value: Any) -> str:
         if not value:
@@ -169,7 +174,7 @@ class ChatTokenizer:
     def _shape(self, turn: list[Message]) -> _Turn:
         if turn[0].role == "assistant":
             return _Turn("assistant", (False,), self._guarded_json([call._asdict() for call in turn[-1].tool_calls]))
-        return _Turn(turn[0].role, tuple(part is None for part in self._parts(turn[0])))
+        return _Turn(turn[0].role, tuple(part is None for part in turn[0].parts) or (False,))
 
     @functools.cached_property
     def _missing_end(self) -> str:
