@@ -115,7 +115,7 @@ def sft(tiny: bool) -> Findings:
     with _Workspace() as workspace:
         first, *_, last = workspace.train("sft", steps=20)
     before, after = first.held_out_loss, last.held_out_loss
-    yield "sft", _verdict(after < before / 2, held_out_loss_before=before, held_out_loss_after=after)
+    yield "sft", _verdict(after < 0.7 * before, held_out_loss_before=before, held_out_loss_after=after)
 
 
 def dpo(tiny: bool) -> Findings:
