@@ -56,7 +56,9 @@ def _tokenizer(family):
         ["<pad>", "<s>", "</s>", "<unk>", "<|im_start|>", "<|im_end|>"],
     )
     bpe.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    bpe.decoder = decoders.Metaspace(prepend_scheme="first")
+    bpe.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
     alphabet = list(map(chr, range(33, 127)))
     bpe.train_from_iterator(
         _CORPUS, trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)

@@ -91,7 +91,8 @@ class Parts(NamedTuple):
     finish: Callable[..., Output] = finish
 
     def compiled(self) -> "Parts":
-        return self._make(torch.compile(part, dynamic=True) for part in self)
+        compiled: list[Any] = [torch.compile(part, dynamic=True) for part in self]
+        return Parts(*compiled)
 
 
 def run_layer(parts: Parts, layer: Any, hidden: Tensor, _: Any, lengths: list[int], group: Any = None) -> Output:
