@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from jori.schemas.base import Settings
 
@@ -15,6 +15,27 @@ Layout = Literal[
     "choice",
     "mmmu",
     "muirbench",
+    "vlmevalkit",
+    "mmstar",
+    "ai2d",
+    "vstar",
+    "k-viscuit",
+    "k-choice",
+    "short",
+    "chartqa",
+    "docvqa",
+    "infovqa",
+    "mp-docvqa",
+    "textvqa",
+    "ocrbench",
+    "yes-no",
+    "mm-niah",
+    "open",
+    "mm-vet",
+    "llava-bench",
+    "charxiv",
+    "mia-bench",
+    "koffvqa",
     "screenspot-v2",
     "screenspot-pro",
     "osworld-g",
@@ -24,6 +45,27 @@ Layout = Literal[
 ]
 Space = Literal["0-1", "0-100", "0-1000", "pixels", "stated-size"]
 BoxForm = Literal["xyxy", "xywh"]
+Language = Literal["ko", "ja", "zh"]
+
+
+class BenchmarkColumns(Settings):
+    """Your names for a benchmark's fields. A dot reaches into an object."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: str | None = Field(None, min_length=1, description="The item's id.")
+    question: str | None = Field(None, min_length=1, description="The question, or a GUI benchmark's instruction.")
+    answer: str | None = Field(None, min_length=1, description="The answer, or a list of right answers.")
+    options: str | list[str] | None = Field(None, description="The list of options, or one field per option.")
+    image: str | list[str] | None = Field(None, description="The image or the list of images, or one field per image.")
+    context: str | None = Field(None, min_length=1, description="A passage or hint that is asked before the question.")
+    category: str | None = Field(None, min_length=1, description="What the scores are grouped by.")
+    bbox: str | None = Field(None, min_length=1, description="The target's box, in a GUI benchmark.")
+
+
+def _is_unset(value: object) -> bool:
+    """Such a setting is left out of dumps, so it leaves the ids of versions from before it existed as they are."""
+    return value is None
 
 
 class Benchmark(Settings):
@@ -35,6 +77,22 @@ class Benchmark(Settings):
     image_root: str | None = Field(None, description="The folder of its images or PDFs; null looks beside its files.")
     space: Space | None = Field(None, description="What the numbers of its boxes count; null goes by each file.")
     box: BoxForm | None = Field(None, description="How it writes a box; null goes by each file.")
+    columns: BenchmarkColumns | None = Field(None, exclude_if=_is_unset, description="Its own names for the fields.")
+    first_option: int | None = Field(
+        None,
+        ge=0,
+        le=1,
+        exclude_if=_is_unset,
+        description="Where an answer is an option's number: 0 or 1 for the first.",
+    )
+    translate: Language | None = Field(
+        None, exclude_if=_is_unset, description="Ask a GUI benchmark's instructions in this language."
+    )
+    translations: str | None = Field(
+        None,
+        exclude_if=_is_unset,
+        description="An evaluate OUTPUT, or a table of `original` and `translation`, to reuse.",
+    )
 
 
 def source_of(benchmark: Benchmark | str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from jori.schemas.base import Settings
-from jori.schemas.benchmarks import Benchmark, BoxForm, Layout, Space
+from jori.schemas.benchmarks import Benchmark, BenchmarkColumns, BoxForm, Language, Layout, Space
 from jori.schemas.gui import Profile
 from jori.schemas.models import ModelFlowSettings, Models, Role
 
@@ -39,9 +39,16 @@ class LossSettings(Settings):
 
 
 class EvaluateModels(Models):
-    """`default` is the model to score. `extractor`, if set, takes short answers from its MMLongBench-Doc replies."""
+    """`default` is the model to score. `judge` rates open answers, and `translator` translates instructions.
+
+    `extractor`, if set, takes short answers from MMLongBench-Doc's replies, and options from unclear ones in a TSV.
+    """
+
+    CHECKING = ("judge", "translator")  # the model that is scored never takes these roles unless it is named twice
 
     extractor: Role = Role()
+    judge: Role = Role()
+    translator: Role = Role()
 
 
 class EvaluateSettings(ModelFlowSettings):
@@ -53,8 +60,19 @@ class EvaluateSettings(ModelFlowSettings):
     image_root: str | None = Field(None, description="The folder of --source's images or PDFs; null looks beside it.")
     space: Space | None = Field(None, description="What the numbers of --source's boxes count; null goes by each file.")
     box: BoxForm | None = Field(None, description="How --source writes a box; null goes by each file.")
+    columns: BenchmarkColumns = BenchmarkColumns()
+    first_option: int | None = Field(
+        None, ge=0, le=1, description="Where an answer of --source is an option's number: 0 or 1 for the first."
+    )
+    translate: Language | None = Field(None, description="Ask --source, a GUI benchmark, in this language.")
+    translations: str | None = Field(
+        None, description="An evaluate OUTPUT, or a table of `original` and `translation`, to reuse for --source."
+    )
     benchmarks: list[Benchmark] = Field(
-        [], description="Further sources, each with source and optionally name, layout, image_root, space and box."
+        [], description="Further sources, each with source, and optionally a name and the settings above for --source."
+    )
+    max_judge_failures: float = Field(
+        0.05, ge=0, lt=1, description="The share of a benchmark's items that the judge may leave without a verdict."
     )
     leave_out: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
         [], description="Items that are neither asked nor scored, each as ID or BENCHMARK:ID. The report lists them."

@@ -37,7 +37,7 @@ _NUMBER_WORDS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen"
 )
-_DIGITS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
+DIGITS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
 # In the order, and with the spelling, of SlideVQA's scorer.
 _SLIDE_REWRITES = {"this is ": "", "it is ": "", "&": ",", "and": ",", "percent": "", "organisation": "organization"}
 _SLIDE_REWRITES |= {"because of": "", "because": "", "due to": "", "hours": "hrs", "minites": "min"}
@@ -121,7 +121,7 @@ def _slide_tokens(text: str, question: str) -> list[str]:
         for unit in question.partition(asking)[2].split()[:1]:
             text = text.replace(unit, "")
     text = re.sub(r"\b(a|an|the)\b", " ", text.translate(_NO_PUNCTUATION))
-    return [_DIGITS.get(token, token) for token in text.split()[: 1 if text.startswith(("yes", "no")) else None]]
+    return [DIGITS.get(token, token) for token in text.split()[: 1 if text.startswith(("yes", "no")) else None]]
 
 
 def slide_scores(answer: str, reference: str, question: str) -> dict[str, float]:

@@ -26,13 +26,16 @@ from jori.tasks.data.prompts import fill
 from jori.tasks.data.questions.wording import language_of_question
 from jori.tasks.engine.models import with_client
 from jori.tasks.engine.run import Run
+from jori.tasks.evaluation.answers import read_option
 from jori.tasks.evaluation.items import Item, Shown
+from jori.tasks.evaluation.judging import JUDGED, judge_request, read_verdict
 from jori.tasks.evaluation.model import loadable_roles
 from jori.tasks.evaluation.pictures import prepared
 from jori.tasks.evaluation.pointing import place_request
 from jori.tasks.evaluation.reading import Suite, full_id
 from jori.tasks.evaluation.scoring import Answered
 from jori.tasks.evaluation.setup import Setup
+from jori.tasks.evaluation.translation import checked_translation, translation_request
 from jori.tasks.training.rewards import outside_thinking
 
 _SETTING = "leave_out"
@@ -102,9 +105,34 @@ def ask_all(
         results = [(items[place], answer) for place, answer in sorted(answers.items())]
         if refusals := [(item, answer.cause) for item, answer in results if isinstance(answer, Refused)]:
             raise unanswered(setup.suite, run.settings.leave_out, refusals)
-        return [answer for _, answer in results if isinstance(answer, Answered)], asker.bill
+        answered = [answer for _, answer in results if isinstance(answer, Answered)]
+        run.warnings += _judge_failures(items, answered, run.settings.max_judge_failures)
+        return answered, asker.bill
 
     return with_client(patient, loadable_roles(setup.model), work)
+
+
+def _judge_failures(items: Sequence[Item], answers: Sequence[Answered], most: float) -> list[str]:
+    """A warning per benchmark, or an error if the score would be of too few items to stand for it."""
+    totals, warnings = Counter(item.benchmark for item in items), []
+    failed = [(item.benchmark, answer) for item, answer in zip(items, answers, strict=True) if answer.judge_failed]
+    for name, count in Counter(name for name, _ in failed).items():
+        told = (
+            f"The judge gave no verdict on {count:,} of the {totals[name]:,} item{'s' * (totals[name] > 1)} of {name}"
+        )
+        if count > most * totals[name]:
+            example = next(answer.judgement or "" for benchmark, answer in failed if benchmark == name)
+            raise RunError(
+                f"{told}, which is over max_judge_failures={most:g}. One of its replies: {example[:200]!r}. Name a "
+                "stronger models.judge, or raise models.attempts or max_judge_failures: the replies so far are kept."
+            )
+        warnings.append(f"{told}. Its scores are of the others, and the metric judge_failed gives their share.")
+    return warnings
+
+
+def _with_verdict(kind: str, reply: str) -> str:
+    read_verdict(kind, reply)
+    return reply
 
 
 def _extracted(reply: str) -> str:
@@ -130,6 +158,48 @@ class _Asker:
             raise
 
     async def _ask(self, item: Item) -> Answered | Refused:
+        try:
+            translation = item.translation or (await self._translate(item) if item.language else "")
+        except BadReply as bad:
+            return Refused(f"the translator failed: {bad.detail}")
+        answered = await self._answer(item._replace(question=translation or item.question))
+        if isinstance(answered, Refused):
+            return answered
+        said = "" if answered.problem else outside_thinking(answered.reply).strip()
+        # LLaVA-Bench needs its reference's score even beside a reply that counts as wrong.
+        if item.kind in JUDGED and (said or item.kind == "llava_bench"):
+            return await self._judge(item, answered, said)
+        if said and self.setup.has_extractor and (text := self._for_extractor(item, said)):
+            try:
+                request = Request("extraction", [text], _EXTRACTED_TOKENS, must_be_unhindered=True)
+                return answered._replace(extracted=await self.client.ask(self.bill, "extractor", request, _extracted))
+            except BadReply as bad:
+                return Refused(f"the extractor failed: {bad.detail}")
+        return answered._replace(translation=translation)
+
+    async def _translate(self, item: Item) -> str:
+        request = translation_request(self.setup.prompts, item)
+        return await self.client.ask(self.bill, "translator", request, partial(checked_translation, item))
+
+    async def _judge(self, item: Item, answered: Answered, said: str) -> Answered | Refused:
+        request = judge_request(self.setup.prompts, item, said, [self._picture(shown, None) for shown in item.shown])
+        try:
+            judgement = await self.client.ask(self.bill, "judge", request, partial(_with_verdict, item.kind))
+        except BadReply as bad:
+            if bad.is_the_servers:
+                return Refused(f"the judge failed: {bad.detail}")
+            return answered._replace(judgement=bad.said, judge_failed=True)
+        return answered._replace(judgement=judgement)
+
+    def _for_extractor(self, item: Item, said: str) -> str | None:
+        if item.kind == "document":
+            return fill(self.setup.prompts, "extract", "en", question=item.question, answer=said)
+        choices = item.choices if (item.layout, item.kind) == ("vlmevalkit", "choice") else None
+        if not choices or read_option(said, choices) is not None:
+            return None
+        return fill(self.setup.prompts, "extract_option", "en", question=item.text.replace(IMAGE_MARK, ""), answer=said)
+
+    async def _answer(self, item: Item) -> Answered | Refused:
         request = self._request(item)
         request = request._replace(
             max_tokens=self.settings.max_tokens or request.max_tokens,
@@ -140,17 +210,9 @@ class _Asker:
             must_be_unhindered=True,
         )
         try:
-            reply = await self.client.ask(self.bill, "default", request, str)
+            return Answered(await self.client.ask(self.bill, "default", request, str))
         except BadReply as bad:
             return Refused(bad.detail) if bad.is_the_servers else Answered(bad.said, bad.reason)
-        if item.kind != "document" or not self.setup.has_extractor or not (said := outside_thinking(reply).strip()):
-            return Answered(reply)
-        text = fill(self.setup.prompts, "extract", "en", question=item.question, answer=said)
-        try:
-            extracting = Request("extraction", [text], _EXTRACTED_TOKENS, must_be_unhindered=True)
-            return Answered(reply, None, await self.client.ask(self.bill, "extractor", extracting, _extracted))
-        except BadReply as bad:
-            return Refused(f"the extractor failed: {bad.detail}")
 
     def _picture(self, shown: Shown, frame: tuple[int, int] | None) -> Picture:
         most = self.settings.max_pixels
@@ -165,8 +227,9 @@ class _Asker:
         language = language_of_question(item.question)
         pages = (f"{page_label(number, language)}\n{IMAGE_MARK}\n" for number in range(1, len(item.shown) + 1))
         text = item.text or "".join(pages) + as_text(item.with_context or item.question)
-        if item.kind in _PROMPTS and not (item.kind == "document" and self.setup.has_extractor):
-            text = fill(prompts, _PROMPTS[item.kind], language, question=text)
+        prompt = _PROMPTS.get(item.kind) if item.prompt is None else item.prompt
+        if prompt and not (item.kind == "document" and self.setup.has_extractor):
+            text = fill(prompts, prompt, language, question=text)
         pictures = [self._picture(shown, None) for shown in item.shown]
         pairs = itertools.zip_longest(text.split(IMAGE_MARK, len(pictures)), pictures)
         return Request("answer", [part for pair in pairs for part in pair if part], _MAX_TOKENS, system=item.system)

@@ -98,7 +98,7 @@ def _files_of_items(runner: Runner, benchmark: Benchmark, output: str, store: st
         raise
     return [
         BenchmarkFile(file, f"the item {item.id} of {item.benchmark} ({found.given.source})", item.kind == "document")
-        for item in read_suite(runner, [found], EvaluateSettings(), store).items
+        for item in read_suite(runner, [found], EvaluateSettings(), store, is_scored=False).items
         for file in item.files
     ]
 

@@ -26,7 +26,7 @@ _AFTER_QUESTION = ("question_prompt",)
 # Fields whose sentences are not missed: they give the answer away, describe the item, or are read elsewhere.
 _NOT_ASKED = re.compile(
     r"answer|solution|explanation|lecture|rationale|reasoning|thinking|analysis|comment|response|prediction|해설|정답|풀이|解析"
-    r"|skill|source|url|path|categor|topic|subject|field|task|type|title|licen[cs]e|citation|meta|original"
+    r"|^cot_|skill|source|url|path|categor|topic|subject|field|task|type|title|licen[cs]e|citation|meta|original"
     r"|^(?:.|question(?:_[a-z]{2})?|(?:options?|choices?).*|prompt|system(?:_prompt)?|messages|conversations?|texts)$"
     r"|^(?:decoded_)?images?(?:_list|_\d+)?$",
     re.IGNORECASE,
@@ -189,7 +189,7 @@ def right_options(fields: Fields, choices: Choices) -> list[int]:
     parts = key if isinstance(key, list) else [key]
     right = sorted({index for part in parts for index in _keyed(fields, part, choices)})
     if not right or any(choices.options[index] == GAP for index in right):
-        raise BadRow("bad_answer", "Its answer is empty, or is an option that is empty.")
+        raise BadRow("bad_answer", "Its answer is empty, as in a test split, or is an option that is empty.")
     return right
 
 
@@ -197,7 +197,7 @@ def _keyed(fields: Fields, key: Any, choices: Choices) -> Sequence[int]:
     if type(key) is int:
         if "lecture" in fields and 0 <= key < len(choices.options):  # ScienceQA counts from 0
             return [key]
-        raise BadRow("bad_answer", "Its answer is a number, which could count from 0 or 1. Give the option's letter.")
+        raise BadRow("bad_answer", "Its answer is a number, which could count from 0 or 1. Set first_option to 0 or 1.")
     if is_blank(key) or isinstance(key, list | dict):
         return []
     key, labels = normalised(str(key)).strip(), choices.alphabet[: len(choices.options)]

@@ -13,7 +13,8 @@ from jori.infra.errors import UserError
 
 _DRAWS, _CELLS_AT_ONCE = 2000, 4_000_000
 _Z_SQUARED = 1.96**2
-_RANGES = {"gap": (-1.0, 1.0), "loss": (0.0, np.inf)}
+_RANGES = {"gap": (-1.0, 1.0), "loss": (0.0, np.inf), "relative": (0.0, 10.0)}
+_FAULTS = ("unparsed", "judge_failed")  # these are listed last
 _COLUMNS = ["benchmark", "id", "subject", "groups", "scores"]
 
 
@@ -63,7 +64,7 @@ def _terms(tables: Sequence[pa.Table]) -> tuple[list[str], np.ndarray]:
     """Items × runs × metrics × (sum, weight)."""
     lists = [table["scores"].combine_chunks() for table in tables]
     named = dict.fromkeys(name for scores in lists for name in pc.unique(scores.flatten().field("metric")).to_pylist())
-    metrics = sorted(named, key=lambda name: (name == "unparsed", name == "unanswerable"))
+    metrics = sorted(named, key=lambda name: (name in _FAULTS, name == "unanswerable"))
     terms = np.zeros((len(tables[0]), len(tables), len(metrics), 2))
     for run, scores in enumerate(lists):
         flat, items = scores.flatten(), pc.list_parent_indices(scores).to_numpy()
@@ -101,14 +102,16 @@ def _estimate_group(
     totals = np.zeros((subjects.max() + 1, *terms.shape[1:]))
     np.add.at(totals, subjects, terms)
     sums = np.concatenate([totals.sum(0)[None], _resampled(totals, rng)])  # the first is the data itself
-    with np.errstate(invalid="ignore"):  # a sample may lack every item of a metric
-        ratios = dict(zip(metrics, np.moveaxis(sums[..., 0] / sums[..., 1], 2, 0), strict=True))
+    with np.errstate(invalid="ignore", divide="ignore"):  # a sample may lack every item of a metric
+        ratios = dict(
+            zip(metrics, np.moveaxis(np.where(sums[..., 1], sums[..., 0] / sums[..., 1], np.nan), 2, 0), strict=True)
+        )
     items, counts = (dict(zip(metrics, array[..., 1].any(1).sum(0).tolist(), strict=True)) for array in (terms, totals))
     if {"answerable", "unanswerable"} <= ratios.keys():
         ratios["gap"] = ratios["answerable"] - ratios["unanswerable"]
         items["gap"] = items["answerable"] + items["unanswerable"]
         counts["gap"] = min(counts["answerable"], counts["unanswerable"])
-    for metric in sorted(ratios, key=lambda name: name == "unparsed"):
+    for metric in sorted(ratios, key=lambda name: name in _FAULTS):
         values, (least, most) = ratios[metric], _RANGES.get(metric, (0.0, 1.0))
         ours, other = values[:, :runs], values[:, runs:]
         if metric == "f1" and np.isnan(values[0]).any():  # nothing to find and nothing claimed, as in its scorer

@@ -11,6 +11,7 @@ from jori.tasks.data.questions.question import Choices
 from jori.tasks.data.readers.records import BadRow
 
 Fields = dict[str, Any]
+Terms = dict[str, tuple[float, float]]  # by metric, the sum and the weight
 
 
 class Target(NamedTuple):
@@ -48,6 +49,11 @@ class Item(NamedTuple):
     document: str | None = None
     groups: Sequence[str] = ()
     id: str = ""
+    prompt: str | None = None  # the name of the prompt around `text`; empty for none, and None goes by the kind
+    for_judge: str = ""  # a caption that stands for the image, or the row's own prompt for the judge
+    first_pass: str | None = None  # in a circular benchmark, the id of this question before its options were rotated
+    language: str = ""  # to translate the question into
+    translation: str = ""  # if it is known already
     # The rest is filled in as it is read.
     layout: str = ""
     benchmark: str = ""

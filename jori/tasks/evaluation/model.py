@@ -1,6 +1,7 @@
 """The model to score: what its replies depend on, and what its files say of it."""
 
 import uuid
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jori.infra import storage
@@ -31,12 +32,13 @@ class Model(NamedTuple):
         return isinstance(self.role.url, list)
 
 
-def find_model(settings: EvaluateSettings) -> Model:
+def find_model(settings: EvaluateSettings, other_roles: Sequence[str] = ()) -> Model:
     """Reads no weights."""
     models = settings.models
-    if models.default.name and not models.default.url:
-        models = models.model_copy(update={"default": models.default.model_copy(update={"url": EMBEDDED})})
-    model = Model(choose_roles(models, ["default", *["extractor"] * is_named(models, "extractor")]))
+    for name in ("default", *other_roles):
+        if (role := getattr(models, name)).name and not role.url:
+            models = models.model_copy(update={name: role.model_copy(update={"url": EMBEDDED})})
+    model = Model(choose_roles(models, ["default", *["extractor"] * is_named(models, "extractor"), *other_roles]))
     name, revision = model.name, model.role.revision
     if model.is_server:  # it may serve a checkpoint under the name of its folder
         return model._replace(notes=read_notes(name) if name.startswith("/") else {})

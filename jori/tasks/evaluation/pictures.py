@@ -30,7 +30,7 @@ def inspect_images(runner: Runner, items: list[Item], pages: PageSettings) -> li
     if bad := [file for file, look in seen.items() if isinstance(look, str)]:
         user = next(item for item in items if bad[0] in item.files)
         raise UserError(
-            f"{len(bad):,} image(s) or PDF(s) cannot be used, such as {bad[0].path} in row {user.source_row:,} of "
+            f"{len(bad):,} of the images or PDFs cannot be used, such as {bad[0].path} in row {user.source_row:,} of "
             f"{user.source_file}: {seen[bad[0]]}"
         )
     shown = {file: look for file, look in seen.items() if isinstance(look, list)}

@@ -11,6 +11,7 @@ from jori.tasks.data.questions.question import Choices, Sample, Turn
 from jori.tasks.data.questions.reader import place_images, read_sample
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.evaluation import choice_rows
+from jori.tasks.evaluation.answer_layouts import usual_groups
 from jori.tasks.evaluation.answers import NOT_ANSWERABLE, read_option
 from jori.tasks.evaluation.items import Fields, Item, as_list, groups_of, text_field
 
@@ -36,6 +37,7 @@ def choice(fields: Fields, file: str) -> Item:
     if has_conversation(fields):
         return _choice_in_conversation(fields)
     options, question = choice_rows.listed_options(fields), text_field(fields, "question")
+    options += [choice_rows.GAP] * (len(options) == 1)  # MMLU-Pro has such rows, which the shared reader refuses
     asked = choice_rows.prompt_before_options(fields, question)
     asked = choice_rows.with_context(fields, asked)
     stand_in = "A" if options else _NO_LABEL  # the key is read below, since it may be several options
@@ -67,7 +69,7 @@ def _choice_in_conversation(fields: Fields) -> Item:
 
 
 def _choice_item(fields: Fields, sample: Sample, turn: Turn, images: list[Picture]) -> Item:
-    groups = groups_of(category=fields.get("category"), subject=fields.get("subject"), task=fields.get("task"))
+    groups = usual_groups(fields)
     return Item(
         "choice",
         turn.stem,

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,24 +14,31 @@ from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
 from jori.infra.runner import Runner
 from jori.infra.storage import File
+from jori.schemas.benchmarks import Benchmark
 from jori.schemas.evaluate import EvaluateSettings
 from jori.tasks.data.conversations.reader import read_conversation
 from jori.tasks.data.fields import as_id
 from jori.tasks.data.images.find import best_root, inspect_image, locate_files
-from jori.tasks.data.readers.formats import read_chunks
-from jori.tasks.data.readers.jsonl import parse_object
 from jori.tasks.data.readers.records import BadRow, Part
 from jori.tasks.evaluation.choice_rows import refuse_unasked
 from jori.tasks.evaluation.items import Fields, Item
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS, LAYOUTS, recognise
+from jori.tasks.evaluation.option_layouts import with_circular_passes, with_lettered_key
+from jori.tasks.evaluation.rows import read_rows
 from jori.tasks.evaluation.screen_layouts import Size, with_settled_targets
 from jori.tasks.evaluation.sources import Input
+from jori.tasks.evaluation.translation import to_translate
 
-_CHUNK_BYTES = 32 << 20
 _IMAGE_FOLDERS = ("", "/images", "/documents", "/screenspotv2_image", "/offline_images")
+_IMAGE_FOLDERS += ("/png", "/OCRBench_Images", "/train_images", "/infographicsvqa_images")
 # Each file of these is a benchmark of its own: OSWorld-G comes with plain and with refined instructions.
-_NAMED_BY_FILE = ("choice", "osworld-g")
-_FILE_ENDING = re.compile(r"(-\d+-of-\d+(-\w+)?)?\.(jsonl?|ndjson|parquet|pq)(\.\w+)?$", re.IGNORECASE)
+_NAMED_BY_FILE = ("choice", "osworld-g", "vlmevalkit", "k-choice", "short", "open", "yes-no", "charxiv")
+_ID_FIELDS, _MORE_ID_FIELDS = ("id", "idx", "qa_id", "index"), ("id_", "questionId", "question_id")
+# `leave_out` has named these layouts' rows by their numbers where they have none of _ID_FIELDS.
+_ID_ONLY_FROM_USUAL_FIELDS = ("choice", "mmmu", "muirbench", "mmlongbench-doc", "slidevqa")
+_NO_ANSWER = (None, "", "?", [], [""] * 10)
+_SHORT_WORDS = 10
+_FILE_ENDING = re.compile(r"(-\d+-of-\d+(-\w+)?)?\.(jsonl?|ndjson|parquet|pq|[ct]sv)(\.\w+)?$", re.IGNORECASE)
 
 
 class Suite(NamedTuple):
@@ -48,8 +55,13 @@ class _File(NamedTuple):
     notes: list[str]
 
 
-def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettings, store: str | None) -> Suite:
-    """Images that the rows hold are written under `store`. Without one they are only checked."""
+def read_suite(
+    runner: Runner, inputs: Sequence[Input], settings: EvaluateSettings, store: str | None, is_scored: bool = True
+) -> Suite:
+    """Images that the rows hold are written under `store`. Without one they are only checked.
+
+    A benchmark that is only kept out of training data is not scored, and needs no answers.
+    """
     suite, taken = Suite([], {}, [], [], {}, set()), Counter[str]()
     benchmarks: list[list[Item]] = []
     for benchmark in inputs:
@@ -57,25 +69,30 @@ def read_suite(runner: Runner, inputs: Sequence[Input], settings: EvaluateSettin
             suite.losses[unique(benchmark.given.name or "loss", taken)] = benchmark
             continue
         parts, bare = benchmark.found.parts, benchmark._replace(found=benchmark.found._replace(parts=[]))
-        files = runner.map("read", partial(_read_file, bare, store), parts)
+        files = runner.map("read", partial(_read_file, bare, store, is_scored), parts)
         read = [file.items for file in files]
         suite.notes.extend(note for file in files for note in file.notes)
         if not any(read):
             raise UserError(
                 f"{benchmark.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
-                "or the OUTPUT of a flow."
+                "or the OUTPUT of a flow. If its fields have other names, give those in `columns`."
             )
         if unknown := [
             part.names[0] for part, items in zip(parts, read, strict=True) if not items and not benchmark.version
         ]:
-            suite.warnings.append(f"Left out {len(unknown):,} file(s) that hold no benchmark, such as {unknown[0]}.")
+            suite.warnings.append(
+                f"Left out {len(unknown):,} file{'s' * (len(unknown) > 1)} with no benchmark, such as {unknown[0]}."
+            )
         by_name = defaultdict(list)
         for item in itertools.chain(*read):
             by_name[_name(item)].append(item)
         for name, items in by_name.items():
             if benchmark.given.name:
                 name = benchmark.given.name if len(by_name) == 1 else f"{benchmark.given.name}/{name}"
-            benchmarks.append(_with_one_kind_of_key(_identified(items, unique(name, taken), not benchmark.version)))
+            elif benchmark.given.translate:
+                name = f"{name}-{benchmark.given.translate}"
+            items = _with_one_kind_of_key(_identified(items, unique(name, taken), not benchmark.version))
+            benchmarks.append(to_translate(items, benchmark.given) if is_scored else items)
     _choose_items(suite, benchmarks, settings)
     return suite
 
@@ -85,8 +102,8 @@ def _with_one_kind_of_key(items: list[Item]) -> list[Item]:
     if not any(item.right_options for item in items):
         return items
     return [
-        item._replace(kind="choices", right_options=item.right_options or [item.choices.right])
-        if item.choices
+        item._replace(kind="choices", prompt=None, right_options=item.right_options or [item.choices.right])
+        if item.choices and item.choices.right >= 0
         else item
         for item in items
     ]
@@ -107,10 +124,12 @@ def _choose_items(suite: Suite, benchmarks: list[list[Item]], settings: Evaluate
         suite.warnings.append(f"leave_out names what no benchmark has: {', '.join(unknown)}.")
     for items in benchmarks:
         sample, name = _sample(items, settings), items[0].benchmark
-        ids = [item.id for item in sample if unwanted & {item.id, full_id(item)}]
+        # A circular question goes whole, since it would be easier with a pass missing.
+        gone = {item.first_pass or item.id for item in sample if unwanted & {item.id, full_id(item)}}
+        ids = [item.id for item in sample if (item.first_pass or item.id) in gone]
         if len(ids) == len(sample):
             raise UserError(f"leave_out names every item of {name}, which leaves nothing to score.")
-        suite.items.extend(item for item in sample if not unwanted & {item.id, full_id(item)})
+        suite.items.extend(item for item in sample if (item.first_pass or item.id) not in gone)
         if ids:
             suite.left_out[name] = ids
             suite.warnings.append(
@@ -124,59 +143,36 @@ def unique(name: str, taken: Counter[str]) -> str:
 
 
 def _name(item: Item) -> str:
-    return _FILE_ENDING.sub("", item.source_file) if item.layout in _NAMED_BY_FILE else item.layout
+    is_by_file = item.layout in _NAMED_BY_FILE or ".tsv" in item.source_file.lower()
+    return _FILE_ENDING.sub("", item.source_file) if is_by_file else item.layout
 
 
-def _rows(part: Part) -> Iterator[tuple[int, Fields | BadRow]]:
-    before = 0
-    for chunk in read_chunks(part, itertools.count(), _CHUNK_BYTES):
-        yield from ((before + record.row, record.fields) for record in chunk.records)
-        before += chunk.span
-
-
-def _is_side_file(part: Part) -> bool:
-    """One JSON object that is no item, such as the table of categories beside OSWorld-G."""
-    file = part.files[0]
-    if part.kind != "jsonl" or not file.path.lower().endswith(".json") or file.size > _CHUNK_BYTES:
-        return False
-    fields = parse_object(storage.read(file.path))
-    return isinstance(fields, dict) and not recognise(fields)
-
-
-def _read_file(source: Input, store: str | None, part: Part) -> _File:
+def _read_file(source: Input, store: str | None, is_scored: bool, part: Part) -> _File:
     name, path = part.names[0], part.files[0].path
     layout: str | None = source.given.layout
-    if _is_side_file(part):
-        return _File([], [])
-    items, problems, held = [], [], dict[bytes, File]()
-    sizes: dict[File, Size] = {}  # of the images that it holds
-    not_plain = 0
-    for row, fields in _rows(part):
+    items, problems, notes, not_plain = [], [], list[str](), 0
+    held: dict[str, File] = {}  # the images that it holds, by what stands for each in a row
+    sizes: dict[File, Size] = {}
+    hold = partial(_hold, store, held, sizes)
+    for row, fields in read_rows(part, source.given, hold, notes):
         try:
             if isinstance(fields, BadRow):
                 raise fields
-            if not (layout := layout or recognise(fields)):
+            if not (layout := layout or recognise(fields, path)):
                 raise BadRow("unknown_layout", "It has the fields of no benchmark.")
             if layout == "pdf" and fields["rejected_by"]:
                 continue
             if layout == "twins" and read_conversation(fields).special_fields:
                 not_plain += 1
                 continue
-            item = LAYOUTS[layout].read(fields, name)
-            if item.kind in ("choice", "open"):
-                refuse_unasked(fields, item)
-            ids = (as_id(fields.get(field)) for field in ("id", "idx", "qa_id", "index") if field in fields)
-            files = [
-                _held(reference, store, held, sizes) for reference in item.references if isinstance(reference, bytes)
-            ]
+            item = _read_item(fields, layout, name, source.given, is_scored)
+            references = [hold(image) if isinstance(image, bytes) else image for image in item.references]
             items.append(
                 item._replace(
-                    id=next(filter(None, ids), f"{name}#{row}"),
-                    layout=layout,
-                    source_file=name,
+                    id=item.id or f"{name}#{row}",
                     source_row=row,
-                    references=[reference if isinstance(reference, str) else b"" for reference in item.references],
-                    files=files,
+                    references=[b"" if reference in held else reference for reference in references],
+                    files=[held[reference] for reference in references if reference in held],
                 )
             )
         except BadRow as bad:
@@ -184,25 +180,52 @@ def _read_file(source: Input, store: str | None, part: Part) -> _File:
     if problems and (layout or any(bad.reason != "unknown_layout" for _, bad in problems)):
         row, first = problems[0]
         raise UserError(
-            f"{path} has {len(problems):,} row(s) that cannot be read{f' as {layout}' if layout else ''}. "
-            f"Row {row:,}: {first.detail} Mend or remove them, since a score without them is of another benchmark."
+            f"{path} has {len(problems):,} row{'s' * (len(problems) > 1)} that cannot be read"
+            f"{f' as {layout}' if layout else ''}. Row {row:,}: {first.detail} Mend or remove such rows, since a score "
+            "without them is of another benchmark."
         )
-    items, notes = with_settled_targets(path, source.given, _located(source, path, items), sizes)
+    if layout == "short" and is_scored and not source.given.layout:
+        _refuse_long_answers(path, items)
+    items, on_boxes = with_settled_targets(path, source.given, _located(source, path, items), sizes)
+    if lost := sum(item.kind == "choice" and item.choices is not None and item.choices.right < 0 for item in items):
+        notes.append(f"Questions of {name} whose right option is empty count as wrong, as in VLMEvalKit: {lost:,}.")
     if not_plain:
         notes.append(f"Rows of {name} with weights, tools or `objects` have no plain answer to score: {not_plain:,}.")
-    return _File(items, notes)
+    return _File(items, notes + on_boxes)
 
 
-def _held(content: bytes, store: str | None, known: dict[bytes, File], sizes: dict[File, Size]) -> File:
-    if (digest := xxhash.xxh3_128_digest(content)) not in known:
+def _read_item(fields: Fields, layout: str, file: str, given: Benchmark, is_scored: bool) -> Item:
+    if given.first_option is not None:
+        fields = with_lettered_key(fields, given.first_option)
+    if not is_scored and all(fields.get(name) in _NO_ANSWER for name in ("answer", "answers", "label")):
+        fields = fields | {"answer": "A", "answers": ["A"] * 10, "label": "A"}  # a test split's images still count
+    item = LAYOUTS[layout].read(fields, file)
+    if is_scored and layout in ("choice", "mmmu", "muirbench", "short", "open"):
+        refuse_unasked(fields, item)
+    id = item.id or next(filter(None, (as_id(fields.get(name)) for name in _ID_FIELDS)), "")
+    if not id and layout not in _ID_ONLY_FROM_USUAL_FIELDS:
+        id = next(filter(None, (as_id(fields.get(name)) for name in _MORE_ID_FIELDS if fields.get(name) != -1)), "")
+    return item._replace(id=id, layout=layout, source_file=file, first_pass=as_id(fields.get("g_index")))
+
+
+def _refuse_long_answers(path: str, items: list[Item]) -> None:
+    if 2 * sum(len(item.answers[0].split()) > _SHORT_WORDS for item in items) > len(items):
+        raise UserError(
+            f"Most answers of {path} have over {_SHORT_WORDS} words, so no reply would match them. Set layout=open to "
+            "have a judge model rate the replies, or layout=short to compare their text all the same."
+        )
+
+
+def _hold(store: str | None, held: dict[str, File], sizes: dict[File, Size], content: bytes) -> str:
+    if (name := f"held/{xxhash.xxh3_128_hexdigest(content)}") not in held:
         look = inspect_image(content)
         if look.problem:
             raise BadRow("bad_image", f"It holds an image that cannot be used ({look.problem}).")
-        known[digest] = File(f"{store}/{look.location}", len(content), "", 0)
-        sizes[known[digest]] = look.width or 0, look.height or 0
+        held[name] = File(f"{store}/{look.location}", len(content), "", 0)
+        sizes[held[name]] = look.width or 0, look.height or 0
         if store:
-            storage.write(known[digest].path, content, durable=False)
-    return known[digest]
+            storage.write(held[name].path, content, durable=False)
+    return name
 
 
 def _located(source: Input, path: str, items: list[Item]) -> list[Item]:
@@ -215,7 +238,10 @@ def _located(source: Input, path: str, items: list[Item]) -> list[Item]:
         found = {reference: file or "missing" for reference, file in zip(references, stats, strict=True)}
     else:
         folders = [given] if given else [path.rpartition("/")[0], root]
-        root = best_root([folder + below for folder in folders for below in _IMAGE_FOLDERS], references) or folders[0]
+        # VLMEvalKit unpacks the images of NAME.tsv into images/NAME, and lists them in NAME_local.tsv.
+        unpacked = "/images/" + _FILE_ENDING.sub("", path.rpartition("/")[2]).removesuffix("_local")
+        roots = [folder + below for folder in folders for below in (*_IMAGE_FOLDERS, unpacked)]
+        root = best_root(roots, references) or folders[0]
         found = locate_files(root, references)
     if lacking := [reference for reference, file in found.items() if isinstance(file, str)]:
         how = "lies outside" if found[lacking[0]] == "outside_root" else "is not under"
@@ -240,19 +266,22 @@ def _identified(items: list[Item], benchmark: str, by_file: bool) -> list[Item]:
     # Only one of two twins may name the other.
     partners = {item.counterpart: item.id for item in items if item.counterpart}
     result = []
-    for item in items:
+    for item in with_circular_passes(items):
         id, partner = unique(item.id, taken), item.counterpart or partners.get(item.id)
-        screenshot = item.target and str(item.references[0] or item.files[0].path.rpartition("/")[2])
-        subject = min(item.id, partner) if partner else item.document or screenshot or id
+        shares_image = item.files and (item.target or (item.prompt is not None and not item.choices))
+        image = shares_image and str(item.references[0] or item.files[0].path.rpartition("/")[2])
+        subject = min(item.id, partner) if partner else item.first_pass or item.document or image or id
         groups = [*item.groups, *[f"file={_FILE_ENDING.sub('', item.source_file)}"] * by_file]
         result.append(item._replace(id=id, benchmark=benchmark, subject=subject, groups=groups, counterpart=partner))
     return result
 
 
 def _sample(items: list[Item], settings: EvaluateSettings) -> list[Item]:
-    """Twins stay together, so an odd limit may be passed by one."""
+    """Twins stay together, so an odd limit may be passed by one. The passes of a circular question count as one."""
     if settings.limit is None:
         return items
-    draws = [fingerprint(settings.seed, item.subject if item.counterpart else item.id) for item in items]
-    last = sorted(draws)[: settings.limit][-1]
+    draws = [
+        fingerprint(settings.seed, item.subject if item.counterpart else item.first_pass or item.id) for item in items
+    ]
+    last = sorted(set(draws) if items[0].first_pass else draws)[: settings.limit][-1]
     return [item for item, draw in zip(items, draws, strict=True) if draw <= last]

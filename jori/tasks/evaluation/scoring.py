@@ -1,16 +1,23 @@
 """Scores an item's reply, as a row of the table `replies`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.prompts import Prompts
 from jori.tasks.data.questions.choices import comparable
+from jori.tasks.data.questions.wording import language_of_question
+from jori.tasks.data.text.normal import nfc
 from jori.tasks.evaluation import answers
 from jori.tasks.evaluation.answers import NOT_ANSWERABLE, document_score
-from jori.tasks.evaluation.items import Item, Target
+from jori.tasks.evaluation.items import Item, Target, Terms
+from jori.tasks.evaluation.judging import JUDGED, read_verdict
 from jori.tasks.evaluation.pointing import Pointer, read_reply
+from jori.tasks.evaluation.short_answers import SCORERS, short_answer, yes_or_no
+from jori.tasks.training.rewards import outside_thinking
 
 _COORDINATE_DIGITS = 9  # a point on an edge must survive the way to fractions and back
 
@@ -46,7 +53,6 @@ def box_scores(box: Sequence[float], true: Sequence[float]) -> dict[str, float]:
     return {metric: shared / whole if shared else 0.0 for metric, whole in wholes.items()}
 
 
-Terms = dict[str, tuple[float, float]]  # by metric, the sum and the weight
 Read = tuple[str | None, Terms]  # None if nothing could be read
 
 
@@ -54,6 +60,9 @@ class Answered(NamedTuple):
     reply: str
     problem: str | None = None
     extracted: str | None = None
+    judgement: str | None = None  # the judge's reply, or all of its tries if it failed
+    judge_failed: bool = False
+    translation: str = ""
 
 
 def reply_row(pointer: Pointer | None, prompts: Prompts, item: Item, answered: Answered) -> dict[str, Any]:
@@ -63,25 +72,52 @@ def reply_row(pointer: Pointer | None, prompts: Prompts, item: Item, answered: A
     elif item.kind == "choices":
         read, terms = _pick_several(item, reply)
     elif item.kind in ("choice", "twin"):
-        read, terms = _pick(item, reply)
+        read, terms = _pick(item, reply if answered.extracted is None else answered.extracted)
+    elif item.kind in SCORERS:
+        read, terms = _short(item, reply)
+    elif item.kind == "yes-no":
+        read, terms = _yes_no(item, reply)
+    elif item.kind in JUDGED:
+        read, terms = _judged(item, reply, answered)
     else:
         read, terms = _words(item, answers.final_answer(reply if answered.extracted is None else answered.extracted))
     if read is None:
         terms = {metric: (0, weight) for metric, (_, weight) in terms.items()}
     score = next(iter(terms.values()))[0]
+    if item.kind in JUDGED:
+        terms["judge_failed"] = answered.judge_failed, 1
     if item.answerable is not None:
         terms["answerable" if item.answerable else "unanswerable"] = score, 1
     return {
         **{name: getattr(item, name) for name in ("benchmark", "id", "subject", "groups", "source_file", "source_row")},
-        "question": item.text if item.choices else item.question,
+        "question": _asked(item) if item.choices else answered.translation or item.question,
         "expected": _expected(item),
         "reply": answered.reply,
         "read": read,
         "parsed": read is not None,
-        "problem": answered.problem or ("unparsable" if read is None else None),
+        "problem": answered.problem
+        or ("unparsable" if read is None else "judge_failed" if answered.judge_failed else None),
+        "judgement": answered.judgement,
         "score": float(score),
         "scores": listed(terms | {"unparsed": (read is None, 1)}),
     }
+
+
+def _asked(item: Item) -> str:
+    """With its options. The official prompts have no line break after their images, so their marks are taken off."""
+    return item.text if item.prompt is None else re.sub(f"^(?:{IMAGE_MARK})+", "", item.text)
+
+
+def with_circular_scores(items: Sequence[Item], rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A circular question is right if all its passes are. That counts once, in the row of its first pass."""
+    missed = {(item.benchmark, item.first_pass) for item, row in zip(items, rows, strict=True) if row["score"] < 1}
+
+    def scored(item: Item, row: dict[str, Any]) -> dict[str, Any]:
+        is_first = item.first_pass == item.id
+        term = is_first and (item.benchmark, item.id) not in missed, is_first
+        return row | {"scores": listed({"circular": term}) + row["scores"]}
+
+    return [scored(item, row) if item.first_pass else row for item, row in zip(items, rows, strict=True)]
 
 
 def listed(terms: Terms) -> list[dict[str, Any]]:
@@ -135,6 +171,31 @@ def _pick_several(item: Item, reply: str) -> Read:
     return read or None, _means({"accuracy": picked == set(item.right_options)})
 
 
+def _short(item: Item, reply: str) -> Read:
+    # A formula may itself hold \boxed, and OCRBench searches the whole reply anyway.
+    said = nfc(outside_thinking(reply)).strip() if item.kind.startswith("ocr") else short_answer(reply)
+    return said or None, _means({metric: score(said, item.answers) for metric, score in SCORERS[item.kind].items()})
+
+
+def _yes_no(item: Item, reply: str) -> Read:
+    """F1 is of the answer yes: twice the right ones, over those that are wanted plus those that are said."""
+    said, wanted = yes_or_no(short_answer(reply)), item.answers[0]
+    f1 = 2 * (said == wanted == "yes"), (said == "yes") + (wanted == "yes")
+    return said, {"accuracy": (said == wanted, 1), "f1": f1}
+
+
+def _judged(item: Item, reply: str, answered: Answered) -> Read:
+    """An item without a verdict has no weight, since the judge's failure says nothing about the model."""
+    said = outside_thinking(reply).strip()
+    if answered.judgement is None or answered.judge_failed:
+        terms: Terms = dict.fromkeys(JUDGED[item.kind].metrics, (0, not answered.judge_failed))
+        return "no verdict" if said else None, terms
+    terms = read_verdict(item.kind, answered.judgement)
+    if item.kind == "koffvqa" and any(map(str.isalpha, said)) and language_of_question(said) != "ko":
+        return "not in Korean", {"score": (0, 1)}
+    return f"{next(iter(terms.values()))[0]:g}" if said else None, terms
+
+
 def _words(item: Item, said: str) -> Read:
     references = [answers.final_answer(text) or text for text in item.answers]  # without markup, as the reply is
     reference = references[0]
@@ -171,7 +232,7 @@ REPLIES = pa.schema(
     {
         "benchmark": pa.string(),
         "id": pa.string(),
-        "subject": pa.string(),  # twins, and the questions on one document or screenshot, share one
+        "subject": pa.string(),  # twins, circular passes, and the questions on one document or image share one
         "groups": pa.list_(pa.string()),
         "question": pa.string(),
         "expected": pa.string(),
@@ -179,6 +240,7 @@ REPLIES = pa.schema(
         "read": pa.string(),
         "parsed": pa.bool_(),
         "problem": pa.string(),
+        "judgement": pa.string(),
         "score": pa.float64(),  # by the benchmark's first metric
         "scores": pa.list_(TERM),
         "overlap": pa.string(),  # question, image or null

@@ -1,16 +1,23 @@
 """From --source and `benchmarks` to the files to read."""
 
+import re
 from typing import NamedTuple
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
-from jori.schemas.benchmarks import Benchmark
+from jori.schemas.benchmarks import Benchmark, BenchmarkColumns
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest, TableTraits
+from jori.tasks.data.readers.formats import PACKED, format_of
 from jori.tasks.data.readers.records import Part
-from jori.tasks.data.readers.sources import Source, find_tables
+from jori.tasks.data.readers.sources import Source, list_source, table_parts
 from jori.tasks.evaluation.layouts import FILE_LAYOUTS
 from jori.tasks.training.data.plan import trainable_tables
+
+_DELIMITED = re.compile(rf"\.[ct]sv({PACKED})?$", re.IGNORECASE)
+_UNREAD = re.compile(r"\.(xlsx?|arrow|avro|orc|tfrecord)$", re.IGNORECASE)
+_KNOWN_FILES = ".jsonl, .json, .tsv and .csv (also with .gz, .zst, .bz2 or .xz) and .parquet"
+_READING = {"layout", "image_root", "space", "box", "first_option", "translate", "translations"}
 
 
 class Input(NamedTuple):
@@ -23,8 +30,8 @@ def list_inputs(source: str, output: str, settings: EvaluateSettings) -> list[In
     """--source counts once, even if `benchmarks` has it too."""
     listed = list(settings.benchmarks)
     if storage.absolute(source) not in [storage.absolute(benchmark.source) for benchmark in listed]:
-        reading = settings.model_dump(include={"layout", "image_root", "space", "box"})
-        listed.insert(0, Benchmark(source=source, **reading))
+        columns = None if settings.columns == BenchmarkColumns() else settings.columns
+        listed.insert(0, Benchmark(source=source, columns=columns, **settings.model_dump(include=_READING)))
     return [find_input(benchmark, output, settings) for benchmark in listed]
 
 
@@ -47,7 +54,23 @@ def find_input(given: Benchmark, output: str, settings: EvaluateSettings) -> Inp
         return _output(given, manifest, settings.pages.unreviewed)
     if given.layout and given.layout not in FILE_LAYOUTS:
         raise UserError(f"layout={given.layout} is for the OUTPUT of a jori flow, and {source} is none.")
-    return Input(given, find_tables(source, output))
+    return Input(given, find_files(source, output))
+
+
+def find_files(source: str, output: str) -> Source:
+    """A TSV or CSV beside JSON or Parquet is left out: it is a second copy of the benchmark, or someone's results."""
+
+    def is_table(name: str) -> bool:
+        return format_of(name) in ("jsonl", "parquet") or bool(_DELIMITED.search(name))
+
+    listing = list_source(source, output, is_table, _UNREAD, _KNOWN_FILES)
+    delimited = [file for file in listing.files if _DELIMITED.search(file.path)]
+    if parts := table_parts(listing):
+        left_out = f"Left out {listing.some(delimited)}. To read such files instead, name them with a glob."
+        return listing.source(parts, [left_out] * bool(delimited))
+    if not delimited:
+        raise listing.nothing_to_read()
+    return listing.source([Part("delimited", (listing.name(file),), (file,)) for file in delimited], [])
 
 
 def output_layouts(manifest: Manifest) -> list[str]:

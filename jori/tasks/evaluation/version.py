@@ -32,11 +32,19 @@ from jori.tasks.evaluation.items import Item
 from jori.tasks.evaluation.overlap import find_overlap
 from jori.tasks.evaluation.pictures import inspect_images
 from jori.tasks.evaluation.pointing import Pointer
-from jori.tasks.evaluation.scoring import REPLIES, SCORES, Answered, reply_row
+from jori.tasks.evaluation.scoring import REPLIES, SCORES, Answered, reply_row, with_circular_scores
 from jori.tasks.evaluation.setup import Setup, set_up
+from jori.tasks.evaluation.translation import translations_table
 from jori.tasks.training.data.datasets import Dataset
 
 _EXAMPLES, _PICTURES = 4, 3
+_OUTCOMES = ("Right", "Partly right", "Not right", "Unparsed", "No verdict")
+
+
+def _outcome(row: dict[str, Any]) -> str:
+    if not row["parsed"] or row["problem"]:
+        return "No verdict" if row["parsed"] else "Unparsed"
+    return "Right" if row["score"] == 1 else "Partly right" if row["score"] else "Not right"
 
 
 def write_report(
@@ -46,11 +54,10 @@ def write_report(
     rows: Sequence[dict[str, Any]],
     trained_on: Sequence[Dataset],
 ) -> None:
-    examples: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {"Right": [], "Not right": [], "Unparsed": []})
+    examples: dict[str, dict[str, list[Any]]] = defaultdict(lambda: {outcome: [] for outcome in _OUTCOMES})
     pictures = []
     for item, row in sorted(zip(items, rows, strict=False), key=lambda pair: fingerprint(pair[0].id)):
-        outcome = "Unparsed" if not row["parsed"] else "Right" if row["score"] == 1 else "Not right"
-        if len(chosen := examples[item.benchmark][outcome]) < _EXAMPLES:
+        if len(chosen := examples[item.benchmark][_outcome(row)]) < _EXAMPLES:
             shown = [image for image in item.shown[:_PICTURES] if not image.page]
             pictures.append([Picture(None, image.file.path, image.width, image.height, None) for image in shown])
             chosen.append(row | {"pictures": [image.file.path for image in shown]})
@@ -70,7 +77,7 @@ def write_report(
 _ITEMS_PER_TASK = 5000
 Row = dict[str, Any]
 
-REVISION = 2  # raise it when the same model and benchmarks give other requests or scores
+REVISION = 3  # raise it when the same model and benchmarks give other requests or scores
 
 
 def check_input(run: Run[EvaluateSettings]) -> None:
@@ -92,7 +99,11 @@ def evaluation_version(run: Run[EvaluateSettings], setup: Setup, items: list[Ite
     images = [[image.hash for image in item.shown] for item in items]
     losses = {name: benchmark.version for name, benchmark in setup.suite.losses.items()}
     model = identities(setup.model.roles), setup.model.notes, reply_scope
-    return version_id(run, REVISION, model, setup.prompts, images, losses, setup.trained_on)
+    # These may come from files beside the source, whose stamps are no part of the id.
+    texts = [
+        [list(item.answers), item.for_judge, item.translation] for item in items if item.for_judge or item.translation
+    ]
+    return version_id(run, REVISION, model, setup.prompts, images, texts, losses, setup.trained_on)
 
 
 def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], answers: list[Answered]) -> list[Row]:
@@ -100,7 +111,7 @@ def score_replies(run: Run[EvaluateSettings], setup: Setup, items: list[Item], a
     rows = itertools.chain(*run.runner.map("score", partial(_score, setup.pointer, setup.prompts), tasks))
     overlap, warnings = find_overlap(run, items, setup.trained_on, setup.model)
     run.warnings += warnings
-    return [row | {"overlap": overlap.get(place)} for place, row in enumerate(rows)]
+    return [row | {"overlap": overlap.get(place)} for place, row in enumerate(with_circular_scores(items, list(rows)))]
 
 
 def _score(pointer: Pointer | None, prompts: Prompts, pairs: list[tuple[Item, Answered]]) -> list[Row]:
@@ -113,7 +124,10 @@ def seal_evaluation(
     """`rows` starts with those of `items`."""
     replies = pa.Table.from_pylist(rows, REPLIES)
     scores = pa.Table.from_pylist(estimate([replies], [], run.settings.seed), SCORES)
-    written = write_tables(file_slots(run, version, ["all"])[0], {"scores": scores, "replies": replies})
+    tables = {"scores": scores, "replies": replies}
+    if translations := translations_table(items, [row["question"] for row in rows]):
+        tables["translations"] = translations
+    written = write_tables(file_slots(run, version, ["all"])[0], tables)
     problems = Counter(row["problem"] for row in rows if not row["parsed"])
     stage = Stage(
         name="parse", unit="items", entered=len(rows), rejected=problems.total(), reasons=dict(problems.most_common())

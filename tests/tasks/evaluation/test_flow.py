@@ -126,7 +126,7 @@ def test_a_dead_server_gives_no_score_and_only_a_revision_reuses_a_finished_run(
     [
         ({"image_list": ["gone.jpg", "0-1.jpg"]}, r"1 of the 3 images or PDFs of .*rows.jsonl .*gone.jpg"),
         ({"image_list": ["../outside.jpg", "0-1.jpg"]}, "lies outside"),
-        ({"answer": "F"}, r"rows.jsonl has 1 row\(s\) that cannot be read as muirbench. Row 2"),
+        ({"answer": "F"}, r"rows.jsonl has 1 row that cannot be read as muirbench. Row 2"),
     ],
 )
 def test_a_flawed_benchmark_is_refused_before_the_model_is_looked_for(tmp_path, change, message):

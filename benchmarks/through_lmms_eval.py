@@ -1,0 +1,65 @@
+"""Scores a checkpoint on the tasks that jori leaves to lmms-eval: python -m benchmarks.through_lmms_eval PYTHON MODEL
+
+PYTHON is the interpreter of an environment that has lmms-eval, and MODEL is a checkpoint's folder. Each task keeps its
+own prompt and scorer, and gets two made-up rows in place of its data on the Hub. So this shows that the way works, and
+gives no score to report.
+"""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from tests.helpers import write_jsonl
+
+_FIND_TASKS = "import importlib.util as util; print(util.find_spec('lmms_eval').submodule_search_locations[0])"
+
+
+def _page(folder: Path, text: str) -> dict[str, object]:
+    image = Image.new("RGB", (384, 128), "white")
+    ImageDraw.Draw(image).text((12, 40), text, "black", font_size=32)
+    image.save(folder / "page.png")
+    block = {"category_type": "text_block", "text": text, "anno_id": 0, "order": 1}
+    truth = {"layout_dets": [block], "page_info": {"page_attribute": {"language": "english"}}}
+    return {"image": base64.b64encode((folder / "page.png").read_bytes()).decode(), "answer": json.dumps(truth)}
+
+
+def main(python: str, model: str) -> None:
+    tasks = subprocess.run([python, "-c", _FIND_TASKS], check=True, capture_output=True, text=True).stdout.strip()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rules = {"punctuation:no_comma": "Name a fruit. Use no commas.", "startend:quotation": "Greet me in quotes."}
+        rows = {
+            "ifeval": [
+                {"key": key, "prompt": prompt, "instruction_id_list": [rule], "kwargs": [{"keywords": None}]}
+                for key, (rule, prompt) in enumerate(rules.items())
+            ],
+            "omnidocbench": [_page(folder, text) for text in ("Annual report", "Table of contents")],
+        }
+        for task, its_rows in rows.items():
+            write_jsonl(folder / f"{task}.jsonl", its_rows)
+            config = {"include": f"{tasks}/tasks/{task}/{task}.yaml", "task": f"local_{task}", "dataset_path": "json"}
+            config["dataset_kwargs"] = {"data_files": {"train": f"{folder}/{task}.jsonl"}}
+            (folder / f"{task}.yaml").write_text(json.dumps(config))
+        (folder / "tokenizers/punkt").mkdir(parents=True)  # or IFEval downloads it, though these rows need none
+        offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": f"{folder}/cache", "NLTK_DATA": name}
+        command = [python, "-m", "lmms_eval", "--model", "huggingface", "--batch_size", "1", "--include_path", name]
+        command += [
+            "--model_args",
+            f"pretrained={model},device=cpu,device_map=cpu",
+            "--gen_kwargs",
+            "max_new_tokens=12",
+        ]
+        command += ["--tasks", ",".join(f"local_{task}" for task in rows), "--output_path", f"{folder}/results"]
+        subprocess.run(command, check=True, env=os.environ | offline)
+        (results,) = folder.glob("results/**/*_results.json")  # lmms-eval exits with 0 after an error too
+        assert json.loads(results.read_text())["results"].keys() == {f"local_{task}" for task in rows}
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
