@@ -123,7 +123,7 @@ def mm_niah(fields: Fields, file: str) -> Item:
         texts, options = as_list(fields.get("question")), as_list(fields["multi-choice options"])
         if len(texts) != 2 or len(options) != 2:
             raise BadRow("wrong_type", "`question` and `multi-choice options` are not lists of two.")
-        context, question, in_words, in_images, images = *map(str, texts), *options, images_of(fields)
+        (context, question), (in_words, in_images), images = map(str, texts), options, images_of(fields)
     else:
         meta = meta if isinstance(meta := parsed(fields.get("meta")), dict) else {}
         context, question = text_field(fields, "context"), text_field(fields, "question")

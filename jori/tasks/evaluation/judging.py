@@ -86,5 +86,5 @@ def judge_request(prompts: Prompts, item: Item, said: str, pictures: list[Pictur
     else:
         blanks = {"question": item.question, "reference": " <OR> ".join(item.answers), "context": item.for_judge}
         text = fill(prompts, f"judge_{item.kind}", language_of_question(item.question), answer=said, **blanks)
-    parts = [*pictures * judging.with_images, text]
+    parts: list[str | Picture] = [*pictures, text] if judging.with_images else [text]
     return Request("judgement", parts, _MAX_TOKENS, start_will_do=judging.opens_with_score, must_be_unhindered=True)

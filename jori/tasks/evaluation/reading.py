@@ -29,14 +29,23 @@ from jori.tasks.evaluation.screen_layouts import Size, with_settled_targets
 from jori.tasks.evaluation.sources import Input
 from jori.tasks.evaluation.translation import to_translate
 
-_IMAGE_FOLDERS = ("", "/images", "/documents", "/screenspotv2_image", "/offline_images")
-_IMAGE_FOLDERS += ("/png", "/OCRBench_Images", "/train_images", "/infographicsvqa_images")
+_IMAGE_FOLDERS = (
+    "",
+    "/images",
+    "/documents",
+    "/screenspotv2_image",
+    "/offline_images",
+    "/png",
+    "/OCRBench_Images",
+    "/train_images",
+    "/infographicsvqa_images",
+)
 # Each file of these is a benchmark of its own: OSWorld-G comes with plain and with refined instructions.
 _NAMED_BY_FILE = ("choice", "osworld-g", "vlmevalkit", "k-choice", "short", "open", "yes-no", "charxiv")
 _ID_FIELDS, _MORE_ID_FIELDS = ("id", "idx", "qa_id", "index"), ("id_", "questionId", "question_id")
 # `leave_out` has named these layouts' rows by their numbers where they have none of _ID_FIELDS.
 _ID_ONLY_FROM_USUAL_FIELDS = ("choice", "mmmu", "muirbench", "mmlongbench-doc", "slidevqa")
-_NO_ANSWER = (None, "", "?", [], [""] * 10)
+_NO_ANSWER: tuple[object, ...] = (None, "", "?", [], [""] * 10)
 _SHORT_WORDS = 10
 _FILE_ENDING = re.compile(r"(-\d+-of-\d+(-\w+)?)?\.(jsonl?|ndjson|parquet|pq|[ct]sv)(\.\w+)?$", re.IGNORECASE)
 
@@ -73,9 +82,10 @@ def read_suite(
         read = [file.items for file in files]
         suite.notes.extend(note for file in files for note in file.notes)
         if not any(read):
+            files_seen = ", ".join(part.names[0] for part in parts[:3]) + ", …" * (len(parts) > 3)
             raise UserError(
-                f"{benchmark.given.source} has no rows in a layout that jori knows: {', '.join(FILE_LAYOUTS)}, "
-                "or the OUTPUT of a flow. If its fields have other names, give those in `columns`."
+                f"{benchmark.given.source} has no rows in a layout that jori knows (it read {files_seen}). If its fields "
+                f"have other names, give those in `columns`. Or set `layout` to one of {', '.join(FILE_LAYOUTS)}."
             )
         if unknown := [
             part.names[0] for part, items in zip(parts, read, strict=True) if not items and not benchmark.version

@@ -77,7 +77,7 @@ def checked_translation(item: Item, reply: str) -> str:
 def translations_table(items: Sequence[Item], asked: Sequence[str]) -> pa.Table:
     rows = [
         dict(zip(TRANSLATIONS.names, (item.benchmark, item.id, item.language, item.question, text), strict=True))
-        for item, text in zip(items, asked, strict=False)
+        for item, text in zip(items, asked, strict=True)
         if item.language
     ]
     return pa.Table.from_pylist(rows, TRANSLATIONS)

@@ -125,7 +125,7 @@ def seal_evaluation(
     replies = pa.Table.from_pylist(rows, REPLIES)
     scores = pa.Table.from_pylist(estimate([replies], [], run.settings.seed), SCORES)
     tables = {"scores": scores, "replies": replies}
-    if translations := translations_table(items, [row["question"] for row in rows]):
+    if translations := translations_table(items, [row["question"] for row in rows[: len(items)]]):
         tables["translations"] = translations
     written = write_tables(file_slots(run, version, ["all"])[0], tables)
     problems = Counter(row["problem"] for row in rows if not row["parsed"])
