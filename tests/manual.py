@@ -1,5 +1,6 @@
 """The manual's code blocks, and a folder in which their placeholders exist."""
 
+import base64
 import re
 import shlex
 import shutil
@@ -62,7 +63,7 @@ SCRIPTS = dict.fromkeys(("pdf", "benchmark", "pipeline"), pdf_runs.script()) | {
     "gui": _gui,
     "reasoning": _reasoning,
     "multi-image": multi_image_runs.script(),
-    "evaluate": lambda call: "A",
+    "evaluate": lambda call: "저장" if call.text.startswith("Translate") else "A",
 }
 
 
@@ -112,6 +113,10 @@ def write_inputs(folder):
         multi_image_runs.write_source(folder / name, twins)
     target = {"img_filename": "a.jpg", "bbox": [10, 10, 40, 40], "instruction": "Save", "img_size": [200, 150]}
     write_jsonl(folder / "ScreenSpot-Pro/web.jsonl", [target | {"ui_type": "icon", "application": "notes"}])
+    (folder / "LMUData").mkdir()
+    (folder / "LMUData/DocVQA_VAL.tsv").write_text(
+        f"index\tquestion\tanswer\timage\n0\tWho?\t['Kim']\t{base64.b64encode(photo()).decode()}\n"
+    )
     pdf_runs.write_pdfs(folder / "bucket/MMLongBench-Doc/documents", report=1)
     asked = {
         "doc_id": "report.pdf",

@@ -84,8 +84,9 @@ def read_suite(
         if not any(read):
             files_seen = ", ".join(part.names[0] for part in parts[:3]) + ", …" * (len(parts) > 3)
             raise UserError(
-                f"{benchmark.given.source} has no rows in a layout that jori knows (it read {files_seen}). If its fields "
-                f"have other names, give those in `columns`. Or set `layout` to one of {', '.join(FILE_LAYOUTS)}."
+                f"{benchmark.given.source} has no rows in a layout that jori knows (it read {files_seen}). "
+                "If its fields have other names, give those in `columns`. "
+                f"Or set `layout` to one of {', '.join(FILE_LAYOUTS)}."
             )
         if unknown := [
             part.names[0] for part, items in zip(parts, read, strict=True) if not items and not benchmark.version
