@@ -65,7 +65,7 @@ class BenchmarkColumns(Settings):
 
 def _is_unset(value: object) -> bool:
     """Such a setting is left out of dumps, so it leaves the ids of versions from before it existed as they are."""
-    return value is None
+    return value in (None, BenchmarkColumns())
 
 
 class Benchmark(Settings):
@@ -77,7 +77,7 @@ class Benchmark(Settings):
     image_root: str | None = Field(None, description="The folder of its images or PDFs; null looks beside its files.")
     space: Space | None = Field(None, description="What the numbers of its boxes count; null goes by each file.")
     box: BoxForm | None = Field(None, description="How it writes a box; null goes by each file.")
-    columns: BenchmarkColumns | None = Field(None, exclude_if=_is_unset, description="Its own names for the fields.")
+    columns: BenchmarkColumns = Field(BenchmarkColumns(), exclude_if=_is_unset)
     first_option: int | None = Field(
         None,
         ge=0,

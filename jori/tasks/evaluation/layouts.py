@@ -20,7 +20,7 @@ LAYOUTS = {
     "pdf": Layout(question_layouts.pdf),
     "twins": Layout(question_layouts.twins),
     "mmlongbench-doc": Layout(question_layouts.mmlongbench_doc, ("doc_id answer_format",)),
-    "slidevqa": Layout(question_layouts.slidevqa, ("deck_name",)),
+    "slidevqa": Layout(question_layouts.slidevqa, ("deck_name",), "slide.?vqa"),
     "muirbench": Layout(question_layouts.muirbench, ("counterpart_idx", "image_relation image_list")),
     "mmmu": Layout(question_layouts.mmmu, ("image_1 options", "image_1 question_type", "id image options subject")),
     "k-viscuit": Layout(option_layouts.lettered, ("id_ question options",)),

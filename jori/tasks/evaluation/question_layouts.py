@@ -6,6 +6,7 @@ from typing import Any
 from jori.schemas.conversations import IMAGE_MARK
 from jori.tasks.data.conversations.reader import LEARNING_FIELDS, QUESTION_FIELDS, has_conversation
 from jori.tasks.data.documents import Picture, read_picture
+from jori.tasks.data.fields import first_filled
 from jori.tasks.data.questions.options import Kind, read_menu
 from jori.tasks.data.questions.question import Choices, Sample, Turn
 from jori.tasks.data.questions.reader import place_images, read_sample
@@ -170,9 +171,11 @@ def mmlongbench_doc(fields: Fields, file: str) -> Item:
 
 
 def slidevqa(fields: Fields, file: str) -> Item:
-    deck = text_field(fields, "deck_name")
+    deck = text_field(fields, "deck_name") if "deck_name" in fields else None  # VLMEvalKit's copy names none
     downloaded = [f"{deck}/{str(url).partition('?')[0].rpartition('/')[2]}" for url in fields.get("image_urls") or ()]
-    slides = list(_numbered(fields, "page").values()) or as_list(fields.get("images") or downloaded)
+    slides = list(_numbered(fields, "page").values()) or as_list(
+        first_filled(fields, "images", "image", "image_path") or downloaded
+    )
     if not slides:
         raise BadRow("no_images", "It has no slides in `page_1` and so on, `images` or `image_urls`.")
     references = [read_picture(slide).source for slide in slides]

@@ -8,7 +8,7 @@ from typing import Any
 
 from jori.infra import storage
 from jori.infra.errors import UserError
-from jori.schemas.benchmarks import Benchmark, BenchmarkColumns
+from jori.schemas.benchmarks import Benchmark
 from jori.tasks.data.fields import as_id, has_field, is_blank, pop_field
 from jori.tasks.data.readers.formats import IMAGE_ENDING, read_chunks
 from jori.tasks.data.readers.jsonl import parse_object
@@ -34,10 +34,11 @@ _OTHER_NAMES = {
 
 
 def read_rows(part: Part, given: Benchmark, hold: Hold, notes: list[str]) -> Rows:
-    rows = _in_one_object(part, given)
+    mapping = given.columns.model_dump(exclude_none=True)
+    rows = _in_one_object(part, given.source, bool(mapping))
     rows = records(part) if rows is None else rows
-    if given.columns:
-        rows = _mapped(rows, given.columns, part.files[0].path)
+    if mapping:
+        rows = _mapped(rows, mapping, part.files[0].path)
     if part.kind == "delimited":
         return _with_images_of_table(rows, hold, part.names[0], notes)
     return _with_llava_references(rows, part.files[0].path)
@@ -50,7 +51,7 @@ def records(part: Part) -> Rows:
         before += chunk.span
 
 
-def _in_one_object(part: Part, given: Benchmark) -> Rows | None:
+def _in_one_object(part: Part, source: str, is_mapped: bool) -> Rows | None:
     """A JSON object may list rows under `data`, as DocVQA does, or by their ids, as MM-Vet does. One that does neither
     and is no row itself, such as the table of categories beside OSWorld-G, has none. None for any other file."""
     file = part.files[0]
@@ -63,16 +64,15 @@ def _in_one_object(part: Part, given: Benchmark) -> Rows | None:
     if not isinstance(listed, list):
         listed = [{"id": id} | row if isinstance(row, dict) else row for id, row in whole.items()]
     if not listed or not isinstance(listed[0], dict):
-        return None if given.columns else iter(())
-    if not (given.columns or given.source == file.path or recognise(listed[0], file.path)):
+        return None if is_mapped else iter(())
+    if not (is_mapped or source == file.path or recognise(listed[0], file.path)):
         return iter(())
     return enumerate(
         (row if isinstance(row, dict) else BadRow("not_an_object", "It is no object.") for row in listed), 1
     )
 
 
-def _mapped(rows: Rows, columns: BenchmarkColumns, path: str) -> Rows:
-    mapping = columns.model_dump(exclude_none=True)
+def _mapped(rows: Rows, mapping: dict[str, Any], path: str) -> Rows:
     unseen = {name: setting for setting, names in mapping.items() for name in _listed(names)}
     seen: dict[str, None] = {}
     opening = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
-from jori.schemas.benchmarks import Benchmark, BenchmarkColumns
+from jori.schemas.benchmarks import Benchmark
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.manifest import Manifest, TableTraits
 from jori.tasks.data.readers.formats import PACKED, format_of
@@ -17,7 +17,7 @@ from jori.tasks.training.data.plan import trainable_tables
 _DELIMITED = re.compile(rf"\.[ct]sv({PACKED})?$", re.IGNORECASE)
 _UNREAD = re.compile(r"\.(xlsx?|arrow|avro|orc|tfrecord)$", re.IGNORECASE)
 _KNOWN_FILES = ".jsonl, .json, .tsv and .csv (also with .gz, .zst, .bz2 or .xz) and .parquet"
-_READING = {"layout", "image_root", "space", "box", "first_option", "translate", "translations"}
+_READING = {"layout", "image_root", "space", "box", "columns", "first_option", "translate", "translations"}
 
 
 class Input(NamedTuple):
@@ -30,8 +30,7 @@ def list_inputs(source: str, output: str, settings: EvaluateSettings) -> list[In
     """--source counts once, even if `benchmarks` has it too."""
     listed = list(settings.benchmarks)
     if storage.absolute(source) not in [storage.absolute(benchmark.source) for benchmark in listed]:
-        columns = None if settings.columns == BenchmarkColumns() else settings.columns
-        listed.insert(0, Benchmark(source=source, columns=columns, **settings.model_dump(include=_READING)))
+        listed.insert(0, Benchmark(source=source, **settings.model_dump(include=_READING)))
     return [find_input(benchmark, output, settings) for benchmark in listed]
 
 

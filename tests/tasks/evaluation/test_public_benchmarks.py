@@ -112,6 +112,12 @@ def test_a_tsv_may_list_images_name_them_in_its_text_and_lack_them(tmp_path):
     )
 
 
+def test_slidevqas_tsv_is_scored_by_its_own_rules(tmp_path):
+    row = {"index": 0, "question": "Which?", "answer": "two", "image": repr([FIRST, SECOND])}
+    (item,) = items_of(write_table(tmp_path / "SLIDEVQA_MINI.tsv", [row]))
+    assert (len(item.files), reply_row(None, {}, item, Answered("It is 2"))["score"]) == (2, 1)
+
+
 def test_a_question_whose_right_option_was_lost_counts_as_wrong(tmp_path):
     row = {"index": 0, "question": "Which?", "A": "cat", "B": "", "C": "dog", "answer": "B"}
     (item,) = items_of(write_table(tmp_path / "Pets.tsv", [row]))
