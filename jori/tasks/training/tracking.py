@@ -59,6 +59,7 @@ class Wandb:
             x_disable_stats=True,
             x_disable_machine_info=True,
             x_save_requirements=False,
+            init_timeout=_CLOSE_SECONDS,
             finish_timeout=_CLOSE_SECONDS,
             quiet=True,
         )
@@ -71,15 +72,16 @@ class Wandb:
             config=_parameters(job),
             settings=only_metrics,
         )
-        # W&B's own step counts the rows, since two rows share the step at which a stage begins.
         self._run.define_metric("*", step_metric="step")
 
     def count_rows(self) -> int:
-        return self._run.step
+        """After a resume, the run's `step` is 0 until it logs again. Its summary comes from the server."""
+        return max(self._run.step, self._run.summary.get("_step", -1) + 1)
 
     def send(self, rows: Sequence[StepRow]) -> None:
         for row in rows:
-            self._run.log({"step": row.step, **_metrics(row)})
+            # W&B's own step counts the rows, and it drops one that it has. Each stage adds a row before its first step.
+            self._run.log({"step": row.step, **_metrics(row)}, step=row.step + row.stage, commit=True)
 
     def close(self, finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
@@ -202,7 +204,7 @@ class _Sender(threading.Thread):
         self._has_news.set()
         self.join(_CLOSE_SECONDS)
         if self._sent < len(self._rows):
-            self._warn(f"has no metrics from step {self._rows[self._sent].step:,} on. jori keeps them in OUTPUT.")
+            self._warn(f"may lack the metrics from step {self._rows[self._sent].step:,} on. They are in OUTPUT.")
 
     def run(self) -> None:
         is_in_step = False

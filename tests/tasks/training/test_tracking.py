@@ -106,7 +106,7 @@ def test_a_tracker_that_is_down_costs_only_a_warning_without_its_password(tmp_pa
     os.environ.update(MLFLOW_TRACKING_URI=address, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
     assert train("tracking.to=mlflow") == 0 and len(losses(tmp_path)) == 5
     messages = " ".join("".join(capsys.readouterr()).split())
-    assert "training goes on" in messages and "no metrics from step 0 on" in messages and SECRET not in messages
+    assert "training goes on" in messages and "lack the metrics from step 0 on" in messages and SECRET not in messages
 
 
 def test_wandb_gets_every_row_under_one_id_and_no_key(tmp_path, train, wandb, monkeypatch):
