@@ -96,6 +96,12 @@ class Solution(BaseModel):
     answer: str
     evidence_pages: PageNumbers
 
+    @model_validator(mode="after")
+    def _has_something_to_compare(self) -> Self:
+        if self.answerable and not self.answer.strip():
+            raise ValueError("its answer is empty")
+        return self
+
 
 class Verification(BaseModel):
     check: str = ""

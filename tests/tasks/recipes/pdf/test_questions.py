@@ -45,9 +45,10 @@ def test_the_verifier_solves_before_it_sees_the_answer(tmp_path):
     assert row["answer"] in verified.text and row["solution"] == "내가 푼 값" and "내가 푼 값" in verified.text
 
 
-def test_a_question_that_the_verifier_cannot_solve_is_never_shown_with_its_answer(tmp_path):
-    result, server = run(tmp_path, Solution=lambda call: solution(call, answerable=False))
-    assert problems(result) == [["not_answerable"] * 2] and not server.of("Verification")
+@pytest.mark.parametrize(("answerable", "problem"), [(False, "not_answerable"), (True, "off_schema")])
+def test_a_question_that_the_verifier_cannot_solve_is_never_shown_with_its_answer(tmp_path, answerable, problem):
+    result, server = run(tmp_path, Solution=lambda call: solution(call, answerable=answerable, answer=" "))
+    assert problems(result) == [[problem] * 2] and not server.of("Verification")
 
 
 def test_a_chunk_gets_questions_of_different_types_and_more_reuse_the_earlier_ones(tmp_path):
