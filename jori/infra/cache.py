@@ -69,11 +69,18 @@ def entry_name(step: str, key: str, note: str) -> str:
 def put(output: str, step: str, key: str, note: str, table: pa.Table, attachment: bytes = b"") -> Entry:
     if attachment:
         table = table.replace_schema_metadata({"attachment": attachment})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
+    table = table.combine_chunks()
+
+    def write_to(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return sink.tell()
+
+    # Sized first, since a buffer that grows is copied again and again.
+    content = pa.allocate_buffer(write_to(pa.MockOutputStream()))
+    write_to(pa.FixedSizeBufferWriter(content))
     name = entry_name(step, key, note)
-    storage.write(f"{output}/{name}", memoryview(sink.getvalue()))
+    storage.write(f"{output}/{name}", memoryview(content))
     return Entry(name, note)
 
 

@@ -74,7 +74,7 @@ _OWN_IMAGE_INFO = {field.name for field in IMAGE_INFO}
 
 
 def read_id(fields: dict[str, Any], columns: ColumnSettings) -> str | None:
-    return as_id(pop_field(dict(fields), columns.id))
+    return as_id(pop_field(dict(fields), columns.id) if "." in columns.id else fields.get(columns.id))
 
 
 def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
@@ -90,7 +90,23 @@ def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
             raise BadRow("no_text", "The row's text is null.")
         raise BadRow("unknown_layout", f"The row has none of the fields {columns.texts}, text_list and {columns.text}.")
 
-    filled = [block for block in blocks if not isinstance(block, str) or (block and not block.isspace())]
+    filled: list[Block] = []
+    chars = images = 0
+    for block in blocks:
+        if not isinstance(block, str):
+            filled.append(block)
+            images += 1
+        elif block and not block.isspace():
+            filled.append(block)
+            chars += len(block)
+    if chars > MAX_CHARS:
+        raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
+    if images > MAX_IMAGES:
+        raise BadRow("too_large", f"The document is over the limit of {MAX_IMAGES:,} images.")
+    return Document(filled, *_url_and_metadata(rest, columns)) if rest else Document(filled, None, rest)
+
+
+def _url_and_metadata(rest: dict[str, Any], columns: ColumnSettings) -> tuple[str | None, dict[str, Any]]:
     # Parquet gives every row every column, so a null must mean the same as no field.
     rest = {name: value for name, value in rest.items() if value is not None}
     for name in ("metadata", "general_metadata", "meta"):
@@ -102,12 +118,7 @@ def read_document(fields: dict[str, Any], columns: ColumnSettings) -> Document:
         rest |= {name: value for name, value in inner.items() if value is not None}
     if url is None:
         url = _url(rest, columns.url, "general_metadata.url", "meta.url")
-    document = Document(filled, url, rest)
-    if sum(map(len, document.texts)) > MAX_CHARS:
-        raise BadRow("too_large", f"The text is over the limit of {MAX_CHARS:,} characters.")
-    if len(document.pictures) > MAX_IMAGES:
-        raise BadRow("too_large", f"The document is over the limit of {MAX_IMAGES:,} images.")
-    return document
+    return url, rest
 
 
 def _blocks(rest: dict[str, Any], columns: ColumnSettings) -> list[Block] | None:
@@ -118,7 +129,9 @@ def _blocks(rest: dict[str, Any], columns: ColumnSettings) -> list[Block] | None
         return _parallel_lists(texts, rest, columns)
     if (sentences := rest.pop("text_list", None)) is not None:
         return _mmc4(sentences, rest)
-    for name in (columns.text, *_captions(rest, columns)):
+    if (text := pop_field(rest, columns.text)) is not None:
+        return _plain_text(text, rest, columns)
+    for name in _captions(rest, columns):
         if (text := pop_field(rest, name)) is not None:
             return _plain_text(text, rest, columns)
     return None
@@ -243,7 +256,7 @@ def _mmc4(sentences: Any, rest: dict[str, Any]) -> list[Block]:
 def _plain_text(text: Any, rest: dict[str, Any], columns: ColumnSettings) -> list[Block]:
     """datatrove's rows, and captions. Nothing places their images, so those come first."""
     text = decoded(text, "text") if isinstance(text, bytes) else text
-    return [*_loose_pictures(rest, columns), _text(text, columns.text)]
+    return [*(_loose_pictures(rest, columns) if rest else ()), _text(text, columns.text)]
 
 
 def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[Picture]:
@@ -272,6 +285,8 @@ def _loose_pictures(rest: dict[str, Any], columns: ColumnSettings) -> Iterator[P
 
 def _image_files(rest: dict[str, Any]) -> list[Any]:
     """img2dataset, and WebDataset turned into Parquet, name an image's column after its format."""
+    if rest.keys().isdisjoint(_IMAGE_FILES):
+        return []
     found = ((name, rest[name]) for name in _IMAGE_FILES if name in rest)
     return [rest.pop(name) for name, value in found if _holds_bytes(value)]
 

@@ -37,9 +37,11 @@ class _Cursor:
     record: Record | None = None
 
 
-def _numbered(chunks: Iterator[Chunk], name: str, rows_before: int) -> Iterator[tuple[int, Record]]:
+def _numbered(chunks: Iterator[Chunk], name: str, rows_before: int, first_row: int) -> Iterator[tuple[int, Record]]:
+    """Rows before `first_row` may be left out."""
     for chunk in chunks:
-        yield from ((rows_before + record.row, record) for record in chunk.records if record.file == name)
+        records = chunk.records_from(max(first_row - rows_before, 1)) if chunk.records_from else chunk.records
+        yield from ((rows_before + record.row, record) for record in records if record.file == name)
         rows_before += chunk.span
 
 
@@ -81,7 +83,7 @@ class StoredVersion:
         cursor = self._cursor
         # Reading on into the next chunk is cheaper than finding its start in a compressed file.
         if not cursor or cursor.name != name or cursor.row > wanted or start[0] > cursor.chunk + 1:
-            cursor = _Cursor(name, self._records(name, *start))
+            cursor = _Cursor(name, self._records(name, *start, wanted))
         self._cursor, cursor.chunk = cursor if self._reads_on else None, start[0]
         if cursor.records is None:
             raise UserError("Its source file has changed or gone since this version was made.")
@@ -95,7 +97,9 @@ class StoredVersion:
         files = storage.overlapped(part.files[0].path, storage.stat, [file.path for file in part.files])
         return [file and file.stamp for file in files] == [self.lineage.inputs.get(name, "") for name in part.names]
 
-    def _records(self, name: str, first_chunk: int, rows_before: int) -> Iterator[tuple[int, Record]] | None:
+    def _records(
+        self, name: str, first_chunk: int, rows_before: int, first_row: int
+    ) -> Iterator[tuple[int, Record]] | None:
         """A file's records with their rows in it, or None if it has changed."""
         part = self._parts.get(name)
         if part and part.kind == "posts":  # the rest of its bundle need not be parsed
@@ -103,7 +107,7 @@ class StoredVersion:
         if not part or not self._is_unchanged(part):
             return None
         chunks = read_chunks(part, itertools.count(first_chunk), round(self._recipe.settings.shard_mb * (1 << 20)))
-        return _numbered(chunks, name, rows_before)
+        return _numbered(chunks, name, rows_before, first_row)
 
     @cached_property
     def _parts(self) -> dict[str, Part]:

@@ -3,6 +3,7 @@
 import codecs
 import json
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import orjson
@@ -58,7 +59,9 @@ def read_chunks(part: Part, numbers: Iterable[int], chunk_bytes: int) -> Iterato
                 _check_start(file.path, lines, cut)
             if cut:
                 lines.append(cut_short())
-            yield Chunk(number, len(lines), last, _records(name, lines), cut)
+            yield Chunk(
+                number, len(lines), last, _records(name, lines), cut, records_from=partial(_records, name, lines)
+            )
 
 
 def _skip_line(stream: Stream) -> int:
@@ -86,8 +89,8 @@ def _check_start(path: str, lines: list[bytes | BadRow], cut: bool) -> None:
         raise UserError(f"{path} spreads one JSON value over many lines. Save one object a line: jq -c . does that.")
 
 
-def _records(name: str, lines: list[bytes | BadRow]) -> Iterator[Record]:
-    for row, line in enumerate(lines, 1):
+def _records(name: str, lines: list[bytes | BadRow], first_row: int = 1) -> Iterator[Record]:
+    for row, line in enumerate(lines[first_row - 1 :], first_row):
         if isinstance(line, BadRow):
             yield Record(name, row, line)
         elif (content := line.removeprefix(codecs.BOM_UTF8)) and not content.isspace():

@@ -60,6 +60,7 @@ class Chunk(NamedTuple):
     records: Iterator[Record]
     cut_short: bool = False
     attachment: bytes | bytearray = b""  # is cached with its rows; complete once its records have been taken
+    records_from: Callable[[int], Iterator[Record]] | None = None  # starts at a row, if the format can skip parsing
 
 
 def too_large(what: str) -> BadRow:
