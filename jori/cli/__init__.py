@@ -1,6 +1,5 @@
 """The command line. Commands import what they need when they run, so that help and mistakes are answered at once."""
 
-import gc
 import os
 import sys
 import traceback
@@ -9,13 +8,14 @@ from pkgutil import resolve_name
 
 from jori.infra.errors import RunError, UserError, describe
 from jori.infra.escaping import printable_streams
+from jori.infra.memory import collect_garbage_less_often
 from jori.infra.signals import handling_signals
 
 _COMMANDS = "jori.cli.commands:app"
 
 
 def main(app: str = _COMMANDS) -> None:
-    gc.set_threshold(100_000)  # by default, the collector keeps walking the million objects that the imports make
+    collect_garbage_less_often()
     status = exit_status(sys.argv[1:], app)
     with suppress(OSError):
         sys.stdout.flush()

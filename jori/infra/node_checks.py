@@ -29,8 +29,9 @@ def run_call(call: PackedCall) -> Any:
             f"has another version of jori: its code is {code_version()[:8]}, and this machine's is {version[:8]}. "
             "Install the same on every node."
         )
-    from jori.infra import node_checks  # the node's copy, which remembers the paths that it has seen
+    from jori.infra import memory, node_checks  # the node's copy of this module remembers the paths that it has seen
 
+    memory.tune_worker()
     node_checks.check_paths(probe_paths)
     return [pickle.loads(call)() for call in pickled][-1]  # those before the last load what it needs
 

@@ -1,7 +1,6 @@
 """Masks what names a record or its files: ids, source files, image references, and the messages that quote them."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable
 
@@ -27,10 +26,17 @@ _LAST_DIGITS = 7  # which every spelling of a personal number has in common
 def blocks_and_fields(document: Document) -> tuple[list[str | Picture], list]:
     """The blocks with adjacent texts joined, and all that is carried beside them: metadata, images' fields and url."""
     blocks: list[str | Picture] = []
-    for is_text, group in itertools.groupby(document.blocks, key=lambda block: isinstance(block, str)):
-        run = list(group)
-        blocks += [joined(map(str, run))] if is_text else run
-    about = [[picture.alt and normalised(picture.alt), picture.metadata] for picture in document.pictures]
+    about: list[list] = []
+    texts: list[str] = []
+    for block in document.blocks:
+        if isinstance(block, str):
+            texts.append(block)
+        else:
+            blocks += [joined(texts), block] if texts else [block]
+            about.append([block.alt and normalised(block.alt), block.metadata])
+            texts = []
+    if texts:
+        blocks.append(joined(texts))
     return blocks, [document.metadata, about, document.url and Reference(document.url)]
 
 

@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from jori.tasks.data.pii.record import mask_record
+from jori.tasks.data.pii.record import excerpt, mask_record
 from jori.tasks.data.pii.references import mask_reference
 from tests.tasks.data.test_pii import TOKENS
 
@@ -101,3 +101,25 @@ def test_the_halves_of_a_resident_number_in_two_fields():
     fields = {"jumin1": "850315", "jumin2": 1234567, "views": 7654321}
     masked = {"jumin1": TOKENS["resident"], "jumin2": TOKENS["resident"], "views": 7654321}
     assert mask_record([""], fields, TOKENS)[1] == masked
+
+
+def test_the_excerpt_of_a_short_record_is_its_masked_text():
+    rng = random.Random(0)
+    pieces = [
+        "사진",
+        "주문 123456",
+        "010-2345-6789",
+        "a@example.com",
+        "８５０３１５-１２３４５６７",
+        "1.2.3.4",
+        "\n",
+        "",
+        "7",
+    ]
+    changed = 0
+    for _ in range(500):
+        text = rng.choice(["", " "]).join(rng.choices(pieces, k=rng.randint(1, 4)))
+        masked = mask_record([text], None, TOKENS)[0][0].decode()
+        assert excerpt([text], [{}, [], None], TOKENS) == masked
+        changed += masked != text
+    assert 100 < changed < 450

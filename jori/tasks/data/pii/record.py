@@ -8,7 +8,7 @@ from typing import Any
 
 from jori.schemas.recipe import PiiTokens
 from jori.tasks.data.pii.labels import FieldName, field_name
-from jori.tasks.data.pii.mask import Tokens, mask, mask_together
+from jori.tasks.data.pii.mask import Tokens, find_spans, mask, mask_together
 from jori.tasks.data.pii.references import MaskedValues, Reference, mask_reference
 from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import BadRow
@@ -144,11 +144,14 @@ def _with_margins(text: str, core: str, masked: bytes) -> bytes:
     return text[:start].encode() + masked + text[start + len(core) :].encode()
 
 
-def excerpt(texts: Sequence[str], fields: Any, tokens: Tokens) -> str:
+def excerpt(texts: Sequence[str], fields: Sequence[Any] | None, tokens: Tokens) -> str:
     """Masks before it cuts, since half a number is no longer recognised."""
-    head = "\n\n".join(text[:_WINDOW_CHARS] for text in texts)[:_WINDOW_CHARS]
-    # If nothing up here could be a value, the rest of the record cannot matter.
-    if _SUSPECT.search(head, 0, 2 * EXCERPT_CHARS) or mask(head.encode(), tokens)[1]:
+    head = "\n\n".join([text[:_WINDOW_CHARS] for text in texts])[:_WINDOW_CHARS]
+    if len(texts) == 1 and len(head) < _WINDOW_CHARS and not any(fields or ()):  # the head is the whole record
+        needs_masking = bool(find_spans(b"\n" + head.strip().encode()))
+    else:  # if nothing up here could be a value, the rest of the record cannot matter
+        needs_masking = bool(_SUSPECT.search(head, 0, 2 * EXCERPT_CHARS) or mask(head.encode(), tokens)[1])
+    if needs_masking:
         head = b"\n\n".join(mask_record(texts, fields, tokens)[0]).decode()
     return head if len(head) <= EXCERPT_CHARS else head[:EXCERPT_CHARS] + "…"
 
