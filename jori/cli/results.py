@@ -163,6 +163,8 @@ def _print_ablation(ablation: Ablation) -> None:
             scores.add_row(*names, f"{comparison.value:.3f}", difference, interval)
     print_table(scores)
     print()
+    for verdict in ablation.verdicts:
+        print(printable(f"{verdict.benchmark}, {verdict.metric}: {verdict.text}"), end="\n\n")
 
 
 def _grouped(scores: Sequence[Comparison]) -> dict[tuple[str, str], list[Comparison]]:

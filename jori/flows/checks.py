@@ -122,15 +122,32 @@ def check_ablation(flow: str, source: str | None, output: str, settings: Ablatio
     """Every variant is checked before the first trains."""
     check_installed(settings.train)
 
+    from jori.tasks.ablation.curation import plan_curation
     from jori.tasks.ablation.plan import list_variants, start_evaluation
+    from jori.tasks.pipeline.learning import check_training_data
+    from jori.tasks.training.models import resolve_model
 
     output = prepare(flow, None, output, settings).output
-    variants = list_variants(source, settings)
+    variants = list_variants(source, settings, settings_class)
+    if not settings.evaluate.benchmarks:
+        raise UserError("An ablation needs something to score. List it in evaluate.benchmarks.")
+    plan = plan_curation(source, output, settings, variants, settings_class, declared_tables)
     for variant in variants:
         with within(f"the variant {variant.name}", "train."):
-            check("train", None, variant.output(output, settings.all_seeds[0], "train"), variant.settings)
-    with within("the evaluation", "evaluate."):
-        check("evaluate", None, *start_evaluation(output, settings, variants))
+            if settings.curate:  # its data does not exist yet
+                check_mesh(variant.settings)
+                resolve_model(variant.settings)
+                check_training_data(output, settings.model_copy(update={"train": variant.settings}), plan.base)
+            else:
+                check("train", None, variant.output(output, settings.all_seeds[0], "train"), variant.settings)
+    if given := [benchmark for benchmark in settings.evaluate.benchmarks if benchmark.source not in settings.curate]:
+        changes = {"benchmarks": given} | ({"allow_shrink": True} if given != settings.evaluate.benchmarks else {})
+        scoring = settings.model_copy(update={"evaluate": settings.evaluate.model_copy(update=changes)})
+        with within("the evaluation", "evaluate."):
+            check("evaluate", None, *start_evaluation(output, scoring, variants))
+    for name, step, _ in plan.runs:
+        with within(f"the step {name}", step.prefix):
+            check(step.flow, step.source, step.output, step.settings)
     return Checked(source and storage.absolute(source), output)
 
 

@@ -1,7 +1,8 @@
 """What every flow is made of. It imports no Prefect, since a rerun with nothing new goes without."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from jori.tasks.pipeline.subflows import Done
 
 Result = TypeVar("Result")
 as_task: ContextVar[Step | None] = ContextVar("as_task", default=None)  # set within a Prefect flow
+_becomes_current = ContextVar("becomes_current", default=True)
 
 
 def start_on_cluster(flow: str, source: str | None, output: str, settings: FlowSettings) -> Manifest:
@@ -34,9 +36,19 @@ def committing(make: Callable[[Run[AnySettings]], Manifest]) -> Callable[[Run[An
 
     @wraps(make)
     def make_and_commit(run: Run[AnySettings]) -> Manifest:
-        return step(commit, run, make(run))
+        return step(commit, run, make(run), _becomes_current.get())
 
     return make_and_commit
+
+
+@contextmanager
+def replacing_current(replaces: bool) -> Iterator[None]:
+    """If false, a subflow stores its version and leaves the current one of its OUTPUT as it is."""
+    outside = _becomes_current.set(replaces)
+    try:
+        yield
+    finally:
+        _becomes_current.reset(outside)
 
 
 def step(function: Callable[..., Result], *arguments: Any) -> Result:

@@ -115,11 +115,15 @@ def _resolve(flow: str, source: str | None, output: str, given: Mapping[str, Any
     schema = load(flow, "settings")
     settings = overridden(schema, given, [])
     head = versions.head_to_replace(output, flow)
-    # --source stands in for a mixture.
-    named = merged({"mixture": [], "train": {"mixture": []}}, given) if source and flow != "pipeline" else given
+    # --source stands in for a mixture, unless it is the steps' source.
+    named = (
+        merged({"mixture": [], "train": {"mixture": []}}, given)
+        if source and not getattr(settings, "curate", None)
+        else given
+    )
     given = merged(_choose(output, settings, _unnamed(schema, head.manifest if head else None, named)), given)
     settings = overridden(schema, given, [])
-    if isinstance(settings, PipelineSettings):
+    if isinstance(settings, PipelineSettings) and settings.curate:
         settings = overridden(schema, given | {"curate": _resolve_steps(source, output, settings)}, [])
     return settings
 
@@ -144,7 +148,7 @@ def _unnamed(schema: type[FlowSettings], current: Manifest | None, given: Mappin
         return {}
     names = [".".join(path) for path, value in leaves(given) if not is_section(schema, ".".join(path))]
     overrides = recorded_overrides(current)
-    if current.flow == "pipeline":  # a step's settings are checked with that step
+    if issubclass(schema, PipelineSettings):  # a step's settings are checked with that step
         steps = overrides.get("curate", {}).items()
         bare = {name: {key: value for key, value in step.items() if key != "settings"} for name, step in steps}
         overrides = overrides | ({"curate": bare} if bare else {})

@@ -202,9 +202,23 @@ class Comparison(Score):
     gain_high: float | None
 
 
+class Verdict(BaseModel):
+    """Which variant is best by one metric of one benchmark, if the runs can tell."""
+
+    benchmark: str
+    metric: str
+    best: str  # by its mean
+    wins: bool  # whether it is clearly better than every variant that was trained differently
+    rivals: list[str]  # those that it is not clearly better than
+    text: str
+
+
 class Ablation(BaseModel):
     baseline: str
     scores: list[Comparison]  # of the group `all`
+    verdicts: list[Verdict] = []
+    kept: dict[str, dict[str, int]] = {}  # rows, by variant and curation step
+    same_as: dict[str, str] = {}  # a variant that keeps the rows of an earlier one, and so shares its runs
 
 
 class Part(BaseModel):

@@ -15,6 +15,9 @@ class Ingredient(Settings):
 
     source: str = Field(description="A jori OUTPUT, or a file, folder or glob of conversations.")
     table: str | None = Field(None, description="For a jori OUTPUT: the table; null is the one for the method.")
+    version: str | None = Field(
+        None, pattern="^[0-9a-f]{16}$", description="For a jori OUTPUT: the version; null is the current one."
+    )
     share: float = Field(1, gt=0, description="Its share of the tokens, relative to the others'.")
     context: Literal["chunk", "document"] = Field("chunk", description="For PDF questions: the pages that are shown.")
     fraction: float = Field(1, gt=0, le=1, description="Use only this seeded part of its rows.")
@@ -131,6 +134,8 @@ class TrainSettings(FlowSettings):
         FlowSettings.OPERATIONAL
         | dict.fromkeys(("parallel", "checkpoints", "recompute", "compile", "max_skipped", "tracking"), True)
         | {"grpo": {"at_once", "url", "api_key_env", "weights"}}
+        # The plan has each version, and another one with the same rows is no reason to train again.
+        | {"mixture": {"__all__": {"version"}}, "stages": {"__all__": {"mixture": {"__all__": {"version"}}}}}
     )
 
     model: str | None = Field(None, description="An image-text model: a Hub name, a folder or a jori OUTPUT.")

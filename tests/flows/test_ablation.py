@@ -5,12 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from jori.flows.catalog import settings_class
 from jori.infra import versions
 from jori.infra.errors import UserError
 from jori.infra.settings import load_settings, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.interleaved import InterleavedSettings
-from jori.tasks.ablation.plan import list_variants, with_equal_length
+from jori.tasks.ablation import plan
+from jori.tasks.ablation.plan import with_equal_length
 from jori.tasks.engine.garbage import find_garbage
 from jori.tasks.recipes.interleaved.decide import all_rules
 from tests.helpers import read_table, write_jsonl
@@ -23,6 +25,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples/ablations"
 
 def settings_of(**given):
     return overridden(AblationSettings, {}, [given])
+
+
+def list_variants(source, settings):
+    return plan.list_variants(source, settings, settings_class)
 
 
 def names(source="data", **given):
@@ -71,7 +77,8 @@ def test_mistakes_are_named(given, message):
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_the_examples_are_ablations(file):
     settings = load_settings(AblationSettings, file)
-    assert len(list_variants(None, settings)) == (4 if settings.grid else 2) and settings.evaluate.benchmarks
+    assert len(list_variants(None, settings)) == (4 if settings.grid else 2)
+    assert settings.evaluate.benchmarks
 
 
 def test_the_example_without_filters_leaves_only_the_rule_on_images():

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -15,8 +15,11 @@ from jori.infra.settings import is_section, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.evaluate import EvaluateSettings
 from jori.schemas.models import VLLM
+from jori.schemas.pipeline import Step
 from jori.schemas.train import TrainingStage, TrainSettings
+from jori.tasks.ablation.changes import CURATE, changed_steps, is_step_section, split_changes
 from jori.tasks.evaluation.sources import output_layouts
+from jori.tasks.pipeline.steps import Schemas
 from jori.tasks.pipeline.subflows import evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
@@ -36,6 +39,8 @@ class Variant(NamedTuple):
     name: str
     settings: TrainSettings
     folder_suffix: str = ""
+    steps: Mapping[str, Step] = {}  # those of `curate` that it changes
+    own_exclude: frozenset[str] = frozenset()  # the steps for which it names exclude.benchmarks
 
     def seeded(self, ablation: AblationSettings, seed: int) -> TrainSettings:
         return self.settings.model_copy(update={"seed": seed}) if ablation.seeds else self.settings
@@ -46,8 +51,9 @@ class Variant(NamedTuple):
         return f"{output}/runs/{folder}/seed-{seed}/{flow}{self.folder_suffix}"
 
 
-def list_variants(source: str | None, settings: AblationSettings) -> list[Variant]:
+def list_variants(source: str | None, settings: AblationSettings, schemas: Schemas) -> list[Variant]:
     """The first variant is the baseline."""
+    source = None if settings.curate else source  # which is then the steps' source
     base = settings.train.model_dump(mode="json")
     base["workers"] = settings.train.workers or settings.workers
     if source and settings.train.mixture:
@@ -58,18 +64,21 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
     if START in settings.variants:
         raise UserError(f"`{START}` names the model before training. Give that variant another name.")
 
-    axes = list(_axes(settings.grid))
+    axes = list(_axes(settings.grid, lambda name: _is_section(name, settings, schemas)))
     if math.prod(map(len, axes)) * max(len(settings.variants), 1) > _MAX_VARIANTS:
         raise UserError(f"An ablation may have {_MAX_VARIANTS} variants. Make the grid smaller.")
     variants = []
     for parts in itertools.product(*[list(settings.variants.items())] * bool(settings.variants), *axes):
         name = ", ".join(name for name, _ in parts)
         with within(f"the variant {name}"):
-            variants.append(Variant(name, overridden(TrainSettings, base, [layer for _, layer in parts])))
+            training, curation = split_changes([layer for _, layer in parts], settings.curate)
+            steps, own_exclude = changed_steps(settings.curate, curation, schemas)
+            variants.append(Variant(name, overridden(TrainSettings, base, training), "", steps, own_exclude))
     whole = TrainSettings.model_validate(base)
     spelled_out = whole.model_copy(update={"max_length": whole.max_length or DEFAULT_LENGTH})
-    same = next((variant for variant in variants if variant.settings in (whole, spelled_out) and variant.name), None)
-    has_data = whole.mixture or (whole.stages and all(stage.mixture for stage in whole.stages))
+    unchanged = (variant for variant in variants if variant.name and not variant.steps)
+    same = next((variant for variant in unchanged if variant.settings in (whole, spelled_out)), None)
+    has_data = settings.curate or whole.mixture or (whole.stages and all(stage.mixture for stage in whole.stages))
     first = [same or Variant(_BASE, whole)] if has_data else []
     variants = [*first, *(variant for variant in variants if variant is not same and variant.name)]
     if len(variants) < 2:
@@ -79,17 +88,18 @@ def list_variants(source: str | None, settings: AblationSettings) -> list[Varian
     if len(settings.all_seeds) > 1 and any(variant.settings.seed != whole.seed for variant in variants):
         raise UserError("A variant sets `seed`, which `seeds` would replace.")
     held_out = whole.held_out.share, whole.held_out.seed
-    for name, train, _ in variants:
+    for name, train, *_ in variants:
         if (train.held_out.share, train.held_out.seed) != held_out:
             raise UserError(
                 f"The variant {name} changes held_out.share or held_out.seed. All must hold out the same rows."
             )
-    if not whole.held_out.share:
-        _refuse_loss_on_training_data(settings, variants)
+    refuse_loss_on_training_data(settings, variants)
     return variants
 
 
-def _refuse_loss_on_training_data(settings: AblationSettings, variants: Sequence[Variant]) -> None:
+def refuse_loss_on_training_data(settings: AblationSettings, variants: Sequence[Variant]) -> None:
+    if settings.train.held_out.share:
+        return
     mixtures = [variant.settings.mixture for variant in variants]
     mixtures += [stage.mixture or [] for variant in variants for stage in variant.settings.stages]
     trained = {storage.absolute(ingredient.source) for mixture in mixtures for ingredient in mixture}
@@ -103,15 +113,22 @@ def _refuse_loss_on_training_data(settings: AblationSettings, variants: Sequence
             )
 
 
-def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[list[_Named]]:
+def _is_section(name: str, settings: AblationSettings, schemas: Schemas) -> bool:
+    is_curation = name.partition(".")[0] == CURATE
+    return is_step_section(name, settings.curate, schemas) if is_curation else is_section(TrainSettings, name)
+
+
+def _axes(grid: Mapping[str, Any], has_parts: Callable[[str], bool], prefix: str = "") -> Iterator[list[_Named]]:
     for key, values in grid.items():
-        if is_section(TrainSettings, name := prefix + key) and isinstance(values, Mapping):
-            yield from _axes(values, f"{name}.")
+        name = prefix + key
+        if isinstance(values, Mapping) and has_parts(name):
+            yield from _axes(values, has_parts, f"{name}.")
         elif values and isinstance(values, Mapping):
             yield [(label, {name: value}) for label, value in values.items()]
         elif values and isinstance(values, list):
+            short = re.sub(rf"^{CURATE}\.([^.]+)\.(settings\.)?", r"\1.", name)
             yield [
-                (f"{name}={json.dumps(value, ensure_ascii=False).strip(chr(34))}", {name: value}) for value in values
+                (f"{short}={json.dumps(value, ensure_ascii=False).strip(chr(34))}", {name: value}) for value in values
             ]
         else:
             raise UserError(f"grid.{name} must list its values, or give them by name.")
@@ -123,8 +140,6 @@ def _held_out_seed(settings: AblationSettings) -> int:
 
 def evaluation(settings: AblationSettings, model: str, **fields: Any) -> EvaluateSettings:
     scoring = settings.evaluate
-    if not scoring.benchmarks:
-        raise UserError("An ablation needs something to score. List it in evaluate.benchmarks.")
     split = {"share": settings.train.held_out.share or 1, "seed": _held_out_seed(settings)}
     held_out = scoring.held_out.model_copy(update=split | scoring.held_out.model_dump(exclude_none=True))
     alike = scoring.model_copy(update={"held_out": held_out, "workers": scoring.workers or settings.workers})

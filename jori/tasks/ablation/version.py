@@ -11,7 +11,10 @@ from jori.infra import versions
 from jori.infra.dotted import dotted
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.manifest import Ablation, Comparison, Manifest, Stage
+from jori.tasks.ablation.curation import Curated
 from jori.tasks.ablation.plan import START, TOKEN_TOLERANCE
+from jori.tasks.ablation.sweeps import find_sweeps, plot_sweeps
+from jori.tasks.ablation.verdicts import give_verdicts
 from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.engine.run import Run
@@ -19,6 +22,7 @@ from jori.tasks.engine.tables import file_slots, write_tables
 from jori.tasks.evaluation.compare import compare
 from jori.tasks.pipeline.subflows import Done, take_over
 
+_REVISION = 2  # of the intervals, the verdicts and the report
 _KINDS = dict.fromkeys(("variant", "benchmark", "group", "metric"), pa.string())
 _KINDS |= dict.fromkeys(("items", "tokens", "seeds"), pa.int64())
 _SCORES = pa.schema((name, _KINDS.get(name, pa.float64())) for name in Comparison.model_fields)
@@ -31,9 +35,11 @@ class Trial(NamedTuple):
     scored: Done
 
 
-def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Trial]) -> Manifest:
-    parts = take_over(run, [start, *(done for trial in trials for done in trial[1:])])
-    by_variant = {name: [trial for trial in trials if trial.variant == name] for name, *_ in trials}
+def seal_ablation(run: Run[AblationSettings], curated: Curated, start: Done, trials: Sequence[Trial]) -> Manifest:
+    parts = take_over(run, [*curated.runs, start, *(done for trial in trials for done in trial[1:])])
+    by_variant = {
+        name: [trial for trial in trials if trial.variant == curated.same_as.get(name, name)] for name in curated.steps
+    }
     tokens = {name: round(fmean(_tokens(trial.trained[2]) for trial in group)) for name, group in by_variant.items()}
     first = trials[0].variant
     if run.settings.equal_tokens:
@@ -42,13 +48,13 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
             for name, count in tokens.items()
             if abs(count - tokens[first]) > TOKEN_TOLERANCE * tokens[first]
         ]
-    if manifest := versions.finished(run.output, version := version_id(run, parts)):
+    if manifest := versions.finished(run.output, version := version_id(run, parts, _REVISION)):
         return manifest
 
     scored = {START: [start[1]]} | {name: [trial.scored[1] for trial in group] for name, group in by_variant.items()}
     rows = []
     for name, outputs in scored.items():
-        against_first = compare(outputs, [] if name in (START, first) else scored[first])
+        against_first = compare(outputs, [] if name == START or outputs == scored[first] else scored[first])
         against_start = compare(outputs, [] if name == START else scored[START])
         for row, other in zip(against_first, against_start, strict=True):
             gains = {f"gain{end}": other[f"difference{end}"] for end in _PAIRED}
@@ -58,9 +64,11 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
     manifest = new_manifest(
         run, version, [Stage(name="train", unit="runs", entered=len(trials), rejected=0, reasons={})], written.tables
     )
-    manifest.parts, manifest.ablation = (
-        parts,
-        Ablation(baseline=first, scores=[row for row in rows if row.group == "all"]),
+    totals = [row for row in rows if row.group == "all"]
+    verdicts = give_verdicts(totals, scored, curated.same_as)
+    manifest.parts = parts
+    manifest.ablation = Ablation(
+        baseline=first, scores=totals, verdicts=verdicts, kept=curated.kept, same_as=curated.same_as
     )
     settings = dotted(run.settings.model_dump(mode="json"))
     write_page(
@@ -69,6 +77,7 @@ def seal_ablation(run: Run[AblationSettings], start: Done, trials: Sequence[Tria
         Path(__file__).with_name("report.html.jinja"),
         settings=settings,
         rows=rows,
+        plots=plot_sweeps(find_sweeps(curated.all_settings), manifest.ablation),
         rule_anchors={},
     )
     return seal(run, manifest, files=written.files)

@@ -58,10 +58,11 @@ def find_garbage(output: str, replies: bool = False, delete: bool = False) -> Sw
         sweep = _own_garbage(output, replies)
     if sweep.spared in ([_UNDER_WAY], [_STARTED]):  # that run is also at work on the outputs inside
         return sweep
-    for part in (part for part in manifest.parts if part.is_inside and versions.read_head(f"{output}/{part.output}")):
-        inner = find_garbage(f"{output}/{part.output}", replies, delete)
-        sweep.garbage.extend(Garbage(f"{item.what} in {part.output}", item.files) for item in inner.garbage)
-        sweep.spared.extend(f"In {part.output}: {sentence}" for sentence in inner.spared)
+    folders = dict.fromkeys(part.output for part in manifest.parts if part.is_inside)  # variants share a step's
+    for folder in (folder for folder in folders if versions.read_head(f"{output}/{folder}")):
+        inner = find_garbage(f"{output}/{folder}", replies, delete)
+        sweep.garbage.extend(Garbage(f"{item.what} in {folder}", item.files) for item in inner.garbage)
+        sweep.spared.extend(f"In {folder}: {sentence}" for sentence in inner.spared)
     return sweep
 
 

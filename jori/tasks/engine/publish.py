@@ -61,12 +61,14 @@ def seal(run: Run, manifest: Manifest, **made_from: Any) -> Manifest:
     return manifest
 
 
-def commit(run: Run, version: Manifest) -> Manifest:
+def commit(run: Run, version: Manifest, becomes_current: bool = True) -> Manifest:
     """Returns this run's manifest, which for a version made earlier differs in the work done."""
     manifest = version.model_copy(update={"work": run.work, "warnings": run.warnings, **settings_fields(run.settings)})
     manifest = with_signal_bounds(manifest)
     if not run.head or run.head.manifest.version != manifest.version:
         versions.mark_used(run.output, manifest.version)  # even if it does not become current
+    if not becomes_current:
+        return manifest
     if run.head and not run.settings.allow_shrink:
         refuse_unexplained_loss(run.output, run.head.manifest, manifest)
     if manifest.is_trial and run.head and not run.head.manifest.is_trial:

@@ -14,7 +14,7 @@ from jori.infra.errors import UserError
 _DRAWS, _CELLS_AT_ONCE = 2000, 4_000_000
 _Z_SQUARED = 1.96**2
 _RANGES = {"gap": (-1.0, 1.0), "loss": (0.0, np.inf), "relative": (0.0, 10.0)}
-_FAULTS = ("unparsed", "judge_failed")  # these are listed last
+FAULTS = ("unparsed", "judge_failed")  # these are listed last
 _COLUMNS = ["benchmark", "id", "subject", "groups", "scores"]
 
 
@@ -64,7 +64,7 @@ def _terms(tables: Sequence[pa.Table]) -> tuple[list[str], np.ndarray]:
     """Items × runs × metrics × (sum, weight)."""
     lists = [table["scores"].combine_chunks() for table in tables]
     named = dict.fromkeys(name for scores in lists for name in pc.unique(scores.flatten().field("metric")).to_pylist())
-    metrics = sorted(named, key=lambda name: (name in _FAULTS, name == "unanswerable"))
+    metrics = sorted(named, key=lambda name: (name in FAULTS, name == "unanswerable"))
     terms = np.zeros((len(tables[0]), len(tables), len(metrics), 2))
     for run, scores in enumerate(lists):
         flat, items = scores.flatten(), pc.list_parent_indices(scores).to_numpy()
@@ -90,9 +90,16 @@ def _resampled(totals: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate(sums).reshape(_DRAWS, *totals.shape[1:])
 
 
-def _over_seeds(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """From samples × runs to each sample's mean over a resample of the runs."""
-    return np.take_along_axis(values, rng.integers(values.shape[1], size=values.shape), 1).mean(1)
+def _seed_errors(rng: np.random.Generator, *sides: np.ndarray) -> np.ndarray:
+    """Draws of the error that seeds add to a mean, or to a difference of two. Each side holds a score per seed.
+
+    They follow Student's t. Resampling three seeds would give intervals that are about half as wide as they must be.
+    """
+    several = [scores for scores in sides if len(scores) > 1]
+    if not several:
+        return np.zeros(_DRAWS)
+    variance = sum(scores.var(ddof=1) / len(scores) for scores in several)
+    return np.sqrt(variance) * rng.standard_t(sum(len(scores) - 1 for scores in several), _DRAWS)
 
 
 def _estimate_group(
@@ -111,20 +118,21 @@ def _estimate_group(
         ratios["gap"] = ratios["answerable"] - ratios["unanswerable"]
         items["gap"] = items["answerable"] + items["unanswerable"]
         counts["gap"] = min(counts["answerable"], counts["unanswerable"])
-    for metric in sorted(ratios, key=lambda name: name in _FAULTS):
+    for metric in sorted(ratios, key=lambda name: name in FAULTS):
         values, (least, most) = ratios[metric], _RANGES.get(metric, (0.0, 1.0))
         ours, other = values[:, :runs], values[:, runs:]
         if metric == "f1" and np.isnan(values[0]).any():  # nothing to find and nothing claimed, as in its scorer
             ours, other = np.nan_to_num(ours), np.nan_to_num(other)
         if np.isnan(ours[0]).any():  # the group has no item of this metric
             continue
-        value, drawn = float(ours[0].mean()), _over_seeds(ours[1:], rng)
-        low, high = _interval(metric, value, drawn, counts[metric], least, most)
+        value, drawn = float(ours[0].mean()), ours[1:].mean(1)
+        low, high = _interval(metric, value, drawn + _seed_errors(rng, ours[0]), counts[metric], least, most)
         row = {"metric": metric, "value": value, "low": low, "high": high, "items": items[metric]}
         row["spread"] = float(ours[0].std(ddof=1)) if runs > 1 else None
         paired: tuple[float | None, ...] = None, None, None
         if other.size and not np.isnan(other[0]).any():
-            difference, drawn = value - float(other[0].mean()), drawn - _over_seeds(other[1:], rng)
+            difference = value - float(other[0].mean())
+            drawn = drawn - other[1:].mean(1) + _seed_errors(rng, ours[0], other[0])
             paired = difference, *_interval(metric, difference, drawn, counts[metric], least - most, most - least)
         yield row | dict(zip(("difference", "difference_low", "difference_high"), paired, strict=True))
 

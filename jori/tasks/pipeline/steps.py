@@ -7,7 +7,6 @@ from jori.infra import storage, versions
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError, within
 from jori.infra.settings import is_section, overridden, undotted
-from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings, merged
 from jori.schemas.benchmarks import Benchmark, source_of
 from jori.schemas.evaluate import EvaluateSettings
@@ -20,7 +19,7 @@ Schemas = Callable[..., Any]  # a flow's class of settings, by its name and the 
 Tables = Mapping[str, TableTraits]
 DeclaredTables = Callable[[str], Tables | None]  # by a flow's name; None if they are known only once it has run
 Excluded = Benchmark | str
-_NOT_CURATION = (TrainSettings, EvaluateSettings, AblationSettings, PipelineSettings)
+_NOT_CURATION = (TrainSettings, EvaluateSettings, PipelineSettings)
 _TAKEN = ("train", "evaluate", "versions", "cache", "images", "pins", "checkpoints")
 
 
@@ -83,7 +82,11 @@ def check_steps(settings: PipelineSettings, schemas: Schemas) -> None:
     """What needs no source. To the pipeline's own schema a step's settings are any JSON, a pasted key included."""
     for name, step in settings.curate.items():
         with within(f"the step {name}"):
-            overridden(schemas(_flow_of(name, step, schemas)), {}, [step.settings])
+            overridden(schema_of(name, step, schemas), {}, [step.settings])
+
+
+def schema_of(name: str, step: Step, schemas: Schemas) -> Any:
+    return schemas(_flow_of(name, step, schemas))
 
 
 def _flow_of(name: str, step: Step, schemas: Schemas) -> str:
@@ -189,7 +192,7 @@ def benchmarks_no_longer_excluded(
     before = _excluded_before(step, output)
     if head := versions.read_head(output):
         old = head.manifest.settings
-        if "benchmarks" in step.given.get("exclude", {}) and step.name in old["curate"]:
+        if "benchmarks" in step.given.get("exclude", {}) and step.name in old.get("curate", ()):
             listed = dotted(old["curate"][step.name]["settings"]).get("exclude.benchmarks", [])
             accounted_for.update(map(_absolute, _entries(listed)))
         # If the pipeline's folder was moved, so were the benchmarks in it.

@@ -1,5 +1,6 @@
 """What the flows that run other flows share. Each of those has an OUTPUT of its own, and decides what to redo."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,14 +30,23 @@ def evaluating(settings: EvaluateSettings, model: str, **fields: Any) -> Evaluat
     return settings.model_copy(update={"models": models})
 
 
+def _summed(counts: Sequence[dict[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for some in counts:
+        total.update(some)
+    return dict(total)
+
+
 def take_over(run: Run, done: Sequence[Done]) -> list[Part]:
     """Adds the subflows' work and warnings to the run's, and lists them as its parts."""
     run.work = Work(
         measured=sum(manifest.work.measured for *_, manifest in done),
         model_calls=sum(manifest.work.model_calls for *_, manifest in done),
+        signals=_summed([manifest.work.signals for *_, manifest in done]),
     )
     for name, _, manifest in done:
-        prefix = f"{manifest.flow}." if manifest.flow in ("train", "evaluate") else f"curate.{name}.settings."
+        step = name.partition(",")[0]  # an ablation adds the variant's name
+        prefix = f"{manifest.flow}." if manifest.flow in ("train", "evaluate") else f"curate.{step}.settings."
         run.warnings += [f"{name}: {advising_below(prefix, warning)}" for warning in manifest.warnings]
     return [
         Part(name=name, flow=result.flow, output=output.removeprefix(f"{run.output}/"), version=result.version)

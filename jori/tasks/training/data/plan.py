@@ -76,7 +76,11 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
     head_of = functools.cache(lambda folder: None if storage.stat(folder) else versions.read_head(folder))
 
     @functools.cache
-    def dataset(method: Method, source: str, table: str | None, image_root: str | None) -> Dataset:
+    def dataset(method: Method, source: str, table: str | None, image_root: str | None, version: str | None) -> Dataset:
+        if version:
+            if not (head_of(source) and (manifest := versions.finished(source, version))):
+                raise UserError(f"{source} has no version {version}.")
+            return _table(method, source, table, manifest, warnings)
         if head := head_of(source):
             return _table(method, source, table, head.manifest, warnings)
         return _users_files(method, source, image_root, output, warnings)
@@ -84,7 +88,10 @@ def plan_data(source: str | None, output: str, settings: TrainSettings) -> Plan:
     def planned(method: Method, mixture: list[Ingredient]) -> list[MixtureEntry]:
         if not mixture:
             raise UserError("There is no data to train on. Give --source, or set `mixture`.")
-        datasets = [dataset(method, storage.absolute(entry.source), entry.table, entry.image_root) for entry in mixture]
+        datasets = [
+            dataset(method, storage.absolute(entry.source), entry.table, entry.image_root, entry.version)
+            for entry in mixture
+        ]
         return _scaled(list(map(_ingredient, mixture, datasets)), 1)
 
     mixture, given = _whole_runs_mixture(source, settings), settings.stages or [TrainingStage()]
