@@ -50,7 +50,6 @@ _PDF = "jori run pdf --source pdfs --config models.yaml --output out/pdf"
 _POSTS = "jori run interleaved --source crawl --output out"
 # The runs that a page takes for done.
 BEFORE = {
-    "docs/ablation.md": ["jori run multi-image --source data/mantis.json --output out/twins"],
     "docs/dpo-and-grpo.md": [
         "jori run gui --source aguvis --output out/gui --set cross_check.enabled=false",
         "jori run reasoning --source photos --output out/reasoning --set models.default.url=http://gpu1:8000/v1 "

@@ -77,7 +77,7 @@ def test_mistakes_are_named(given, message):
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_the_examples_are_ablations(file):
     settings = load_settings(AblationSettings, file)
-    assert len(list_variants(None, settings)) == (4 if settings.grid else 2)
+    assert len(list_variants(None, settings)) == (3 if settings.curate else 4 if settings.grid else 2)
     assert settings.evaluate.benchmarks
 
 

@@ -6,6 +6,7 @@ import pytest
 from jori.schemas.manifest import Comparison
 from jori.tasks.ablation import verdicts
 from jori.tasks.ablation.sweeps import find_sweeps
+from jori.tasks.evaluation import compare
 from jori.tasks.evaluation.compare import estimate
 from tests.tasks.evaluation.test_metrics import replies
 
@@ -14,8 +15,7 @@ def runs_of(metric, means):
     return [replies([{metric: (mean, 1)}] * 200) for mean in means]
 
 
-def verdict_on(monkeypatch, metric, same_as=None, **means):
-    monkeypatch.setattr(verdicts, "compare", lambda runs, against: estimate(runs, against, 0))
+def verdict_on(metric, same_as=None, **means):
     scored = {name: runs_of(metric, values) for name, values in means.items()}
     gains = dict.fromkeys(("gain", "gain_low", "gain_high"))
     totals = [
@@ -27,17 +27,17 @@ def verdict_on(monkeypatch, metric, same_as=None, **means):
 
 
 @pytest.mark.parametrize(("metric", "best"), [("accuracy", "high"), ("loss", "low")])
-def test_the_best_variant_wins_if_it_is_clear_of_all_others(monkeypatch, metric, best):
-    verdict = verdict_on(monkeypatch, metric, start=[0.1], low=[0.3, 0.31, 0.32], high=[0.6, 0.61, 0.62])
+def test_the_best_variant_wins_if_it_is_clear_of_all_others(metric, best):
+    verdict = verdict_on(metric, start=[0.1], low=[0.3, 0.31, 0.32], high=[0.6, 0.61, 0.62])
     assert (verdict.best, verdict.wins) == (best, True) and verdict.text.startswith(f"{best} wins.")
 
 
-def test_it_cannot_tell_within_the_spread_of_seeds_or_from_one_seed(monkeypatch):
-    verdict = verdict_on(monkeypatch, "accuracy", a=[0.3, 0.31, 0.32], b=[0.5, 0.6, 0.7], c=[0.6, 0.65, 0.7])
+def test_it_cannot_tell_within_the_spread_of_seeds_or_from_one_seed():
+    verdict = verdict_on("accuracy", a=[0.3, 0.31, 0.32], b=[0.5, 0.6, 0.7], c=[0.6, 0.65, 0.7])
     assert (verdict.best, verdict.wins, verdict.rivals) == ("c", False, ["b"]) and "Cannot tell" in verdict.text
-    verdict = verdict_on(monkeypatch, "accuracy", a=[0.1], b=[0.9])
+    verdict = verdict_on("accuracy", a=[0.1], b=[0.9])
     assert not verdict.wins and "one seed" in verdict.text
-    verdict = verdict_on(monkeypatch, "accuracy", {"b": "a"}, a=[0.1, 0.2], b=[0.1, 0.2])
+    verdict = verdict_on("accuracy", {"b": "a"}, a=[0.1, 0.2], b=[0.1, 0.2])
     assert not verdict.wins and "same rows" in verdict.text
 
 
@@ -57,3 +57,11 @@ def test_a_sweep_is_the_variants_that_differ_in_one_number():
     first, second = find_sweeps({name: base | change for name, change in changes.items()})
     assert (first.setting, list(first.variants.items())) == ("a.min", [(None, "off"), (3, "base"), (10, "high")])
     assert (second.beside, second.variants) == ('average="sample"', {3: "other", 10: "other high"})
+
+
+def test_all_variants_are_scored_on_the_rows_that_none_has_learned(monkeypatch):
+    whole = replies([{"loss": (value, 1)} for value in (1, 2, 9)])
+    monkeypatch.setattr(compare, "_replies", {"clean": whole, "leaking": whole.slice(0, 2)}.get)
+    assert [estimate([table], [], 0)[0]["value"] for table in compare.comparable_replies(["clean", "leaking"])] == [
+        1.5
+    ] * 2

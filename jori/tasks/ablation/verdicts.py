@@ -4,18 +4,20 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from jori.schemas.manifest import Comparison, Verdict
 from jori.tasks.ablation.plan import START
-from jori.tasks.evaluation.compare import FAULTS, compare
+from jori.tasks.evaluation.compare import FAULTS, estimate
 
 _NOT_RANKED = (*FAULTS, "gap")
 _NAMED_RIVALS = 5
 
 
 def give_verdicts(
-    totals: Sequence[Comparison], scored: Mapping[str, Sequence[str]], same_as: Mapping[str, str]
+    totals: Sequence[Comparison], scored: Mapping[str, Sequence[pa.Table]], same_as: Mapping[str, str]
 ) -> list[Verdict]:
-    """One per benchmark and metric. `scored` has each variant's evaluate OUTPUTs, one per seed.
+    """One per benchmark and metric. `scored` has each variant's replies, a table per seed.
 
     The variant with the best mean wins if its paired difference from every other leaves out 0. Since all of those
     tests must pass, more variants do not make a false winner more likely, and no correction is applied.
@@ -23,7 +25,7 @@ def give_verdicts(
 
     @functools.cache
     def differences(variant: str, other: str) -> dict[tuple[str, str], dict[str, Any]]:
-        rows = compare(scored[variant], scored[other])
+        rows = estimate(scored[variant], scored[other], 0)
         return {(row["benchmark"], row["metric"]): row for row in rows if row["group"] == "all"}
 
     ranked = [row for row in totals if row.variant not in (START, *same_as) and row.metric not in _NOT_RANKED]

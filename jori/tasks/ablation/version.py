@@ -19,7 +19,7 @@ from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.engine.run import Run
 from jori.tasks.engine.tables import file_slots, write_tables
-from jori.tasks.evaluation.compare import compare
+from jori.tasks.evaluation.compare import comparable_replies, estimate
 from jori.tasks.pipeline.subflows import Done, take_over
 
 _REVISION = 2  # of the intervals, the verdicts and the report
@@ -51,14 +51,17 @@ def seal_ablation(run: Run[AblationSettings], curated: Curated, start: Done, tri
     if manifest := versions.finished(run.output, version := version_id(run, parts, _REVISION)):
         return manifest
 
-    scored = {START: [start[1]]} | {name: [trial.scored[1] for trial in group] for name, group in by_variant.items()}
+    folders = [start[1], *(trial.scored[1] for trial in trials)]
+    replies = dict(zip(folders, comparable_replies(folders), strict=True))
+    scored = {START: [replies[start[1]]]}
+    scored |= {name: [replies[trial.scored[1]] for trial in group] for name, group in by_variant.items()}
     rows = []
-    for name, outputs in scored.items():
-        against_first = compare(outputs, [] if name == START or outputs == scored[first] else scored[first])
-        against_start = compare(outputs, [] if name == START else scored[START])
+    for name, runs in scored.items():
+        against_first = estimate(runs, [] if curated.same_as.get(name, name) in (START, first) else scored[first], 0)
+        against_start = estimate(runs, [] if name == START else scored[START], 0)
         for row, other in zip(against_first, against_start, strict=True):
             gains = {f"gain{end}": other[f"difference{end}"] for end in _PAIRED}
-            rows.append(Comparison(variant=name, tokens=tokens.get(name, 0), seeds=len(outputs), **row, **gains))
+            rows.append(Comparison(variant=name, tokens=tokens.get(name, 0), seeds=len(runs), **row, **gains))
     table = pa.Table.from_pylist([row.model_dump() for row in rows], _SCORES)
     written = write_tables(file_slots(run, version, ["all"])[0], {"scores": table})
     manifest = new_manifest(

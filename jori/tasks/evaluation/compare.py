@@ -23,6 +23,16 @@ def compare(runs: Sequence[str], against: Sequence[str]) -> list[dict[str, Any]]
     return estimate(list(map(_replies, runs)), list(map(_replies, against)), 0)
 
 
+def comparable_replies(outputs: Sequence[str]) -> list[pa.Table]:
+    """For `estimate`: the replies of these evaluate OUTPUTs, with each loss on the rows that all of them measured."""
+    tables = list(map(_replies, outputs))
+    by_benchmark = [
+        _on_common_rows([table.filter(pc.field("benchmark") == benchmark) for table in tables])
+        for benchmark in pc.unique(tables[0]["benchmark"]).to_pylist()
+    ]
+    return [pa.concat_tables(parts) for parts in zip(*by_benchmark, strict=True)]
+
+
 def _replies(output: str) -> pa.Table:
     manifest = versions.current(output := storage.absolute(output))
     if manifest.flow != "evaluate":
