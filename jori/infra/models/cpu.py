@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # options of mallopt
+_VALUES_PER_PIECE = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -50,6 +51,13 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
             right = right.contiguous()  # with gaps between its rows, oneDNN takes a kernel that is 800 times slower
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return nn.functional.linear(left, right, bias)
+
+
+def add_to(total: Tensor, more: Tensor) -> None:
+    """On a CPU torch would first convert all of `more` to the type of `total`, so there it goes in pieces."""
+    size = _VALUES_PER_PIECE if total.is_cpu else total.numel()
+    for piece, addend in zip(total.view(-1).split(size), more.reshape(-1).split(size), strict=True):
+        piece += addend
 
 
 class _Linear(torch.autograd.Function):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from jori.infra.models.cpu import product
+from jori.infra.models.cpu import add_to, product
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 29}
 
@@ -34,14 +34,17 @@ def _through_head(
     """The loss, and the wanted ones of its gradients for `hidden` and `head`."""
     total = hidden.new_zeros((), dtype=torch.float32)
     of_hidden = torch.zeros_like(hidden) if wanted[0] else None
-    of_head = torch.zeros_like(head, dtype=torch.float32) if wanted[1] else None
-    for chunk in _chunks(hidden, head):
+    chunks = _chunks(hidden, head)
+    of_head = torch.zeros_like(head, dtype=torch.float32) if wanted[1] and len(chunks) != 1 else None
+    for chunk in chunks:
         loss, gradient = score(product(hidden[chunk], head), labels[chunk], weights[chunk])
         total += loss
         if of_hidden is not None:
             of_hidden[chunk] = product(gradient, head.T)
         if of_head is not None:
-            of_head += product(gradient.T, hidden[chunk].T)
+            add_to(of_head, product(gradient.T, hidden[chunk].T))
+        elif wanted[1]:  # a single chunk needs no sum
+            of_head = product(gradient.T, hidden[chunk].T)
     return total, of_hidden, None if of_head is None else of_head.to(head.dtype)
 
 

@@ -50,6 +50,10 @@ class Sample(NamedTuple):
 Pack = list[Sample]  # in DPO, each chosen reply is followed by its rejected one
 
 
+def image_tokens(samples: list[Sample]) -> int:
+    return sum(image.tokens for sample in samples for image in sample.images)
+
+
 class UnreadableImage(Exception):
     """Its sample is skipped, and the run goes on."""
 

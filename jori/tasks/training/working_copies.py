@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from jori.infra.models.cpu import add_to
 from jori.tasks.training.mesh import Mesh
 
 _ALIGNMENT = 64  # bytes in a cache line
@@ -125,7 +126,10 @@ class WorkingCopies:
     def _accumulate(self, number: int, working: Tensor) -> None:
         total = self._weights[number].gradients[self._mesh.rank]
         assert working.grad is not None
-        (total.add_ if number in self._with_gradient else total.copy_)(working.grad)
+        if number in self._with_gradient:
+            add_to(total, working.grad)
+        else:
+            total.copy_(working.grad)
         working.grad = None
         self._with_gradient.add(number)
 

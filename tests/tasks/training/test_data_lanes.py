@@ -1,6 +1,7 @@
 import gzip
 import json
 import random
+import statistics
 from collections import Counter
 
 import pytest
@@ -11,6 +12,7 @@ from jori.tasks.training.data import datasets
 from jori.tasks.training.data.datasets import Cursor, ShuffledRows
 from jori.tasks.training.data.lanes import Packer, held_out_packs
 from jori.tasks.training.data.plan import Plan
+from jori.tasks.training.packs import image_tokens
 from tests.tasks.training.data_inputs import chat, document, encoder_of, packs_of, picture, plan_of, write_output
 
 
@@ -85,6 +87,21 @@ def test_packs_are_nearly_full_and_ingredients_hold_their_shares_of_tokens(tmp_p
             tokens[sample.id[0]] += len(sample.tokens)
     assert tokens.total() > 0.98 * 80 * 1024
     assert tokens["s"] / tokens.total() == pytest.approx(share, abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_packs_have_more_even_shares_of_images_than_in_the_order_of_reading(tmp_path, seed):
+    image = picture(tmp_path / "a.png", 64)
+    rows = chats("text", 200, 30) + [chat(f"{number}", "<image>Q", "A", images=[image]) for number in range(100)]
+    plan = plan_of(write_output(tmp_path / "data", "multi-image", rows), seed=seed, max_length=512, packs_a_step=1)
+    spreads = []
+    released_state = {"places": [list(Cursor())], "drawn": [0], "waiting": []}
+    for state in (None, released_state):
+        lane = Packer(plan, 0, 0, encoder_of(), state)
+        packs = [lane.next_pack()[0] for _ in range(30)]
+        spreads.append(statistics.stdev(map(image_tokens, packs)))
+        assert sum(len(sample.tokens) for pack in packs for sample in pack) > 0.95 * 30 * 512
+    assert spreads[0] < 0.8 * spreads[1], spreads
 
 
 def test_packing_loses_no_row_and_a_fraction_is_the_same_in_each_epoch(tmp_path):

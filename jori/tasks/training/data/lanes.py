@@ -18,7 +18,7 @@ from jori.tasks.training.data.images import perceptual_hashes, prefetch_images
 from jori.tasks.training.data.plan import Plan
 from jori.tasks.training.data.samples import EncodedRow, RowEncoder, is_gui_sample
 from jori.tasks.training.data.split import is_in_fraction
-from jori.tasks.training.packs import Pack, RowKeys, Sample
+from jori.tasks.training.packs import Pack, RowKeys, Sample, image_tokens
 
 _BUFFER_SAMPLES = 32
 _PREPARED_ROWS = 64
@@ -41,11 +41,12 @@ class _Buffered(NamedTuple):
     piece: int  # of its row's
     samples: list[Sample]
     tokens: int
+    image_tokens: int
 
 
 def _buffered(ingredient: int, cursor: Cursor, encoded: EncodedRow) -> list[_Buffered]:
     return [
-        _Buffered(ingredient, cursor, piece, samples, sum(len(sample.tokens) for sample in samples))
+        _Buffered(ingredient, cursor, piece, samples, sum(len(row.tokens) for row in samples), image_tokens(samples))
         for piece, samples in enumerate(encoded.pieces)
     ]
 
@@ -170,6 +171,7 @@ class Packer:
         rng = random.Random(f"{plan.seed} {stage} {lane}")
         self._drawn = [rng.random() * self._max_length for _ in self._readers]
         self._buffer: list[_Buffered] = []
+        self._balances_images = lane is not None
         if state is not None:
             self._restore(state)
         self._rows = {number: reader.rows() for number, reader in enumerate(self._readers)}
@@ -179,11 +181,14 @@ class Packer:
         return {
             "places": [list(reader.cursor) for reader in self._readers],
             "drawn": list(self._drawn),
+            "balances_images": self._balances_images,
             "waiting": [[*row, [item.piece for item in group]] for row, group in rows],
         }
 
     def _restore(self, state: Any) -> None:
         self._drawn = list(state["drawn"])
+        # A run that began without it keeps its order, since DPO has stored the reference of just those pairs.
+        self._balances_images = state.get("balances_images", False)
         for reader, cursor in zip(self._readers, state["places"], strict=True):
             reader.cursor = Cursor(*cursor)
         for number, *where, pieces in state["waiting"]:
@@ -193,15 +198,33 @@ class Packer:
     def next_pack(self) -> tuple[Pack, Counter[str]]:
         """Samples go in as they came while they fit, so that none waits long. The best fits then fill the rest."""
         pack: Pack = []
-        room, skipped = self._max_length, Counter[str]()
+        room, images, skipped = self._max_length, 0, Counter[str]()
         while True:
             self._refill(skipped)
             lengths = [item.tokens for item in self._buffer]
-            if not (fitting := [length for length in lengths if length <= room]):
+            if not (fitting := [index for index, length in enumerate(lengths) if length <= room]):
                 return pack, skipped
-            chosen = 0 if lengths[0] <= room else lengths.index(max(fitting))
-            pack += self._buffer.pop(chosen).samples
-            room -= lengths[chosen]
+            preferred = self._balancing(images, self._max_length - room)
+            if not (candidates := [index for index in preferred if lengths[index] <= room]):
+                preferred, candidates = [0], fitting
+            chosen = preferred[0] if preferred[0] in candidates else max(candidates, key=lengths.__getitem__)
+            item = self._buffer.pop(chosen)
+            pack += item.samples
+            room, images = room - item.tokens, images + item.image_tokens
+
+    def _balancing(self, images: int, tokens: int) -> list[int]:
+        """The waiting samples that would bring a pack's share of image tokens nearer to the share in all that wait.
+
+        Ranks wait for each other at every pack, and an image token costs several times as much as one of text.
+        """
+        all_images = sum(item.image_tokens for item in self._buffer)
+        all_tokens = sum(item.tokens for item in self._buffer)
+        excess = (images * all_tokens - all_images * tokens) * self._balances_images
+        return [
+            index
+            for index, item in enumerate(self._buffer)
+            if excess * (item.image_tokens * all_tokens - all_images * item.tokens) <= 0
+        ]
 
     def next_samples(self, count: int) -> tuple[Pack, Counter[str]]:
         """The next samples in reading order, without packing."""

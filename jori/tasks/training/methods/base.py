@@ -12,7 +12,7 @@ from jori.tasks.training.data.lanes import Packer, held_out_packs, reserved_rows
 from jori.tasks.training.history import inherited_keys
 from jori.tasks.training.job import Job
 from jori.tasks.training.learner import Learner
-from jori.tasks.training.packs import Pack
+from jori.tasks.training.packs import Pack, image_tokens
 from jori.tasks.training.step import LoadedPack, StepTotals, measure
 
 Metrics = dict[str, Any]  # by the fields of StepRow
@@ -45,8 +45,8 @@ class Method(ABC):
         return reader.next_pack()
 
     def prepare(self, packs: Sequence[Pack]) -> Any:
-        """Runs in a thread, during the step before."""
-        return list(map(self.load, packs))
+        """Runs in a thread, during the step before. Sorted, the packs that data groups run together are most alike."""
+        return list(map(self.load, sorted(packs, key=image_tokens)))
 
     @abstractmethod
     def learn(self, prepared: Any, step: int) -> tuple[StepTotals, Metrics]:
