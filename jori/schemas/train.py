@@ -162,12 +162,14 @@ class TrainSettings(FlowSettings):
     precision: Literal["auto", "float32", "mixed", "bfloat16"] = Field(
         "auto",
         description="mixed keeps float32 weights and computes in bfloat16; bfloat16 rounds updates stochastically. "
-        "auto is float32 on a CPU, and on GPUs mixed if that fits.",
+        "auto is mixed if that fits, and float32 on processors without bfloat16.",
     )
     recompute: Literal["auto", "none", "lean", "full"] = Field(
         "auto", description="What each layer works out again to save memory; auto is as little as fits."
     )
-    compile: bool | None = Field(None, description="Fuse norms, rotary and MLP with torch.compile; null is on GPUs.")
+    compile: bool | None = Field(
+        None, description="Fuse norms, rotary and MLP with torch.compile; null is where it pays."
+    )
     parallel: ParallelSettings = ParallelSettings()
     optimiser: OptimiserSettings = OptimiserSettings()
     dpo: DpoSettings = DpoSettings()

@@ -1,7 +1,10 @@
 """What a CPU offers a model, and two things that slow it there: MKL's products, and fresh pages for each tensor."""
 
 import ctypes
+import os
 import platform
+import shutil
+import sysconfig
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -42,6 +45,17 @@ def has_bfloat16() -> bool:
 @cache
 def has_amx() -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def can_compile() -> bool:
+    """torch.compile builds C++ extensions, and slim images have neither the compiler nor Python's headers."""
+    return bool(shutil.which(os.environ.get("CXX", "g++"))) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def tune_compiler() -> None:
+    from torch._inductor import config
+
+    config.cpp.use_decompose_tanh = True  # or a compiled GELU is no faster than the eager one
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

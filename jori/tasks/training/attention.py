@@ -89,6 +89,11 @@ def swap_for_heads(group: Any, heads: torch.Tensor) -> torch.Tensor:
     return _AllToAll.apply(padded.unflatten(1, (group.size(), -1)).transpose(0, 1), group).flatten(0, 1)
 
 
+def all_slices(group: Any, rows: torch.Tensor) -> torch.Tensor:
+    """Every rank's rows, in order. The gradient of one's own is the sum of what all ranks find."""
+    return _AllToAll.apply(rows.expand(group.size(), *rows.shape), group).flatten(0, 1)
+
+
 def own_slice(group: Any, heads: int, output: torch.Tensor) -> torch.Tensor:
     """The inverse of `whole_sequence`, without the heads that were only padding."""
     if group is None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from jori.tasks.training.attention import Heads, attend, own_slice, whole_sequence
+from jori.tasks.training.attention import Heads, all_slices, attend, own_slice, whole_sequence
 from jori.tasks.training.experts import Output, feed_forward
 
 Rotation = tuple[Tensor, Tensor]
@@ -92,6 +92,8 @@ def run_layer(
     group: Any = None,
 ) -> Any:
     """`layer.recompute` is none; lean, which keeps only the layer's input and the attention's output; or full."""
+    if group is None and getattr(layer, "split_over", None):
+        return _run_split(halves, layer, hidden, rotation, lengths)
     before, after = partial(halves.before, layer), partial(halves.after, layer)
 
     def whole(hidden: Tensor) -> Output:
@@ -109,6 +111,20 @@ def run_layer(
     with _Remade(heads, lambda: whole_sequence(group, *before(hidden, rotation)[:3])):
         attended = attend(lengths, causal, *heads)
     return again(after, hidden, own_slice(group, query.shape[1], attended), *gate)
+
+
+def _run_split(halves: Halves, layer: Any, hidden: Tensor, rotation: Rotation | None, lengths: list[int]) -> Tensor:
+    """A vision layer whose whole input every rank of the group `layer.split_over` has. Each computes one slice."""
+    group, count = layer.split_over, len(hidden)
+    padding = -count % group.size()
+
+    def own(rows: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(rows.reshape(count, -1), (0, 0, 0, padding))
+        return padded.chunk(group.size())[group.rank()].clone()  # a view would keep the whole for the backward pass
+
+    rotation = None if rotation is None else (own(rotation[0]), own(rotation[1]))
+    output = run_layer(halves, layer, own(hidden), rotation, lengths + [padding] * (padding > 0), group=group)
+    return all_slices(group, output)[:count].clone()  # FSDP does not take a view for a layer's output
 
 
 class _Remade(torch.autograd.graph.saved_tensors_hooks):

@@ -14,6 +14,7 @@ from jori.infra.errors import UserError
 from jori.infra.models import cpu
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import layers, linear_attention, memory
+from jori.tasks.training.data.plan import DEFAULT_LENGTH
 from jori.tasks.training.experts import Routing, hidden_of
 from jori.tasks.training.families import family_of
 from jori.tasks.training.loss import head_loss, log_probs, loss_and_gradient
@@ -21,6 +22,7 @@ from jori.tasks.training.mesh import Mesh, Slice, features_for_slots
 from jori.tasks.training.working_copies import WorkingCopies
 
 _MAX_BFLOAT16_PACKS = 64
+_MIN_TOKENS_TO_COMPILE = 500_000
 _MIN_WEIGHTS_TO_TUNE = 20_000_000  # on a CPU, a smaller model gains nothing from bfloat16 or working copies
 
 
@@ -54,19 +56,30 @@ class Learner(nn.Module):
             weight.requires_grad for part in (family.tower, *family.projectors) for weight in part.parameters()
         )
 
-        self.compiling = compiling = mesh.device.type == "cuda" if settings.compile is None else settings.compile
+        self.compiling = compiling = self._compiling_pays() if settings.compile is None else settings.compile
         self._score = torch.compile(loss_and_gradient, dynamic=True) if compiling else loss_and_gradient
         self._take_over()
 
         if mesh.device.type == "cpu":
             cpu.keep_freed_memory()
-            if self.dtype == torch.float32 and not compiling:
+            if compiling:
+                cpu.tune_compiler()
+            elif self.dtype == torch.float32:
                 cpu.speed_up(model)
 
         room = memory.room(mesh)
         self._copies: WorkingCopies | None = None
         self._place()
         self.room = room - self.held_bytes()
+
+    def _compiling_pays(self) -> bool:
+        """On a CPU it takes half a minute and saves under a tenth. In float32 it would lose oneDNN's products."""
+        if self.mesh.device.type == "cuda":
+            return True
+        settings = self.settings
+        steps = sum(stage.steps or settings.steps for stage in settings.stages) or settings.steps
+        is_long = steps * settings.packs_a_step * (settings.max_length or DEFAULT_LENGTH) >= _MIN_TOKENS_TO_COMPILE
+        return self._tuned_for_cpu and self.dtype == torch.bfloat16 and is_long and cpu.can_compile()
 
     def _take_over(self) -> None:
         family, mesh, compiling = self.family, self.mesh, self.compiling
@@ -190,6 +203,8 @@ class Learner(nn.Module):
         distinct = {
             image: tensor.to(self.mesh.device, self.dtype, non_blocking=True) for image, tensor in dict(shown).items()
         }
+        for block in self.family.blocks:
+            block.split_over = self.mesh.sequence_group if part.splits_images else None
         features = self.family.features(list(distinct.items()))
         if len(distinct) == len(shown):
             return features

@@ -118,6 +118,7 @@ def join_mesh(parallel: ParallelSettings, packs_a_step: int) -> Mesh:
     return Mesh(data, sequence, dist.get_rank(), device, group)
 
 
+_MAX_IMBALANCE = 1.4  # of the busiest rank's image tokens to the mean
 _POWERS = {"square": -0.5, "token": 0.0, "sample": -1.0}
 
 
@@ -135,6 +136,8 @@ class Slice(NamedTuple):
     received: list[int]  # how many features each rank has for this slice
     slots: np.ndarray  # its image tokens, in the order in which their features arrive
     most_image_tokens: int  # that any rank encodes for this pack
+    # Where whole images cannot be shared out evenly, every rank takes all, and the tower's layers split their patches.
+    splits_images: bool
 
 
 def _share_out(images: list[SampleImage], ranks: int) -> tuple[dict[SampleImage, int], int]:
@@ -174,6 +177,9 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
     if len(senders) != len(slots):
         raise ValueError(f"Image tokens and images differ in the pack of {[sample.id for sample in pack]}")
     is_here = slots // size == rank
+    splits_images = most_image_tokens * ranks > _MAX_IMBALANCE * sum(image.tokens for image in encoders)
+    if splits_images:
+        senders[:] = rank
     return Slice(
         tokens=tokens[start:end],
         positions=joined([sample.positions for sample in pack])[:, start:end].astype(np.int64),
@@ -183,11 +189,12 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
         learned=np.flatnonzero(weights[start + 1 : end + 1]),
         first_learned=int(np.count_nonzero(weights[: start + 1])),
         lengths=lengths + [padding] * (padding > 0),
-        images=[(number, image) for number, image in images if encoders[image] == rank],
+        images=[(number, image) for number, image in images if splits_images or encoders[image] == rank],
         sent=np.bincount(slots[senders == rank] // size, minlength=ranks).tolist(),
         received=np.bincount(senders[is_here], minlength=ranks).tolist(),
         slots=slots[is_here][senders[is_here].argsort(kind="stable")] - start,
         most_image_tokens=most_image_tokens,
+        splits_images=splits_images,
     )
 
 
@@ -206,6 +213,8 @@ class _Exchange(torch.autograd.Function):
 
 def features_for_slots(mesh: Mesh, part: Slice, encoded: list[torch.Tensor]) -> list[torch.Tensor]:
     """From the features of this rank's images, each [tokens, width], to those of its slice. A blank's are dropped."""
+    if part.splits_images:
+        return [features.split(part.sent)[mesh.sequence_rank] for features in encoded]
     encoded = [features[: sum(part.sent)] for features in encoded]
     if mesh.sequence_group is None or not part.most_image_tokens:
         return encoded

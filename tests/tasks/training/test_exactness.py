@@ -122,6 +122,7 @@ def test_ranks_that_share_memory_match_one_process(in_processes, case, data, seq
 def test_the_ranks_share_the_images_evenly_and_encode_each_once(in_processes):
     seen = [[int(path.split()[1]) for path in rank["ten"]["encoded"][0]] for rank in in_processes[4]]
     assert seen == [[0, 4, 8], [1, 5, 9], [2, 6], [3, 7]]
+    assert_same(in_processes[4][0]["ten"], learn("qwen3_vl", packs=lambda model: [ten_images(model)]))
 
 
 def test_the_replies_of_a_pair_have_their_images_encoded_once():
@@ -164,10 +165,14 @@ def test_slices_put_together_are_the_pack():
         assert sum(part.weights.sum() for part in parts) == pytest.approx(len(pack))
         encoded = [[(image.path, place) for _, image in part.images for place in range(image.tokens)] for part in parts]
         loads, streams, placed = list(map(len, encoded)), list(map(iter, encoded)), []
-        assert {part.most_image_tokens for part in parts} == {max(loads)} and max(loads) - min(loads) <= 9
+        if parts[0].splits_images:
+            assert all(features == encoded[0] for features in encoded)
+        else:
+            assert {part.most_image_tokens for part in parts} == {max(loads)} and max(loads) * ranks <= 1.4 * sum(loads)
         for rank, part in enumerate(parts):
-            assert part.received == [other.sent[rank] for other in parts]
-            arrived = [next(stream) for stream, count in zip(streams, part.received, strict=True) for _ in range(count)]
+            counts = [part.sent[rank], *[0] * (ranks - 1)] if part.splits_images else part.received
+            assert part.splits_images or counts == [other.sent[rank] for other in parts]
+            arrived = [next(stream) for stream, count in zip(streams, counts, strict=True) for _ in range(count)]
             placed += [feature for _, feature in sorted(zip(part.slots, arrived, strict=True))]
             assert sorted(part.slots) == np.flatnonzero(part.tokens == IMAGE).tolist()
         assert placed == [(one.path, place) for sample in pack for one in sample.images for place in range(one.tokens)]

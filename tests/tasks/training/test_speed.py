@@ -9,7 +9,7 @@ import torch
 from jori.infra.models import cpu
 from jori.tasks.training import cpu_attention
 from jori.tasks.training.attention import attend
-from tests.exactness import learn, tuned_for_cpu
+from tests.exactness import learn, make_packs, tuned_for_cpu
 
 
 def distance(result, expected):
@@ -63,9 +63,28 @@ def test_onednn_never_gets_a_matrix_with_gaps_between_its_rows():
 @pytest.mark.parametrize("case", ["qwen3_vl", "frozen", "lora", "dpo"])
 def test_working_copies_give_the_gradients_of_mixed_precision_under_fsdp(case):
     with tuned_for_cpu(bfloat16=True):
-        result = learn(case)
+        result = learn(case, compile=False)
     assert {gradient.dtype for gradient in result["gradients"].values()} == {torch.float32}
     assert distance(result, learn(case, precision="mixed")) < 1e-6 < distance(result, learn(case))
+
+
+@pytest.mark.skipif(not cpu.can_compile(), reason="Needs a C++ compiler")
+def test_a_long_run_compiles_its_layers_and_gets_the_eager_gradients():
+    def packs(model):
+        return [make_packs(model)[index] for index in (1, 3)]
+
+    torch._dynamo.reset()
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    with tuned_for_cpu(bfloat16=True):
+        eager = learn("idefics3", packs=packs, steps=1)
+        assert graphs["unique_graphs"] == before
+        compiled = learn("idefics3", packs=packs, steps=1000, recompute="lean")
+    # Two halves of two kinds of layer, and the loss. Neither a further layer nor another length compiles again.
+    assert graphs["unique_graphs"] - before == 5
+    exact = learn("idefics3", packs=packs)
+    assert distance(compiled, exact) < 1.5 * distance(eager, exact) < 0.2
+    assert compiled["loss"] == pytest.approx(exact["loss"], rel=0.01)
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("1000\n", (1000, 600)), ("max\n", (8000, 5000))])
