@@ -78,5 +78,6 @@ class Progress(BaseModel):
     skipped: Counter[str] = Counter()
     samples: int = 0  # the rows read, with the skipped ones
     samples_with_images: int = 0
+    read_ahead: dict[int, int] = {}  # by stage, the rows read that still wait for a pack
     shortened: int = 0  # conversations that lost their last exchanges
     causes: list[str] = []  # the first few reasons why rows were unfit

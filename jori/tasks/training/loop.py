@@ -43,6 +43,7 @@ class _Batch(NamedTuple):
     prepared: Any
     rows_read: int
     rows_with_images: int
+    rows_read_ahead: int  # that the lanes hold after it
     lanes: dict[int, Any]  # where each stands after it
     skipped: Counter[str]
     causes: list[str]
@@ -121,7 +122,8 @@ def _next_batch(method: Method, readers: dict[int, Packer]) -> _Batch:
     for reader in readers.values():
         read, with_images = read + reader.rows_read, with_images + reader.rows_with_images
         reader.rows_read = reader.rows_with_images = 0
-    return _Batch(method.prepare(packs), read, with_images, states, sum(skipped, Counter()), causes, packs)
+    ahead = sum(reader.rows_read_ahead() for reader in readers.values())
+    return _Batch(method.prepare(packs), read, with_images, ahead, states, sum(skipped, Counter()), causes, packs)
 
 
 def _ahead(make: Callable[[], _Batch]) -> Generator[_Batch, None, None]:
@@ -155,10 +157,11 @@ def _step(method: Method, optimiser: torch.optim.Optimizer, batch: _Batch, rate:
 def _count_rows(method: Method, batch: _Batch, measured: StepTotals, progress: Progress) -> None:
     """Stops the run once it has lost too many."""
     counted = (batch.skipped[name] for name in (SHORTENED, *SKIPS))
-    totals = method.mesh.total_of_groups(batch.rows_read, batch.rows_with_images, *counted)
-    read, with_images, shortened, *counts = map(int, totals)
+    totals = method.mesh.total_of_groups(batch.rows_read, batch.rows_with_images, batch.rows_read_ahead, *counted)
+    read, with_images, ahead, shortened, *counts = map(int, totals)
     skipped = Counter(dict(zip(SKIPS, counts, strict=True)))
     progress.samples += read
+    progress.read_ahead[method.stage] = ahead
     progress.shortened += shortened
     progress.samples_with_images += with_images
     progress.skipped += skipped + Counter(unreadable_image=measured.unreadable)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +67,7 @@ def unreadable_samples(mesh: Mesh, batch: Sequence[LoadedPack]) -> list[np.ndarr
 
 
 def tally(mesh: Mesh, samples: Sequence[Sample], unreadable: int) -> tuple[int, int]:
-    """The last two of Measured, from what every rank of a sequence group knows alike."""
+    """The last two fields of StepTotals, from what every rank of a sequence group knows alike."""
     tokens, lost = map(int, mesh.total_of_groups(sum(len(sample.tokens) for sample in samples), unreadable))
     return tokens, lost
 
@@ -97,7 +98,8 @@ def measure(learner: Learner, batch: Sequence[LoadedPack], counted: Sequence[boo
         for loaded, token_weights in zip(batch, weights, strict=True)
     )
     (total,) = mesh.total(add_gradients(learner, losses))
-    counts = tally(mesh, [sample for loaded in batch for sample in loaded.pack], sum(mask.sum() for mask in skipped))
+    read = [sample for loaded, mask in zip(batch, skipped, strict=True) for sample in compress(loaded.pack, ~mask)]
+    counts = tally(mesh, read, sum(mask.sum() for mask in skipped))
     return StepTotals(total / scale, weight, *counts)
 
 

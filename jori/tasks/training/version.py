@@ -19,7 +19,7 @@ from jori.schemas.manifest import Manifest, Stage, Table, TrainedOn, Training, W
 from jori.tasks.engine.report.charts import curve
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.training.checkpoints import last_progress
-from jori.tasks.training.job import Job, StepRow
+from jori.tasks.training.job import Job, Progress, StepRow
 from jori.tasks.training.models import model_folder
 from jori.tasks.training.preparation import TrainingRun
 from jori.tasks.training.reuse import JOB_FILE
@@ -108,9 +108,7 @@ def _seal(run: TrainingRun) -> Manifest:
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         source=", ".join(dict.fromkeys(dataset.source for dataset in job.plan.datasets)),
         **settings_fields(job.settings),
-        stages=[
-            Stage(name="read", unit="rows", entered=progress.samples, rejected=sum(skipped.values()), reasons=skipped)
-        ],
+        stages=_funnel(progress),
         tables={
             "steps": _write_table(job, "steps", _STEPS, steps),
             "held_out": _write_table(job, "held_out", _HELD_OUT, held_out),
@@ -138,6 +136,15 @@ def _seal(run: TrainingRun) -> Manifest:
     write_report(job, manifest, progress.steps)
     versions.seal(job.output, manifest, Lineage(code=code_version(), inputs={}, files={}))
     return manifest
+
+
+def _funnel(progress: Progress) -> list[Stage]:
+    """Packing reads ahead, so the last rows that a stage reads are never trained on."""
+    skipped, unused = progress.skipped, sum(progress.read_ahead.values())
+    entered, reasons = progress.samples, dict(skipped.most_common())
+    read = Stage(name="read", unit="rows", entered=entered, rejected=skipped.total(), reasons=reasons)
+    entered, reasons = entered - read.rejected, {"read_ahead": unused} if unused else {}
+    return [read, Stage(name="train", unit="rows", entered=entered, rejected=unused, reasons=reasons)]
 
 
 def _write_table(job: Job, table: str, schema: pa.Schema, rows: Sequence[StepRow]) -> Table:

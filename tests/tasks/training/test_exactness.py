@@ -90,7 +90,7 @@ def test_a_mesh_matches_one_process(in_processes, case, data, sequence):
         result = rank[case, data, sequence]
         assert_same(result, expected)
         assert result["norm"] == pytest.approx(expected["norm"], rel=1e-5) and result["counts"] == expected["counts"]
-    assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 66 + 17, 1))
+    assert expected["norm"] > 0 and (case in METHOD_CASES or expected["counts"] == (12 + 47 + 57 + 17, 1))
 
 
 @pytest.mark.parametrize("case", NEWER_CASES)

@@ -4,6 +4,7 @@ import io
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -384,7 +385,7 @@ def test_a_loss_under_the_limit_does_not_stop_a_run(tmp_path, is_in_one_file):
     rows = [chat("", f"{n}?", "" if (n < 40 if is_in_one_file else n % 25 == 0) else "xyz " * 20) for n in range(1000)]
     for file in range(25):
         write_jsonl(tmp_path / f"in/{file:02}.jsonl", rows[40 * file : 40 * file + 40])
-    (stage,) = trained(tmp_path / "in", tmp_path / "out", "steps=4", "packs_a_step=12", "held_out.share=0").stages
+    stage, _ = trained(tmp_path / "in", tmp_path / "out", "steps=4", "packs_a_step=12", "held_out.share=0").stages
     assert 0 < stage.rejected < 0.1 * stage.entered
 
 
@@ -397,8 +398,20 @@ def test_nor_do_a_few_missing_images_and_no_count_exceeds_the_rows_read(tmp_path
     manifest = trained(
         write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", "steps=1", "packs_a_step=24", "held_out.share=0"
     )
-    (stage,) = manifest.stages
+    stage, _ = manifest.stages
     assert stage.reasons["unreadable_image"] > 3
     assert (
         f"Of {stage.entered:,} rows read, {stage.entered - stage.rejected:,} lost their last" in manifest.warnings[-1]
     )
+
+
+def test_the_counts_of_a_finished_run_are_those_of_the_rows_in_its_packs(tmp_path):
+    rows = [chat("", f"{n}?", "" if n % 50 == 0 else "xyz " * (n % 20 + 1)) for n in range(400)]
+    settings = "stages=[{steps: 2}, {steps: 1}]", "packs_a_step=2", "held_out.share=0"
+    with mock.patch.object(base, "measure", wraps=base.measure) as measure:
+        manifest = trained(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", *settings)
+    learned = [row for call in measure.call_args_list for loaded in call.args[1] for row in loaded.pack]
+    read, train = manifest.stages
+    assert read.rejected and train.entered == read.entered - read.rejected
+    assert train.entered - train.reasons["read_ahead"] == len(learned)
+    assert manifest.training.tokens == sum(len(row.tokens) for row in learned)

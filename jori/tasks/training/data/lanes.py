@@ -42,12 +42,15 @@ class _Buffered(NamedTuple):
     samples: list[Sample]
     tokens: int
     image_tokens: int
+    pieces_in_row: int
 
 
 def _buffered(ingredient: int, cursor: Cursor, encoded: EncodedRow) -> list[_Buffered]:
+    pieces = encoded.pieces
+    tokens = [sum(len(sample.tokens) for sample in samples) for samples in pieces]
     return [
-        _Buffered(ingredient, cursor, piece, samples, sum(len(row.tokens) for row in samples), image_tokens(samples))
-        for piece, samples in enumerate(encoded.pieces)
+        _Buffered(ingredient, cursor, piece, samples, tokens[piece], image_tokens(samples), len(pieces))
+        for piece, samples in enumerate(pieces)
     ]
 
 
@@ -184,6 +187,11 @@ class Packer:
             "balances_images": self._balances_images,
             "waiting": [[*row, [item.piece for item in group]] for row, group in rows],
         }
+
+    def rows_read_ahead(self) -> int:
+        """The rows of which no part has gone into a pack yet."""
+        waiting = Counter((item.ingredient, item.cursor, item.pieces_in_row) for item in self._buffer)
+        return sum(count == pieces for (*_, pieces), count in waiting.items())
 
     def _restore(self, state: Any) -> None:
         self._drawn = list(state["drawn"])

@@ -118,5 +118,6 @@ def prefer(
     loss = float(add_gradients(learner, losses())) / mesh.size
     all_margins = torch.cat(margins)
     loss, margin, ahead = mesh.total_of_groups(loss, float(all_margins.sum()), int((all_margins > 0).sum()))
-    counts = tally(mesh, [sample for loaded in batch for sample in loaded.pack], sum((~mask).sum() for mask in usable))
+    both_sides = [compress(loaded.pack, mask.repeat(2)) for loaded, mask in zip(batch, usable, strict=True)]
+    counts = tally(mesh, list(itertools.chain(*both_sides)), sum((~mask).sum() for mask in usable))
     return StepTotals(loss * pairs, pairs, *counts), {"margin": margin / (pairs or 1), "accuracy": ahead / (pairs or 1)}
