@@ -133,7 +133,7 @@ def with_trainer(job: Job, packs: list[Pack], options: argparse.Namespace) -> Ru
 
         on_train_begin = on_step_end
 
-    if not options.stock_allocator:  # what preloading tcmalloc is advised for
+    if options.tuned_allocator:  # what preloading tcmalloc is advised for
         keep_freed_memory()
     arguments = transformers.TrainingArguments(
         str(WORK / "trainer"),
@@ -177,7 +177,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=8, help="samples in a step of the Trainer")
     parser.add_argument("--speed-only", action="store_true", help="no held-out loss, and no run in float32")
     parser.add_argument("--compile", action="store_true", help="compile jori's layers, though the run is short")
-    parser.add_argument("--stock-allocator", action="store_true", help="leave the Trainer with malloc's defaults")
+    parser.add_argument("--tuned-allocator", action="store_true", help="give the Trainer jori's settings of malloc")
     return parser.parse_args()
 
 

@@ -87,12 +87,10 @@ class SmolVlm:
 
     def take_over(self, halves: Halves) -> None:
         def forward(block: Any, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-            """FSDP does not take a view for a layer's output."""
-            return (
-                run_layer(halves, block, hidden.flatten(0, 1), None, [hidden.shape[1]] * len(hidden))
-                .view_as(hidden)
-                .clone()
-            )
+            # A lone tile leaves the convolution transposed, and would stay so through all layers.
+            patches = hidden.flatten(0, 1).contiguous()
+            output = run_layer(halves, block, patches, None, [hidden.shape[1]] * len(hidden))
+            return output.view_as(hidden).clone()  # FSDP does not take a view for a layer's output
 
         for block in self.blocks:
             block.forward = partial(forward, block)

@@ -134,7 +134,6 @@ def plan_pack(learner: "Learner", part: Slice) -> int:
     fixed_bytes = size * ((pixels + inputs) * patches + outputs * part.most_image_tokens)
     # The head's gradient is added up in float32, and a chunk of logits is held in both precisions, with its gradient.
     head = learner.model.lm_head.weight
-    learned = len(part.learned) if learner.mesh.sequence == 1 else tokens
-    logits = min(logits_at_once(learner.mesh.device), learned * len(head))
+    logits = min(logits_at_once(learner.mesh.device), part.most_learned * len(head))
     head_bytes = (4 + size) * head.numel() * head.requires_grad + 12 * logits
     return fixed_bytes + plan_recomputing(stacks, learner.room - fixed_bytes, head_bytes, learner.settings.recompute)

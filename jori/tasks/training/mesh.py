@@ -136,6 +136,7 @@ class Slice(NamedTuple):
     received: list[int]  # how many features each rank has for this slice
     slots: np.ndarray  # its image tokens, in the order in which their features arrive
     most_image_tokens: int  # that any rank encodes for this pack
+    most_learned: int  # tokens in any rank's slice
     # Where whole images cannot be shared out evenly, every rank takes all, and the tower's layers split their patches.
     splits_images: bool
 
@@ -194,6 +195,7 @@ def cut(pack: Pack, rank: int, ranks: int, image_token: int, average: str) -> Sl
         received=np.bincount(senders[is_here], minlength=ranks).tolist(),
         slots=slots[is_here][senders[is_here].argsort(kind="stable")] - start,
         most_image_tokens=most_image_tokens,
+        most_learned=int(np.count_nonzero(weights[1 : ranks * size + 1].reshape(ranks, size), axis=1).max()),
         splits_images=splits_images,
     )
 

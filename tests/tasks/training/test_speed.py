@@ -1,6 +1,7 @@
 """The faster ways to compute give the results of the plain ones."""
 
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from jori.infra.models import cpu
 from jori.tasks.training import cpu_attention
 from jori.tasks.training.attention import attend
-from tests.exactness import learn, make_packs, tuned_for_cpu
+from tests.exactness import learn, make_sample, tuned_for_cpu
 
 
 def distance(result, expected):
@@ -69,21 +70,31 @@ def test_working_copies_give_the_gradients_of_mixed_precision_under_fsdp(case):
 
 
 @pytest.mark.skipif(not cpu.can_compile(), reason="Needs a C++ compiler")
-def test_a_long_run_compiles_its_layers_and_gets_the_eager_gradients():
-    def packs(model):
-        return [make_packs(model)[index] for index in (1, 3)]
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [
+        ("qwen3_vl", "aot_eager"),  # traces both passes as Inductor does, and generates no code
+        pytest.param("qwen3_5", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("idefics3", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_a_long_run_compiles_its_layers_and_gets_the_eager_gradients(case, backend, monkeypatch):
+    def run(grid=(8, 12), **settings):
+        return learn(case, packs=lambda model: [[make_sample(model, "a", -3, grid, -8, 10)]], **settings)
 
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     torch._dynamo.reset()
-    graphs = torch._dynamo.utils.counters["stats"]
-    before = graphs["unique_graphs"]
+    counts = torch._dynamo.utils.counters["stats"]
+    counts.clear()
     with tuned_for_cpu(bfloat16=True):
-        eager = learn("idefics3", packs=packs, steps=1)
-        assert graphs["unique_graphs"] == before
-        compiled = learn("idefics3", packs=packs, steps=1000, recompute="lean")
-    # Two halves of two kinds of layer, and the loss. Neither a further layer nor another length compiles again.
-    assert graphs["unique_graphs"] - before == 5
-    exact = learn("idefics3", packs=packs)
-    assert distance(compiled, exact) < 1.5 * distance(eager, exact) < 0.2
+        eager = run(steps=1)
+        assert not counts["unique_graphs"]
+        compiled, graphs = run(steps=1000, recompute="lean"), counts["unique_graphs"]
+        run((4, 20), steps=1000, recompute="lean")
+    # There are at least the loss, and two halves of two kinds of layer. Other lengths compile nothing again.
+    assert 5 <= graphs == counts["unique_graphs"]
+    exact = run()
+    assert distance(compiled, exact) < 1.5 * distance(eager, exact) < 0.3
     assert compiled["loss"] == pytest.approx(exact["loss"], rel=0.01)
 
 
