@@ -5,8 +5,10 @@ PIN := $(BIN)/uv pip compile --quiet --python-version 3.11 --no-header --no-anno
 TEST_WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist loadfile --no-loadscope-reorder --durations 20
 VLLM_VERSION := 0.36.0
+# The oldest and the newest that pyproject.toml allows.
+PYTHONS ?= python3.11 python3.14
 
-.PHONY: run test test-all test-slow test-models compile lint pin settings vllm
+.PHONY: run test test-all test-slow test-installs test-models compile lint pin settings vllm
 
 run: .venv/installed  ## Clean the example corpus into output/
 	$(BIN)/jori run interleaved --source examples/interleaved --output output/interleaved
@@ -19,6 +21,9 @@ test-all: compile test-models  ## Also the tests with clusters, servers, faults,
 
 test-slow: compile test-models  ## Whole flows on real small models
 	$(BIN)/pytest -m slow
+
+test-installs: .venv/installed-dev  ## Install the last commit from a wheel and a Git URL, and use it, on each of PYTHONS
+	$(BIN)/python -m tests.installs $(PYTHONS)
 
 compile: .venv/installed-dev  ## Cache the bytecode and the text kernels, or each process of the tests would compile them
 	$(BIN)/python -m compileall -q jori tests

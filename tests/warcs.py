@@ -2,7 +2,7 @@
 
 import gzip
 
-from backports import zstd
+from jori.infra.zstandard import zstd
 
 SITE = "https://blog.example.org"
 

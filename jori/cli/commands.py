@@ -13,6 +13,7 @@ import typer
 import jori
 from jori.flows.catalog import FLOWS, load
 from jori.infra.errors import UserError
+from jori.infra.escaping import printable
 
 if TYPE_CHECKING:
     from jori.schemas.manifest import Manifest
@@ -82,10 +83,27 @@ def demo(
     keep: Keep = False,
     reset: Reset = False,
     as_json: OnlyManifest = False,
+    then_view: Annotated[
+        bool | None,
+        typer.Option("--view/--no-view", help="Serve the viewer at the end. This is the default in a terminal."),
+    ] = None,
 ) -> None:
-    """Run every recipe and a short training on the examples, with a small model. Takes a few minutes on a CPU."""
-    examples = (Path(__file__).parents[1] / "examples").resolve()
-    run("pipeline", output, str(examples), examples / "demo.yaml", assignments, keep, reset, as_json)
+    """Clean the examples, train a small model on a CPU, and compare its scores before and after.
+
+    To also run the recipes that need a capable model, set models.default.url and models.default.name.
+    """
+    from jori.cli.demo import EXAMPLES, demo_settings, print_demo
+    from jori.cli.terminal import print_warnings
+    from jori.flows.launch import launch
+
+    manifest = launch("pipeline", str(EXAMPLES), output, demo_settings(output, assignments or (), keep, reset))
+    if as_json:
+        return print_run(output, manifest, as_json)
+    print_warnings(manifest.warnings)
+    print_demo(output, manifest)
+    if sys.stdout.isatty() if then_view is None else then_view:
+        return view(output, port=0)
+    print(printable(f"To browse every record, run: jori view {shlex.quote(output)}"))
 
 
 def print_run(output: str, manifest: "Manifest", as_json: bool) -> None:
@@ -159,7 +177,6 @@ def tune(output: Output, config: Config = None, assignments: Assignments = None,
     """Print what other thresholds would keep, from stored signals. Writes nothing."""
     from jori.cli.results import print_forecast
     from jori.cli.terminal import print_json
-    from jori.infra.escaping import printable
 
     tuning = jori.open(output).tune(config=config, assignments=assignments or ())
     if as_json:

@@ -126,18 +126,21 @@ def _print_training(output: str, manifest: Manifest, training: Training) -> None
             print(f"{what}: {output}/{path}")
 
 
-def _print_scores(evaluation: Evaluation) -> None:
-    scores = table("benchmark", "group", "metric", " value", " 95% interval", " items")
+def _print_scores(manifest: Manifest, evaluation: Evaluation) -> None:
+    headings = (" before training", " after") if manifest.base_evaluation else (" value",)
+    scores = table("benchmark", "group", "metric", *headings, " 95% interval", " items")
     for score in evaluation.scores:
         if score.group == "all" or score.metric != "unparsed":
             names = map(printable, (score.benchmark, score.group, score.metric))
-            scores.add_row(*names, f"{score.value:.3f}", score.interval, f"{score.items:,}")
+            compared = [manifest.score_before_training(score), score] if manifest.base_evaluation else [score]
+            values = (f"{shown.value:.3f}" if shown else "" for shown in compared)
+            scores.add_row(*names, *values, score.interval, f"{score.items:,}")
     print_table(scores)
     print()
 
 
 def _print_evaluation(output: str, manifest: Manifest, evaluation: Evaluation) -> None:
-    _print_scores(evaluation)
+    _print_scores(manifest, evaluation)
     print(
         f"Scored {evaluation.model} on {total(manifest.stages)} in version {manifest.version}; "
         f"made {manifest.work.model_calls:,} model calls."
@@ -178,7 +181,7 @@ def _print_parts(output: str, manifest: Manifest) -> None:
     if manifest.ablation:
         _print_ablation(manifest.ablation)
     if manifest.evaluation:
-        _print_scores(manifest.evaluation)
+        _print_scores(manifest, manifest.evaluation)
     totals = {
         stage.name: f"{kept([stage]):,} of {total([stage])}" for stage in manifest.stages if not manifest.ablation
     }

@@ -7,7 +7,7 @@ from jori.schemas.manifest import Manifest
 from jori.schemas.pipeline import PipelineSettings
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.asking import settings_under
-from jori.tasks.pipeline.learning import evaluation, training
+from jori.tasks.pipeline.learning import evaluations, training
 from jori.tasks.pipeline.steps import plan_steps, sparing_benchmarks
 from jori.tasks.pipeline.version import seal_pipeline
 
@@ -21,7 +21,7 @@ def make_version(run: Run[PipelineSettings]) -> Manifest:
             settings = sparing_benchmarks(planned, steps, run.output, run.settings)
             curated.append(subflow(planned.name, planned.flow, planned.source, planned.output, settings))
     done = [*curated, subflow("train", "train", None, f"{run.output}/train", training(run, curated))]
-    if scoring := evaluation(run, curated, done[-1]):
+    for name, scoring in evaluations(run, curated, done[-1]).items():
         with settings_under("evaluate"):
-            done.append(subflow("evaluate", "evaluate", None, f"{run.output}/evaluate", scoring))
+            done.append(subflow(name, "evaluate", None, f"{run.output}/{name}", scoring))
     return step(seal_pipeline, run, done)

@@ -8,10 +8,10 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from backports import zstd
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from jori.infra import storage
+from jori.infra.zstandard import zstd
 
 _NONCE_BYTES = 12
 

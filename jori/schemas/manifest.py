@@ -1,6 +1,7 @@
 """manifest.json. Its paths are relative to OUTPUT."""
 
 import re
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -256,6 +257,7 @@ class Manifest(BaseModel):
     gates: list[Scoring] = []
     training: Training | None = None
     evaluation: Evaluation | None = None
+    base_evaluation: Evaluation | None = None  # of a pipeline's model before training
     ablation: Ablation | None = None
     parts: list[Part] = []
 
@@ -273,6 +275,12 @@ class Manifest(BaseModel):
     @property
     def is_benchmark(self) -> bool:
         return any(table.traits.test_only for table in self.tables.values())
+
+    def score_before_training(self, score: Score) -> Score | None:
+        """The base model's counterpart of one of a pipeline's scores."""
+        key = attrgetter("benchmark", "group", "metric")
+        scores = self.base_evaluation.scores if self.base_evaluation else []
+        return next((before for before in scores if key(before) == key(score)), None)
 
     @property
     def is_trial(self) -> bool:

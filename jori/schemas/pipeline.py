@@ -24,12 +24,15 @@ class PipelineSettings(FlowSettings):
 
     # What does matter goes into a version's id by way of the versions that its steps make.
     OPERATIONAL: ClassVar[dict[str, Any]] = FlowSettings.OPERATIONAL | dict.fromkeys(
-        ("models", "curate", "train", "evaluate"), True
+        ("models", "curate", "train", "evaluate", "evaluate_base_model"), True
     )
 
     models: dict[str, Role] = Field({}, description="By role, the models of every step that has that role.")
     curate: dict[Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")], Step] = Field(
         {}, description="Steps by name. A name may stand for its output in train and in evaluate."
+    )
+    evaluate_base_model: bool = Field(
+        False, description="Also score train.model on the same items, to show what the training changed."
     )
     train: TrainSettings = TrainSettings()
     evaluate: EvaluateSettings = EvaluateSettings()

@@ -69,6 +69,20 @@ def test_only_what_changed_is_done_again(run, tmp_path, capsys):
     assert "a run is under way" in sentence
 
 
+def test_the_base_model_is_scored_on_the_same_rows_without_training_again(run, tmp_path, capsys):
+    (alone,) = run().evaluation.scores
+    manifest = run(evaluate_base_model=True)
+    assert [part.name for part in manifest.parts][-2:] == ["evaluate-base", "evaluate"] and run.trained == ["train"]
+    assert manifest.evaluation.scores == [alone]
+    before = manifest.score_before_training(alone)
+    assert before.value != alone.value and manifest.base_evaluation.model == model_folder("qwen3_vl")
+    ids = [[row["id"] for row in read_table(tmp_path / "out" / part.output, "replies")] for part in manifest.parts[-2:]]
+    assert ids[0] == ids[1]
+    assert f"{before.value:.3f}" in (tmp_path / "out" / manifest.report).read_text()
+    assert exit_status(["show", f"{tmp_path}/out"]) == 0
+    assert re.search(rf"before training +after.* {before.value:.3f} +{alone.value:.3f}", capsys.readouterr().out, re.S)
+
+
 def test_an_item_that_is_too_long_is_left_out_without_training_again(run, tmp_path):
     rows = [{"id": size, "question": "Which " * size, "options": ["x", "y"], "answer": "A"} for size in (1, 20_000)]
     write_jsonl(tmp_path / "quiz.jsonl", rows)

@@ -9,7 +9,8 @@ from jori.schemas.pipeline import PipelineSettings
 from jori.schemas.train import Ingredient, TrainingStage, TrainSettings
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.sources import output_layouts, scored_table
-from jori.tasks.pipeline.steps import Planned
+from jori.tasks.pipeline.comparison import evaluating_base_model, on_held_out_rows
+from jori.tasks.pipeline.steps import BASE_EVALUATION, Planned
 from jori.tasks.pipeline.subflows import Done, evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
@@ -65,8 +66,11 @@ def training(run: Run[PipelineSettings], curated: Sequence[Done]) -> TrainSettin
     )
 
 
-def evaluation(run: Run[PipelineSettings], curated: Sequence[Done], trained: Done) -> EvaluateSettings | None:
-    """Without `benchmarks`: the benchmark steps, and the loss on what training held out of the others."""
+def evaluations(run: Run[PipelineSettings], curated: Sequence[Done], trained: Done) -> dict[str, EvaluateSettings]:
+    """The settings of each evaluation by its name, with that of the trained model last.
+
+    Without `benchmarks`, they score the benchmark steps, and the loss on what training held out of the others.
+    """
     given, outputs = run.settings.evaluate, {name: output for name, output, _ in curated}
     manifests = {name: manifest for name, _, manifest in curated}
     listed = given.benchmarks or [
@@ -88,10 +92,17 @@ def evaluation(run: Run[PipelineSettings], curated: Sequence[Done], trained: Don
             )
     if not benchmarks:
         run.warnings.append("The model was not scored. List evaluate.benchmarks, or raise train.held_out.share.")
-        return None
+        return {}
     changes = {"benchmarks": benchmarks, "workers": given.workers or run.settings.workers}
     # Its files are those of the steps' versions, whose own runs guard against a source that has shrunk.
-    return evaluating(given.model_copy(update=changes | {"allow_shrink": True}), trained[1])
+    scoring = given.model_copy(update=changes | {"allow_shrink": True})
+    if not run.settings.evaluate_base_model:
+        return {"evaluate": evaluating(scoring, trained[1])}
+    scoring = on_held_out_rows(scoring, run.settings.train)
+    return {
+        BASE_EVALUATION: evaluating_base_model(scoring, run.settings.train),
+        "evaluate": evaluating(scoring, trained[1]),
+    }
 
 
 def _has_held_out_rows(output: str, trained: Done) -> bool:

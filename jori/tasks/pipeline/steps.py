@@ -20,7 +20,8 @@ Tables = Mapping[str, TableTraits]
 DeclaredTables = Callable[[str], Tables | None]  # by a flow's name; None if they are known only once it has run
 Excluded = Benchmark | str
 _NOT_CURATION = (TrainSettings, EvaluateSettings, PipelineSettings)
-_TAKEN = ("train", "evaluate", "versions", "cache", "images", "pins", "checkpoints")
+BASE_EVALUATION = "evaluate-base"
+_TAKEN = ("train", "evaluate", BASE_EVALUATION, "versions", "cache", "images", "pins", "checkpoints")
 
 
 class Planned(NamedTuple):

@@ -10,6 +10,7 @@ from jori.schemas.pipeline import PipelineSettings
 from jori.tasks.engine.publish import new_manifest, seal, version_id
 from jori.tasks.engine.report.page import write_page
 from jori.tasks.engine.run import Run
+from jori.tasks.pipeline.steps import BASE_EVALUATION
 from jori.tasks.pipeline.subflows import Done, take_over
 
 
@@ -19,6 +20,7 @@ def seal_pipeline(run: Run[PipelineSettings], done: Sequence[Done]) -> Manifest:
         return manifest
     manifest = new_manifest(run, version, [_summary(name, result) for name, _, result in done], {})
     manifest.parts, manifest.evaluation = parts, done[-1][2].evaluation
+    manifest.base_evaluation = next((result.evaluation for name, _, result in done if name == BASE_EVALUATION), None)
     settings = dotted(run.settings.model_dump(mode="json", exclude_defaults=True))
     write_page(run.output, manifest, Path(__file__).with_name("report.html.jinja"), settings=settings, rule_anchors={})
     return seal(run, manifest, files={})

@@ -13,8 +13,8 @@ import zlib
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from backports import zstd
 
+from jori.infra.zstandard import zstd
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import BadRow
 from jori.tasks.data.readers.sources import find_source

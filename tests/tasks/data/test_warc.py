@@ -6,9 +6,9 @@ import zlib
 
 import brotli
 import pytest
-from backports import zstd
 
 from jori.infra.errors import UserError
+from jori.infra.zstandard import zstd
 from jori.tasks.data.readers import posts, warc_framing
 from jori.tasks.data.readers.formats import read_chunks
 from jori.tasks.data.readers.records import BadRow, Unparsed

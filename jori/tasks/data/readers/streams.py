@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any, TypeAlias
 
-from backports import zstd
 from isal import igzip_lib
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.infra.zstandard import zstd
 
 _LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 DECOMPRESSORS: dict[str, Callable[[], Any]] = {

@@ -10,8 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
-from backports import zstd
-
+from jori.infra.zstandard import zstd
 from jori.tasks.data.readers.streams import DAMAGE, DECOMPRESSORS
 
 MAX_RECORD_BYTES = 16 << 20  # of a longer one, only the head is read
