@@ -21,7 +21,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.measuring import SHARED, work_folder
-from jori.infra.models.cpu import keep_freed_memory
+from jori.infra.memory import keep_freed_memory
 from jori.infra.signals import LocalStopRequests
 from jori.schemas.models import EMBEDDED_MODEL
 from jori.schemas.train import TrainSettings

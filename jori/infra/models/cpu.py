@@ -1,6 +1,5 @@
-"""What a CPU offers a model, and two things that slow it there: MKL's products, and fresh pages for each tensor."""
+"""What a CPU offers a model, and faster matrix products there."""
 
-import ctypes
 import os
 import platform
 import shutil
@@ -14,8 +13,9 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from jori.infra.memory import keep_freed_memory
+
 _HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # options of mallopt
 _VALUES_PER_PIECE = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -99,10 +99,3 @@ def speed_up(model: nn.Module) -> None:
         if type(module) is nn.Linear:
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
     keep_freed_memory()
-
-
-def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":  # it would hand each large tensor's pages back to the kernel
-        library = ctypes.CDLL(None)
-        library.mallopt(_MMAP_MAX, 0)
-        library.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

@@ -7,7 +7,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from jori.infra.models.cpu import keep_freed_memory, product
+from jori.infra.memory import keep_freed_memory
+from jori.infra.models.cpu import product
 
 _ATTENTION = "jori_per_head"
 

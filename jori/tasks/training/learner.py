@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from jori.infra.errors import UserError
+from jori.infra.memory import keep_freed_memory
 from jori.infra.models import cpu
 from jori.schemas.train import TrainSettings
 from jori.tasks.training import layers, linear_attention, memory
@@ -61,7 +62,7 @@ class Learner(nn.Module):
         self._take_over()
 
         if mesh.device.type == "cpu":
-            cpu.keep_freed_memory()
+            keep_freed_memory()
             if compiling:
                 cpu.tune_compiler()
             elif self.dtype == torch.float32:

@@ -78,7 +78,7 @@ def pairs(source: Path, columns: CaptionColumns = USUAL) -> list:
         ("results.csv", 'image_name| comment_number| comment\na.jpg| 0| A dog, "Rex"\nb.jpg| 0| 고양이\n'),
         ("captions.txt", 'image,caption\na.jpg,"A dog, ""Rex"""\nb.jpg,고양이\n'),
         ("Flickr8k.token.txt", 'a.jpg#0\tA dog, "Rex"\nb.jpg#0\t고양이\n'),
-        ("a.tsv.gz", gzip.compress('a.jpg\tA dog, "Rex"\nb.jpg\t고양이\n'.encode())),
+        ("a.tsv.gz", gzip.compress('a.jpg\tA dog, "Rex"\nb.jpg\t고양이\n'.encode(), mtime=0)),
         ("a.json", [{"image": "a.jpg", "caption": 'A dog, "Rex"'}, {"image": "b.jpg", "caption": "고양이"}]),
     ],
 )
