@@ -182,9 +182,9 @@ def trace_row(recipe: Recipe, question: dict[str, Any]) -> dict[str, Any]:
     asked, answer = question["messages"]
     content = f"<think>\n{without_marks(question['think'])}\n</think>\n\n{answer['content']}"
     row = question | {"messages": [asked, answer | {"content": content}], "thinker": recipe.models["thinker"].name}
-    if required := row["required_pages"]:  # any number in the trace may name a page
+    if required := question["required_pages"]:  # any number in the trace may name a page
         named = {*required, *map(int, _WHOLE_NUMBER.findall(question["think"]))}
-        row["required_pages"] = [page for page in row["pages"] if page in named]
+        row["required_pages"] = [page for page in question["pages"] if page in named]
     return row
 
 
