@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jori.flows.catalog import FLOWS, installed_recipes, load
 from jori.infra import storage, versions
 from jori.infra.errors import RunError, UserError
+from jori.infra.plurals import count_of
 from jori.schemas.manifest import Manifest, Stage
 
 if TYPE_CHECKING:
@@ -238,7 +239,7 @@ def _funnel_html(title: str, stages: Sequence[Stage], notes: Sequence[str]) -> s
         whole = next(first.entered for first in stages if first.unit == stage.unit)
         bar = f'<meter value="{stage.entered - stage.rejected}" max="{max(whole, 1)}"></meter>'
         reasons = html.escape(", ".join(f"{reason} {count:,}" for reason, count in stage.reasons.items()))
-        cells = html.escape(stage.name), f"{stage.entered:,} {html.escape(stage.unit)}", f"{stage.rejected:,}", bar
+        cells = html.escape(stage.name), html.escape(count_of(stage.entered, stage.unit)), f"{stage.rejected:,}", bar
         rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in (*cells, reasons))}</tr>")
     paragraphs = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
     return f"<p><b>{html.escape(title)}</b></p><table>{''.join(rows)}</table>{paragraphs}"

@@ -14,6 +14,7 @@ import jori
 from jori.flows.catalog import FLOWS, load
 from jori.infra.errors import UserError
 from jori.infra.escaping import printable
+from jori.infra.plurals import count_of
 
 if TYPE_CHECKING:
     from jori.schemas.manifest import Manifest
@@ -216,7 +217,7 @@ def export(
     options = {"table": table, "coordinates": coordinates, "max_pixels": max_pixels, "public": public}
     exported = launch.export(opened.path, format, to, **options)
     print_warnings(exported.warnings)
-    print(f"Exported {exported.rows:,} rows and {exported.images:,} images to {to}")
+    print(f"Exported {count_of(exported.rows, 'rows')} and {count_of(exported.images, 'images')} to {to}")
 
 
 @app.command()

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from jori.cli.terminal import print_table, table
 from jori.infra.escaping import printable
+from jori.infra.plurals import agreeing, count_of
 from jori.schemas.manifest import Ablation, Comparison, Evaluation, Manifest, Stage, Training, Usage
 
 if TYPE_CHECKING:  # jori.torchrun prints through this module, on machines without the model client's packages
@@ -24,7 +25,7 @@ def kept(stages: Sequence[Stage]) -> int:
 def total(stages: Sequence[Stage]) -> str:
     """Of what the last stage counts."""
     first = next(stage for stage in stages if stage.unit == stages[-1].unit)
-    return f"{first.entered:,} {first.unit}"
+    return count_of(first.entered, first.unit)
 
 
 def print_funnel(output: str, manifest: Manifest) -> None:
@@ -34,11 +35,12 @@ def print_funnel(output: str, manifest: Manifest) -> None:
         funnel.add_row(_stage_name(stage, manifest.stages), f"{stage.entered:,}", f"{stage.rejected:,}", reasons)
     print_table(funnel)
     rows = manifest.tables["kept"].rows  # more than the last stage keeps, where twins join their originals
-    in_all = f" ({rows:,} rows in all)" * (rows != kept(manifest.stages))
+    in_all = f" ({count_of(rows, 'rows')} in all)" * (rows != kept(manifest.stages))
     print(
         f"\nKept {kept(manifest.stages):,} of {total(manifest.stages)}{in_all} in version {manifest.version}; "
         f"measured {manifest.work.measured:,}"
-        + f"; made {manifest.work.model_calls:,} model calls" * bool(manifest.usage or manifest.work.model_calls)
+        + f"; made {count_of(manifest.work.model_calls, 'model calls')}"
+        * bool(manifest.usage or manifest.work.model_calls)
         + "."
     )
     for gate in manifest.gates:
@@ -46,10 +48,11 @@ def print_funnel(output: str, manifest: Manifest) -> None:
     if manifest.usage:
         _print_usage("The replies behind this version:", manifest.usage)
     if manifest.estimate:
-        whole = f"{manifest.estimate.records:,} {manifest.stages[0].unit}"
+        whole = count_of(manifest.estimate.records, manifest.stages[0].unit)
         _print_usage(f"The whole source, {whole}, would take about:", manifest.estimate.usage)
     if waiting := manifest.stages[-1].reasons.get("awaiting_review"):
-        print(f"{waiting:,} items await two reviewers: jori review {shlex.quote(output)}")
+        items = f"{count_of(waiting, 'items')} {agreeing(waiting, 'awaits', 'await')}"
+        print(f"{items} two reviewers: jori review {shlex.quote(output)}")
     print(f"Report: {output}/{manifest.report}")
 
 
@@ -87,7 +90,7 @@ def _print_usage(heading: str, usage: Sequence[Usage]) -> None:
 def print_sweep(sweep: "Sweep", deleted: bool) -> None:
     for item in sweep.garbage:
         size = decimal(sum(file.size for file in item.files))
-        print(f"{'Removed' if deleted else 'Can remove'} {item.what}: {len(item.files):,} files, {size}")
+        print(f"{'Removed' if deleted else 'Can remove'} {item.what}: {count_of(len(item.files), 'files')}, {size}")
     for sentence in sweep.spared:
         print(sentence)
     if not sweep.garbage:
@@ -114,8 +117,9 @@ def _print_training(output: str, manifest: Manifest, training: Training) -> None
         )
     print_table(data)
     print(
-        f"\nTrained {training.base_model} into version {manifest.version}: {manifest.tables['steps'].rows:,} steps, "
-        f"{kept(manifest.stages):,} samples, {training.tokens:,} tokens."
+        f"\nTrained {training.base_model} into version {manifest.version}: "
+        f"{count_of(manifest.tables['steps'].rows, 'steps')}, {count_of(kept(manifest.stages), 'samples')}, "
+        f"{training.tokens:,} tokens."
     )
     if skipped := manifest.stages[0].reasons:
         print(f"Skipped samples: {', '.join(f'{reason} {count:,}' for reason, count in skipped.items())}.")
@@ -143,7 +147,7 @@ def _print_evaluation(output: str, manifest: Manifest, evaluation: Evaluation) -
     _print_scores(manifest, evaluation)
     print(
         f"Scored {evaluation.model} on {total(manifest.stages)} in version {manifest.version}; "
-        f"made {manifest.work.model_calls:,} model calls."
+        f"made {count_of(manifest.work.model_calls, 'model calls')}."
     )
     if unparsed := manifest.stages[0].reasons:
         print(f"Counted as wrong: {', '.join(f'{reason} {count:,}' for reason, count in unparsed.items())}.")
@@ -193,7 +197,7 @@ def _print_parts(output: str, manifest: Manifest) -> None:
     print_table(parts)
     print(
         f"\nVersion {manifest.version}; measured {manifest.work.measured:,}; "
-        f"made {manifest.work.model_calls:,} model calls."
+        f"made {count_of(manifest.work.model_calls, 'model calls')}."
     )
     print(f"Report: {output}/{manifest.report}")
 

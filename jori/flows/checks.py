@@ -8,6 +8,7 @@ from jori.infra import storage
 from jori.infra.cluster import check_address, is_private
 from jori.infra.errors import UserError, check_installed, reading_input, within
 from jori.infra.overrides import overrides_of
+from jori.infra.plurals import count_of
 from jori.infra.progress import console
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.base import FlowSettings
@@ -42,7 +43,7 @@ def check_aloud(flow: str, source: str | None, output: str, settings: Any) -> Ch
     """For a run that is about to start."""
     checked = check(flow, source, output, settings)
     if checked.files is not None:
-        console.print(f"Reading {checked.files:,} file(s) from {checked.source}")
+        console.print(f"Reading {count_of(checked.files, 'files')} from {checked.source}")
     return checked
 
 

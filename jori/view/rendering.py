@@ -8,6 +8,7 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from jori.infra.overrides import ABSENT
+from jori.infra.plurals import count_of
 
 
 def number(value: float | None) -> str:
@@ -24,7 +25,9 @@ def setting_value(value: Any) -> str:
 def _environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(number=number, setting_value=setting_value, words=lambda name: name.replace("_", " "))
+    environment.filters.update(
+        number=number, count_of=count_of, setting_value=setting_value, words=lambda name: name.replace("_", " ")
+    )
     return environment
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from jori.infra.plurals import count_of
 from jori.infra.web_server import listen, serving, url_of
 from jori.tasks.recipes.benchmark.reviews import read_reviews, reviewer_name, standing
 from jori.view.app import make_app
@@ -33,7 +34,7 @@ def serve_reviews(output: str, port: int, reviewer: str | None) -> None:
     benchmark = load_benchmark(output)
     read_reviews(output)  # so that a damaged file is reported before anyone starts
     with viewing(output, port, benchmark, reviewer) as address:
-        _wait(f"Review {len(benchmark.items):,} items at {address}")
+        _wait(f"Review {count_of(len(benchmark.items), 'items')} at {address}")
     reviews = read_reviews(output)
     counts = Counter(standing(reviews.get(key, ())) for key in benchmark.items)
     print(f"\n{counts['accepted']:,} accepted, {counts['rejected']:,} rejected, {counts['pending']:,} pending.")

@@ -151,7 +151,7 @@ def test_tune_starts_from_the_settings_of_the_version(jori, tmp_path):
 
 def test_tune_says_what_it_cannot_know(jori, output):
     answer = jori("tune", output, *flags("sentences.min_sentences=1"))
-    assert "up to about 9 of 17" in answer and "1 documents now pass on text, but their images have never" in answer
+    assert "up to about 9 of 17" in answer and "1 document would now pass on text, with images that have" in answer
     assert "cannot tell what another stop_words" in jori("tune", output, *flags("quality.stop_words=[이]"), status=2)
     assert "cannot tell what another preset" in jori("tune", output, *flags("preset=english"), status=2)
     shutil.rmtree(output / "cache")

@@ -369,7 +369,7 @@ def test_killed_and_restarted_it_leaves_no_process_and_a_run_on_its_server_goes_
     (run,) = served.find(
         "flow_runs", flow_runs={"deployment_id": {"is_null_": True}, "parent_task_run_id": {"is_null_": True}}
     )
-    assert run["state_type"] == "COMPLETED" and served.logged(run, "Reading 1 file(s)")
+    assert run["state_type"] == "COMPLETED" and served.logged(run, "Reading 1 file ")
     served.wait(lambda: [one["state_type"] for one in served.of_run("task_runs", run)] == ["COMPLETED"] * 6)
     assert served.client.get(report_url(served, run, "interleaved")).status_code == 200
 

@@ -14,6 +14,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from rich.progress import Task
 
+from jori.infra.plurals import count_of
 from jori.infra.prefect_server import without_retries
 from jori.infra.progress import Watcher, status, watched
 from jori.infra.web_server import report_link
@@ -95,4 +96,4 @@ def _kept(manifest: Manifest) -> str:
         return ""
     last = manifest.stages[-1]
     entered = next(stage.entered for stage in manifest.stages if stage.unit == last.unit)
-    return f"Kept {last.entered - last.rejected:,} of {entered:,} {last.unit}. "
+    return f"Kept {last.entered - last.rejected:,} of {count_of(entered, last.unit)}. "

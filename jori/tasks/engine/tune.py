@@ -14,6 +14,7 @@ from pydantic import create_model
 from jori.infra import versions
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError
+from jori.infra.plurals import agreeing, count_of
 from jori.schemas.base import Settings
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Manifest, Stage
@@ -133,8 +134,8 @@ def tune(recipe: Recipe, output: str, manifest: Manifest) -> Tuned:
     rows = sum(stage.entered - stage.rejected for stage in counted)
     if (unmeasured := rows - plugins.reasons.total()) > 0:
         forecast.unknown.append(
-            f"{unmeasured:,} rows would now reach the stage {later[0]}, which has not been computed for them. They "
-            "are counted as passing."
+            f"{count_of(unmeasured, 'rows')} would now reach the stage {later[0]}, which has not been computed for "
+            f"{agreeing(unmeasured, 'it', 'them')}. Such rows are counted as passing."
         )
     return Tuned([*stages, *later_stages(later, stages, rows, plugins.reasons)], forecast.unknown)
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 from ruamel.yaml import YAML
 
+from jori.infra.plurals import count_of
 from jori.schemas.manifest import Manifest
 from jori.tasks.data.coordinates.conventions import CONVENTIONS, Convention
 from jori.tasks.export.folder import DATA, REWARD_MODULE
@@ -107,7 +108,7 @@ def dataset_card(
 
 def trial_notice(manifest: Manifest) -> str:
     limit = manifest.settings["limit"]
-    return f"This is a trial: the run was limited to {limit:,} record{'' if limit == 1 else 's'} of its source."
+    return f"This is a trial: the run was limited to {count_of(limit, 'records')} of its source."
 
 
 def _contents(table: Table) -> str:

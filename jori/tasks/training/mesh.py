@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from jori.infra.errors import UserError
+from jori.infra.plurals import count_of
 from jori.schemas.train import ParallelSettings, TrainSettings
 from jori.tasks.training.packs import Pack, SampleImage
 
@@ -71,7 +72,9 @@ def count_ranks(settings: TrainSettings, gpus: int) -> int:
     sequence = settings.parallel.sequence
     data = settings.parallel.data or max(gpus // sequence, 1)
     if 0 < gpus < data * sequence:
-        raise UserError(f"parallel.data × parallel.sequence is {data} × {sequence}, but there are {gpus} GPU(s).")
+        raise UserError(
+            f"parallel.data × parallel.sequence is {data} × {sequence}, but jori finds {count_of(gpus, 'GPUs')}."
+        )
     mesh_shape(settings.parallel, data * sequence, settings.packs_a_step)
     return data * sequence
 
@@ -83,7 +86,7 @@ def count_gpus() -> int:
             torch.cuda.init()
         except RuntimeError as error:
             raise UserError(
-                f"This machine has {count} GPU(s), which torch {torch.__version__} cannot use: "
+                f"This machine has {count_of(count, 'GPUs')}, which torch {torch.__version__} cannot use: "
                 f"{str(error).partition('. ')[0].strip().rstrip('.')}. Update the driver, or install a torch that is "
                 "built for its CUDA version. To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
             ) from None
@@ -92,9 +95,9 @@ def count_gpus() -> int:
 
 def describe_devices(ranks: int, on_gpus: bool) -> str:
     if on_gpus:
-        return f"Training on {ranks} GPU(s)"
+        return f"Training on {count_of(ranks, 'GPUs')}"
     why = "no GPU is visible" if torch.backends.cuda.is_built() else f"torch {torch.__version__} has no CUDA"
-    return f"Training on the CPU, in {ranks} process(es): {why}"
+    return f"Training on the CPU, in {count_of(ranks, 'processes')}: {why}"
 
 
 def join_mesh(parallel: ParallelSettings, packs_a_step: int) -> Mesh:

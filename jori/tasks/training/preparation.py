@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jori.infra import storage, versions
 from jori.infra.errors import UserError, reading_input
 from jori.infra.locks import folder_lock, lease, new_scratch
+from jori.infra.plurals import count_of
 from jori.infra.progress import console
 from jori.schemas.manifest import Manifest
 from jori.schemas.train import TrainSettings
@@ -111,7 +112,7 @@ def begin(run: TrainingRun) -> None:
         console.print(f"jori: warning: {warning}")
     progress = checkpoints.last_progress(job)
     since = f", from the checkpoint of step {progress.step:,}" if progress else ""
-    console.print(f"Training {job.model.name} for {job.steps:,} steps{since}")
+    console.print(f"Training {job.model.name} for {count_of(job.steps, 'steps')}{since}")
 
 
 @contextmanager

@@ -96,7 +96,7 @@ def test_a_run_that_keeps_nothing_has_a_page(tmp_path):
     source = write_jsonl(tmp_path / "in" / "a.jsonl", [document("a", "짧은 글입니다.")])
     manifest = curate(source, tmp_path / "out", TEXT_ONLY, "dedup.threshold=null", "quality.max_words=null").manifest
     page = page_of(tmp_path / "out", manifest)
-    assert "0 of 1 documents kept" in page and "짧은 글입니다." in page and "--set quality.max_words=null" in page
+    assert "0 of 1 document kept" in page and "짧은 글입니다." in page and "--set quality.max_words=null" in page
 
 
 @pytest.mark.parametrize(("scale", "digits", "threshold"), [(0.02, 3, 0.05), (0.3, 2, 0.3), (3, 0, 4), (900, 0, 50)])

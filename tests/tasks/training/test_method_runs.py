@@ -125,7 +125,7 @@ def test_gpus_that_torch_cannot_use_stop_a_training_and_any_other_names_its_devi
         assert train_here(source, tmp_path / "out", model_folder(MODEL), *GRPO) == 2
         with pytest.raises(UserError, match="too old"):
             check_mesh(TrainSettings(model="any"))
-    assert "8 GPU(s)" in capsys.readouterr().err and not (tmp_path / "out").exists()
+    assert "8 GPUs" in capsys.readouterr().err and not (tmp_path / "out").exists()
     assert train_here(source, tmp_path / "out", model_folder(MODEL), *GRPO, "steps=1") == 0
     assert "Training on the CPU" in capsys.readouterr().err
 

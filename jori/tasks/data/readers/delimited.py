@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jori.infra.errors import UserError
+from jori.infra.plurals import count_of
 from jori.infra.storage import File
 from jori.tasks.data.conversations.reader import QUESTION_FIELDS, python_literal
 from jori.tasks.data.fields import parsed
@@ -247,7 +248,8 @@ def _fields(row: str, dialect: Dialect, lists: Sequence[str]) -> dict[str, Any] 
         return BadRow("not_utf8", "The row is not UTF-8.")
     if (cells := dialect.cells(row)) is None:
         count = row.count(dialect.delimiter) + 1
-        return BadRow("wrong_cell_count", f"The row has {count:,} cells, and the table {len(dialect.names):,} columns.")
+        cells, columns = count_of(count, "cells"), count_of(len(dialect.names), "columns")
+        return BadRow("wrong_cell_count", f"The row has {cells}, and the table {columns}.")
     fields: dict[str, Any] = {name: cell or None for name, cell in zip(dialect.names, cells, strict=True)}
     for name in lists:
         if fields[name] and fields[name].startswith(('["', "['", "[{", "[[", "[]")):

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from jori.infra import storage
 from jori.infra.dotted import dotted
+from jori.infra.plurals import count_of
 from jori.schemas.base import FlowSettings
 from jori.schemas.manifest import Manifest
 from jori.tasks.data.pii.record import DEFAULT_TOKENS
@@ -55,7 +56,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, percent=_percent, as_typed=_as_typed)
+    environment.filters.update(number=_number, count_of=count_of, percent=_percent, as_typed=_as_typed)
     environment.globals.update(WIDTH=histogram.WIDTH, HEIGHT=histogram.HEIGHT)
     return environment
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from jori.infra.errors import UserError
 from jori.infra.exchange import Inbox, Outbox, gather, route, scatter
+from jori.infra.plurals import agreeing, count_of
 from jori.infra.runner import batches
 from jori.schemas.gui import Profile
 from jori.tasks.data.readers.records import BadRow, Record
@@ -43,9 +44,10 @@ def join_predictions(
         outboxes, found, lacking = zip(*run.runner.map("predictions", join, ids, inboxes), strict=True)
         if sum(lacking) and not sum(found):
             raise UserError(f"No id in {source.given} is a sample's. A row needs {_FIELDS}.")
-        if sum(lacking):
+        if count := sum(lacking):
             run.warnings.append(
-                f"{sum(lacking):,} samples have no prediction in {source.given}, which counts as no point."
+                f"{count_of(count, 'samples')} {agreeing(count, 'has', 'have')} no prediction in {source.given}, "
+                "which counts as no point."
             )
         for by_verifier, inbox in zip(joined, route(outboxes), strict=True):
             by_verifier[name] = inbox

@@ -20,6 +20,7 @@ from jori.infra.models.client import Bill, Client
 from jori.infra.models.requests import Request
 from jori.infra.models.roles import identity, is_named
 from jori.infra.models.service import BadReply
+from jori.infra.plurals import agreeing, count_of
 from jori.schemas.gui import GuiSettings, Profile, Verifier
 from jori.schemas.manifest import Manifest, Stage
 from jori.schemas.models import EMBEDDED, Role
@@ -242,7 +243,8 @@ class Gui(Recipe[GuiSettings]):
             unknown += pc.sum(samples["lacks_a_point"], min_count=0).as_py()
         if unknown:
             forecast.unknown.append(
-                f"{unknown:,} samples would need a point that this version does not hold. They are counted as passing."
+                f"{count_of(unknown, 'samples')} would need a point that this version does not hold. "
+                "Such samples are counted as passing."
             )
 
     def _decide_again(self, signals: pa.Table) -> pa.Table:
@@ -280,6 +282,7 @@ def _check_funnel(run: Run[GuiSettings], stages: Sequence[Stage]) -> None:
     for stage in stages:
         for reason, count in stage.reasons.items():
             if reason in _LIKELY_CAUSES and count > _SUSPICIOUS_SHARE * stages[0].entered:
-                run.warnings.append(f"{count:,} samples were rejected as {reason}. Check {_LIKELY_CAUSES[reason]}.")
+                samples = f"{count_of(count, 'samples')} {agreeing(count, 'was', 'were')}"
+                run.warnings.append(f"{samples} rejected as {reason}. Check {_LIKELY_CAUSES[reason]}.")
     if stages[0].rejected == stages[0].entered:
         raise UserError(f"No row of {run.source.given} can be read: {', '.join(stages[0].reasons)}.")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from jori.infra import storage
 from jori.infra.errors import UserError
+from jori.infra.plurals import count_of
 from jori.schemas.gui import Dataset, GuiColumns, GuiSettings
 from jori.tasks.data.readers.jsonl import parse_json
 from jori.tasks.data.readers.records import Part
@@ -122,7 +123,8 @@ def _table_datasets(
     for (dataset, part), meta in zip(tables, metas, strict=True):
         absent = [entry.name for entry in meta if not entry.annotation]
         if absent:
-            lack = f"{part.names[0]} names {len(absent)} datasets whose annotations are not there, such as {absent[0]}."
+            datasets = count_of(len(absent), "datasets")
+            lack = f"{part.names[0]} names {datasets} whose annotations are not there, such as {absent[0]}."
             if len(absent) == len(meta) and not data:
                 raise UserError(lack)
             warnings.append(lack)

@@ -14,6 +14,7 @@ import xxhash
 from jori.infra import cache, storage
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
+from jori.infra.plurals import count_of
 from jori.schemas.interleaved import BlocklistSettings
 from jori.tasks.data.readers.formats import PACKED
 from jori.tasks.data.readers.sources import is_housekeeping
@@ -95,7 +96,7 @@ def load_blocklists(run: Run, settings: BlocklistSettings) -> Blocklists:
                 raise UserError(f"{named} is no blocklist: it has {len(table):,} entries and {unknown:,} other lines.")
             entry = cache.put(run.output, "lists", key, str(unknown), table)
         if unknown := int(entry.note):
-            run.warnings.append(f"Left out {unknown:,} lines of {named}, which are in no form that jori knows.")
+            run.warnings.append(f"Left out {count_of(unknown, 'lines')} of {named}, in no form that jori knows.")
         return entry.name
 
     urls, words = list_files(settings)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from jori.infra import storage, versions
 from jori.infra.errors import UserError
+from jori.infra.plurals import count_of
 from jori.infra.runner import InProcess
 from jori.schemas.interleaved import InterleavedSettings
 from jori.schemas.manifest import Manifest, TableTraits
@@ -166,13 +167,13 @@ class Interleaved(Recipe[InterleavedSettings]):
             )
         if unparsed and not (self.settings.language.prefilter and self.settings.language.min_score):
             forecast.unknown.append(
-                f"{unparsed:,} pages were left unparsed, since they are in another language. A run would now parse "
-                "them; they are counted as if they had no text rule to fail and no image."
+                f"A run would now parse {count_of(unparsed, 'pages')} left unparsed for being in another language. "
+                "Such pages are counted as if they had no text rule to fail and no image."
             )
         if unopened and self.settings.images.min_images:
             forecast.unknown.append(
-                f"{unopened:,} documents now pass on text, but their images have never been opened, so it is unknown "
-                f"whether they pass the images stage. They are counted as passing; {kept_unopened:,} of them as kept."
+                f"{count_of(unopened, 'documents')} would now pass on text, with images that have never been opened. "
+                f"Such documents are counted as passing the images stage, and {kept_unopened:,} as kept."
             )
 
 

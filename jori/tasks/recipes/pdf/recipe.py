@@ -13,6 +13,7 @@ from jori.infra import cache, storage, versions
 from jori.infra.models.client import Bill
 from jori.infra.models.roles import identities
 from jori.infra.models.service import BadReply
+from jori.infra.plurals import agreeing, count_of
 from jori.infra.runner import InProcess
 from jori.schemas.lineage import Lineage
 from jori.schemas.manifest import Estimate, Manifest, Scoring, TableTraits, Usage
@@ -159,7 +160,7 @@ class DocumentRecipe(Recipe[SettingsType]):
 
     def seal_version(self, run: Run[SettingsType], version: str, written: Written, fields: dict[str, Any]) -> Manifest:
         if lacking := written.reasons["pages"]["pages", "missing_font"]:
-            pages = "1 page uses" if lacking == 1 else f"{lacking:,} pages use"
+            pages = f"{count_of(lacking, 'pages')} {agreeing(lacking, 'uses', 'use')}"
             run.warnings.append(
                 f"{pages} a font that neither the PDF nor this machine has. "
                 "Install one that covers the script, such as fonts-noto-cjk, and run again."

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from jori.infra import versions
 from jori.infra.errors import UserError, check_torch
+from jori.infra.plurals import count_of
 from jori.schemas.manifest import Estimate, Manifest
 from jori.schemas.reasoning import ReasoningSettings
 from jori.tasks.data.readers.sources import Source
@@ -34,21 +35,18 @@ if TYPE_CHECKING:
     from jori.tasks.engine.report.page import Report
 
 _ROWS_PER_GROUP = 10_000
-_LOST_AS_STEPS = "{:,} more problems fail a check. Their images' chains would be composed anew, but are counted as now."
+_LOST_AS_STEPS = "{} would now fail a check. The chains of those images would be composed anew, but count as now."
+_WITHOUT_TRACES = " Such problems are counted as passing, without traces."
 # What `jori tune` cannot know, by the reason that a problem gains or loses.
 _UNKNOWN = {
-    ("gains", "near_duplicate"): "{:,} more questions count as near-duplicates. Without them, the other questions on "
-    "their images would be compared, composed and solved anew; those are counted as they are now.",
-    ("loses", "inconsistent"): "{:,} composed problems would come back that have no rollouts. They are counted as "
-    "passing, without traces.",
+    ("gains", "near_duplicate"): "{} would now be rejected by dedup. The other questions on those images would be "
+    "compared, composed and solved anew, but are counted as they are now.",
+    ("loses", "inconsistent"): "{} from composition would come back, with no rollouts." + _WITHOUT_TRACES,
     ("gains", "solved_blind"): _LOST_AS_STEPS,
     ("gains", "not_in_image"): _LOST_AS_STEPS,
-    ("loses", "solved_blind"): "{:,} problems that were solved blind would come back, and have had no later check or "
-    "rollout. They are counted as passing, without traces.",
-    ("loses", "not_in_image"): "{:,} problems that the verifier doubted would come back, and have no rollouts. They "
-    "are counted as passing, without traces.",
-    ("loses", "too_easy"): "{:,} problems would come back whose traces were never written. Those traces are not "
-    "counted.",
+    ("loses", "solved_blind"): "{} solved blind would come back, with no later check or rollout." + _WITHOUT_TRACES,
+    ("loses", "not_in_image"): "{} that the verifier doubted would come back, with no rollouts." + _WITHOUT_TRACES,
+    ("loses", "too_easy"): "{} would come back whose traces were never written. Those traces are not counted.",
 }
 
 
@@ -126,7 +124,9 @@ class Reasoning(Recipe[ReasoningSettings]):
         changes: Counter[tuple[str, str]] = Counter()
         for signals in forecast.signals("unit", *(rule.signal for rule in rules)):
             forecast.add(_decide_again(rules, signals, changes))
-        forecast.unknown += [text.format(changes[change]) for change, text in _UNKNOWN.items() if changes[change]]
+        forecast.unknown += [
+            text.format(count_of(changes[change], "problems")) for change, text in _UNKNOWN.items() if changes[change]
+        ]
 
     def drop_dependents(self, tables: dict[str, pa.Table], rejected: pa.Table) -> dict[str, pa.Table]:
         return without_dependents(tables, rejected)

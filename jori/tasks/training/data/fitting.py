@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from jori.infra.errors import UserError
 from jori.infra.hashing import fingerprint
+from jori.infra.plurals import agreeing
 from jori.infra.storage import File
 from jori.schemas.train import Method, TrainSettings
 from jori.tasks.data.images.find import locate_files
@@ -131,7 +132,7 @@ def _why_none_is_drawn(stage: PlannedStage, share: float) -> str:
     return (
         f"held_out.share={share:g} drew no row. Rows with the same first image, first question or `document` are held "
         f"out together, and {sizes.total():,} rows of the data form only {len(sizes):,} such "
-        f"{'group' if len(sizes) == 1 else 'groups'}. Raise that share, or group the rows by a field `document`."
+        f"{agreeing(len(sizes), 'group', 'groups')}. Raise that share, or group the rows by a field `document`."
     )
 
 

@@ -93,7 +93,7 @@ def test_lists_are_signals_that_are_keyed_by_their_content(tmp_path):
     result = curate(source, output, *settings, runner=Pickling(2))
     by_word = ("blocklist", "blocked_words")
     assert result.reasons == {"site": ("blocklist", "blocked_url"), "once": by_word, "twice": by_word}
-    assert "Left out 1 lines" in result.manifest.warnings[0]
+    assert "Left out 1 line of" in result.manifest.warnings[0]
     assert "blocklist.max_blocked_words" in (output / result.manifest.report).read_text()
 
     looser = *settings, "blocklist.max_blocked_words=1"

@@ -93,7 +93,7 @@ def test_other_languages_are_rejected_unparsed(tmp_path, parsed):
 
     off = TEXT_ONLY, "language.min_score=null"
     tuned = forecast(tmp_path / "out", result.manifest, load_settings(InterleavedSettings, None, off))
-    assert tuned.unknown[0].startswith("1 pages were left unparsed")
+    assert tuned.unknown[0].startswith("A run would now parse 1 page left unparsed")
     assert curate(source, tmp_path / "out", *off).reasons[f"{SITE}/en"][0] == "repetition"
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from jori.infra.errors import UserError
+from jori.infra.plurals import count_of
 from jori.infra.settings import load_settings
 from jori.schemas.reasoning import ReasoningSettings
 from tests.helpers import forecast
@@ -60,16 +61,16 @@ def test_tighter_thresholds_are_exact(run, stored, assignments):
 @pytest.mark.parametrize(
     ("assignment", "stage", "sentence"),
     [
-        ("dedup.max_similarity=0.1", "dedup", "more questions count as near-duplicates"),
-        ("blind.max_solve_rate=0", "blind", "more problems fail a check"),
-        ("compose.min_agreement=0", "compose", "composed problems would come back"),
-        ("rollouts.max_solve_rate=null", "rollouts", "problems would come back whose traces"),
+        ("dedup.max_similarity=0.1", "dedup", "would now be rejected by dedup"),
+        ("blind.max_solve_rate=0", "blind", "would now fail a check"),
+        ("compose.min_agreement=0", "compose", "from composition would come back"),
+        ("rollouts.max_solve_rate=null", "rollouts", "would come back whose traces"),
     ],
 )
 def test_what_needs_new_replies_is_said_to_be_unknown(stored, assignment, stage, sentence):
     stages, unknown = tune(stored, assignment)
     before, after = (next(one.rejected for one in own if one.name == stage) for own in (stored[1].stages, stages))
-    assert len(unknown) == 1 and unknown[0].startswith(f"{abs(after - before)} {sentence}")
+    assert len(unknown) == 1 and unknown[0].startswith(f"{count_of(abs(after - before), 'problems')} {sentence}")
 
 
 @pytest.mark.parametrize(
