@@ -36,11 +36,11 @@ def print_funnel(output: str, manifest: Manifest) -> None:
     print_table(funnel)
     rows = manifest.tables["kept"].rows  # more than the last stage keeps, where twins join their originals
     in_all = f" ({count_of(rows, 'rows')} in all)" * (rows != kept(manifest.stages))
+    calls = manifest.work.model_calls
     print(
         f"\nKept {kept(manifest.stages):,} of {total(manifest.stages)}{in_all} in version {manifest.version}; "
         f"measured {manifest.work.measured:,}"
-        + f"; made {count_of(manifest.work.model_calls, 'model calls')}"
-        * bool(manifest.usage or manifest.work.model_calls)
+        + f"; made {count_of(calls, 'model calls')}" * bool(manifest.usage or calls)
         + "."
     )
     for gate in manifest.gates:
