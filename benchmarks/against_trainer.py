@@ -1,8 +1,9 @@
 """jori beside transformers' Trainer on SmolVLM-256M: python -m benchmarks.against_trainer
 
-Both train every weight on the very same samples, computing in bfloat16 on float32 weights, with fused AdamW, clipped
-gradients and about as many optimiser steps. The Trainer gets its samples fully sorted by length, which is the best that
-its own grouping can do. Then jori trains again in float32, to compare the held-out losses. Only the steps are timed.
+Both train every weight on the very same samples, with fused AdamW, clipped gradients and about as many optimiser steps.
+The Trainer gets its samples fully sorted by length, which is the best that its own grouping can do. Both compute in
+bfloat16 on float32 weights where the processor has it, and jori then trains again in float32, to compare the held-out
+losses. Only the steps are timed.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.measuring import SHARED, work_folder
 from jori.infra.memory import keep_freed_memory
+from jori.infra.models.cpu import has_bfloat16
 from jori.infra.signals import LocalStopRequests
 from jori.schemas.models import EMBEDDED_MODEL
 from jori.schemas.train import TrainSettings
@@ -141,7 +143,7 @@ def with_trainer(job: Job, packs: list[Pack], options: argparse.Namespace) -> Ru
         per_device_train_batch_size=options.batch,
         learning_rate=job.settings.optimiser.learning_rate,
         optim="adamw_torch_fused",
-        bf16=True,
+        bf16=options.precision == "mixed",
         use_cpu=not GPU,
         train_sampling_strategy="sequential",
         dataloader_pin_memory=GPU,
@@ -175,6 +177,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=2000 if GPU else 200, help="at least this many")
     parser.add_argument("--data", choices=MIXTURES, default="mixed")
     parser.add_argument("--batch", type=int, default=8, help="samples in a step of the Trainer")
+    # A CPU without bfloat16 instructions emulates them, which slows both sides many times over.
+    fastest = "mixed" if GPU or has_bfloat16() else "float32"
+    parser.add_argument("--precision", choices=("mixed", "float32"), default=fastest, help="of both sides")
     parser.add_argument("--speed-only", action="store_true", help="no held-out loss, and no run in float32")
     parser.add_argument("--compile", action="store_true", help="compile jori's layers, though the run is short")
     parser.add_argument("--tuned-allocator", action="store_true", help="give the Trainer jori's settings of malloc")
@@ -185,8 +190,8 @@ def main() -> None:
     options = parse_options()
     shutil.rmtree(WORK, ignore_errors=True)
     write_data()
-    packs = packs_for(make_job(options, "mixed", 1), options.samples)
-    job, samples = make_job(options, "mixed", len(packs)), list(itertools.chain(*packs))
+    packs = packs_for(make_job(options, options.precision, 1), options.samples)
+    job, samples = make_job(options, options.precision, len(packs)), list(itertools.chain(*packs))
     lengths = sorted(len(sample.tokens) for sample in samples)
     print(
         f"{len(samples)} samples of {lengths[0]} to {lengths[-1]} tokens (median {lengths[len(lengths) // 2]}), "
@@ -200,7 +205,7 @@ def main() -> None:
     if {sum(tokens for tokens, _ in run.steps) for run in (ours, theirs)} != {sum(lengths)}:
         raise SystemExit("The two sides did not train on the same tokens.")
     print(f"jori's lead: {ours.speed() / theirs.speed():.2f}x over all steps", flush=True)
-    if not options.speed_only:
+    if not options.speed_only and options.precision == "mixed":
         exact = in_fresh_process("jori in float32", with_jori, make_job(options, "float32", len(packs)))
         for name, run in (("bfloat16", ours), ("float32", exact)):
             print(f"Held-out loss in {name}:", " to ".join(f"{loss:.4f}" for loss in run.held_out_losses))
