@@ -88,7 +88,7 @@ def test_pods_hand_kuberays_flags_to_joris_node(tmp_path):
         assert words == [*NODE.split(), "--head", "--block", '--resources={"a": 1}']
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_the_services_run_the_example_deployment():
     for program in ("initdb", "weed", "curl"):
         if not shutil.which(program, path=PATH):

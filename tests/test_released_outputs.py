@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 import httpx
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -21,6 +22,7 @@ from jori.infra.errors import UserError
 from jori.infra.settings import given_settings, overridden
 from jori.tasks.training.held_out_loss import HeldOutLoss
 from jori.view.server import viewing
+from tests import reasoning_runs
 from tests.helpers import read_table
 from tests.make_released_outputs import MODELS, run_subflows
 from tests.model_server import ModelServer
@@ -87,7 +89,7 @@ def test_an_output_opens_exports_and_reruns_to_the_same_rows_without_a_call(rele
     )
     assert f"Exported {len(tables[table])} rows" in capsys.readouterr().out and tables[table]
 
-    if flow in ("pdf", "benchmark"):  # whose prompts have changed
+    if flow in ("pdf", "benchmark", "reasoning"):  # whose prompts have changed
         return
     source, settings = runs[flow]
     with ModelServer(lambda call: "en, eight", models=MODELS) as server:
@@ -111,6 +113,17 @@ def test_with_the_released_prompts_documents_are_only_verified_again(released, t
         run_flow(flow, source, output, *settings, f"prompts={folder}/pdf-prompts", *ONE_PER_CHUNK * (flow == "pdf"))
     assert {call.schema for call in server.calls} == {"Solution", "Verification"}
     assert [row[column] for row in read_table(output, table)] == before
+
+
+def test_a_rerun_of_reasoning_makes_a_new_version_and_leaves_the_released_one(released, tmp_path):
+    folder, runs = released
+    (source, settings), output = runs["reasoning"], shutil.copytree(folder / "reasoning", tmp_path / "out")
+    before = versions.current(str(output))
+    with ModelServer(reasoning_runs.script(), models=MODELS) as server:
+        settings = [setting.replace("URL", server.url) for setting in settings]
+        result = run_flow("reasoning", source, output, *settings, runner=WithScriptedLocalModels())
+    assert result.kept and result.manifest.version != before.version
+    assert sum(pq.read_metadata(output / file).num_rows for file in before.tables["kept"].files) == 24
 
 
 @pytest.mark.parametrize("flow", [*FLOWS, "train"])
@@ -148,7 +161,8 @@ def test_a_stopped_training_goes_on_to_the_losses_of_an_unbroken_one(released, c
     source, settings = runs["train"]
     assert train_here(source, folder / "stopped", folder / "model", *settings) == 0
     assert "from the checkpoint of step 2" in capsys.readouterr().err
-    assert losses(folder / "stopped") == losses(folder / "trained")
+    # The release added up the gradient's norm in another order.
+    assert losses(folder / "stopped") == [pytest.approx(step, rel=1e-9) for step in losses(folder / "trained")]
     assert read_table(folder / "stopped", "held_out") == read_table(folder / "trained", "held_out")
 
 

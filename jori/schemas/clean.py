@@ -6,15 +6,20 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from jori.schemas.base import Settings
 from jori.schemas.captions import CaptionColumns
-from jori.schemas.conversations import IMAGE_MARK
 from jori.schemas.models import Role
 from jori.schemas.recipe import DedupSettings, ImageSettings, PiiSettings, RecipeModels, SampleSettings
 
 Count = Annotated[int | None, Field(ge=0, le=10**9)]
-# Each row gets one mark per image, so any in the request are left out.
-Request = Annotated[
-    str, BeforeValidator(lambda text: text.replace(IMAGE_MARK, "").strip() if isinstance(text, str) else text)
-]
+
+
+def _without_image_marks(text: object) -> object:
+    """Each row gets one mark per image, so any in the request are left out."""
+    from jori.schemas.conversations import IMAGE_MARK  # it imports pyarrow, which checking the settings does not need
+
+    return text.replace(IMAGE_MARK, "").strip() if isinstance(text, str) else text
+
+
+Request = Annotated[str, BeforeValidator(_without_image_marks)]
 SignalName = Annotated[str, Field(pattern="^[a-z][a-z0-9_]{0,63}$")]
 
 MATCH = "image_text_match"

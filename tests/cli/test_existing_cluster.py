@@ -168,6 +168,7 @@ def test_a_run_outlasts_a_killed_node_an_outage_503s_and_gc(nodes, store, proxy,
     assert {version: len(ids) for version, ids in seen.items()} == {old.manifest.version: 20, manifest["version"]: 2000}
 
 
+@pytest.mark.slow
 def test_the_pipeline_goes_from_raw_files_to_a_scored_checkpoint_on_two_nodes(nodes, unseen, store, tmp_path):
     from tests.tiny_models import tiny_model
     from tests.train_runs import SMALL
@@ -249,6 +250,7 @@ def driver():
         pool.submit(_disconnect)
 
 
+@pytest.mark.slow
 def test_nodes_that_cannot_do_the_work_are_refused_by_name(nodes, driver, tmp_path):
     named = f"The Ray node {socket.gethostname()} "
     other = shutil.copytree(Path(jori.__file__).parent, tmp_path / "other/jori")

@@ -28,7 +28,7 @@ def test_gui_runs_on_the_embedded_model_and_exports(small_vlm, tmp_path):
     assert "[500, 500]" in json.loads(shard.read_text().splitlines()[-1])["messages"][0]["content"]
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_killed_reasoning_run_repeats_no_answered_call(tmp_path):
     source, output = write_photos(tmp_path / "in", 4), tmp_path / "out"
     own = "dedup.max_similarity=null", "measures.images=0", "models.concurrency=4"
@@ -61,6 +61,7 @@ def test_three_real_photos_go_through_on_real_small_models(
     assert {one["purpose"] for one in manifest["usage"] if one["output_tokens"]} >= {"caption", "questions"}
 
 
+@pytest.mark.slow
 def test_a_real_solver_answers_and_a_real_thinker_continues(small_vlm, small_lm, tmp_path):
     source = write_photos(tmp_path / "in")
     few = "objects.per_image=1", "questions.per_object=1", "measures.images=0", "traces.max_tokens=40"

@@ -103,7 +103,7 @@ def test_a_checkpoint_resumes_on_another_mesh(chats, model, unbroken, tmp_path, 
         assert row == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_lone_process_is_started_again_and_checkpoints_when_the_whole_job_gets_sigterm(chats, model, tmp_path):
     flags = set_flags(f"model={model}", *SMALL, "steps=100000", "checkpoints.every=13")
     process, family = start(chats, tmp_path, *flags, flow="train")
@@ -187,7 +187,7 @@ def test_a_signal_checkpoints_the_step_under_way_and_a_second_stops_at_once(
     assert losses(tmp_path / "out") == losses(tmp_path / "whole")
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_unreadable_images_stop_it_with_one_message_and_no_retry(model, tmp_path):
     chats = conversations(tmp_path / "in")
     for image in sorted(tmp_path.glob("in/images/*"))[::4]:
@@ -203,7 +203,7 @@ def test_unreadable_images_stop_it_with_one_message_and_no_retry(model, tmp_path
     ("assignments", "message"),
     [
         (["parallel.data=3"], "must be a multiple of parallel.data"),
-        (["parallel.sequence=4"], "1 × 4, but there are 2 GPU"),
+        (["parallel.sequence=4"], "1 × 4, but jori finds 2 GPUs"),
         (["model=null"], "SmolVLM-256M-Instruct"),
         (["model=nobody/nothing"], "Cannot load the model nobody/nothing"),
         (["model=./llama"], "not a model of the type llama"),

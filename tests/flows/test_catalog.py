@@ -15,10 +15,12 @@ def test_a_recipe_is_listed_under_its_name_and_settings(flow):
 
 @pytest.mark.parametrize("flow", [flow for flow in RECIPES if flow != "clean"])  # whose manifests all have traits
 def test_released_tables_are_read_with_the_traits_that_their_recipe_declares(flow):
-    tables = load(flow, "recipe").tables
-    assert {name: spec.traits for name, spec in tables.items()} == {
-        name: released_traits(flow, name) for name in tables
-    }
+    recipe = load(flow, "recipe")
+    declared = {name: spec.traits for name, spec in recipe(recipe.Settings()).tables.items()}
+    if flow == "gui":  # whose released rows have no episode
+        declared["kept"] = declared["kept"].model_copy(update={"group_by": None})
+    released = declared.keys() - {"traces", "planning", "solved_problems"}  # which came after the first release
+    assert {name: declared[name] for name in released} == {name: released_traits(flow, name) for name in released}
 
 
 @pytest.mark.parametrize("flow", FLOWS)

@@ -248,6 +248,7 @@ def test_a_thinker_with_qwens_template_goes_on_from_one_open_think(lm, monkeypat
     assert lm._tokenizer.decode(lm._admit(body).prompt).endswith("<|im_start|>assistant\n<think>\nWait,")
 
 
+@pytest.mark.slow
 def test_a_loop_is_stopped_early(lm):
     endless = schema({"type": "array", "items": {"const": "the same row of the same table again"}, "minItems": 500})
     _, reason, usage = ask(lm, "Go on.", response_format=endless, max_completion_tokens=1000)

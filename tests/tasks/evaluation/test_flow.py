@@ -313,6 +313,7 @@ def test_twins_score_their_own_answers_right_and_runs_are_paired(tmp_path, serve
         prepare(made, tmp_path / "loss", *served(server), "layout=loss")
 
 
+@pytest.mark.slow
 def test_the_small_model_is_scored_by_name_and_not_asked_twice(tmp_path, small_vlm):
     rows = [quiz(str(n), ["a photo", "a song"], "A", "What is this?", images=1) for n in range(2)]
     source, out = write_source(tmp_path / "in", rows), tmp_path / "out"
