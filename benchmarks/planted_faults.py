@@ -85,7 +85,7 @@ def with_small_tiles(folder: Path) -> str:
 def ablation(model: str) -> dict[str, Any]:
     scores = {"image_text_match": True, "match_model": MATCH_MODEL}
     train = {"model": model, "steps": 18, "max_length": 160, "packs_a_step": 1, "held_out.share": 0}
-    train |= {"freeze": ["vision", "projector"], "lora.rank": 16, "precision": "mixed", "recompute": "none"}
+    train |= {"freeze": ["vision", "projector"], "lora.rank": 16, "recompute": "none"}
     train |= {"optimiser.learning_rate": 1e-3, "optimiser.warmup_share": 0.1}
     return {
         "curate": {"clean": {"settings": {"scores": scores}}},
