@@ -42,6 +42,7 @@ _USUAL = {
     "caption": lambda call: f"{CAPTION}{mark(*call.urls)}",
     "Questions": lambda call: {"questions": [written(call, number) for number in range(2)]},
     "Chains": lambda call: {"problems": [chain(call, number) for number in range(2)]},
+    "Shortcut": lambda call: {"quickest_way": "Step by step.", "has_shortcut": False},
     "Names": lambda call: {"objects": ["Cup", "cup", "street sign.", ""]},
     "Leak": lambda call: {"quote": "", "leaks": False},
     "blind": lambda call: "Any would do. <answer>unknown</answer>",

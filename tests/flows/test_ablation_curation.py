@@ -19,7 +19,7 @@ from jori.tasks.ablation.curation import plan_curation, with_curated_data
 from jori.tasks.ablation.plan import list_variants
 from jori.tasks.engine import garbage
 from jori.tasks.training.data.plan import plan_data
-from tests import plugin_runs
+from tests import multi_image_runs, plugin_runs
 from tests.flows.test_ablation import names, settings_of
 from tests.helpers import write_jsonl
 from tests.model_server import ModelServer
@@ -133,6 +133,38 @@ def test_an_earlier_output_lends_its_signals_and_keeps_its_current_version(tmp_p
     assert versions.current(str(tmp_path / "mine")).version == before.manifest.version
     with pytest.raises(UserError, match="has no version 0000"):
         plan_data(None, "/out", TrainSettings(mixture=[{"source": str(tmp_path / "mine"), "version": "0" * 16}]))
+
+
+def numbered_rows(folder):
+    return write_jsonl(folder / "set.jsonl", [chat(str(n), f"What is {n}?", f"It is {n}.") for n in range(24)])
+
+
+def test_a_step_named_by_a_relative_path_is_read_in_each_variants_version(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"curate": {"clean": {"output": "mine", "settings": {"plugins": [counting_plugin(tmp_path)]}}}}
+    given |= {"train.mixture": [{"source": "mine"}], "grid": {f"{STEP}.signals.number.max": [4]}}
+    curated = curated_by(monkeypatch, numbered_rows(tmp_path), tmp_path / "out", given)
+    assert list(rows_trained_on(curated).values()) == [20, 5] and not curated.same_as
+
+
+def test_a_step_that_another_reads_cannot_vary(tmp_path, monkeypatch):
+    first = str(tmp_path / "first")
+    given = {"curate": {"clean": {"output": first}, "second": {"flow": "clean", "source": first}}}
+    with pytest.raises(UserError, match="since the step second reads its output"):
+        curated_by(
+            monkeypatch, numbered_rows(tmp_path), tmp_path / "out", given | {"grid": {f"{STEP}.dedup.threshold": [0.5]}}
+        )
+
+
+def test_a_scored_step_is_left_out_of_the_default_mixture(tmp_path, monkeypatch):
+    quiz = [multi_image_runs.quiz(str(n), ["cat", "dog", f"bird {n}"], "A") for n in range(3)]
+    multi_image_runs.write_source(tmp_path / "quiz", quiz)
+    given = {"curate": {"clean": {}, "test": {"flow": "multi-image", "source": str(tmp_path / "quiz")}}}
+    given |= {"evaluate.benchmarks": [{"source": "test"}], "grid": {f"{STEP}.dedup.threshold": [0.5]}}
+    curated = curated_by(monkeypatch, numbered_rows(tmp_path), tmp_path / "out", given)
+    for variant in curated.variants:
+        assert [Path(entry.source).name for entry in variant.settings.mixture] == ["clean"]
+    assert curated.steps["base"]["clean"].settings["exclude"]["benchmarks"]
 
 
 def test_benchmarks_are_excluded_unless_a_variant_says_otherwise(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jori.infra import versions
+from jori.infra import storage, versions
 from jori.infra.dotted import dotted
 from jori.infra.errors import UserError, within
 from jori.schemas.ablation import AblationSettings
@@ -68,6 +68,7 @@ def plan_curation(
                 raise UserError(
                     f"The step {min(both)} is scored, so it cannot vary: all variants must be scored on the same rows."
                 )
+            _refuse_varying_a_source(variant, base)
             varied = settings.model_copy(update={"curate": {**settings.curate, **variant.steps}})
             steps = plan_steps(source, output, varied, schemas, tables) if variant.steps else base
         for step in steps:
@@ -76,6 +77,17 @@ def plan_curation(
                 runs.append(run := wanted)
             run_names.setdefault(variant.name, {})[step.name] = run.name
     return CurationPlan(base, runs, run_names, borrowed)
+
+
+def _refuse_varying_a_source(variant: Variant, steps: Sequence[Planned]) -> None:
+    """A step reads the current version of an OUTPUT, and a variant's version never becomes current."""
+    for varied in (step for step in steps if step.name in variant.steps):
+        for reader in steps:
+            if f"{reader.source}/".startswith(f"{varied.output}/"):
+                raise UserError(
+                    f"The step {varied.name} cannot vary, since the step {reader.name} reads its output. "
+                    f"Vary {reader.name} instead."
+                )
 
 
 def _what_it_does(run: StepRun) -> tuple[Any, ...]:
@@ -160,7 +172,10 @@ def _row_digests(output: str, manifest: Manifest) -> list[str]:
 
 def _with_versions(train: TrainSettings, by_output: Mapping[str, str]) -> TrainSettings:
     def pinned(mixture: Sequence[Ingredient]) -> list[Ingredient]:
-        return [entry.model_copy(update={"version": entry.version or by_output.get(entry.source)}) for entry in mixture]
+        return [
+            entry.model_copy(update={"version": entry.version or by_output.get(storage.absolute(entry.source))})
+            for entry in mixture
+        ]
 
     stages = [stage.model_copy(update={"mixture": stage.mixture and pinned(stage.mixture)}) for stage in train.stages]
     return train.model_copy(update={"mixture": pinned(train.mixture), "stages": stages})

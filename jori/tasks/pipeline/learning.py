@@ -10,7 +10,7 @@ from jori.schemas.train import Ingredient, TrainingStage, TrainSettings
 from jori.tasks.engine.run import Run
 from jori.tasks.evaluation.sources import output_layouts, scored_table
 from jori.tasks.pipeline.comparison import evaluating_base_model, on_held_out_rows
-from jori.tasks.pipeline.steps import BASE_EVALUATION, Planned
+from jori.tasks.pipeline.steps import BASE_EVALUATION, Planned, is_test_set
 from jori.tasks.pipeline.subflows import Done, evaluating
 from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.data.fitting import fit_to_data
@@ -26,19 +26,25 @@ def _located(listed: Sequence[Ingredient], outputs: Mapping[str, str]) -> list[I
 
 def check_training_data(output: str, settings: PipelineSettings, steps: Sequence[Planned]) -> None:
     given, declared = settings.train, {step.name: step.tables for step in steps}
+    test_sets = {step.name for step in steps if step.is_benchmark}
     for stage in given.stages or [TrainingStage()]:
         method, mixture = stage.method or given.method, stage.mixture or given.mixture
         suiting = [name for name, tables in declared.items() if tables is None or trainable_tables(method, tables)]
         named = [entry.source for entry in mixture if entry.source in declared]
         if (unsuited := [name for name in named if name not in suiting]) or not (mixture or suiting):
             raise UserError(f"{f'The step {unsuited[0]} makes no' if unsuited else 'No step makes'} data for {method}.")
+        if not mixture and test_sets.issuperset(suiting):
+            raise UserError(
+                f"The step {suiting[0]} is scored, so it is not trained on, and no other step makes data for {method}. "
+                "Add a step, or score its held-out rows with layout: loss."
+            )
         if others := [entry for entry in mixture if entry.source not in declared]:
             alone = stage.model_copy(update={"mixture": others})
             plan_data(None, f"{output}/train", given.model_copy(update={"stages": [alone], "preset": None}))
 
 
 def training(run: Run[PipelineSettings], curated: Sequence[Done]) -> TrainSettings:
-    """A stage without a mixture gets every step that has data for its method, in equal shares."""
+    """A stage without a mixture gets every step that has data for its method and is no test set, in equal shares."""
     given, outputs = run.settings.train, {name: output for name, output, _ in curated}
 
     def whatever_suits(method: str) -> list[Ingredient]:
@@ -46,6 +52,7 @@ def training(run: Run[PipelineSettings], curated: Sequence[Done]) -> TrainSettin
             name: manifest.tables[tables[0]].rows
             for name, _, manifest in curated
             if (tables := trainable_tables(method, manifest.traits))
+            and not is_test_set(name, manifest.traits, run.settings)
         }
         if not any(suiting.values()):
             raise UserError(f"No step has kept anything to train on by {method}. See their reports under {run.output}.")

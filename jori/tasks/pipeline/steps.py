@@ -55,7 +55,7 @@ def plan_steps(
         with within(f"the step {name}"):
             planned = _plan(name, step, source, output, settings, schemas)
         declared = tables(planned.flow)
-        steps.append(planned._replace(tables=declared, is_benchmark=_is_test_set(name, declared or {}, settings)))
+        steps.append(planned._replace(tables=declared, is_benchmark=is_test_set(name, declared or {}, settings)))
     if len({step.output for step in steps}) < len(steps):
         raise UserError("Two steps have one output.")
     # One list of models may serve several pipelines, so a built-in role is accepted even if no step has it.
@@ -65,11 +65,11 @@ def plan_steps(
     return sorted(steps, key=lambda step: not step.is_benchmark)
 
 
-def _is_test_set(name: str, tables: Tables, settings: PipelineSettings) -> bool:
-    """By its flow, or because its questions are scored and no stage trains on it."""
+def is_test_set(name: str, tables: Tables, settings: PipelineSettings) -> bool:
+    """By its flow, or because its questions are scored and no mixture names it."""
     train = settings.train
     mixtures = [stage.mixture or train.mixture for stage in train.stages] or [train.mixture]
-    is_trained_on = not all(mixtures) or any(entry.source == name for mixture in mixtures for entry in mixture)
+    is_trained_on = any(entry.source == name for mixture in mixtures for entry in mixture)
     is_scored = any(entry.source == name and _is_asked(entry, tables) for entry in settings.evaluate.benchmarks)
     return any(traits.test_only for traits in tables.values()) or (is_scored and not is_trained_on)
 

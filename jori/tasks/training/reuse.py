@@ -202,12 +202,19 @@ def _stopped_jobs(output: str) -> list[Job]:
     ]
 
 
+def _named_versions(settings: TrainSettings) -> list[str | None]:
+    mixtures = [settings.mixture, *(stage.mixture or () for stage in settings.stages)]
+    return [entry.version for mixture in mixtures for entry in mixture]
+
+
 def _why_not_resumable(stopped: Job, fresh: Job) -> str | None:
     before, now = ({"--source": job.source} | _deciding(job.settings) for job in (stopped, fresh))
     if fresh.settings.max_length is None:  # the stopped run's plan has its length
         del before["max_length"]
     if changed := [f"{name} was {value}" for name, value in before.items() if now[name] != value]:
         return " and ".join(changed)
+    if _named_versions(stopped.settings) != _named_versions(fresh.settings) and not _is_same_job(stopped, fresh):
+        return "its mixture named other versions of the data"
     if stopped.model.stamp and folder_stamp(stopped.model.name) != stopped.model.stamp:
         return f"the files of {stopped.model.name} have changed"
     for dataset in stopped.plan.datasets:

@@ -21,7 +21,7 @@ from jori.tasks.recipes.reasoning.context import (
     with_boxes,
 )
 from jori.tasks.recipes.reasoning.leaks import leak_in
-from jori.tasks.recipes.reasoning.options import imbalance
+from jori.tasks.recipes.reasoning.options import imbalance, rotated
 
 _LETTERED = re.compile(r"^(?:\([A-D]\)|[A-D][.)])\s+")
 _NAMES_OTHER_OPTIONS = re.compile(
@@ -64,6 +64,11 @@ class Chain(BaseModel):
 
 class Chains(BaseModel):
     problems: list[Chain]
+
+
+class Shortcut(BaseModel):
+    quickest_way: str
+    has_shortcut: bool
 
 
 def usable_objects(objects: Sequence[Object], extent: tuple[int, int], min_area: float) -> list[Object]:
@@ -161,10 +166,24 @@ async def compose(context: ImageContext, singles: Sequence[Problem]) -> list[Pro
         verdict = Verdict(stage="compose", reason="declined", detail="The writer found no chain among its questions.")
         return [Problem(name="c1", level="composed", verdict=verdict)]
     context.count_dropped("compose", "surplus", len(chains) - settings.per_image)
-    return [
+    composed = [
         _composed_problem(f"c{number}", chain, singles, settings.parts)
         for number, chain in enumerate(chains[: settings.per_image], 1)
     ]
+    await together(_reject_if_shortcut(context, problem) for problem in passing(composed))
+    return composed
+
+
+async def _reject_if_shortcut(context: ImageContext, problem: Problem) -> None:
+    """A request of its own, without the steps: a writer that has just made a chain takes it for one."""
+    shown = rotated(problem, context.rng("shortcut", problem.name).randrange(len(LETTERS)))
+    try:
+        found = await context.write("shortcut", context.prompt("shortcut", problem=shown.text), Shortcut, 0)
+    except BadReply as bad:
+        problem.verdict = Verdict(stage="compose", reason=bad.reason, detail=bad.detail)
+        return
+    if found.has_shortcut:
+        problem.verdict = Verdict(stage="compose", reason="has_shortcut", detail=found.quickest_way[:300])
 
 
 def _composed_problem(name: str, chain: Chain, singles: Sequence[Problem], max_parts: int) -> Problem:

@@ -256,6 +256,13 @@ def test_joined_lookups_are_no_chain(tmp_path, change):
     assert result.reasons == {"p0#c1": ("compose", "not_a_chain")}
 
 
+def test_a_chain_with_a_shortcut_is_rejected_before_any_other_check(tmp_path):
+    found = {"quickest_way": "Only one thing has a handle.", "has_shortcut": True}
+    result, server = run(tmp_path, Shortcut=lambda call: found)
+    assert reasons(result) == {("compose", "has_shortcut"): 2} and not calls_for(server, "check")
+    assert not any("Which is thing" in call.text for call in calls_for(server, "Shortcut"))
+
+
 def test_the_writer_may_decline(tmp_path):
     few = {"Questions": lambda call: {"questions": []} if call.text.count("- cup") == 2 else None}
     result, _ = run(tmp_path, Chains=lambda call: {"problems": []}, **few)
