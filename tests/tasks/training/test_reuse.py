@@ -68,6 +68,20 @@ def test_a_new_version_of_the_data_counts_only_if_its_rows_differ(folder, monkey
     assert not is_trained(folder)
 
 
+def test_a_stopped_run_is_not_resumed_once_its_mixture_names_a_version_with_other_rows(tmp_path, monkeypatch):
+    def job_on(version, rows):
+        data = write_output(tmp_path / "data", "multi-image", rows, version=version)
+        shutil.copy(f"{data}/manifest.json", f"{data}/versions/{version}")
+        flags = [f"model={model_folder('idefics3')}", *SMALL, f"mixture=[{{source: {data}, version: {version}}}]"]
+        return prepare_training(None, f"{tmp_path}/out", load_settings(TrainSettings, None, flags)).job
+
+    stopped, same_rows, fewer_rows = job_on("a" * 16, ROWS), job_on("b" * 16, ROWS), job_on("c" * 16, ROWS[:9])
+    monkeypatch.setattr(reuse, "_stopped_jobs", lambda _: [stopped])
+    assert reuse.resumed_job(same_rows)[0].version == stopped.version
+    job, (warning,) = reuse.resumed_job(fewer_rows)
+    assert job == fewer_rows and "named other versions" in warning
+
+
 def test_a_new_revision_trains_again(folder, monkeypatch):
     assert is_trained(folder)
     for module in (reuse, preparation):
