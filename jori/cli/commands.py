@@ -217,7 +217,7 @@ def export(
     options = {"table": table, "coordinates": coordinates, "max_pixels": max_pixels, "public": public}
     exported = launch.export(opened.path, format, to, **options)
     print_warnings(exported.warnings)
-    print(f"Exported {count_of(exported.rows, 'rows')} and {count_of(exported.images, 'images')} to {to}")
+    print(f"Exported {count_of(exported.rows, 'rows')} and {count_of(exported.images, 'image references')} to {to}")
 
 
 @app.command()

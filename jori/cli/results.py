@@ -57,7 +57,7 @@ def print_funnel(output: str, manifest: Manifest) -> None:
 
 
 def print_forecast(now: Sequence[Stage], then: Sequence[Stage], unknown: Sequence[str]) -> None:
-    funnel = table("stage", " in", " rejected", " now", "changes")
+    funnel = table("stage", " in", " would reject", " rejects now", "changes")
     for before, after in zip(now, then, strict=True):
         changes = Counter(after.reasons)
         changes.subtract(before.reasons)

@@ -120,7 +120,7 @@ def prepare_run(flow: str, source: str, output: str, settings: AnySettings, find
         if 2 * len(lacking) > len(previous.inputs):
             raise UserError(
                 f"The source lacks {len(lacking)} of the {len(previous.inputs)} files in the current version of "
-                f"{output}, such as {min(lacking)}. If that is meant, add --set allow_shrink=true."
+                f"{output}, such as {min(lacking)}. Name another --output, or add --set allow_shrink=true."
             )
     scratch = new_scratch(output)
     return Run(

@@ -55,7 +55,7 @@ class Setup(NamedTuple):
         roles = self.model.roles
         for name, item in {item.benchmark: item for item in self.suite.items}.items():
             if item.layout == "short":
-                yield f"{name} has the fields and the name of no known benchmark, so it was scored as short answers."
+                yield f"{name} was scored as short answers, by the layout short and not by an official scorer."
             elif item.prompt is not None and name != item.layout:
                 yield f"{name} was asked and scored by the layout {item.layout}."
             if item.first_pass:

@@ -9,6 +9,7 @@ from jori.tasks.data.text.normal import nfc
 from jori.tasks.evaluation.answers import DIGITS, edit_distance, exact_match, final_answer
 from jori.tasks.training.rewards import outside_thinking
 
+Scorer = Callable[[str, Sequence[str]], float]
 _CONTRACTIONS = (
     "ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't haven't he'd "
     "he'd've he's how'd how'll how's isn't it'd it'd've it'll ma'am mightn't mightn't've might've mustn't must've "
@@ -139,9 +140,23 @@ def needle_counts(answer: str, references: Sequence[str]) -> float:
     return sum(map(lambda count, true: count == true, said, wanted)) / len(wanted) if isinstance(said, list) else 0.0
 
 
+def _ignoring_full_stop(scorer: Scorer) -> Scorer:
+    """For users' own benchmarks, which have no official scorer to follow. Most models end "Cat." with one."""
+
+    def score(answer: str, references: Sequence[str]) -> float:
+        said, *wanted = (text.strip().rstrip(".。") or text for text in (answer, *references))
+        return scorer(said, wanted)
+
+    return score
+
+
 # By an item's kind, its metrics with the main one first.
-SCORERS: dict[str, dict[str, Callable[[str, Sequence[str]], float]]] = {
-    "phrase": {"exact_match": exact_match, "anls": docvqa_anls, "relaxed_accuracy": relaxed_accuracy},
+SCORERS: dict[str, dict[str, Scorer]] = {
+    "phrase": {
+        "exact_match": _ignoring_full_stop(exact_match),
+        "anls": _ignoring_full_stop(docvqa_anls),
+        "relaxed_accuracy": _ignoring_full_stop(relaxed_accuracy),
+    },
     "docvqa": {"anls": docvqa_anls, "exact_match": exact_match},
     "chartqa": {"relaxed_accuracy": relaxed_accuracy, "exact_match": exact_match},
     "textvqa": {"vqa_accuracy": vqa_accuracy},

@@ -77,7 +77,7 @@ def write_report(
 _ITEMS_PER_TASK = 5000
 Row = dict[str, Any]
 
-REVISION = 3  # raise it when the same model and benchmarks give other requests or scores
+REVISION = 4  # raise it when the same model and benchmarks give other requests or scores
 
 
 def check_input(run: Run[EvaluateSettings]) -> None:

@@ -80,7 +80,7 @@ def dataset_card(
         "Format": format,
         **({"Coordinates": _described(convention)} if convention else {}),
         "Rows": f"{rows:,}",
-        "Images": f"{images:,}",
+        "Image references": f"{images:,}",
         **{f"Left out, {what}": f"{count:,}" for what, count in left_out.items()},
     }
     # No line of JSON starts with a backtick, so no setting can close the fence around it.

@@ -83,7 +83,7 @@ def test_show_tune_and_export_need_no_plugin(run, tmp_path, capsys):
     assert exit_status(["show", out.path, "4.jpg"]) == 0
     assert "rejected at length as too_short: 4 against the threshold 5" in capsys.readouterr().out
     assert exit_status(["export", out.path, "--format", "ms-swift", "--to", str(tmp_path / "export")]) == 0
-    assert "Exported 7 rows and 7 images" in capsys.readouterr().out
+    assert "Exported 7 rows and 7 image references" in capsys.readouterr().out
     tuning = out.tune({"length": {"min_words": 2}, "length.max_words": 10})
     assert not plugins.recipes and tuning.exact and tuning.kept == 9
     assert "--set length.min_words=2 --set length.max_words=10" in tuning.command and "captioning.py" in tuning.command

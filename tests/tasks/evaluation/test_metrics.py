@@ -19,6 +19,7 @@ from jori.tasks.evaluation.compare import estimate
 from jori.tasks.evaluation.items import Item, Shown, Target
 from jori.tasks.evaluation.pointing import Pointer, read_reply
 from jori.tasks.evaluation.scoring import REPLIES, Answered, listed, reply_row
+from jori.tasks.evaluation.short_answers import SCORERS
 from jori.tasks.training.rewards import Problem, judge
 
 SCREEN = Shown(File("s.png", 1, "", 0), "hash", 1920, 1080)
@@ -300,3 +301,10 @@ def test_loss_is_a_mean_over_tokens():
 )
 def test_a_short_answer_is_read_as_it_is_rewarded(reply, answer):
     assert answers.final_answer(reply) == answer
+
+
+@pytest.mark.parametrize(("said", "answer", "score"), [("Cat.", "cat", 1), ("3.5.", "3.5", 1), ("35", "3.5", 0)])
+def test_in_ones_own_benchmark_a_final_full_stop_does_not_count(said, answer, score):
+    scores = {metric: scorer(said, [answer]) for metric, scorer in SCORERS["phrase"].items()}
+    assert scores["exact_match"] == scores["relaxed_accuracy"] == (scores["anls"] == 1) == score
+    assert not SCORERS["chartqa"]["relaxed_accuracy"]("Cat.", ["cat"])  # as its official scorer has it

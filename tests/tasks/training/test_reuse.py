@@ -69,9 +69,12 @@ def test_a_new_version_of_the_data_counts_only_if_its_rows_differ(folder, monkey
 
 
 def test_a_stopped_run_is_not_resumed_once_its_mixture_names_a_version_with_other_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(versions, "finished", lambda output, version: manifests.get(version))
+    manifests = {}
+
     def job_on(version, rows):
         data = write_output(tmp_path / "data", "multi-image", rows, version=version)
-        shutil.copy(f"{data}/manifest.json", f"{data}/versions/{version}")
+        manifests[version] = versions.current(data)
         flags = [f"model={model_folder('idefics3')}", *SMALL, f"mixture=[{{source: {data}, version: {version}}}]"]
         return prepare_training(None, f"{tmp_path}/out", load_settings(TrainSettings, None, flags)).job
 
