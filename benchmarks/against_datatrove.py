@@ -1,4 +1,7 @@
-"""jori beside datatrove, as whole processes on all cores with nothing cached: python -m benchmarks.against_datatrove"""
+"""jori beside datatrove, as whole processes on all cores with nothing cached: python -m benchmarks.against_datatrove
+
+With --stock it also times datatrove with its own Korean analyser, which takes ten minutes more.
+"""
 
 import os
 import shutil
@@ -26,7 +29,8 @@ def main() -> None:
     size, seconds = text_mb(source), run_jori(source, work / "output", *TEXT_ONLY).seconds
     print("| | copies | MB of text | seconds | MB/s | jori's lead |\n|---|---|---|---|---|---|")
     print(f"| jori | 40 | {size:,.0f} | {seconds:.1f} | {size / seconds:.1f} | |")
-    for name, count, flags in [("datatrove with MeCab", 10, ["--mecab"]), ("stock datatrove", 1, [])]:
+    peers = [("datatrove with MeCab", 10, ["--mecab"]), ("stock datatrove", 1, [])]
+    for name, count, flags in peers if "--stock" in sys.argv else peers[:1]:
         shutil.rmtree(work / "peer", ignore_errors=True)
         source = copies(work, count)
         if count == 1:

@@ -186,8 +186,13 @@ def _print_parts(output: str, manifest: Manifest) -> None:
         _print_ablation(manifest.ablation)
     if manifest.evaluation:
         _print_scores(manifest, manifest.evaluation)
+    trainings = {part.name for part in manifest.parts if part.flow == "train"}  # which read more rows than they use
     totals = {
-        stage.name: f"{kept([stage]):,} of {total([stage])}" for stage in manifest.stages if not manifest.ablation
+        stage.name: count_of(kept([stage]), stage.unit)
+        if stage.name in trainings
+        else f"{kept([stage]):,} of {total([stage])}"
+        for stage in manifest.stages
+        if not manifest.ablation
     }
     parts = table("run", "flow", "output", "version", *[" kept"] * bool(totals))
     for part in manifest.parts:
