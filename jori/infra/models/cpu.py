@@ -1,7 +1,6 @@
 """What a CPU offers a model, and faster matrix products there."""
 
 import os
-import platform
 import shutil
 import sysconfig
 from contextlib import suppress
@@ -15,7 +14,9 @@ from torch import Tensor, nn
 
 from jori.infra.memory import keep_freed_memory
 
-_HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+# MKL, which torch would use, takes no AVX-512 on AMD's processors, so there oneDNN is twice as fast. With only AVX2,
+# MKL is the faster by up to a half.
+_PREFERS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 _VALUES_PER_PIECE = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -59,8 +60,8 @@ def tune_compiler() -> None:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """left @ right.T, without autograd. On AMD's processors oneDNN is twice as fast as MKL, which torch would use."""
-    if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
+    """left @ right.T, without autograd."""
+    if _PREFERS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
         if not (right.is_contiguous() or right.T.is_contiguous()):
             right = right.contiguous()  # with gaps between its rows, oneDNN takes a kernel that is 800 times slower
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
