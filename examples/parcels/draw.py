@@ -49,7 +49,7 @@ def draw_label(name: str, rng: random.Random) -> dict[str, str]:
 
 
 def conversation(id: str, image: str, answers: dict[str, str]) -> Row:
-    messages = []
+    messages: list[dict[str, str]] = []
     for field, answer in answers.items():
         question = QUESTIONS[field] if messages else f"<image>{QUESTIONS[field]}\n{INSTRUCTION}"
         messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

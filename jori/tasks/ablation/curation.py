@@ -142,7 +142,8 @@ def with_curated_data(
     same_as = {}
     for variant in variants:
         names = plan.run_names[variant.name]
-        alone = dataclasses.replace(run, settings=run.settings.model_copy(update={"train": variant.settings}))
+        varied = run.settings.model_copy(update={"train": variant.settings})
+        alone: Run[Any] = dataclasses.replace(run, settings=varied)
         with within(f"the variant {variant.name}"):
             train = training(alone, [(step, *made[name]) for step, name in names.items()])
         train = _with_versions(train, {made[name][0]: version_to_read[name] for name in names.values()})

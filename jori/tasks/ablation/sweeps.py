@@ -66,7 +66,7 @@ class Plot(NamedTuple):
 
 def plot_sweeps(sweeps: Sequence[Sweep], ablation: Ablation) -> list[Plot]:
     """One per sweep and verdict. Values are evenly spaced, which suits null and powers of ten alike."""
-    plots = []
+    plots: list[Plot] = []
     for verdict in ablation.verdicts:
         key = verdict.benchmark, verdict.metric
         scores = {row.variant: row for row in ablation.scores if (row.benchmark, row.metric) == key}

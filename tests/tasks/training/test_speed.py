@@ -52,9 +52,10 @@ def test_attention_in_bfloat16_stays_close_when_the_keys_have_a_large_bias():
         assert (result - expected).norm() < 0.02 * expected.norm()
 
 
-@pytest.mark.skipif(not cpu._HAS_ONEDNN, reason="Needs oneDNN")
-def test_onednn_never_gets_a_matrix_with_gaps_between_its_rows():
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="Needs oneDNN")
+def test_onednn_never_gets_a_matrix_with_gaps_between_its_rows(monkeypatch):
     """As when the heads that pad a sequence group are cut off. It would take its unoptimised kernel."""
+    monkeypatch.setattr(cpu, "_PREFERS_ONEDNN", True)
     left, right = torch.randn(5, 7), torch.randn(7, 10)[:, :9].T
     with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise) as kernel:
         torch.testing.assert_close(cpu.product(left, right), left @ right.T)

@@ -248,8 +248,8 @@ def _fields(row: str, dialect: Dialect, lists: Sequence[str]) -> dict[str, Any] 
         return BadRow("not_utf8", "The row is not UTF-8.")
     if (cells := dialect.cells(row)) is None:
         count = row.count(dialect.delimiter) + 1
-        cells, columns = count_of(count, "cells"), count_of(len(dialect.names), "columns")
-        return BadRow("wrong_cell_count", f"The row has {cells}, and the table {columns}.")
+        found, columns = count_of(count, "cells"), count_of(len(dialect.names), "columns")
+        return BadRow("wrong_cell_count", f"The row has {found}, and the table {columns}.")
     fields: dict[str, Any] = {name: cell or None for name, cell in zip(dialect.names, cells, strict=True)}
     for name in lists:
         if fields[name] and fields[name].startswith(('["', "['", "[{", "[[", "[]")):
