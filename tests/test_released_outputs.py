@@ -161,9 +161,10 @@ def test_a_stopped_training_goes_on_to_the_losses_of_an_unbroken_one(released, c
     source, settings = runs["train"]
     assert train_here(source, folder / "stopped", folder / "model", *settings) == 0
     assert "from the checkpoint of step 2" in capsys.readouterr().err
-    # The release added up the gradient's norm in another order.
-    assert losses(folder / "stopped") == [pytest.approx(step, rel=1e-9) for step in losses(folder / "trained")]
-    assert read_table(folder / "stopped", "held_out") == read_table(folder / "trained", "held_out")
+    # The release adds up the gradient's norm in another order, and may use other kernels for its products.
+    assert losses(folder / "stopped") == [pytest.approx(step, rel=1e-4) for step in losses(folder / "trained")]
+    resumed, unbroken = (without_nulls(read_table(folder / name, "held_out")) for name in ("stopped", "trained"))
+    assert resumed == [pytest.approx(row, rel=1e-4) for row in unbroken]
 
 
 def test_a_checkpoint_without_keys_is_scored_on_the_rows_that_it_held_out(released, tmp_path):

@@ -274,6 +274,7 @@ def test_nodes_that_cannot_do_the_work_are_refused_by_name(nodes, driver, tmp_pa
                 driver(call).result()
 
 
+@pytest.mark.slow
 def test_local_files_that_a_node_cannot_see_are_refused_before_any_work(nodes, unseen, store, tmp_path):
     if not can_mount():
         pytest.skip("cannot hide a folder from a node")

@@ -125,6 +125,7 @@ def test_a_file_found_unreadable_in_mid_run_gets_one_message_and_changes_nothing
     assert "z.parquet is damaged" in message and read_result(tmp_path / "out") == good
 
 
+@pytest.mark.slow
 def test_from_and_to_a_real_s3_server_with_a_named_prefect_server_that_records_the_run(real_bucket, tmp_path):
     for path in filter(Path.is_file, EXAMPLE.rglob("*")):
         storage.write(f"{real_bucket}/in/{path.relative_to(EXAMPLE)}", path.read_bytes())

@@ -273,7 +273,9 @@ def test_a_pipeline_keeps_what_it_scores_out_of_every_step():
         return [(step.name, sparing_benchmarks(step, planned, "/out", settings).exclude.benchmarks) for step in planned]
 
     files = ["/mmmu", Benchmark(source="/gui", image_root="/shots")]
-    assert excluded_by_step({}) == [("interleaved", files), ("gui", files), ("twins", files)]
-    # A step that is only scored is a benchmark.
+    on_twins = {"mixture": [{"source": "twins"}]}
+    assert excluded_by_step(on_twins) == [("interleaved", files), ("gui", files), ("twins", files)]
+    # A step that is scored and that no mixture names is a benchmark.
     both = ["/out/twins", *files]
-    assert excluded_by_step({"mixture": [{"source": "gui"}]}) == [("twins", []), ("interleaved", both), ("gui", both)]
+    for train in ({}, {"mixture": [{"source": "gui"}]}):
+        assert excluded_by_step(train) == [("twins", []), ("interleaved", both), ("gui", both)]
