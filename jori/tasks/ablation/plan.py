@@ -14,11 +14,11 @@ from jori.infra.hashing import fingerprint
 from jori.infra.settings import is_section, overridden
 from jori.schemas.ablation import AblationSettings
 from jori.schemas.evaluate import EvaluateSettings
-from jori.schemas.models import VLLM
 from jori.schemas.pipeline import Step
 from jori.schemas.train import TrainingStage, TrainSettings
 from jori.tasks.ablation.changes import CURATE, changed_steps, is_step_section, split_changes
 from jori.tasks.evaluation.sources import output_layouts
+from jori.tasks.pipeline.comparison import evaluating_base_model, held_out_seed, on_held_out_rows
 from jori.tasks.pipeline.steps import Schemas
 from jori.tasks.pipeline.subflows import evaluating
 from jori.tasks.training.data.encoder import Encoder
@@ -60,7 +60,7 @@ def list_variants(source: str | None, settings: AblationSettings, schemas: Schem
         raise UserError("Both --source and train.mixture name the base run's data. Leave out one of them.")
     base["mixture"] = [{"source": source}] if source else base["mixture"]
     # All hold out the same rows, whatever their seed.
-    base["held_out"]["seed"] = _held_out_seed(settings)
+    base["held_out"]["seed"] = held_out_seed(settings.train)
     if START in settings.variants:
         raise UserError(f"`{START}` names the model before training. Give that variant another name.")
 
@@ -134,30 +134,20 @@ def _axes(grid: Mapping[str, Any], has_parts: Callable[[str], bool], prefix: str
             raise UserError(f"grid.{name} must list its values, or give them by name.")
 
 
-def _held_out_seed(settings: AblationSettings) -> int:
-    return settings.train.seed if settings.train.held_out.seed is None else settings.train.held_out.seed
+def _scoring(settings: AblationSettings) -> EvaluateSettings:
+    scoring = on_held_out_rows(settings.evaluate, settings.train)
+    return scoring.model_copy(update={"workers": scoring.workers or settings.workers})
 
 
-def evaluation(settings: AblationSettings, model: str, **fields: Any) -> EvaluateSettings:
-    scoring = settings.evaluate
-    split = {"share": settings.train.held_out.share or 1, "seed": _held_out_seed(settings)}
-    held_out = scoring.held_out.model_copy(update=split | scoring.held_out.model_dump(exclude_none=True))
-    alike = scoring.model_copy(update={"held_out": held_out, "workers": scoring.workers or settings.workers})
-    return evaluating(alike, model, **fields)
+def evaluation(settings: AblationSettings, model: str) -> EvaluateSettings:
+    return evaluating(_scoring(settings), model)
 
 
 def start_evaluation(
     output: str, settings: AblationSettings, variants: Sequence[Variant]
 ) -> tuple[str, EvaluateSettings]:
     """The OUTPUT and settings for the model before training, which is shown images as large as it will be after."""
-    first, role = variants[0].settings, settings.evaluate.models.default
-    model, fields = resolve_model(first), dict[str, Any]()
-    if first.images.max_pixels:
-        limits = Encoder(model, first).vision.limits
-        fields = {"extra": role.extra | {"mm_processor_kwargs": limits}}  # part of a stored reply's key
-        if role.url == VLLM:
-            fields["vllm_args"] = [*role.vllm_args, "--mm-processor-kwargs", json.dumps(limits)]
-    return f"{output}/runs/{START}", evaluation(settings, model.name, revision=model.revision, **fields)
+    return f"{output}/runs/{START}", evaluating_base_model(_scoring(settings), variants[0].settings)
 
 
 _SAMPLED_PACKS = 64

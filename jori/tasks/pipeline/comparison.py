@@ -11,10 +11,14 @@ from jori.tasks.training.data.encoder import Encoder
 from jori.tasks.training.models import resolve_model
 
 
+def held_out_seed(train: TrainSettings) -> int:
+    return train.seed if train.held_out.seed is None else train.held_out.seed
+
+
 def on_held_out_rows(scoring: EvaluateSettings, train: TrainSettings) -> EvaluateSettings:
     """Takes every model's loss on the rows that this training holds out. A base model knows of no split."""
-    seed = train.seed if train.held_out.seed is None else train.held_out.seed
-    split = {"share": train.held_out.share or 1, "seed": seed} | scoring.held_out.model_dump(exclude_none=True)
+    split = {"share": train.held_out.share or 1, "seed": held_out_seed(train)}
+    split |= scoring.held_out.model_dump(exclude_none=True)
     return scoring.model_copy(update={"held_out": scoring.held_out.model_copy(update=split)})
 
 
